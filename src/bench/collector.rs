@@ -1,0 +1,83 @@
+//! Takes the meter's findings for the load generator's own requests.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use indicatif::ProgressBar;
+
+use crate::clock::Stamp;
+use crate::dialect::Prompt;
+use crate::meter::{ChunkSamples, Measurement, TokenGap};
+use crate::observe::{Description, Origin, Recorder, Tracker};
+
+pub struct Finished {
+    /// The request's place in the run.
+    pub number: usize,
+    pub measurement: Measurement,
+    pub token_gaps: Vec<TokenGap>,
+}
+
+/// Texts are tokenized after the run, so that counting them disturbs no timing.
+pub struct Collector {
+    pub finished: RefCell<Vec<Finished>>,
+    in_flight: Cell<u64>,
+    keeps_text: bool,
+    progress: ProgressBar,
+}
+
+impl Collector {
+    pub fn new(keeps_text: bool, progress: ProgressBar) -> Rc<Self> {
+        Rc::new(Self {
+            finished: RefCell::default(),
+            in_flight: Cell::new(0),
+            keeps_text,
+            progress,
+        })
+    }
+}
+
+/// Also sent as `x-request-id`, so that a proxy's log can be joined to ours.
+pub fn request_id(number: usize) -> String {
+    format!("bench-{number}")
+}
+
+impl Recorder for Rc<Collector> {
+    fn open(&self, origin: &Origin, _: &Description, _: Stamp) -> Box<dyn Tracker> {
+        let number =
+            origin.request_id.as_deref().and_then(|id| id.strip_prefix("bench-")?.parse().ok());
+        Box::new(Collecting {
+            collector: Rc::clone(self),
+            number: number.unwrap_or(usize::MAX),
+            in_flight_at_start: self.in_flight.replace(self.in_flight.get() + 1),
+            token_gaps: Vec::new(),
+        })
+    }
+}
+
+struct Collecting {
+    collector: Rc<Collector>,
+    number: usize,
+    in_flight_at_start: u64,
+    token_gaps: Vec<TokenGap>,
+}
+
+impl Tracker for Collecting {
+    fn describe(&mut self, _: &Description) {}
+
+    fn count_tokens(&mut self, _: Option<Prompt>) -> bool {
+        self.collector.keeps_text
+    }
+
+    fn chunk(&mut self, samples: ChunkSamples, _: Stamp) {
+        self.token_gaps.extend(samples.token_gap);
+    }
+
+    fn close(self: Box<Self>, mut measurement: Measurement) {
+        let Self { collector, number, in_flight_at_start, mut token_gaps } = *self;
+        measurement.record().in_flight_at_start = in_flight_at_start;
+        token_gaps.extend(measurement.last_token_gaps());
+        collector.in_flight.update(|count| count - 1);
+        collector.progress.inc(1);
+        collector.finished.borrow_mut().push(Finished { number, measurement, token_gaps });
+    }
+}

@@ -1,0 +1,71 @@
+//! The command line. Its commands and flags are public: add to them, and rename none.
+
+mod serve;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use crate::config::ListenAddress;
+use crate::server::Signals;
+use crate::{bench, demo, diagnostics, net, report, simulate, threads};
+
+#[derive(Parser)]
+#[command(name = "tokenclock", version, about)]
+enum Command {
+    /// Forward traffic to a model server, and measure it
+    Serve(serve::Flags),
+    /// Run a simulated server, the proxy and traffic in one process
+    Demo(demo::Options),
+    /// Run a model server with known timing (OpenAI HTTP and ppl gRPC)
+    Simulate {
+        /// Where clients connect
+        #[arg(long, default_value = "127.0.0.1:8000", value_name = "ADDR")]
+        listen: ListenAddress,
+        #[command(flatten)]
+        pace: simulate::Pace,
+    },
+    /// Load a server, and summarise the run
+    Bench(bench::Options),
+    /// Summarise request logs
+    Report(report::Options),
+    /// Validate the settings of `serve` without starting it
+    Check(serve::Check),
+}
+
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    diagnostics::install();
+    run(command).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        // The same as for a bad flag. 1 means that the command ran and found failures.
+        ExitCode::from(2)
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Serve(flags) => threads::runtime()?.block_on(serve::serve(flags)),
+        Command::Demo(options) => threads::runtime()?.block_on(demo::run(options)),
+        Command::Simulate { listen, pace } => {
+            threads::runtime()?.block_on(run_simulator(listen, pace))
+        }
+        Command::Bench(options) => bench::run(&options),
+        Command::Report(options) => report::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Check(options) => serve::check(options).map(|()| ExitCode::SUCCESS),
+    }
+}
+
+async fn run_simulator(listen: ListenAddress, pace: simulate::Pace) -> Result<ExitCode> {
+    net::raise_descriptor_limit()?;
+    // As a container's first process, it would otherwise ignore SIGTERM.
+    let mut signals = Signals::listen()?;
+    let listener = net::listen(listen.0).with_context(|| format!("cannot listen on {listen}"))?;
+    tracing::info!("listening on {}, as a simulated model server", listener.local_addr()?);
+    tokio::select! {
+        () = simulate::serve(listener, simulate::Engine::new(pace, &[]))? => {}
+        () = signals.stop() => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,131 @@
+//! `serve` and `check`, which take the same settings.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::budget::Budget;
+use crate::config::{self, Config, Override};
+use crate::observe::Settings;
+use crate::proxy::Shared;
+use crate::server::{self, Server, Signals};
+use crate::tokenizer::Counter;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Flags beat TOKENCLOCK_* variables, which beat the file. Every key has a variable, such as \
+    TOKENCLOCK_UPSTREAM or TOKENCLOCK_TIMEOUTS_CONNECT. `tokenclock check --example` prints all the keys."
+)]
+pub struct Flags {
+    /// The model server, such as http://127.0.0.1:8000
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    /// Where gRPC goes, for a server with two ports
+    #[arg(long, value_name = "URL")]
+    grpc_upstream: Option<String>,
+    /// Where clients connect [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Where the metrics, health checks and live page are [default: 127.0.0.1:9464]
+    #[arg(long, value_name = "ADDR")]
+    admin_listen: Option<String>,
+    /// A TOML configuration file
+    #[arg(long, env = "TOKENCLOCK_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Appends one JSON line for each request; - is standard output
+    #[arg(long, value_name = "FILE|-")]
+    request_log: Option<String>,
+    /// Counts the tokens that the server does not state
+    #[arg(long, value_name = "FILE|DIR|HUB_NAME")]
+    tokenizer: Option<String>,
+    /// Names the model where the request does not
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Forwarding threads [default: the CPUs that the process may use]
+    #[arg(long, value_name = "N")]
+    workers: Option<String>,
+    /// Sets any configuration key, such as --set timeouts.connect=5s
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Flags {
+    fn load(self) -> Result<Config> {
+        let mut overrides = Vec::new();
+        for setting in &self.set {
+            let (key, value) = setting.split_once('=').context("--set takes KEY=VALUE")?;
+            overrides.push(Override {
+                source: format!("--set {key}"),
+                key: key.trim().into(),
+                value: value.into(),
+            });
+        }
+        for (key, value) in [
+            ("upstream", self.upstream),
+            ("grpc_upstream", self.grpc_upstream),
+            ("listen", self.listen),
+            ("admin_listen", self.admin_listen),
+            ("request_log", self.request_log),
+            ("tokenizer", self.tokenizer),
+            ("model", self.model),
+            ("workers", self.workers),
+        ] {
+            let source = format!("--{}", key.replace('_', "-"));
+            overrides.extend(value.map(|value| Override { source, key: key.into(), value }));
+        }
+        config::load(self.config.as_deref(), |name| std::env::var(name).ok(), overrides)
+    }
+}
+
+pub async fn serve(flags: Flags) -> Result<ExitCode> {
+    let config = flags.load()?;
+    let upstream = config.http_upstream()?.clone();
+    let server = Server::start(config)?;
+    // Only now, so that Ctrl-C still ends a start that hangs on a download.
+    let signals = Signals::listen()?;
+    tracing::info!("listening on {}, in front of {upstream}", server.address);
+    tracing::info!("metrics and the live page at http://{}/", server.admin_address);
+    Ok(signals.supervise(server, || {}).await)
+}
+
+#[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    flags: Flags,
+    /// Do not try the ports, because the running instance holds them
+    #[arg(long)]
+    skip_ports: bool,
+    /// Print a commented configuration with every key, and check nothing
+    #[arg(long)]
+    example: bool,
+}
+
+/// Tries all that `serve` does at start, but creates no file and does not call the upstream.
+pub fn check(options: Check) -> Result<()> {
+    if options.example {
+        print!("{}", include_str!("../../config/tokenclock.toml"));
+        return Ok(());
+    }
+    let (config, budget) = (Arc::new(options.flags.load()?), Budget::new(0));
+    Shared::new(&config, Settings::new(&config, &budget, false), &Arc::default())?;
+    crate::net::tls::acceptor(&config.tls)?;
+    Counter::for_config(&config, &budget)?;
+    if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {
+        check_writable(log)
+            .with_context(|| format!("cannot open the request log {}", log.display()))?;
+    }
+    if !options.skip_ports {
+        server::bind(&config)?;
+    }
+    println!("ok: {} would forward to {}", config.listen, config.http_upstream()?);
+    Ok(())
+}
+
+fn check_writable(path: &Path) -> Result<()> {
+    ensure!(!path.is_dir(), "it is a folder");
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    Ok(rustix::fs::access(if path.exists() { path } else { folder }, rustix::fs::Access::WRITE_OK)?)
+}

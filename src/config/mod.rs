@@ -1,0 +1,208 @@
+//! The settings of `serve`. `config/tokenclock.toml` explains each one and shows its default.
+//!
+//! Key names are public and stored: add to them, and rename none.
+
+mod load;
+mod upstream;
+mod validate;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use load::{Override, load};
+pub use upstream::UpstreamUrl;
+pub use values::{ListenAddress, Size, Span};
+
+use crate::names::named_enum;
+
+/// Declares a table of settings, each with its default beside it.
+macro_rules! settings {
+    ($(#[$meta:meta])* pub struct $name:ident { $($(#[$doc:meta])* $key:ident: $type:ty = $default:expr,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$doc])* pub $key: $type,)+
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)+ }
+            }
+        }
+    };
+}
+
+settings! {
+    pub struct Config {
+        upstream: Option<UpstreamUrl> = None,
+        grpc_upstream: Option<UpstreamUrl> = None,
+        listen: ListenAddress = ListenAddress::loopback(8080),
+        admin_listen: ListenAddress = ListenAddress::loopback(9464),
+        request_log: Option<PathBuf> = None,
+        tokenizer: Option<String> = None,
+        model: Option<String> = None,
+        provider: String = "self_hosted".into(),
+        workers: Option<usize> = None,
+        measure: bool = true,
+        forwarding: Forwarding = Forwarding::default(),
+        tls: ListenerTls = ListenerTls::default(),
+        upstream_tls: UpstreamTls = UpstreamTls::default(),
+        timeouts: Timeouts = Timeouts::default(),
+        shutdown: Shutdown = Shutdown::default(),
+        limits: Limits = Limits::default(),
+        labels: Labels = Labels::default(),
+        buckets: Buckets = Buckets::default(),
+        stall: Stall = Stall::default(),
+        routes: BTreeMap<String, String> = BTreeMap::new(),
+        tokenizers: BTreeMap<String, String> = BTreeMap::new(),
+        slo: Vec<Slo> = Vec::new(),
+    }
+}
+
+named_enum! {
+    pub enum HostHeader {
+        /// Keep it for http upstreams, and rewrite it for https ones.
+        Auto = "auto",
+        Keep = "keep",
+        Rewrite = "rewrite",
+    }
+}
+
+named_enum! {
+    pub enum Reuse {
+        /// Reuse connections, except to a plaintext upstream on loopback.
+        Auto = "auto",
+        Always = "always",
+        Never = "never",
+    }
+}
+
+settings! {
+    pub struct Forwarding {
+        host_header: HostHeader = HostHeader::Auto,
+        reuse_connections: Reuse = Reuse::Auto,
+        force_http2: bool = false,
+        health_path: Option<String> = None,
+    }
+}
+
+settings! {
+    pub struct ListenerTls {
+        cert_file: Option<PathBuf> = None,
+        key_file: Option<PathBuf> = None,
+    }
+}
+
+settings! {
+    pub struct UpstreamTls {
+        ca_file: Option<PathBuf> = None,
+        cert_file: Option<PathBuf> = None,
+        key_file: Option<PathBuf> = None,
+        server_name: Option<String> = None,
+    }
+}
+
+settings! {
+    pub struct Timeouts {
+        connect: Span = Span::secs(10),
+        header_read: Span = Span::secs(30),
+        /// Longer than load balancers keep their own, so that they close first.
+        client_idle: Span = Span::secs(15 * 60),
+        /// Below the 5 s of vLLM and llama.cpp, so that we close first.
+        upstream_idle: Span = Span::secs(4),
+        flush: Span = Span::secs(10),
+        evict: Span = Span::secs(60),
+        response_head: Option<Span> = None,
+        silence: Option<Span> = None,
+        total: Option<Span> = None,
+    }
+}
+
+settings! {
+    pub struct Shutdown {
+        delay: Span = Span::secs(0),
+        /// Within Kubernetes' default of 30 s, which leaves time to flush the log.
+        grace: Span = Span::secs(25),
+    }
+}
+
+settings! {
+    pub struct Limits {
+        header_size: Size = Size::kib(64),
+        connections: usize = 32_768,
+        streams: usize = 32_768,
+        read_ahead: Size = Size::kib(1024),
+        replay: Size = Size::kib(1024),
+        request_body: Size = Size::kib(64 * 1024),
+        event: Size = Size::kib(16 * 1024),
+        decompressed: Size = Size::kib(128 * 1024),
+        nesting: usize = 128,
+        sequences: usize = 1024,
+        batch: usize = 8192,
+        memory: Size = Size::kib(256 * 1024),
+        log_queue: usize = 16_384,
+        tokenizer_queue: usize = 4096,
+    }
+}
+
+settings! {
+    pub struct Labels {
+        models: Vec<String> = Vec::new(),
+        max_models: usize = 100,
+        max_length: usize = 128,
+        max_header_values: usize = 50,
+        max_sets: usize = 1000,
+        expire_after: Span = Span::secs(3600),
+        prompt_sizes: Vec<Size> = Vec::new(),
+        headers: BTreeMap<String, String> = BTreeMap::new(),
+    }
+}
+
+settings! {
+    /// Upper bounds of the classic buckets.
+    pub struct Buckets {
+        first_token: Vec<f64> = vec![
+            0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.2, 0.25, 0.35, 0.5, 0.75, 1.0, 1.5,
+            2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 300.0, 600.0,
+        ],
+        token_gap: Vec<f64> = vec![
+            0.0005, 0.001, 0.002, 0.004, 0.006, 0.008, 0.01, 0.0125, 0.015, 0.02, 0.025, 0.03, 0.04,
+            0.05, 0.06, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0,
+        ],
+        duration: Vec<f64> = vec![
+            0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 3.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0,
+            600.0, 1800.0, 3600.0,
+        ],
+        tokens: Vec<f64> = vec![
+            1.0, 4.0, 16.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 8192.0, 16_384.0,
+            65_536.0, 262_144.0, 1_048_576.0,
+        ],
+    }
+}
+
+settings! {
+    /// How long a request may be silent in each phase before it counts as stalled.
+    pub struct Stall {
+        waiting: Span = Span::secs(60),
+        streaming: Span = Span::secs(15),
+        unary: Span = Span::secs(600),
+    }
+}
+
+settings! {
+    pub struct Slo {
+        name: String = String::new(),
+        model: Option<String> = None,
+        ttft: Option<Span> = None,
+        tpot: Option<Span> = None,
+        max_gap: Option<Span> = None,
+        duration: Option<Span> = None,
+    }
+}
+
+#[cfg(test)]
+mod tests;

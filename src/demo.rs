@@ -1,0 +1,197 @@
+//! The simulator, the proxy and varied traffic in one process. Every figure that it shows comes
+//! through the real proxy, over real sockets.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use bytes::Bytes;
+use http::{HeaderValue, Request};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::admin::Admin;
+use crate::bench::{Generation, Protocol};
+use crate::budget::Budget;
+use crate::config::{Config, ListenAddress, Slo, Span};
+use crate::meter::Outcome;
+use crate::observe::Settings;
+use crate::proxy::{Proxy, Shared};
+use crate::server::{Server, Signals};
+use crate::simulate::{self, Engine, FORCE_HEADER, Pace};
+use crate::{net, threads};
+
+/// Each model, and how much slower than the base pace it runs.
+const MODELS: &[(&str, f64)] = &[("demo-small", 0.6), ("demo-medium", 1.0), ("demo-large", 1.8)];
+const MEAN_ARRIVAL_GAP: Duration = Duration::from_millis(80);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where clients connect
+    #[arg(long, default_value = "127.0.0.1:8080", value_name = "ADDR")]
+    listen: ListenAddress,
+    /// Where the metrics and the live page are
+    #[arg(long, default_value = "127.0.0.1:9464", value_name = "ADDR")]
+    admin_listen: ListenAddress,
+    /// Appends one JSON line for each request
+    #[arg(long, value_name = "FILE")]
+    request_log: Option<PathBuf>,
+}
+
+pub async fn run(options: Options) -> Result<ExitCode> {
+    let signals = Signals::listen()?;
+    let server = Server::start(config(options, start_simulator()?)?)?;
+    let (address, admin) = (reachable(server.address), reachable(server.admin_address));
+    println!(
+        "tokenclock is in front of a simulated model server, under simulated traffic.
+
+  Live page  http://{admin}/
+  Metrics    http://{admin}/metrics
+  Try it     curl -N http://{address}/v1/chat/completions -d '{{\"model\":\"mine\",\"stream\":true,\"messages\":[]}}'
+
+Ctrl-C stops it. Each line covers the last ten seconds, and requests count from the start."
+    );
+    let (client, summarised) = (client_of(address)?, Arc::clone(&server.admin));
+    let mut tasks = tokio::task::JoinSet::new();
+    tasks.spawn_local(send_traffic(client));
+    tasks.spawn_local(print_summaries(summarised));
+    Ok(signals.supervise(server, || drop(tasks)).await)
+}
+
+fn start_simulator() -> Result<SocketAddr> {
+    let pace = Pace {
+        first_token: Span::millis(180),
+        token_gap: Span::millis(20),
+        jitter: 0.4,
+        slowdown: 0.01,
+        failure_rate: 0.0,
+        stall: Span::secs(12),
+        tokens: 64,
+        seed: 0,
+    };
+    let listener = net::listen(ListenAddress::loopback(0).0)?;
+    let address = listener.local_addr()?;
+    threads::spawn("simulator", || simulate::serve(listener, Engine::new(pace, MODELS)))?;
+    Ok(address)
+}
+
+fn in_front_of(upstream: SocketAddr) -> Result<Config> {
+    let upstream = upstream.to_string().parse().map_err(|cause: String| anyhow!(cause))?;
+    Ok(Config { upstream: Some(upstream), ..Config::default() })
+}
+
+fn config(options: Options, simulator: SocketAddr) -> Result<Config> {
+    let Options { listen, admin_listen, request_log } = options;
+    let slo = Slo {
+        name: "interactive".into(),
+        ttft: Some(Span::millis(550)),
+        max_gap: Some(Span::secs(1)),
+        ..Slo::default()
+    };
+    let model = Some("demo-grpc".into());
+    let mut config = Config {
+        listen,
+        admin_listen,
+        request_log,
+        model,
+        slo: vec![slo],
+        ..in_front_of(simulator)?
+    };
+    config.provider = "demo".into();
+    config.stall.streaming = Span::secs(3);
+    config.validate().map(|()| config)
+}
+
+fn reachable(address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() { ListenAddress::loopback(address.port()).0 } else { address }
+}
+
+/// The demo's own client, which measures nothing.
+fn client_of(proxy: SocketAddr) -> Result<Rc<Proxy>> {
+    let config = Arc::new(Config { measure: false, ..in_front_of(proxy)? });
+    let (load, budget) = (Arc::default(), Budget::new(usize::MAX));
+    let exporter = crate::export::Exporter::new(&config, 1, &load, &budget)?;
+    let shared = Shared::new(&config, Settings::new(&config, &budget, false), &load)?;
+    Ok(Proxy::new(&shared, Rc::new(crate::export::WorkerExporter::new(&exporter, 0))))
+}
+
+async fn send_traffic(client: Rc<Proxy>) {
+    let (mut random, mut open) = (StdRng::seed_from_u64(1), tokio::task::JoinSet::new());
+    for number in 0.. {
+        // Some leave before the first token, and some in mid-stream.
+        let patience = Duration::from_millis(match number % 30 {
+            11 => 60,
+            26 => 700,
+            _ => 60_000,
+        });
+        if let Ok(request) = request(number, &mut random) {
+            open.spawn_local(tokio::time::timeout(patience, Rc::clone(&client).originate(request)));
+        }
+        while open.try_join_next().is_some() {}
+        let tide = 1.0 + 0.5 * (number as f64 / 120.0).sin();
+        tokio::time::sleep(MEAN_ARRIVAL_GAP.mul_f64(tide * random.random_range(0.0..2.0))).await;
+    }
+}
+
+fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
+    let protocol = match number % 7 {
+        2 | 5 => Protocol::Ppl,
+        3 => Protocol::Completions,
+        _ => Protocol::Chat,
+    };
+    let generation = Generation {
+        id: number,
+        model: Some(MODELS[random.random_range(0..MODELS.len())].0),
+        prompt: &"word ".repeat(random.random_range(10..400)),
+        limit: random.random_range(30..120),
+        sequences: if number % 9 == 4 { 2 } else { 1 },
+        stream: number % 13 != 6,
+        early_stopping: true,
+    };
+    let mut request = generation.request(protocol, protocol.path("").parse()?);
+    let fault = match (number % 350, number % 80) {
+        (7, _) => Some("stall"),
+        (_, 14) => Some("refuse"),
+        (_, 50) => Some("fail"),
+        _ => None,
+    };
+    let headers = request.headers_mut();
+    if let Some(fault) = fault {
+        headers.insert(FORCE_HEADER, HeaderValue::from_static(fault));
+    }
+    headers.insert("x-request-id", format!("demo-{number}").try_into()?);
+    headers.insert(
+        "traceparent",
+        format!("00-{:032x}-{:016x}-01", random.random::<u128>(), number + 1).try_into()?,
+    );
+    Ok(request)
+}
+
+async fn print_summaries(admin: Arc<Admin>) {
+    loop {
+        tokio::time::sleep(Duration::from_millis(4100)).await;
+        let overview = admin.overview();
+        let Some(point) = overview.points.last() else { continue };
+        let range = |ms: Option<[f64; 3]>| {
+            ms.map_or("-".into(), |[p50, _, p99]| format!("p50 {p50:.0} p99 {p99:.0} ms"))
+        };
+        let counts = || overview.outcomes.values().flatten();
+        let ok: u64 =
+            counts().filter(|(outcome, _)| **outcome == Outcome::Ok).map(|(_, count)| count).sum();
+        _ = writeln!(
+            std::io::stdout(),
+            "first token {} | between tokens {} | {:.0} tokens/s | {} in flight, {} stalled | {ok} of {} ok",
+            range(point.ttft_ms),
+            range(point.itl_ms),
+            point.tokens_per_second,
+            point.in_flight,
+            point.stalled,
+            counts().map(|(_, count)| count).sum::<u64>(),
+        );
+    }
+}

@@ -1,0 +1,169 @@
+//! Lenient, borrowing access to JSON events. No tree is built.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde::de::{Deserializer, IgnoredAny, Visitor};
+use serde_json::value::RawValue;
+
+use super::{Ask, Fact, Facts, Prompt, Text, Tokens};
+use crate::framing::JsonValue;
+use crate::unmeasured::Unmeasured;
+
+/// Declares a struct of optional members that borrows from the JSON text.
+macro_rules! members {
+    ($(#[$meta:meta])* $visibility:vis struct $name:ident<$lifetime:lifetime> { $($fields:tt)* }) => {
+        $(#[$meta])*
+        #[derive(Default, serde::Deserialize)]
+        #[serde(default, bound(deserialize = "'de: 'a"))]
+        $visibility struct $name<$lifetime> { $($fields)* }
+    };
+}
+
+pub(super) use members;
+
+/// Invalid UTF-8 is replaced, as clients replace it.
+pub fn utf8(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
+/// Parses an object. serde would also fill a struct from an array, by position.
+pub fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Unmeasured> {
+    if !json.trim_ascii_start().starts_with('{') {
+        return Err(Unmeasured::MalformedReply);
+    }
+    serde_json::from_str(json).map_err(|_| Unmeasured::MalformedReply)
+}
+
+/// Parses an object, or an array of objects.
+pub fn parse_each<'a, T: Deserialize<'a>>(json: &'a str) -> Result<Vec<T>, Unmeasured> {
+    if json.trim_ascii_start().starts_with('[') {
+        serde_json::from_str(json).map_err(|_| Unmeasured::MalformedReply)
+    } else {
+        Ok(vec![parse(json)?])
+    }
+}
+
+pub fn is_done(event: &[u8]) -> bool {
+    event.trim_ascii() == b"[DONE]"
+}
+
+/// A value of any type, left unparsed. Absent, null and ill-typed values all read as nothing.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct Raw<'a>(#[serde(borrow)] Option<&'a RawValue>);
+
+impl<'a> Raw<'a> {
+    pub fn json(self) -> &'a str {
+        self.0.map_or("", RawValue::get)
+    }
+
+    pub fn is_present(self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Present, and not `false` or empty.
+    pub fn is_set(self) -> bool {
+        let is_empty = |open, close| {
+            let inner = self.json().strip_prefix(open).and_then(|rest| rest.strip_suffix(close));
+            inner.is_some_and(|inner| inner.trim_ascii().is_empty())
+        };
+        !(matches!(self.json(), "" | "false" | "\"\"") || is_empty('{', '}') || is_empty('[', ']'))
+    }
+
+    pub fn flag(self) -> Option<bool> {
+        self.json().parse().ok()
+    }
+
+    /// A whole number, also when it is written as `2.0` or `"2"`, as Python servers accept it.
+    pub fn count(self) -> Option<u32> {
+        let digits = self.word().unwrap_or(self.json());
+        digits.strip_suffix(".0").unwrap_or(digits).parse().ok()
+    }
+
+    /// A non-empty string, with any escapes left in it. For names that we compare.
+    pub fn word(self) -> Option<&'a str> {
+        self.json().strip_prefix('"')?.strip_suffix('"').filter(|word| !word.is_empty())
+    }
+
+    pub fn text(self) -> Option<Text<'a>> {
+        self.json().starts_with('"').then(|| Text::Json(self.json()))
+    }
+
+    pub fn string(self) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.text()?.bytes()).into_owned())
+    }
+
+    pub fn object<T: Deserialize<'a>>(self) -> Option<T> {
+        parse(self.0?.get()).ok()
+    }
+
+    /// The elements of an array, or the value itself if it is something else.
+    pub fn items(self) -> Vec<Raw<'a>> {
+        match self.json().as_bytes().first() {
+            None => Vec::new(),
+            Some(b'[') => serde_json::from_str(self.json()).unwrap_or_default(),
+            Some(_) => vec![self],
+        }
+    }
+
+    /// The length of a non-empty array.
+    pub fn length(self) -> Option<u32> {
+        // A vector of a zero-sized type counts without allocating.
+        let elements: Vec<IgnoredAny> = serde_json::from_str(self.0?.get()).ok()?;
+        u32::try_from(elements.len()).ok().filter(|length| *length > 0)
+    }
+
+    /// Reads an array with one entry per new token.
+    pub fn one_per_token(self) -> Tokens {
+        self.length().map_or(Tokens::Unstated, Tokens::New)
+    }
+
+    pub fn tell_id(self, facts: &mut dyn Facts) {
+        if let Some(id) = self.word() {
+            facts.tell(Fact::Id(id));
+        }
+    }
+}
+
+/// Unescapes to bytes, because half of a surrogate pair is no reason to lose the rest.
+pub fn unescape(quoted: &str) -> Cow<'_, [u8]> {
+    struct Bytes;
+
+    impl<'de> Visitor<'de> for Bytes {
+        type Value = Cow<'de, [u8]>;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+            formatter.write_str("a string")
+        }
+
+        fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
+            Ok(bytes.into())
+        }
+
+        fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Self::Value, E> {
+            Ok(bytes.to_vec().into())
+        }
+    }
+
+    serde_json::Deserializer::from_str(quoted).deserialize_bytes(Bytes).unwrap_or_default()
+}
+
+members! {
+    /// The request settings that most dialects share.
+    struct Common<'a> { model: Raw<'a>, stream: Raw<'a> }
+}
+
+/// The ask that a request's `model`, `stream` and prompt amount to.
+pub fn plain_ask(request: &mut JsonValue, streams_by_default: bool) -> Result<Ask, Unmeasured> {
+    let settings = utf8(request.kept);
+    let common: Common = parse(&settings)?;
+    let is_token_ids = request.shape.strings == 0 && request.shape.numbers > 0;
+    Ok(Ask {
+        model: common.model.string(),
+        stream: common.stream.flag().unwrap_or(streams_by_default),
+        input_ids: is_token_ids.then_some(request.shape.numbers),
+        prompt: request.aside.take().filter(|_| !is_token_ids).map(Prompt::Json),
+        bytes: request.length,
+        ..Ask::default()
+    })
+}

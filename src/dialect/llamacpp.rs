@@ -1,0 +1,105 @@
+//! llama.cpp's `/completion`. Every frame has its sequence's running total.
+
+use super::json::{self, Raw, members};
+use super::openai::{Ledger, read_timings};
+use super::vocabulary::{Pieces, finished};
+use super::{Asks, Decoder, Dialect, Fact, Facts, Kind, Request, Scope, Tokens, Usage, Wire};
+use crate::framing::{Keep, Parsed};
+
+pub static COMPLETION: Dialect = Dialect {
+    name: "llamacpp",
+    operation: "text_completion",
+    wire: Wire::Json(|name| match name {
+        b"model" | b"stream" | b"n" | b"n_cmpl" => Keep::All,
+        b"prompt" => Keep::Aside,
+        _ => Keep::Nothing,
+    }),
+    scope: Scope::Exchange,
+    decoder: |_| Box::new(Completion { ledger: Ledger::per_choice(1, 1) }),
+};
+
+members! {
+    struct Settings<'a> { n: Raw<'a>, n_cmpl: Raw<'a> }
+}
+
+members! {
+    struct Frame<'a> {
+        index: Raw<'a>,
+        content: Raw<'a>,
+        stop: Raw<'a>,
+        stop_type: Raw<'a>,
+        tokens_predicted: Raw<'a>,
+        tokens_evaluated: Raw<'a>,
+        timings: Raw<'a>,
+        prompt_progress: Raw<'a>,
+        error: Raw<'a>,
+    }
+}
+
+struct Completion {
+    ledger: Ledger,
+}
+
+impl Completion {
+    fn read(&mut self, frame: &Frame, facts: &mut dyn Facts) {
+        if frame.error.is_set() {
+            self.ledger.settle(facts);
+            return facts.tell(Fact::Failed);
+        }
+        if frame.prompt_progress.is_present() {
+            return;
+        }
+        if !frame.stop.is_present() {
+            return facts.tell(Fact::Foreign);
+        }
+        let (index, stops) = (frame.index.count().unwrap_or(0), frame.stop.is_set());
+        let usage = Usage::of(frame.tokens_evaluated.count(), frame.tokens_predicted.count())
+            .or(read_timings(frame.timings).unwrap_or_default());
+        let running = self.ledger.choice(index, Some(usage), stops);
+        let mut pieces = Pieces::new(facts, index);
+        pieces.text(Kind::Answer, frame.content.text());
+        // The closing frame is a marker: any growth in it is a stop word that was never sent.
+        pieces.emit(if stops && !frame.content.is_set() { Tokens::Unstated } else { running });
+        if stops {
+            facts.tell(finished(index, frame.stop_type.word().unwrap_or_default()));
+        }
+    }
+}
+
+impl Decoder for Completion {
+    fn request(&mut self, request: Request) -> Asks {
+        let mut request = request.json()?;
+        let mut ask = json::plain_ask(&mut request, false)?;
+        let text = json::utf8(request.kept);
+        let settings: Settings = json::parse(&text)?;
+        let per_prompt = settings.n_cmpl.count().or(settings.n.count()).unwrap_or(1).max(1);
+        // Strings mixed with token ids are pieces of one prompt.
+        let is_mixed = request.shape.strings > 0 && request.shape.numbers > 0;
+        let prompts = if is_mixed { 1 } else { request.shape.items.max(1) };
+        ask.sequences = per_prompt.saturating_mul(prompts);
+        self.ledger = Ledger::per_choice(prompts, per_prompt);
+        Ok(vec![ask])
+    }
+
+    fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
+        self.read(&json::parse(&json::utf8(event))?, facts);
+        // Several sequences end with the body, since the request's count of them may be too low.
+        if self.ledger.is_finished(0) && !self.ledger.has_several() {
+            self.ledger.settle(facts);
+            facts.tell(Fact::End);
+        }
+        Ok(())
+    }
+
+    fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
+        let text = json::utf8(body);
+        json::parse_each(&text)?.iter().for_each(|frame| self.read(frame, facts));
+        self.ledger.settle(facts);
+        facts.tell(Fact::End);
+        Ok(())
+    }
+
+    fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
+        self.ledger.settle(facts);
+    }
+}

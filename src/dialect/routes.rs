@@ -1,0 +1,160 @@
+//! Which paths carry generations, and in which dialect.
+
+use std::collections::BTreeMap;
+
+use http::Method;
+
+use super::{Dialect, Wire};
+use super::{
+    anthropic, llamacpp, ollama, opea, openai, ppl, responses, sglang, smg, tgi, tgis, triton,
+};
+
+/// Each matches at the end of a path, so under any prefix. `*` is one segment. The first wins.
+static ROUTES: &[(&str, &Dialect)] = &[
+    ("/chat/completions", &openai::CHAT),
+    ("/completions", &openai::COMPLETIONS),
+    ("/api/embeddings", &ollama::EMBED),
+    ("/api/embed", &ollama::EMBED),
+    ("/embeddings", &openai::EMBEDDINGS),
+    ("/responses", &responses::RESPONSES),
+    ("/v1/messages", &anthropic::MESSAGES),
+    ("/api/chat", &ollama::CHAT),
+    ("/api/generate", &ollama::GENERATE),
+    ("/completion", &llamacpp::COMPLETION),
+    ("/v2/models/*/generate", &triton::GENERATE),
+    ("/v2/models/*/generate_stream", &triton::GENERATE),
+    ("/v2/models/*/versions/*/generate", &triton::GENERATE),
+    ("/v2/models/*/versions/*/generate_stream", &triton::GENERATE),
+    ("/generate", &tgi::TGI),
+    ("/generate_stream", &tgi::TGI),
+    ("/v1/chatqna", &opea::OPEA),
+    ("/v1/codegen", &opea::OPEA),
+    ("/v1/codetrans", &opea::OPEA),
+    ("/v1/docsum", &opea::OPEA),
+    ("/v1/faqgen", &opea::OPEA),
+    ("/v1/translation", &opea::OPEA),
+    ("/v1/searchqna", &opea::OPEA),
+    ("/v1/audioqna", &opea::OPEA),
+    ("/v1/visualqna", &opea::OPEA),
+    ("/v1/videoqna", &opea::OPEA),
+    ("/v1/multimodalqna", &opea::OPEA),
+    ("/v1/graphrag", &opea::OPEA),
+    ("/v1/hybridrag", &opea::OPEA),
+    ("/ppl.llm.proto.LLMService/Generation", &ppl::PPL),
+    ("/inference.GRPCInferenceService/ModelStreamInfer", &triton::STREAM_INFER),
+    ("/inference.GRPCInferenceService/ModelInfer", &triton::INFER),
+    ("/vllm.grpc.engine.VllmEngine/Generate", &smg::VLLM),
+    ("/sglang.grpc.scheduler.SglangScheduler/Generate", &smg::SGLANG),
+    ("/fmaas.GenerationService/GenerateStream", &tgis::TGIS),
+    ("/fmaas.GenerationService/Generate", &tgis::TGIS),
+];
+
+fn dialects() -> impl Iterator<Item = &'static Dialect> {
+    // SGLang has no route of its own: TGI's decoder hands its requests over.
+    ROUTES.iter().map(|(_, dialect)| *dialect).chain([&sglang::SGLANG])
+}
+
+pub fn by_name(name: &str) -> Option<&'static Dialect> {
+    dialects().find(|dialect| dialect.name == name)
+}
+
+pub fn names() -> Vec<&'static str> {
+    let mut names: Vec<_> = dialects().map(|dialect| dialect.name).collect();
+    names.sort_unstable();
+    names.dedup();
+    names
+}
+
+/// The built-in routes, after those that the operator configured.
+#[derive(Debug, Default)]
+pub struct Routes {
+    /// No dialect means that the path is not measured.
+    configured: Vec<(String, Option<&'static Dialect>)>,
+}
+
+impl Routes {
+    /// The name that takes a path out of measuring.
+    pub const NONE: &str = "none";
+
+    pub fn new(configured: &BTreeMap<String, String>) -> Self {
+        let route = |(path, name): (&String, &String)| (path.clone(), by_name(name));
+        let mut configured: Vec<_> = configured.iter().map(route).collect();
+        configured.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
+        Self { configured }
+    }
+
+    pub fn find(&self, method: &Method, path: &str, is_grpc: bool) -> Option<&'static Dialect> {
+        let configured = self.configured.iter().map(|(pattern, dialect)| (&**pattern, *dialect));
+        let built_in = ROUTES.iter().map(|(pattern, dialect)| (*pattern, Some(*dialect)));
+        // TGI also generates at the root, which must not match under a prefix.
+        let root = (path == "/").then_some(("/", Some(&tgi::TGI)));
+        let mut routes = configured.chain(built_in).chain(root);
+        let dialect = routes.find(|(pattern, _)| ends_with(path, pattern))?.1?;
+        let is_sglang_put = method == Method::PUT && path.ends_with("/generate");
+        let fits = matches!(dialect.wire, Wire::Grpc) == is_grpc;
+        (fits && (method == Method::POST || is_sglang_put)).then_some(dialect)
+    }
+}
+
+fn ends_with(path: &str, pattern: &str) -> bool {
+    let mut segments = path.rsplit('/').filter(|segment| !segment.is_empty());
+    let mut wanted = pattern.rsplit('/').filter(|segment| !segment.is_empty()).peekable();
+    if wanted.peek().is_none() {
+        return segments.next().is_none();
+    }
+    wanted.all(|wanted| segments.next().is_some_and(|found| wanted == "*" || wanted == found))
+}
+
+/// The segment that follows `name`, where a path names the model.
+pub fn segment_after(path: &str, name: &str) -> Option<String> {
+    path.split('/').skip_while(|segment| *segment != name).nth(1).map(str::to_owned)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn protocol(routes: &Routes, method: Method, path: &str) -> Option<&'static str> {
+        routes.find(&method, path, false).map(|dialect| dialect.name)
+    }
+
+    #[test]
+    fn routes_match_under_any_prefix() {
+        for (path, expected) in [
+            ("/v1/chat/completions", "openai_chat"),
+            ("/team-a/openai/deployments/gpt/chat/completions/", "openai_chat"),
+            ("/x/v1/completions", "openai_completions"),
+            ("/ollama/api/generate", "ollama_generate"),
+            ("/v2/models/m/versions/1/generate", "triton_generate"),
+            ("/llm/generate", "tgi"),
+            ("/", "tgi"),
+        ] {
+            assert_eq!(protocol(&Routes::default(), Method::POST, path), Some(expected), "{path}");
+        }
+    }
+
+    #[test]
+    fn other_traffic_has_no_dialect() {
+        for (method, path) in [
+            (Method::GET, "/v1/chat/completions"),
+            (Method::OPTIONS, "/v1/chat/completions"),
+            (Method::POST, "/v1/messages/count_tokens"),
+            (Method::POST, "/v1/threads/t1/messages"),
+            (Method::POST, "/v1/responses/r1/cancel"),
+            (Method::POST, "/v1/autocompletions"),
+            (Method::POST, "/api/pull"),
+            (Method::POST, "/ppl.llm.proto.LLMService/Generation"),
+        ] {
+            assert_eq!(protocol(&Routes::default(), method, path), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn configured_routes_come_first() {
+        let table = [("/ask", "sglang"), ("/slow/v1/completions", Routes::NONE)];
+        let routes = Routes::new(&table.map(|(path, name)| (path.into(), name.into())).into());
+        assert_eq!(protocol(&routes, Method::POST, "/a/ask"), Some("sglang"));
+        assert_eq!(protocol(&routes, Method::POST, "/slow/v1/completions"), None);
+        assert_eq!(protocol(&routes, Method::POST, "/v1/completions"), Some("openai_completions"));
+    }
+}

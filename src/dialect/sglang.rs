@@ -1,0 +1,129 @@
+//! SGLang's `/generate`. Text may be cumulative, so only the running total shows what is new.
+
+use super::json::{self, Raw, members};
+use super::openai::Ledger;
+use super::vocabulary::finished;
+use super::{Asks, Decoder, Dialect, Fact, Facts, Request, Scope, Tokens, Usage, Wire};
+use crate::framing::{Keep, Parsed};
+
+pub static SGLANG: Dialect = Dialect {
+    name: "sglang",
+    operation: "text_completion",
+    wire: Wire::Json(member),
+    scope: Scope::Exchange,
+    decoder: |_| Box::new(Sglang::default()),
+};
+
+pub fn member(name: &[u8]) -> Keep {
+    match name {
+        b"model" | b"stream" | b"sampling_params" => Keep::All,
+        b"text" | b"input_ids" => Keep::Aside,
+        _ => Keep::Nothing,
+    }
+}
+
+members! {
+    struct Settings<'a> { sampling_params: Raw<'a>, n: Raw<'a> }
+}
+
+members! {
+    struct Frame<'a> { index: Raw<'a>, text: Raw<'a>, meta_info: Option<Meta<'a>>, error: Raw<'a> }
+}
+
+members! {
+    struct Meta<'a> {
+        id: Raw<'a>,
+        prompt_tokens: Raw<'a>,
+        completion_tokens: Raw<'a>,
+        cached_tokens: Raw<'a>,
+        reasoning_tokens: Raw<'a>,
+        finish_reason: Raw<'a>,
+    }
+}
+
+members! {
+    struct Finish<'a> { r#type: Raw<'a> }
+}
+
+pub struct Sglang {
+    ledger: Ledger,
+}
+
+impl Default for Sglang {
+    fn default() -> Self {
+        Self { ledger: Ledger::per_choice(1, 1) }
+    }
+}
+
+impl Sglang {
+    /// `position` is the frame's place in a non-streamed batch, whose frames have no index.
+    fn read(&mut self, frame: Frame, position: u32, facts: &mut dyn Facts) {
+        if frame.error.is_set() {
+            return self.close(Fact::Failed, facts);
+        }
+        let Some(meta) = frame.meta_info else { return facts.tell(Fact::Foreign) };
+        meta.id.tell_id(facts);
+        let index = frame.index.count().unwrap_or(position);
+        let usage = Usage {
+            cached_tokens: meta.cached_tokens.count(),
+            reasoning_tokens: meta.reasoning_tokens.count(),
+            ..Usage::of(meta.prompt_tokens.count(), meta.completion_tokens.count())
+        };
+        self.ledger.choice(index, Some(usage), meta.finish_reason.is_set());
+        if let Some(text) = frame.text.text() {
+            facts.tell(Fact::Snapshot { index, text });
+        }
+        let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
+        facts.tell(Fact::Output { index, kind: None, tokens });
+        if meta.finish_reason.is_set() {
+            let reason = meta.finish_reason.object::<Finish>().map(|finish| finish.r#type);
+            match finished(index, reason.unwrap_or(meta.finish_reason).word().unwrap_or_default()) {
+                Fact::Failed => self.close(Fact::Failed, facts),
+                fact => facts.tell(fact),
+            }
+        }
+    }
+
+    fn close(&mut self, last: Fact, facts: &mut dyn Facts) {
+        self.ledger.settle(facts);
+        facts.tell(last);
+    }
+}
+
+impl Decoder for Sglang {
+    fn request(&mut self, request: Request) -> Asks {
+        let mut request = request.json()?;
+        let mut ask = json::plain_ask(&mut request, false)?;
+        let text = json::utf8(request.kept);
+        let settings: Settings = json::parse(&text)?;
+        // A batch may have one set of parameters for each prompt, all with the same `n`.
+        let sampling = settings.sampling_params.items().first().and_then(|first| first.object());
+        let per_prompt = sampling.and_then(|s: Settings| s.n.count()).unwrap_or(1).max(1);
+        let prompts = request.shape.items.max(1);
+        ask.sequences = per_prompt.saturating_mul(prompts);
+        self.ledger = Ledger::per_choice(prompts, per_prompt);
+        Ok(vec![ask])
+    }
+
+    fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
+        if json::is_done(event) {
+            self.close(Fact::End, facts);
+        } else {
+            self.read(json::parse(&json::utf8(event))?, 0, facts);
+        }
+        Ok(())
+    }
+
+    fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
+        let text = json::utf8(body);
+        for (position, frame) in (0..).zip(json::parse_each(&text)?) {
+            self.read(frame, position, facts);
+        }
+        self.close(Fact::End, facts);
+        Ok(())
+    }
+
+    fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
+        self.ledger.settle(facts);
+    }
+}

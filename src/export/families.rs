@@ -1,0 +1,286 @@
+//! Every metric's name, help and labels. These are public: add to them, and rename none.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::encode::{Family, Kind, Labels, Value};
+use super::histogram::Histogram;
+use super::labels::{OTHER, UNKNOWN};
+use super::open_requests::Phase;
+use super::series::{Series, SetLabels};
+use super::{Exporter, FORWARD_DELAY_BUCKETS, lock, slo};
+use crate::clock::Stamp;
+use crate::config::Config;
+use crate::meter::{Outcome, TokenSource};
+use crate::unmeasured::Unmeasured;
+
+const MODEL: &str = "gen_ai_request_model";
+
+pub fn gather(exporter: &Exporter, now: Stamp) -> Vec<Family> {
+    let mut per_request = PerRequest::new(&exporter.config);
+    let sets = lock(&exporter.sets).all();
+    for set in sets {
+        per_request.add(&exporter.config, &set.labels, set.merged());
+    }
+    let mut families = per_request.into_families();
+    families.extend(in_flight(exporter, now));
+    families.extend(process_wide(exporter));
+    families
+}
+
+/// Declares the families that every label set has.
+macro_rules! per_request {
+    ($($field:ident: $name:literal, $kind:ident $(($buckets:ident))?, $help:literal;)+) => {
+        struct PerRequest {
+            $($field: Family,)+
+        }
+
+        impl PerRequest {
+            fn new(config: &Config) -> Self {
+                Self { $($field: Family::new($name, Kind::$kind $((config.buckets.$buckets.clone()))?, $help),)+ }
+            }
+
+            fn into_families(self) -> Vec<Family> {
+                vec![$(self.$field),+]
+            }
+        }
+    };
+}
+
+per_request! {
+    first_token: "gen_ai_server_time_to_first_token_seconds", Histogram(first_token),
+        "From a streamed request's arrival to each sequence's first chunk.";
+    per_output_token: "gen_ai_server_time_per_output_token_seconds", Histogram(token_gap),
+        "First to last chunk of a successful sequence, over the tokens after its first arrival.";
+    duration: "gen_ai_server_request_duration_seconds", Histogram(duration),
+        "From a request's arrival to its end.";
+    token_gap: "tokenclock_inter_token_latency_seconds", Histogram(token_gap),
+        "The gap before each arrival, shared among the tokens that it brought.";
+    chunk_gap: "tokenclock_inter_chunk_latency_seconds", Histogram(token_gap),
+        "The gap between consecutive chunks of a sequence.";
+    first_answer: "tokenclock_time_to_first_answer_token_seconds", Histogram(first_token),
+        "From a streamed request's arrival to each sequence's first chunk that is not reasoning.";
+    abandoned_wait: "tokenclock_abandoned_wait_seconds", Histogram(first_token),
+        "The wait of streamed requests that were cancelled or timed out before any chunk.";
+    input_sizes: "tokenclock_request_input_tokens", Histogram(tokens), "Input tokens per request.";
+    output_sizes: "tokenclock_request_output_tokens", Histogram(tokens), "Output tokens per request.";
+    requests: "tokenclock_requests_total", Counter, "Requests that have ended.";
+    chunks: "tokenclock_output_chunks_total", Counter, "Streamed chunks, counted as they arrive.";
+    input_tokens: "tokenclock_input_tokens_total", Counter,
+        "Input tokens, cached ones included, counted when a request ends.";
+    output_tokens: "tokenclock_output_tokens_total", Counter,
+        "Output tokens, reasoning included, counted when a request ends.";
+    cached_tokens: "tokenclock_cached_input_tokens_total", Counter,
+        "Input tokens that the server took from its cache.";
+    reasoning_tokens: "tokenclock_reasoning_tokens_total", Counter,
+        "Output tokens that the server states were reasoning.";
+    slos: "tokenclock_slo_requests_total", Counter, "Requests that met or missed each SLO.";
+}
+
+impl PerRequest {
+    fn add(&mut self, config: &Config, set: &SetLabels, mut series: Series) {
+        let mut base = Labels::default()
+            .with("gen_ai_operation_name", set.operation)
+            .with("gen_ai_provider_name", &config.provider)
+            .with(MODEL, set.model())
+            .with("protocol", set.protocol);
+        for (label, value) in config.labels.headers.keys().zip(set.values.iter().skip(1)) {
+            base = base.with(label, value);
+        }
+        self.add_outcomes(&base, &mut series);
+        for (position, slo) in slo::applicable(&config.slo, set.model()) {
+            let counts = series.slos.get(position).unwrap_or(&[0; 2]);
+            for (result, count) in ["met", "missed"].into_iter().zip(counts) {
+                self.slos.add(base.with("slo", &slo.name).with("result", result), *count);
+            }
+        }
+        self.input_sizes.add(base.clone(), std::mem::take(&mut series.input_sizes));
+        self.cached_tokens.add(base.clone(), series.cached_tokens);
+        for source in [TokenSource::Server, TokenSource::Tokenizer] {
+            let tokens = series.input_tokens[source as usize];
+            self.input_tokens.add(base.with("token_source", source.name()), tokens);
+        }
+        if set.operation != "embeddings" {
+            self.add_output(config, &base, series);
+        }
+    }
+
+    fn add_outcomes(&mut self, base: &Labels, series: &mut Series) {
+        for (stream, name) in ["false", "true"].into_iter().enumerate() {
+            let base = base.with("stream", name);
+            for outcome in Outcome::ALL {
+                let count = series.requests[stream][outcome as usize];
+                self.requests.add(base.with("outcome", outcome.name()), count);
+                let durations = std::mem::take(&mut series.duration[stream][outcome as usize]);
+                match outcome {
+                    _ if durations.count == 0 => {}
+                    Outcome::Ok => self.duration.add(base.clone(), durations),
+                    _ => self.duration.add(base.with("error_type", outcome.name()), durations),
+                }
+            }
+        }
+    }
+
+    fn add_output(&mut self, config: &Config, base: &Labels, mut series: Series) {
+        let sizes = &config.labels.prompt_sizes;
+        series.first_token.resize(sizes.len() + 1, Histogram::default());
+        for (class, histogram) in series.first_token.into_iter().enumerate() {
+            let labels = match (sizes.get(class), sizes.last()) {
+                (Some(most), _) => base.with("prompt_size", &format!("up_to_{most}")),
+                (None, Some(largest)) => base.with("prompt_size", &format!("over_{largest}")),
+                (None, None) => base.clone(),
+            };
+            self.first_token.add(labels, histogram);
+        }
+        let by_source = series.token_gap.into_iter().zip(series.per_output_token);
+        for (source, (token_gap, per_output_token)) in TokenSource::ALL.into_iter().zip(by_source) {
+            let labels = base.with("token_source", source.name());
+            if token_gap.count > 0 {
+                self.token_gap.add(labels.clone(), token_gap);
+            }
+            if per_output_token.count > 0 {
+                self.per_output_token.add(labels.clone(), per_output_token);
+            }
+            self.output_tokens.add(labels, series.output_tokens[source as usize]);
+        }
+        self.first_answer.add(base.clone(), series.first_answer);
+        self.abandoned_wait.add(base.clone(), series.abandoned_wait);
+        self.chunk_gap.add(base.clone(), series.chunk_gap);
+        self.output_sizes.add(base.clone(), series.output_sizes);
+        self.chunks.add(base.clone(), series.chunks);
+        self.reasoning_tokens.add(base.clone(), series.reasoning_tokens);
+    }
+}
+
+#[derive(Default)]
+struct ModelGauges {
+    open: [u64; Phase::ALL.len()],
+    stalled: [u64; Phase::ALL.len()],
+    oldest_waiting: f64,
+}
+
+fn in_flight(exporter: &Exporter, now: Stamp) -> [Family; 3] {
+    let (models, spare) = lock(&exporter.sets).models();
+    let mut by_model: BTreeMap<_, _> =
+        models.into_iter().map(|m| (m, ModelGauges::default())).collect();
+    let most_models = by_model.len() + spare;
+    for request in exporter.open.view(&exporter.config.stall, now) {
+        let model = request.identity.model.as_deref().unwrap_or(UNKNOWN);
+        let fits = by_model.len() < most_models && model.len() <= exporter.config.labels.max_length;
+        let label =
+            if fits || model == UNKNOWN || by_model.contains_key(model) { model } else { OTHER };
+        let gauges = by_model.entry(label.to_owned()).or_default();
+        gauges.open[request.phase as usize] += 1;
+        gauges.stalled[request.phase as usize] += u64::from(request.is_stalled);
+        if request.phase == Phase::Waiting {
+            gauges.oldest_waiting = gauges.oldest_waiting.max(request.age.as_secs_f64());
+        }
+    }
+    let [mut open, mut stalled, mut oldest] = [
+        ("tokenclock_requests_in_flight", "Requests that have started and not ended."),
+        (
+            "tokenclock_stalled_streams",
+            "Open requests that have been silent longer than their phase allows.",
+        ),
+        (
+            "tokenclock_oldest_waiting_seconds",
+            "The age of the oldest stream that has had no chunk.",
+        ),
+    ]
+    .map(|(name, help)| Family::new(name, Kind::Gauge, help));
+    for (model, gauges) in by_model {
+        let base = Labels::default().with(MODEL, &model);
+        for phase in Phase::ALL {
+            open.add(base.with("phase", phase.name()), gauges.open[phase as usize]);
+            stalled.add(base.with("phase", phase.name()), gauges.stalled[phase as usize]);
+        }
+        oldest.add(base, Value::Number(gauges.oldest_waiting));
+    }
+    [open, stalled, oldest]
+}
+
+fn process_wide(exporter: &Exporter) -> Vec<Family> {
+    let single = |name, kind, help, value: Value| {
+        let mut family = Family::new(name, kind, help);
+        family.add(Labels::default(), value);
+        family
+    };
+    let by_label = |name, help, label, counts: Vec<(&str, &AtomicU64)>| {
+        let mut family = Family::new(name, Kind::Counter, help);
+        for (value, count) in counts {
+            family.add(Labels::default().with(label, value), count.load(Relaxed));
+        }
+        family
+    };
+    let info = |name, help, label, value| {
+        let mut family = Family::new(name, Kind::Gauge, help);
+        family.add(Labels::default().with(label, value), 1);
+        family
+    };
+    let mut forward_delay = Histogram::default();
+    exporter.forward_delays.iter().for_each(|worker| forward_delay.merge(&lock(&worker.0)));
+    let load = &exporter.load;
+    vec![
+        single(
+            "tokenclock_forward_delay_seconds",
+            Kind::Histogram(FORWARD_DELAY_BUCKETS.into()),
+            "From the arrival of reply bytes to their hand-over to the client's connection.",
+            forward_delay.into(),
+        ),
+        by_label(
+            "tokenclock_unmeasured_total",
+            "Requests with figures missing, by the first reason.",
+            "reason",
+            Unmeasured::ALL.map(Unmeasured::name).into_iter().zip(&exporter.unmeasured).collect(),
+        ),
+        by_label(
+            "tokenclock_passthrough_requests_total",
+            "Forwarded exchanges that held no generation.",
+            "outcome",
+            Outcome::ALL.map(Outcome::name).into_iter().zip(&exporter.other_traffic).collect(),
+        ),
+        by_label(
+            "tokenclock_refused_total",
+            "Connections and streams that were turned away at a serving limit.",
+            "limit",
+            vec![("connections", &load.refused_connections), ("streams", &load.refused_streams)],
+        ),
+        single(
+            "tokenclock_requests_started_total",
+            Kind::Counter,
+            "Requests that have started.",
+            exporter.started.load(Relaxed).into(),
+        ),
+        single(
+            "tokenclock_log_records_lost_total",
+            Kind::Counter,
+            "Records that the request log could not take.",
+            exporter.log.as_ref().map_or(0, |log| log.lost()).into(),
+        ),
+        single(
+            "tokenclock_tokenizer_skipped_total",
+            Kind::Counter,
+            "Texts that the tokenizer had no room or time for.",
+            exporter.counter.as_ref().map_or(0, |counter| counter.skipped()).into(),
+        ),
+        single(
+            "tokenclock_client_connections",
+            Kind::Gauge,
+            "Open connections on the traffic listener.",
+            (load.connections.get() as u64).into(),
+        ),
+        single(
+            "tokenclock_held_bytes",
+            Kind::Gauge,
+            "Bytes that are charged to the memory budget.",
+            (exporter.budget.held() as u64).into(),
+        ),
+        info("tokenclock_build_info", "The running release.", "version", env!("CARGO_PKG_VERSION")),
+        info(
+            "tokenclock_clock_info",
+            "Where arrival times come from.",
+            "clock",
+            crate::net::clock_name(),
+        ),
+    ]
+}

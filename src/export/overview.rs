@@ -1,0 +1,199 @@
+//! The last few minutes at a glance, for the live page and the demo's summary.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::Serialize;
+
+use super::histogram::Histogram;
+use super::open_requests::Phase;
+use super::{Exporter, lock};
+use crate::clock::Stamp;
+use crate::meter::{Outcome, Record, millis};
+
+const KEPT: Duration = Duration::from_secs(300);
+/// Each point covers this many ticks, so that sparse traffic still gives a line.
+const WINDOW_TICKS: usize = 5;
+const ROWS: usize = 8;
+
+#[derive(Serialize)]
+pub struct Overview {
+    pub version: &'static str,
+    pub upstream: String,
+    pub measuring: bool,
+    pub now: f64,
+    pub points: Vec<Point>,
+    pub outcomes: BTreeMap<String, BTreeMap<Outcome, u64>>,
+    pub oldest: Vec<OpenRow>,
+    pub slowest: Vec<SlowRow>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Point {
+    /// Seconds since 1970.
+    pub time: f64,
+    /// p50, p90 and p99.
+    pub ttft_ms: Option<[f64; 3]>,
+    pub itl_ms: Option<[f64; 3]>,
+    pub tokens_per_second: f64,
+    pub chunks_per_second: f64,
+    pub in_flight: usize,
+    pub waiting: usize,
+    pub stalled: usize,
+}
+
+#[derive(Serialize)]
+pub struct OpenRow {
+    model: Option<String>,
+    protocol: &'static str,
+    phase: Phase,
+    age_ms: f64,
+    silent_ms: f64,
+    stalled: bool,
+}
+
+#[derive(Clone, Serialize)]
+pub struct SlowRow {
+    model: Option<String>,
+    request_id: Option<String>,
+    outcome: Outcome,
+    /// The longest that the client heard nothing: before a first chunk, or between two.
+    longest_wait_ms: f64,
+    ttft_ms: Option<f64>,
+    duration_ms: Option<f64>,
+}
+
+/// The slowest requests of each of the last minutes.
+#[derive(Default)]
+pub struct Slowest(VecDeque<(Stamp, Vec<SlowRow>)>);
+
+impl Slowest {
+    pub fn offer(&mut self, record: &Record, now: Stamp) {
+        let Some(longest_wait_ms) = record.longest_wait_ms() else { return };
+        if self.0.back().is_none_or(|(opened, _)| now.since(*opened).as_secs() >= 60) {
+            self.0.retain(|(opened, _)| now.since(*opened) < KEPT);
+            self.0.push_back((now, Vec::new()));
+        }
+        let Some((_, rows)) = self.0.back_mut() else { return };
+        let rank = rows.partition_point(|row| row.longest_wait_ms >= longest_wait_ms);
+        if rank < ROWS {
+            let (model, request_id) = (record.model.clone(), record.request_id.clone());
+            let Record { outcome, ttft_ms, duration_ms, .. } = *record;
+            rows.insert(
+                rank,
+                SlowRow { model, request_id, outcome, longest_wait_ms, ttft_ms, duration_ms },
+            );
+            rows.truncate(ROWS);
+        }
+    }
+
+    fn rows(&self, now: Stamp) -> Vec<SlowRow> {
+        let recent = self.0.iter().filter(|(opened, _)| now.since(*opened) < KEPT);
+        let mut rows: Vec<_> = recent.flat_map(|(_, rows)| rows).cloned().collect();
+        rows.sort_by(|a, b| b.longest_wait_ms.total_cmp(&a.longest_wait_ms));
+        rows.truncate(ROWS);
+        rows
+    }
+}
+
+/// Sums over all label sets at one instant.
+#[derive(Default)]
+struct Totals {
+    at: Stamp,
+    first_token: Histogram,
+    token_gap: Histogram,
+    tokens: u64,
+    chunks: u64,
+}
+
+#[derive(Default)]
+pub struct History {
+    window: VecDeque<Totals>,
+    points: VecDeque<Point>,
+}
+
+impl History {
+    pub const TICK: Duration = Duration::from_secs(2);
+
+    /// Adds a point, and lets idle label values expire.
+    pub fn tick(&mut self, exporter: &Exporter, now: Stamp) {
+        if lock(&exporter.sets).expire(now) {
+            // The totals have fallen, so no window may span this moment.
+            self.window.clear();
+        }
+        let sets = lock(&exporter.sets).all();
+        let mut totals = Totals { at: now, ..Totals::default() };
+        for set in sets {
+            set.visit(|series| {
+                series.first_token.iter().for_each(|class| totals.first_token.merge(class));
+                series.token_gap.iter().for_each(|source| totals.token_gap.merge(source));
+                totals.tokens += series.output_tokens.iter().sum::<u64>();
+                totals.chunks += series.chunks;
+            });
+        }
+        if let Some(earlier) = self.window.front() {
+            self.points.push_back(Self::point(exporter, earlier, &totals));
+        }
+        self.window.push_back(totals);
+        self.window.drain(..self.window.len().saturating_sub(WINDOW_TICKS));
+        let most_points = (KEPT.as_secs() / Self::TICK.as_secs()) as usize;
+        self.points.drain(..self.points.len().saturating_sub(most_points));
+    }
+
+    fn point(exporter: &Exporter, earlier: &Totals, latest: &Totals) -> Point {
+        let percentiles = |latest: &Histogram, earlier: &Histogram| {
+            let at = |quantile| Some(latest.quantile_since(earlier, quantile)? * 1e3);
+            Some([at(0.5)?, at(0.9)?, at(0.99)?])
+        };
+        let seconds = latest.at.since(earlier.at).as_secs_f64().max(1e-3);
+        let open = exporter.open.view(&exporter.config.stall, latest.at);
+        Point {
+            time: unix_seconds(latest.at),
+            ttft_ms: percentiles(&latest.first_token, &earlier.first_token),
+            itl_ms: percentiles(&latest.token_gap, &earlier.token_gap),
+            tokens_per_second: latest.tokens.saturating_sub(earlier.tokens) as f64 / seconds,
+            chunks_per_second: latest.chunks.saturating_sub(earlier.chunks) as f64 / seconds,
+            in_flight: open.len(),
+            waiting: open.iter().filter(|request| request.phase == Phase::Waiting).count(),
+            stalled: open.iter().filter(|request| request.is_stalled).count(),
+        }
+    }
+
+    pub fn overview(&self, exporter: &Exporter, now: Stamp) -> Overview {
+        let mut outcomes: BTreeMap<String, BTreeMap<Outcome, u64>> = BTreeMap::new();
+        let sets = lock(&exporter.sets).all();
+        for set in sets {
+            let counts = outcomes.entry(set.labels.model().to_owned()).or_default();
+            set.visit(|series| {
+                let ended = series.requests.iter().flat_map(|row| Outcome::ALL.iter().zip(row));
+                for (outcome, count) in ended.filter(|(_, count)| **count > 0) {
+                    *counts.entry(*outcome).or_default() += count;
+                }
+            });
+        }
+        let mut open = exporter.open.view(&exporter.config.stall, now);
+        open.sort_unstable_by_key(|request| std::cmp::Reverse(request.age));
+        let oldest = open.into_iter().take(ROWS).map(|request| OpenRow {
+            model: request.identity.model.as_deref().map(str::to_owned),
+            protocol: request.identity.protocol,
+            phase: request.phase,
+            age_ms: millis(request.age),
+            silent_ms: millis(request.silence),
+            stalled: request.is_stalled,
+        });
+        Overview {
+            version: env!("CARGO_PKG_VERSION"),
+            upstream: exporter.config.http_upstream().map(ToString::to_string).unwrap_or_default(),
+            measuring: exporter.config.measure,
+            now: unix_seconds(now),
+            points: self.points.iter().cloned().collect(),
+            outcomes,
+            oldest: oldest.collect(),
+            slowest: lock(&exporter.slowest).rows(now),
+        }
+    }
+}
+
+fn unix_seconds(at: Stamp) -> f64 {
+    at.wall_time().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}

@@ -1,0 +1,174 @@
+//! Carries one worker's samples and records into the exporter.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::labels::{Claim, UNKNOWN};
+use super::open_requests::{Identity, OpenRequest};
+use super::series::{Filing, SeriesSet};
+use super::{Exporter, FORWARD_DELAY_BUCKETS, increment, lock, slo};
+use crate::clock::Stamp;
+use crate::dialect::{Dialect, Prompt};
+use crate::meter::{ChunkSamples, Measurement, Outcome, Record};
+use crate::observe::{Description, Origin, Recorder, Tracker};
+use crate::tokenizer::Counting;
+
+#[derive(Clone)]
+pub struct WorkerExporter {
+    exporter: Arc<Exporter>,
+    worker: usize,
+}
+
+impl WorkerExporter {
+    pub fn new(exporter: &Arc<Exporter>, worker: usize) -> Self {
+        Self { exporter: Arc::clone(exporter), worker }
+    }
+}
+
+impl Recorder for WorkerExporter {
+    fn open(&self, origin: &Origin, description: &Description, start: Stamp) -> Box<dyn Tracker> {
+        increment(&self.exporter.started);
+        let (open, key, in_flight_at_start) = self.exporter.open.insert(self.worker, start);
+        let header = |label| origin.labels.get(label).cloned().unwrap_or_default();
+        let mut tracker = Box::new(RequestTracker {
+            home: self.clone(),
+            open,
+            key,
+            in_flight_at_start,
+            dialect: description.dialect,
+            model: None,
+            headers: self.exporter.config.labels.headers.keys().map(header).collect(),
+            size_class: 0,
+            trace_id: origin.trace_id,
+            set: None,
+            counting: None,
+        });
+        tracker.describe(description);
+        tracker
+    }
+
+    fn other_traffic(&self, outcome: Outcome) {
+        increment(&self.exporter.other_traffic[outcome as usize]);
+    }
+
+    fn forwarded(&self, delay: Duration) {
+        let histogram = &self.exporter.forward_delays[self.worker].0;
+        lock(histogram).observe(&FORWARD_DELAY_BUCKETS, delay.as_secs_f64(), 1);
+    }
+}
+
+struct RequestTracker {
+    home: WorkerExporter,
+    open: Arc<OpenRequest>,
+    key: usize,
+    in_flight_at_start: u64,
+    dialect: &'static Dialect,
+    model: Option<Arc<str>>,
+    headers: Vec<String>,
+    size_class: usize,
+    trace_id: Option<u128>,
+    /// Looked up once, at the first chunk or the end: only then is it known what the name is worth.
+    set: Option<Arc<SeriesSet>>,
+    counting: Option<Counting>,
+}
+
+impl RequestTracker {
+    fn take_set(&mut self, claim: Claim, now: Stamp) -> Arc<SeriesSet> {
+        self.set.take().unwrap_or_else(|| {
+            let model = self.model.as_deref().unwrap_or(UNKNOWN);
+            let wanted: Vec<_> =
+                [model].into_iter().chain(self.headers.iter().map(|v| &**v)).collect();
+            lock(&self.home.exporter.sets).resolve(self.dialect, &wanted, claim, now)
+        })
+    }
+
+    fn filing(&self) -> Filing<'_> {
+        let buckets = &self.home.exporter.config.buckets;
+        Filing { buckets, size_class: self.size_class, trace_id: self.trace_id }
+    }
+}
+
+impl Tracker for RequestTracker {
+    fn describe(&mut self, description: &Description) {
+        let sizes = &self.home.exporter.config.labels.prompt_sizes;
+        self.size_class = sizes.partition_point(|size| size.bytes() < description.request_bytes);
+        self.dialect = description.dialect;
+        self.model = description.model.as_deref().map(Arc::from);
+        self.open.identify(Identity {
+            protocol: self.dialect.name,
+            model: self.model.clone(),
+            stream: description.stream,
+        });
+    }
+
+    fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool {
+        let counter = self.home.exporter.counter.as_ref();
+        self.counting = counter.and_then(|counter| counter.begin(self.model.as_deref(), prompt));
+        self.counting.is_some()
+    }
+
+    fn chunk(&mut self, samples: ChunkSamples, at: Stamp) {
+        self.open.progress(at);
+        let set = self.take_set(Claim::Served, at);
+        set.update(self.home.worker, |series| series.add_chunk(samples, self.filing()));
+        self.set = Some(set);
+    }
+
+    fn excuse_silence(&mut self) {
+        self.open.excuse_silence();
+    }
+
+    fn close(mut self: Box<Self>, mut measurement: Measurement) {
+        let record = measurement.record();
+        record.in_flight_at_start = self.in_flight_at_start;
+        let claim = match record.outcome {
+            Outcome::Ok => Claim::Served,
+            Outcome::Rejected | Outcome::Overloaded => Claim::Refused,
+            _ => Claim::Unproven,
+        };
+        let set = self.take_set(claim, Stamp::now());
+        let (worker, trace_id) = (self.home.worker, self.trace_id);
+        set.update(worker, |series| {
+            let buckets = self.filing().buckets;
+            measurement.last_token_gaps().for_each(|gap| series.add_token_gap(gap, buckets));
+        });
+        let exporter = Arc::clone(&self.home.exporter);
+        match self.counting.take().zip(self.home.exporter.counter.as_ref()) {
+            None => exporter.publish(&set, worker, trace_id, measurement.into_record()),
+            Some((counting, counter)) => counter.finish(counting, measurement, move |record| {
+                exporter.publish(&set, exporter.forward_delays.len(), trace_id, record);
+            }),
+        }
+    }
+}
+
+impl Drop for RequestTracker {
+    fn drop(&mut self) {
+        self.home.exporter.open.remove(self.home.worker, self.key);
+    }
+}
+
+impl Exporter {
+    fn publish(&self, set: &SeriesSet, shard: usize, trace_id: Option<u128>, record: Record) {
+        let now = Stamp::now();
+        set.touch(now);
+        set.update(shard, |series| {
+            series.add_request(
+                &record,
+                Filing { buckets: &self.config.buckets, size_class: 0, trace_id },
+            );
+            for (position, slo) in slo::applicable(&self.config.slo, set.labels.model()) {
+                if let Some(met) = slo::verdict(slo, &record) {
+                    series.add_verdict(position, met);
+                }
+            }
+        });
+        if let Some(reason) = record.unmeasured {
+            increment(&self.unmeasured[reason as usize]);
+        }
+        lock(&self.slowest).offer(&record, now);
+        if let Some(log) = &self.log {
+            log.write(record);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! JSON values in a byte stream: one whole body, or one after another as in NDJSON.
+//!
+//! Values are split by nesting, not by line, and skimmed as they pass: the members that nobody
+//! reads (a long prompt, megabytes of embeddings) are never buffered or parsed in one go. The
+//! syntax of what is kept is left to the real parser that reads it.
+
+use std::sync::Arc;
+
+use super::{BOM, Parsed};
+use crate::budget::{Budget, Held};
+use crate::unmeasured::Unmeasured;
+
+/// What to do with the value of a top-level member.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Keep {
+    All,
+    /// Replace it with `null`.
+    Nothing,
+    /// Note its shape, set it aside, and replace it with `true`, or `null` if it holds nothing.
+    Aside,
+}
+
+/// What the members that were set aside hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Shape {
+    /// Strings, arrays and objects that lie directly in a member's array.
+    pub items: u32,
+    pub strings: u32,
+    pub numbers: u32,
+}
+
+pub struct JsonValue<'a> {
+    pub kept: &'a [u8],
+    /// An object of the members that were set aside, unless they outgrew their limit.
+    pub aside: Option<Held>,
+    pub shape: Shape,
+    /// The size of the value as it was sent.
+    pub length: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct JsonLimits {
+    /// Bytes of one value as it is sent, and of the two parts that are buffered.
+    pub value: usize,
+    pub kept: usize,
+    pub aside: usize,
+    pub depth: usize,
+}
+
+pub struct JsonValues {
+    policy: fn(&[u8]) -> Keep,
+    limits: JsonLimits,
+    kept: Held,
+    aside: Held,
+    state: State,
+}
+
+#[derive(Default)]
+struct State {
+    depth: usize,
+    length: usize,
+    in_object: bool,
+    in_string: bool,
+    escaped: bool,
+    in_scalar: bool,
+    /// Where the current top-level member starts in `kept`.
+    member_start: usize,
+    /// Set inside the value of a member that is not kept, with the shape before that value.
+    leaving_out: Option<(Keep, Shape)>,
+    shape: Shape,
+    aside_overflowed: bool,
+}
+
+impl JsonValues {
+    pub fn new(policy: fn(&[u8]) -> Keep, limits: JsonLimits, budget: &Arc<Budget>) -> Self {
+        let (kept, aside) = (Held::new(limits.kept, budget), Held::new(limits.aside, budget));
+        Self { policy, limits, kept, aside, state: State::default() }
+    }
+
+    pub fn push(&mut self, bytes: &[u8], mut emit: impl FnMut(JsonValue) -> Parsed) -> Parsed {
+        // `bytes[stored..at]` has been scanned, but not yet copied to where it belongs.
+        let (mut stored, mut at) = (0, 0);
+        while at < bytes.len() {
+            if self.state.in_string {
+                at += self.state.skip_string(&bytes[at..]);
+                continue;
+            }
+            let byte = bytes[at];
+            if self.state.depth == 0 && !matches!(byte, b'{' | b'[') {
+                if !byte.is_ascii_whitespace() && !BOM.contains(&byte) {
+                    return Err(Unmeasured::MalformedReply);
+                }
+                at += 1;
+                stored = at;
+                continue;
+            }
+            let between_members = self.state.depth == 1 && self.state.in_object;
+            if between_members && matches!(byte, b':' | b',' | b'}' | b']') {
+                self.store(&bytes[stored..at])?;
+                stored = at;
+                if byte == b':' {
+                    self.start_value()?;
+                    stored += 1;
+                } else {
+                    self.end_value()?;
+                }
+            }
+            self.state.step(byte);
+            at += 1;
+            if self.state.depth > self.limits.depth {
+                self.store(&bytes[stored..at])?;
+                return Err(Unmeasured::NestingTooDeep);
+            }
+            if self.state.depth == 0 {
+                self.store(&bytes[stored..at])?;
+                stored = at;
+                self.finish(&mut emit)?;
+            }
+        }
+        self.store(&bytes[stored..])
+    }
+
+    fn store(&mut self, run: &[u8]) -> Parsed {
+        self.state.length += run.len();
+        if self.state.length > self.limits.value {
+            return Err(Unmeasured::EventTooLarge);
+        }
+        match self.state.leaving_out {
+            None => self.kept.extend(run)?,
+            Some((Keep::Aside, _)) => self.set_aside(run),
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    fn set_aside(&mut self, run: &[u8]) {
+        if !self.state.aside_overflowed && self.aside.extend(run).is_err() {
+            self.state.aside_overflowed = true;
+            self.aside.clear();
+        }
+    }
+
+    fn start_value(&mut self) -> Parsed {
+        if self.state.leaving_out.is_some() {
+            return Err(Unmeasured::MalformedReply);
+        }
+        // The member starts with the brace or comma before its name.
+        let quoted = self.kept.get(self.state.member_start + 1..).unwrap_or_default().trim_ascii();
+        let name = quoted.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
+        let keep = (self.policy)(name.ok_or(Unmeasured::MalformedReply)?);
+        if keep == Keep::Aside {
+            let opening: &[u8] = if self.aside.is_empty() { b"{" } else { b"," };
+            self.set_aside(&[opening, quoted, b":"].concat());
+        }
+        self.store(b":")?;
+        self.state.leaving_out = (keep != Keep::All).then_some((keep, self.state.shape));
+        Ok(())
+    }
+
+    fn end_value(&mut self) -> Parsed {
+        if let Some((_, before)) = self.state.leaving_out.take() {
+            self.kept.extend(if self.state.shape == before { b"null" } else { b"true" })?;
+        }
+        self.state.member_start = self.kept.len();
+        Ok(())
+    }
+
+    fn finish(&mut self, emit: &mut impl FnMut(JsonValue) -> Parsed) -> Parsed {
+        if !self.aside.is_empty() {
+            self.set_aside(b"}");
+        }
+        let State { shape, length, .. } = std::mem::take(&mut self.state);
+        let aside = (!self.aside.is_empty()).then(|| self.aside.take());
+        emit(JsonValue { kept: &self.kept, aside, shape, length })?;
+        self.kept.clear();
+        Ok(())
+    }
+}
+
+impl State {
+    /// Returns how many bytes belong to the open string, its closing quote included.
+    fn skip_string(&mut self, bytes: &[u8]) -> usize {
+        if std::mem::take(&mut self.escaped) {
+            return 1;
+        }
+        let Some(found) = memchr::memchr2(b'"', b'\\', bytes) else { return bytes.len() };
+        self.escaped = bytes[found] == b'\\';
+        self.in_string = self.escaped;
+        found + 1
+    }
+
+    fn step(&mut self, byte: u8) {
+        if matches!(self.leaving_out, Some((Keep::Aside, _))) {
+            self.note_shape(byte);
+        }
+        match byte {
+            b'"' => self.in_string = true,
+            b'{' | b'[' => {
+                if self.depth == 0 {
+                    self.in_object = byte == b'{';
+                }
+                self.depth += 1;
+            }
+            b'}' | b']' => self.depth -= 1,
+            _ => {}
+        }
+    }
+
+    fn note_shape(&mut self, byte: u8) {
+        let is_scalar = byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.');
+        let starts_scalar = is_scalar && !self.in_scalar;
+        self.in_scalar = is_scalar;
+        let add = |count: &mut u32, seen: bool| *count = count.saturating_add(seen.into());
+        add(&mut self.shape.items, self.depth == 2 && matches!(byte, b'"' | b'[' | b'{'));
+        add(&mut self.shape.strings, byte == b'"');
+        add(&mut self.shape.numbers, starts_scalar && !byte.is_ascii_alphabetic());
+    }
+}

@@ -1,0 +1,182 @@
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::{DeflateEncoder, GzEncoder, ZlibEncoder};
+
+use super::*;
+use crate::budget::Budget;
+use crate::unmeasured::Unmeasured;
+
+const LIMIT: usize = 200;
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Runs `parse` on the input in pieces of every size, and returns the one result that all give.
+fn however_cut<T: PartialEq + std::fmt::Debug>(
+    input: &[u8],
+    parse: impl Fn(std::slice::Chunks<u8>) -> T,
+) -> T {
+    let whole = parse(input.chunks(input.len()));
+    for size in 1..input.len() {
+        assert_eq!(parse(input.chunks(size)), whole, "in pieces of {size}");
+    }
+    whole
+}
+
+fn sse(input: &[u8]) -> Result<Vec<String>, Unmeasured> {
+    however_cut(input, |pieces| {
+        let (mut parser, mut events) = (SseEvents::new(LIMIT, &Budget::new(0)), Vec::new());
+        for piece in pieces {
+            parser.push(piece, |event| {
+                events.push(match event {
+                    SseEvent::Data(data) => text(data),
+                    other => format!("{other:?}"),
+                });
+                Ok(())
+            })?;
+        }
+        Ok(events)
+    })
+}
+
+#[test]
+fn sse_follows_the_standard() {
+    let input = b"\xEF\xBB\xBFdata:a\r\n\r\n:\n: ping\n\ndata: b\rdata:  c\r\rid: 1\nevent: x\ndata\n\ndata: cut";
+    assert_eq!(sse(input).unwrap(), ["a", "b\n c", ""]);
+}
+
+#[test]
+fn sse_reports_errors_and_junk() {
+    let input = b"event: error\ndata: {}\n\nerror: {}\n\n<html>\ndata: a\n\n";
+    assert_eq!(sse(input).unwrap(), ["Error", "Error", "Junk", "a"]);
+}
+
+#[test]
+fn sse_limits_lines_and_events() {
+    let long_line = format!("data: {}\n\n", "x".repeat(LIMIT));
+    assert_eq!(sse(long_line.as_bytes()), Err(Unmeasured::EventTooLarge));
+    assert_eq!(sse("data: xxxxxxxxx\n".repeat(30).as_bytes()), Err(Unmeasured::EventTooLarge));
+}
+
+type Skimmed = (String, Option<String>, Shape);
+
+fn json(input: &str) -> Result<Vec<Skimmed>, Unmeasured> {
+    let policy = |name: &[u8]| match name {
+        b"drop" => Keep::Nothing,
+        b"p" | b"q" => Keep::Aside,
+        _ => Keep::All,
+    };
+    let limits = JsonLimits { value: LIMIT, kept: LIMIT, aside: 40, depth: 4 };
+    however_cut(input.as_bytes(), |pieces| {
+        let (mut parser, mut values) =
+            (JsonValues::new(policy, limits, &Budget::new(0)), Vec::new());
+        for piece in pieces {
+            parser.push(piece, |value| {
+                values.push((text(value.kept), value.aside.as_deref().map(text), value.shape));
+                Ok(())
+            })?;
+        }
+        Ok(values)
+    })
+}
+
+#[test]
+fn json_values_are_split_by_nesting() {
+    let values = json("\u{feff}{\"a\":\"}\\\"\\\\\"}\r\n[1,\n{\"drop\":2}]{}").unwrap();
+    let kept: Vec<_> = values.into_iter().map(|value| value.0).collect();
+    assert_eq!(kept, [r#"{"a":"}\"\\"}"#, "[1,\n{\"drop\":2}]", "{}"]);
+}
+
+#[test]
+fn json_members_are_dropped_or_set_aside() {
+    let values = json(r#"{"drop":[{"a":","}], "p" :[[1,20],[-3]],"a":{"p":1},"q":null}"#).unwrap();
+    let kept = r#"{"drop":null, "p" :true,"a":{"p":1},"q":null}"#;
+    let aside = r#"{"p":[[1,20],[-3]],"q":null}"#;
+    let shape = Shape { items: 2, strings: 0, numbers: 3 };
+    assert_eq!(values, [(kept.into(), Some(aside.into()), shape)]);
+}
+
+#[test]
+fn json_keeps_the_shape_of_what_is_too_long_to_set_aside() {
+    let values = json(&format!(r#"{{"p":["{}","b"]}}"#, "a".repeat(50))).unwrap();
+    let shape = Shape { items: 2, strings: 2, numbers: 0 };
+    assert_eq!(values, [(r#"{"p":true}"#.into(), None, shape)]);
+}
+
+#[test]
+fn json_faults_are_named() {
+    assert_eq!(json("<html>"), Err(Unmeasured::MalformedReply));
+    assert_eq!(json("{a:1}"), Err(Unmeasured::MalformedReply));
+    assert_eq!(json(r#"{"drop":[[[[1]]]]}"#), Err(Unmeasured::NestingTooDeep));
+    let long = format!(r#"{{"drop":"{}"}}"#, "x".repeat(LIMIT));
+    assert_eq!(json(&long), Err(Unmeasured::EventTooLarge));
+}
+
+fn grpc(encoding: Encoding, messages: &[(u8, &[u8])]) -> Result<Vec<String>, Unmeasured> {
+    let framed = |(flag, body): &(u8, &[u8])| {
+        [&[*flag][..], &u32::try_from(body.len()).unwrap().to_be_bytes(), body].concat()
+    };
+    however_cut(&messages.iter().flat_map(framed).collect::<Vec<_>>(), |pieces| {
+        let (mut parser, mut seen) =
+            (GrpcMessages::new(encoding, LIMIT, &Budget::new(0)), Vec::new());
+        for piece in pieces {
+            parser.push(piece, |message| {
+                seen.push(text(message));
+                Ok(())
+            })?;
+        }
+        Ok(seen)
+    })
+}
+
+fn gzip(plain: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(plain).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn grpc_messages_may_be_empty_or_compressed_one_by_one() {
+    let messages = [(0, &b"a"[..]), (0, b""), (1, &gzip(b"bcd")), (1, &gzip(b"e")), (0, b"")];
+    assert_eq!(grpc(Encoding::Gzip, &messages).unwrap(), ["a", "", "bcd", "e", ""]);
+}
+
+#[test]
+fn grpc_faults_are_named() {
+    assert_eq!(grpc(Encoding::Other, &[(0, b"a")]).unwrap(), ["a"]);
+    assert_eq!(grpc(Encoding::Other, &[(1, b"a")]), Err(Unmeasured::UnsupportedEncoding));
+    assert_eq!(grpc(Encoding::Identity, &[(1, b"a")]), Err(Unmeasured::MalformedReply));
+    assert_eq!(grpc(Encoding::Identity, &[(0, &[0; LIMIT + 1])]), Err(Unmeasured::EventTooLarge));
+    assert_eq!(grpc(Encoding::Gzip, &[(1, &gzip(&[0; 1 << 20]))]), Err(Unmeasured::EventTooLarge));
+}
+
+#[test]
+fn every_flavour_of_compression_is_read() {
+    let mut zlib = ZlibEncoder::new(Vec::new(), Compression::default());
+    let mut raw = DeflateEncoder::new(Vec::new(), Compression::default());
+    zlib.write_all(b"one two").unwrap();
+    raw.write_all(b"one two").unwrap();
+    let bodies = [
+        ("GZIP", [gzip(b"one"), gzip(b" two")].concat()),
+        ("deflate", zlib.finish().unwrap()),
+        ("deflate", raw.finish().unwrap()),
+    ];
+    for (name, body) in bodies {
+        let plain = however_cut(&body, |pieces| {
+            let mut inflater =
+                Inflater::new(Encoding::named(name.as_bytes()), LIMIT).unwrap().unwrap();
+            let mut plain = Vec::new();
+            for piece in pieces {
+                let collect = |bytes: &[u8]| {
+                    plain.extend_from_slice(bytes);
+                    Ok(())
+                };
+                inflater.push(piece, collect).unwrap();
+            }
+            plain
+        });
+        assert_eq!(text(&plain), "one two", "{name}");
+    }
+}

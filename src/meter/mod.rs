@@ -1,0 +1,272 @@
+//! The only place that turns facts and instants into latencies, counts and an outcome.
+//! It reads no clock and knows no wire format. `docs/metrics.md` defines each figure.
+
+mod measurement;
+mod outcome;
+mod record;
+mod sequence;
+mod transcript;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use measurement::Measurement;
+pub use outcome::{Ending, Outcome};
+pub use record::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip, millis};
+pub use sequence::{ChunkSamples, TokenGap};
+
+use self::sequence::Sequence;
+use self::transcript::Transcript;
+use crate::budget::Budget;
+use crate::clock::Stamp;
+use crate::dialect::{Ask, Fact, Repeats, Usage};
+use crate::unmeasured::Unmeasured;
+
+/// What a fact led to.
+pub enum Step {
+    Nothing,
+    Chunk(ChunkSamples),
+    Ended(Ending),
+}
+
+/// Measures one request.
+pub struct Meter {
+    start: Stamp,
+    stream: bool,
+    requested: u32,
+    hidden_candidates: bool,
+    repeats: Repeats,
+    input_ids: Option<u32>,
+    max_sequences: usize,
+    /// The limit and budget for each sequence's text, if a tokenizer wants it.
+    transcripts: Option<(usize, Arc<Budget>)>,
+    /// Ordered by index.
+    sequences: Vec<Sequence>,
+    id: Option<String>,
+    usage: Usage,
+    usage_is_partial: bool,
+    saw_foreign: bool,
+    unmeasured: Option<Unmeasured>,
+    /// Cleared once arrival times no longer show the server's pace.
+    is_timed: bool,
+    /// Cleared once output can no longer be followed. Totals and end markers still count.
+    follows_output: bool,
+}
+
+impl Meter {
+    pub fn new(start: Stamp, max_sequences: usize) -> Self {
+        Self {
+            start,
+            stream: false,
+            requested: 1,
+            hidden_candidates: false,
+            repeats: Repeats::Nothing,
+            input_ids: None,
+            max_sequences,
+            transcripts: None,
+            sequences: Vec::new(),
+            id: None,
+            usage: Usage::default(),
+            usage_is_partial: false,
+            saw_foreign: false,
+            unmeasured: None,
+            is_timed: true,
+            follows_output: true,
+        }
+    }
+
+    pub fn asked(&mut self, ask: &Ask) {
+        self.stream = ask.stream;
+        self.requested = ask.sequences;
+        self.hidden_candidates = ask.hidden_candidates;
+        self.repeats = ask.repeats;
+        self.input_ids = ask.input_ids;
+        self.id = ask.id.as_deref().map(clip);
+        if let Some(reason) = ask.unmeasured {
+            self.lose_track(reason);
+        } else if ask.sequences as usize > self.max_sequences {
+            self.lose_track(Unmeasured::TooManySequences);
+        }
+    }
+
+    pub fn keep_text(&mut self, limit: usize, budget: &Arc<Budget>) {
+        if self.repeats == Repeats::Nothing {
+            self.transcripts = Some((limit, Arc::clone(budget)));
+        }
+    }
+
+    /// The reply has the last word on whether this is a stream.
+    pub fn set_stream(&mut self, stream: bool) {
+        self.stream = stream;
+    }
+
+    pub fn unmeasured(&self) -> Option<Unmeasured> {
+        self.unmeasured
+    }
+
+    /// From here on, times are left out. Counts and the outcome still hold.
+    pub fn lose_timing(&mut self, reason: Unmeasured) {
+        self.unmeasured.get_or_insert(reason);
+        self.is_timed = false;
+    }
+
+    /// From here on, output is not followed. Samples that were taken stay.
+    pub fn lose_track(&mut self, reason: Unmeasured) {
+        self.unmeasured.get_or_insert(reason);
+        self.follows_output = false;
+        // A running total that stops here is no total.
+        self.usage.output_tokens = None;
+        self.sequences.iter_mut().for_each(|sequence| sequence.transcript = None);
+    }
+
+    pub fn apply(&mut self, fact: Fact, at: Stamp) -> Step {
+        match fact {
+            Fact::Output { index, kind, tokens } => {
+                let (start, stream, is_timed) = (self.start, self.stream, self.is_timed);
+                let counts_prompt = self.repeats == Repeats::TextAndTokens;
+                let Some(sequence) = self.sequence(index) else { return Step::Nothing };
+                let Some(chunk) = sequence.count(kind, tokens).filter(|_| stream) else {
+                    sequence.counts_prompt = counts_prompt;
+                    return Step::Nothing;
+                };
+                return Step::Chunk(sequence.chunk(chunk, start, is_timed.then_some(at)));
+            }
+            Fact::Text { index, text } => {
+                self.transcribe(index, |transcript| transcript.append(&text.bytes()));
+            }
+            Fact::Snapshot { index, text } => {
+                self.transcribe(index, |transcript| transcript.snapshot(&text.bytes()));
+            }
+            Fact::Sequence { index } => _ = self.sequence(index),
+            Fact::SequenceTokens { index, tokens } => {
+                if let Some(sequence) = self.sequence(index) {
+                    sequence.final_tokens = Some(tokens);
+                }
+            }
+            Fact::Finished { index, reason } => {
+                if let Some(sequence) = self.sequence(index) {
+                    sequence.finish(reason, at);
+                }
+            }
+            Fact::Unindexed { listed } if listed < self.requested as usize => {
+                self.lose_track(Unmeasured::AmbiguousSequence);
+            }
+            Fact::Id(id) if self.id.is_none() => self.id = Some(clip(id)),
+            Fact::Id(_) | Fact::Unindexed { .. } => {}
+            Fact::Usage(usage) => self.usage = usage.or(self.usage),
+            Fact::UsageIsPartial => self.usage_is_partial = true,
+            Fact::PromptWasText => self.input_ids = None,
+            Fact::Foreign => self.saw_foreign = true,
+            Fact::Failed => {
+                let cause = "the reply reported an error";
+                return Step::Ended(Ending::Failed(Outcome::UpstreamError, cause));
+            }
+            Fact::End => return Step::Ended(Ending::Marked),
+        }
+        Step::Nothing
+    }
+
+    fn transcribe(&mut self, index: u32, write: impl FnOnce(&mut Transcript) -> Option<()>) {
+        if self.transcripts.is_some()
+            && let Some(sequence) = self.sequence(index)
+            && sequence.transcript.as_deref_mut().and_then(write).is_none()
+        {
+            // Part of a text would give a wrong count, so the count falls back.
+            sequence.transcript = None;
+        }
+    }
+
+    fn sequence(&mut self, index: u32) -> Option<&mut Sequence> {
+        if !self.follows_output {
+            return None;
+        }
+        let position = match self.sequences.binary_search_by_key(&index, Sequence::index) {
+            Ok(position) => position,
+            Err(_) if self.sequences.len() >= self.max_sequences => {
+                self.lose_track(Unmeasured::TooManySequences);
+                return None;
+            }
+            Err(position) => {
+                let text = self.transcripts.as_ref();
+                let transcript =
+                    text.map(|(limit, budget)| Box::new(Transcript::new(*limit, budget)));
+                if self.sequences.is_empty() {
+                    // Most requests have one sequence, and a vector would make room for four.
+                    self.sequences.reserve_exact(1);
+                }
+                self.sequences.insert(position, Sequence::new(index, transcript));
+                position
+            }
+        };
+        self.sequences.get_mut(position)
+    }
+
+    /// When the last sequence finished, if all that were asked for did.
+    pub fn all_finished_at(&self) -> Option<Stamp> {
+        let mut finishes = self.sequences.iter().map(Sequence::finished_at);
+        let last = finishes.try_fold(Stamp::default(), |last, at| Some(last.max(at?)))?;
+        let has_all = self.sequences.len() >= self.requested.max(1) as usize;
+        (has_all && self.follows_output).then_some(last)
+    }
+
+    /// Decides the outcome and when the request ended.
+    fn conclude(&mut self, ending: Ending, at: Stamp) -> (Outcome, Option<&'static str>, Stamp) {
+        let understood_nothing = self.sequences.is_empty() && self.usage == Usage::default();
+        if self.saw_foreign && understood_nothing && !matches!(ending, Ending::Failed(..)) {
+            self.lose_track(Unmeasured::MalformedReply);
+        }
+        match (ending, self.all_finished_at()) {
+            (Ending::Failed(outcome, cause), _) => (outcome, Some(cause), at),
+            (Ending::ClientLeft, Some(finished)) => (Outcome::Ok, None, finished),
+            (Ending::ClientLeft, None) => (Outcome::Cancelled, Some("the client left"), at),
+            (Ending::BodyEnded, None) if self.follows_output => {
+                (Outcome::Truncated, Some("the reply ended without finishing"), at)
+            }
+            (Ending::BodyEnded | Ending::Marked, _) => (Outcome::Ok, None, at),
+            (Ending::Evicted(reason), _) => {
+                self.lose_timing(reason);
+                (Outcome::Ok, None, at)
+            }
+        }
+    }
+
+    /// Ends the request. `record` holds what the exchange knows, and the figures are added to it.
+    pub fn finish(mut self, ending: Ending, at: Stamp, mut record: Record) -> Measurement {
+        let (outcome, cause, end) = self.conclude(ending, at);
+        let accepted = record.status.is_some_and(|status| (200..300).contains(&status));
+        if !accepted && self.unmeasured == Some(Unmeasured::MalformedRequest) {
+            // The server could not read it either, so no figure is missing.
+            self.unmeasured = None;
+        }
+        let lower_bound: u64 = self.sequences.iter().map(Sequence::lower_bound).sum();
+        let several = self.requested > 1 || self.sequences.iter().any(|s| s.index() > 0);
+        let is_below_bound = self.usage.output_tokens.is_some_and(|n| u64::from(n) < lower_bound);
+
+        record.stream = self.stream;
+        record.outcome = outcome;
+        record.error = cause.map(Into::into);
+        record.request_id = record.request_id.or(self.id.take());
+        record.duration_ms = self.is_timed.then(|| millis(end.since(self.start)));
+        record.unmeasured = self.unmeasured;
+        record.usage = (self.usage != Usage::default()).then_some(self.usage);
+        record.usage_partial = self.usage_is_partial || (several && is_below_bound);
+        record.sequences_requested = self.requested;
+        record.input_tokens = self.usage.input_tokens.or(self.input_ids);
+        record.input_token_source = record.input_tokens.map(|_| TokenSource::Server);
+
+        let whole = sequence::Whole {
+            start: self.start,
+            // A total is a sequence's count only where there can be no other sequence.
+            usage: if several || self.hidden_candidates { Usage::default() } else { self.usage },
+            bills_reasoning: self.usage.reasoning_tokens > Some(0),
+            succeeded: outcome == Outcome::Ok,
+            timed_until: self.is_timed.then_some(end),
+            is_followed: self.follows_output,
+        };
+        Measurement::new(record, self.sequences.into_iter().map(|sequence| sequence.close(&whole)))
+    }
+}
+
+fn per_token(span: Duration, tokens: u64) -> Option<Duration> {
+    Some(Duration::from_nanos(u64::try_from(span.as_nanos()).ok()?.checked_div(tokens)?))
+}

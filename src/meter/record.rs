@@ -1,0 +1,124 @@
+//! One line of the request log. This is a stored format: add keys with defaults, and change none.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Outcome;
+use crate::dialect::Usage;
+use crate::names::named_enum;
+use crate::unmeasured::Unmeasured;
+
+pub const LOG_VERSION: u32 = 1;
+
+named_enum! {
+    /// Where a token count comes from, best first.
+    pub enum TokenSource {
+        Server = "server",
+        Tokenizer = "tokenizer",
+        Chunks = "chunks",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub v: u32,
+    /// RFC 3339, in UTC.
+    pub start: String,
+    pub protocol: Cow<'static, str>,
+    pub model: Option<String>,
+    pub stream: bool,
+    pub status: Option<u16>,
+    pub path: String,
+    pub request_id: Option<String>,
+    pub grpc_status: Option<u32>,
+    pub outcome: Outcome,
+    pub error: Option<Cow<'static, str>>,
+    pub duration_ms: Option<f64>,
+    pub upstream_wait_ms: Option<f64>,
+    pub ttft_ms: Option<f64>,
+    pub in_flight_at_start: u64,
+    pub unmeasured: Option<Unmeasured>,
+    pub usage: Option<Usage>,
+    #[serde(default)]
+    pub usage_partial: bool,
+    pub input_tokens: Option<u32>,
+    pub input_token_source: Option<TokenSource>,
+    pub trace_id: Option<String>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default)]
+    pub sequences_requested: u32,
+    pub sequences: Vec<SequenceRecord>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SequenceRecord {
+    pub index: u32,
+    pub ttft_ms: Option<f64>,
+    pub first_answer_ms: Option<f64>,
+    pub tpot_ms: Option<f64>,
+    pub max_gap_ms: Option<f64>,
+    pub chunks: u64,
+    pub output_tokens: Option<u64>,
+    pub token_source: Option<TokenSource>,
+    pub tokenizer_tokens: Option<u64>,
+    pub finish_reason: Option<String>,
+}
+
+impl Record {
+    /// What the request produced, by source. A total counts once, and never beside its parts.
+    pub fn output_tokens(&self) -> Vec<(TokenSource, u64)> {
+        let counted = |sequence: &SequenceRecord| sequence.token_source.zip(sequence.output_tokens);
+        let parts: Vec<_> = self.sequences.iter().filter_map(counted).collect();
+        let sum: u64 = parts.iter().map(|(_, tokens)| tokens).fold(0, |a, b| a.saturating_add(*b));
+        match self.usage.and_then(|usage| usage.output_tokens).map(u64::from) {
+            Some(total) if !self.usage_partial || total >= sum => {
+                vec![(TokenSource::Server, total)]
+            }
+            _ => parts,
+        }
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.sequences.iter().any(|sequence| sequence.chunks > 0)
+    }
+
+    /// The prompt's size, unless there is no sign that the server worked on it.
+    pub fn processed_input_tokens(&self) -> Option<(TokenSource, u64)> {
+        let was_processed =
+            self.outcome == Outcome::Ok || self.usage.is_some() || self.has_output();
+        self.input_token_source.zip(self.input_tokens.map(u64::from)).filter(|_| was_processed)
+    }
+
+    /// A stream that was given up before its first chunk. Its duration is how long it waited.
+    pub fn is_abandoned_wait(&self) -> bool {
+        let gave_up = matches!(self.outcome, Outcome::Cancelled | Outcome::Timeout);
+        self.stream && gave_up && self.unmeasured.is_none() && !self.has_output()
+    }
+
+    /// The longest that the client heard nothing: before a first chunk, or between two.
+    pub fn longest_wait_ms(&self) -> Option<f64> {
+        let waits =
+            self.sequences.iter().flat_map(|sequence| [sequence.ttft_ms, sequence.max_gap_ms]);
+        let never_answered = self.duration_ms.filter(|_| self.unmeasured.is_none() || !self.stream);
+        waits.flatten().reduce(f64::max).or(never_answered)
+    }
+
+    /// The sum of `output_tokens`, unless nothing is known.
+    pub fn total_output_tokens(&self) -> Option<u64> {
+        self.output_tokens().into_iter().map(|(_, tokens)| tokens).reduce(u64::saturating_add)
+    }
+}
+
+/// Cuts text that comes from traffic, so that a record has a bounded size.
+pub fn clip(text: &str) -> String {
+    text[..text.floor_char_boundary(512)].to_owned()
+}
+
+/// Milliseconds, to the microsecond.
+pub fn millis(span: Duration) -> f64 {
+    (span.as_nanos() as f64 / 1e3).round() / 1e3
+}

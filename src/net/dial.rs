@@ -1,0 +1,74 @@
+//! Connects to the configured upstream. Its name is resolved anew each time.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::net::{TcpSocket, TcpStream};
+
+use super::tls::ClientTls;
+use super::{Connection, Stamped, stamped};
+use crate::config::UpstreamUrl;
+
+/// How long one address may stay silent before the next is tried beside it (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error(transparent)]
+    Resolve(io::Error),
+    #[error(transparent)]
+    Connect(io::Error),
+    #[error(transparent)]
+    Tls(io::Error),
+}
+
+pub async fn dial(url: &UpstreamUrl, tls: Option<&ClientTls>) -> Result<Connection, DialError> {
+    let addresses = resolve(url).await.map_err(DialError::Resolve)?;
+    let stream = connect_any(addresses).await.map_err(DialError::Connect)?;
+    let stream = Stamped::new(stream).read_past_write_errors();
+    match tls {
+        None => Ok(Connection::plain(stream)),
+        Some(tls) => Box::pin(tls.connect(stream)).await.map_err(DialError::Tls),
+    }
+}
+
+async fn resolve(url: &UpstreamUrl) -> io::Result<Vec<SocketAddr>> {
+    if url.is_localhost() {
+        // The sidecar's usual upstream should not cost a trip to the resolver's thread.
+        let both: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        return Ok(both.map(|ip| SocketAddr::new(ip, url.port)).into());
+    }
+    Ok(tokio::net::lookup_host((url.host(), url.port)).await?.collect())
+}
+
+/// Returns the first connection that succeeds, or the first error.
+async fn connect_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    if let [only] = *addresses {
+        return connect(only).await;
+    }
+    let (mut waiting, mut attempts) = (addresses.into_iter(), FuturesUnordered::new());
+    let mut first_error = None;
+    loop {
+        attempts.extend(waiting.next().map(connect));
+        match tokio::time::timeout(HEAD_START, attempts.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(stream),
+            Ok(Some(Err(error))) => _ = first_error.get_or_insert(error),
+            Ok(None) => return Err(first_error.unwrap_or(io::ErrorKind::NotFound.into())),
+            Err(_) => {}
+        }
+    }
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    stamped::enable_stamps(&socket);
+    let stream = socket.connect(address).await?;
+    // With nothing listening on a local port, TCP can connect a socket to itself.
+    if stream.local_addr()? == address {
+        _ = socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    Ok(stream)
+}

@@ -1,0 +1,79 @@
+//! Where an observer's findings go: to the exporter, or to the load generator.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, request};
+
+use crate::clock::Stamp;
+use crate::dialect::{Dialect, Prompt};
+use crate::meter::{ChunkSamples, Measurement, Outcome, clip};
+
+pub trait Recorder {
+    /// A request has started. Its tracker gets exactly one `close`.
+    fn open(&self, origin: &Origin, description: &Description, start: Stamp) -> Box<dyn Tracker>;
+
+    /// An exchange that held no generation has ended.
+    fn other_traffic(&self, _outcome: Outcome) {}
+
+    /// Bytes of a reply were handed to the client's connection, this long after they arrived.
+    fn forwarded(&self, _delay: Duration) {}
+}
+
+pub trait Tracker {
+    /// Called whenever more is known.
+    fn describe(&mut self, description: &Description);
+
+    /// Returns whether a tokenizer wants the output's text.
+    fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool;
+
+    fn chunk(&mut self, samples: ChunkSamples, at: Stamp);
+
+    /// From now on, silence on this request is no sign of a stall.
+    fn excuse_silence(&mut self) {}
+
+    fn close(self: Box<Self>, measurement: Measurement);
+}
+
+pub struct Description {
+    pub dialect: &'static Dialect,
+    pub model: Option<String>,
+    pub stream: bool,
+    pub request_bytes: usize,
+}
+
+/// The little that we keep of a request's head. No query string and no credential is among it.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    pub path: String,
+    pub request_id: Option<String>,
+    pub trace_id: Option<u128>,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Origin {
+    pub fn new(head: &request::Parts, label_headers: &[(String, HeaderName)]) -> Self {
+        let text = |name: &HeaderName| {
+            Some(clip(&String::from_utf8_lossy(head.headers.get(name)?.as_bytes())))
+        };
+        let label = |(label, header): &(String, HeaderName)| Some((label.clone(), text(header)?));
+        Self {
+            path: clip(head.uri.path()),
+            request_id: text(&HeaderName::from_static("x-request-id")),
+            trace_id: trace_id(&head.headers),
+            labels: label_headers.iter().filter_map(label).collect(),
+        }
+    }
+}
+
+/// Reads a W3C `traceparent`: version, trace id, parent id and flags, in hexadecimal.
+fn trace_id(headers: &HeaderMap) -> Option<u128> {
+    let mut parts = headers.get("traceparent")?.to_str().ok()?.trim().split('-');
+    let [version, trace, parent, flags] = [2, 32, 16, 2].map(|digits| {
+        parts
+            .next()
+            .filter(|part| part.len() == digits && part.bytes().all(|b| b.is_ascii_hexdigit()))
+    });
+    let is_valid = version? != "ff" && parent.and(flags).is_some();
+    u128::from_str_radix(trace?, 16).ok().filter(|id| is_valid && *id != 0)
+}

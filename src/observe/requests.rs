@@ -1,0 +1,272 @@
+//! The open requests of one exchange, by the key that their replies carry.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::open::{Exchange, Open};
+use super::{Origin, Recorder, Settings};
+use crate::clock::Stamp;
+use crate::dialect::{Ask, Dialect, Fact, Facts, Scope};
+use crate::framing::Parsed;
+use crate::meter::Ending;
+use crate::unmeasured::Unmeasured;
+
+/// How many models one stream remembers as marking their ends.
+const MARKING_MODELS: usize = 16;
+
+/// Requests that share a key, oldest first. If there are several, their replies cannot be told
+/// apart, so none is measured and each end that arrives closes the oldest.
+type Twins = VecDeque<Open>;
+
+pub struct Requests {
+    dialect: &'static Dialect,
+    settings: Arc<Settings>,
+    recorder: Rc<dyn Recorder>,
+    pub exchange: Exchange,
+    by_key: BTreeMap<Box<[u8]>, Twins>,
+    open: usize,
+    opened_any: bool,
+    expects_request: bool,
+    reply_is_stream: Option<bool>,
+    reply_fault: Option<Unmeasured>,
+    backpressure: bool,
+    marking_models: Vec<Option<String>>,
+}
+
+impl Requests {
+    pub fn new(
+        dialect: &'static Dialect,
+        settings: &Arc<Settings>,
+        recorder: &Rc<dyn Recorder>,
+        origin: Origin,
+        start: Stamp,
+    ) -> Self {
+        let mut requests = Self {
+            dialect,
+            settings: Arc::clone(settings),
+            recorder: Rc::clone(recorder),
+            exchange: Exchange { origin, start, sent: None, status: None, grpc_status: None },
+            by_key: BTreeMap::new(),
+            open: 0,
+            opened_any: false,
+            expects_request: true,
+            reply_is_stream: None,
+            reply_fault: None,
+            backpressure: false,
+            marking_models: Vec::new(),
+        };
+        if dialect.scope == Scope::Exchange {
+            // It counts from its head, also if its body never comes.
+            let placeholder = requests.begin(start);
+            requests.insert(Box::default(), placeholder);
+        }
+        requests
+    }
+
+    pub fn dialect(&self) -> &'static Dialect {
+        self.dialect
+    }
+
+    pub fn scope(&self) -> Scope {
+        self.dialect.scope
+    }
+
+    pub fn expects_request(&self) -> bool {
+        self.expects_request
+    }
+
+    pub fn needs_reply(&self) -> bool {
+        self.open > 0 || self.expects_request
+    }
+
+    fn begin(&mut self, start: Stamp) -> Open {
+        self.opened_any = true;
+        Open::new(self.dialect, &self.settings, &*self.recorder, &self.exchange.origin, start)
+    }
+
+    fn insert(&mut self, key: Box<[u8]>, open: Open) {
+        let twins = self.by_key.entry(key).or_insert_with(|| Twins::with_capacity(1));
+        twins.push_back(open);
+        self.open += 1;
+        if twins.len() > 1 {
+            twins
+                .iter_mut()
+                .rev()
+                .take(2)
+                .for_each(|twin| twin.lose_track(Unmeasured::AmbiguousId));
+        }
+    }
+
+    fn remove(&mut self, key: &[u8]) -> Twins {
+        let twins = self.by_key.remove(key).unwrap_or_default();
+        self.open -= twins.len();
+        twins
+    }
+
+    fn each(&mut self) -> impl Iterator<Item = &mut Open> {
+        self.by_key.values_mut().flatten()
+    }
+
+    pub fn asked(&mut self, asks: Vec<Ask>, at: Stamp) -> Parsed {
+        if self.scope() == Scope::Message {
+            asks.into_iter().for_each(|ask| self.asked_on_stream(ask, at));
+            return Ok(());
+        }
+        if asks.len() > self.settings.limits.batch {
+            return Err(Unmeasured::TooManySequences);
+        }
+        if self.scope() == Scope::Exchange && asks.is_empty() {
+            return Err(Unmeasured::MalformedRequest);
+        }
+        self.expects_request = false;
+        let mut placeholder = self.remove(b"").pop_front();
+        if self.opened_any && placeholder.is_none() {
+            // The reply ended before the request did, and was recorded.
+            return Ok(());
+        }
+        for ask in asks {
+            let open = placeholder.take().unwrap_or_else(|| self.begin(self.exchange.start));
+            self.admit(open, ask);
+        }
+        Ok(())
+    }
+
+    fn asked_on_stream(&mut self, mut ask: Ask, at: Stamp) {
+        let is_over = |twins: &Twins| twins.back().is_some_and(|open| open.seems_over(at));
+        if self.open >= self.settings.limits.batch {
+            self.evict_where(at, is_over);
+        } else if self.by_key.get(&ask.key).is_some_and(is_over) {
+            self.remove(&ask.key).into_iter().for_each(|open| open.evict(at, &self.exchange));
+        }
+        ask.end_is_marked |= self.marking_models.contains(&ask.model);
+        let mut open = self.begin(at);
+        let crowded =
+            (self.open >= self.settings.limits.batch).then_some(Unmeasured::TooManySequences);
+        match self.reply_fault.or(crowded) {
+            None => self.admit(open, ask),
+            Some(reason) => {
+                open.asked(Ask { prompt: None, ..ask }, &self.settings);
+                open.close(Ending::Evicted(reason), at, &self.exchange);
+            }
+        }
+    }
+
+    fn admit(&mut self, mut open: Open, mut ask: Ask) {
+        let key = std::mem::take(&mut ask.key);
+        open.asked(ask, &self.settings);
+        if let Some(is_stream) = self.reply_is_stream {
+            open.reply_is_stream(is_stream);
+        }
+        if let Some(reason) = self.reply_fault {
+            open.lose_track(reason);
+        }
+        if self.backpressure {
+            open.lose_timing(Unmeasured::Backpressure);
+        }
+        self.insert(key, open);
+    }
+
+    pub fn unreadable_request(&mut self, reason: Unmeasured, at: Stamp) {
+        self.expects_request = false;
+        match self.scope() {
+            Scope::Exchange => self.lose_track(reason),
+            // A body of another kind is simply other traffic.
+            Scope::Body if reason == Unmeasured::MalformedRequest => {}
+            // It may not be a generation at all, so not even its duration is published.
+            Scope::Body | Scope::Message => {
+                let mut open = self.begin(at);
+                open.lose_timing(reason);
+                open.lose_track(reason);
+                self.insert(Box::default(), open);
+            }
+        }
+    }
+
+    pub fn unreadable_reply(&mut self, reason: Unmeasured) {
+        self.reply_fault.get_or_insert(reason);
+        self.lose_track(reason);
+        if self.open > 1 || self.scope() == Scope::Message {
+            // They will close with the exchange, which is not when each of them ended.
+            self.each().for_each(|open| open.lose_timing(reason));
+        }
+    }
+
+    pub fn lose_track(&mut self, reason: Unmeasured) {
+        self.each().for_each(|open| open.lose_track(reason));
+    }
+
+    pub fn reply_is_stream(&mut self, is_stream: bool) {
+        self.reply_is_stream = Some(is_stream);
+        self.each().for_each(|open| open.reply_is_stream(is_stream));
+    }
+
+    pub fn set_backpressure(&mut self, holds: bool) {
+        self.backpressure = holds;
+        if holds {
+            self.each().for_each(|open| open.lose_timing(Unmeasured::Backpressure));
+        }
+    }
+
+    pub fn evict_silent(&mut self, now: Stamp) {
+        let limit = Some(self.settings.evict_after);
+        self.evict_where(now, |twins| {
+            twins.back().and_then(|open| open.unmarked_silence(now)) >= limit
+        });
+    }
+
+    fn evict_where(&mut self, now: Stamp, is_due: impl Fn(&Twins) -> bool) {
+        for (_, twins) in self.by_key.extract_if(.., |_, twins| is_due(twins)) {
+            self.open -= twins.len();
+            twins.into_iter().for_each(|open| open.evict(now, &self.exchange));
+        }
+    }
+
+    /// Returns whether the exchange ever held a request.
+    pub fn end_all(&mut self, ending: Ending, at: Stamp) -> bool {
+        self.open = 0;
+        for open in std::mem::take(&mut self.by_key).into_values().flatten() {
+            open.end_with_exchange(ending, at, &self.exchange);
+        }
+        self.opened_any
+    }
+
+    /// Takes the facts of events that arrived at one instant.
+    pub fn at(&mut self, at: Stamp) -> impl Facts {
+        Arrival { requests: self, at }
+    }
+
+    fn close_oldest(&mut self, key: &[u8], ending: Ending, at: Stamp) {
+        let Some(twins) = self.by_key.get_mut(key) else { return };
+        let Some(open) = twins.pop_front() else { return };
+        if twins.is_empty() {
+            self.by_key.remove(key);
+        }
+        self.open -= 1;
+        if ending == Ending::Marked
+            && !open.end_is_marked
+            && self.marking_models.len() < MARKING_MODELS
+            && !self.marking_models.contains(open.model())
+        {
+            self.marking_models.push(open.model().clone());
+        }
+        open.close(ending, at, &self.exchange);
+    }
+}
+
+struct Arrival<'a> {
+    requests: &'a mut Requests,
+    at: Stamp,
+}
+
+impl Facts for Arrival<'_> {
+    fn about(&mut self, key: &[u8], fact: Fact) {
+        // Replies to requests that we do not know, or no longer know, are passed over.
+        let Some(open) = self.requests.by_key.get_mut(key).and_then(Twins::back_mut) else {
+            return;
+        };
+        if let Some(ending) = open.apply(fact, self.at) {
+            self.requests.close_oldest(key, ending, self.at);
+        }
+    }
+}

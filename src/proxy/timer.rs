@@ -1,0 +1,28 @@
+//! One timer that serves a deadline which keeps moving.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::time::Sleep;
+
+use crate::clock::Stamp;
+
+/// Costs nothing until it is used, and is not reset each time its deadline moves later.
+#[derive(Default)]
+pub struct Timer(Option<(Stamp, Pin<Box<Sleep>>)>);
+
+impl Timer {
+    pub fn poll_until(&mut self, deadline: Stamp, cx: &mut Context) -> Poll<()> {
+        let (armed_for, sleep) = self.0.get_or_insert_with(|| {
+            (deadline, Box::pin(tokio::time::sleep_until(deadline.deadline())))
+        });
+        if *armed_for < deadline {
+            ready!(sleep.as_mut().poll(cx));
+        }
+        if *armed_for != deadline {
+            *armed_for = deadline;
+            sleep.as_mut().reset(deadline.deadline());
+        }
+        sleep.as_mut().poll(cx)
+    }
+}

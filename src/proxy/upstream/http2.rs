@@ -1,0 +1,249 @@
+//! HTTP/2 connections to the upstream. When those that exist are at the server's stream limit, we
+//! open another: requests never queue behind other requests.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use h2::Reason;
+use h2::client::SendRequest;
+use http::{Request, StatusCode, request};
+use tokio::sync::SetOnce;
+
+use super::{Offer, Progress, SendError, Sent, Target};
+use crate::net::{Connection, Wire};
+use crate::proxy::channel::Channel;
+use crate::proxy::client::Lull;
+use crate::proxy::failure::Failure;
+use crate::proxy::http2::{RESET_STREAMS, STREAM_WINDOW};
+use crate::proxy::inbound::{Inbound, reset_code};
+use crate::proxy::outbound::Http2Sender;
+use crate::proxy::{headers, this_task};
+
+const LARGEST_WINDOW: u32 = (1 << 31) - 1;
+/// Even if every one of them stalls, they cannot use up the connection's window.
+const MOST_STREAMS: usize = (LARGEST_WINDOW / STREAM_WINDOW) as usize;
+
+pub struct Pool {
+    target: Arc<Target>,
+    sessions: RefCell<Vec<Rc<Session>>>,
+    /// The server's last announced limit, which a connection that is still opening should share.
+    expected_limit: Cell<usize>,
+}
+
+type Opened = Result<(SendRequest<Bytes>, Rc<Wire>), Failure>;
+
+#[derive(Default)]
+struct Session {
+    opened: SetOnce<Opened>,
+    /// Requests that wait for it or run on it, and those of them that run.
+    reserved: Cell<usize>,
+    running: Cell<usize>,
+    is_retired: Cell<bool>,
+    /// Woken when the last request leaves, to start the idle timer.
+    task: OnceCell<Waker>,
+}
+
+impl Session {
+    fn limit(&self) -> Option<usize> {
+        let (sender, _) = self.opened.get()?.as_ref().ok()?;
+        Some(sender.current_max_send_streams().min(MOST_STREAMS))
+    }
+}
+
+/// A request's place on a connection.
+pub struct Slot {
+    session: Rc<Session>,
+    is_running: bool,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let session = &self.session;
+        session.running.update(|count| count - usize::from(self.is_running));
+        session.reserved.update(|count| count - 1);
+        if let Some(task) = session.task.get().filter(|_| session.reserved.get() == 0) {
+            task.wake_by_ref();
+        }
+    }
+}
+
+impl Pool {
+    pub fn new(target: &Arc<Target>) -> Rc<Self> {
+        let (target, expected_limit) = (Arc::clone(target), Cell::new(MOST_STREAMS));
+        Rc::new(Self { target, sessions: RefCell::default(), expected_limit })
+    }
+
+    pub async fn slot(self: &Rc<Self>) -> Result<Slot, Failure> {
+        loop {
+            let has_room = |session: &&Rc<Session>| {
+                let limit = session.limit().unwrap_or(self.expected_limit.get());
+                !session.is_retired.get() && session.reserved.get() < limit
+            };
+            let existing = self.sessions.borrow().iter().find(has_room).cloned();
+            if let Some(slot) = Slot::claim(existing.unwrap_or_else(|| self.open(None))).await? {
+                return Ok(slot);
+            }
+        }
+    }
+
+    /// Takes over a connection on which TLS chose HTTP/2.
+    pub async fn adopt(self: &Rc<Self>, connection: Connection) -> Result<Slot, Failure> {
+        match Slot::claim(self.open(Some(connection))).await? {
+            Some(slot) => Ok(slot),
+            None => self.slot().await,
+        }
+    }
+
+    fn open(self: &Rc<Self>, connection: Option<Connection>) -> Rc<Session> {
+        let session = Rc::new(Session::default());
+        self.sessions.borrow_mut().push(Rc::clone(&session));
+        let (pool, target, running) =
+            (Rc::downgrade(self), Arc::clone(&self.target), Rc::clone(&session));
+        tokio::task::spawn_local(async move {
+            let failure = run(&pool, &target, &running, connection).await.err();
+            running.is_retired.set(true);
+            _ = running.opened.set(Err(failure.unwrap_or(Failure::NO_REPLY)));
+            if let Some(pool) = pool.upgrade() {
+                pool.sessions.borrow_mut().retain(|other| !Rc::ptr_eq(other, &running));
+            }
+        });
+        session
+    }
+}
+
+/// Opens the connection and drives it until it closes or has been idle too long. It sends no
+/// pings, since stock gRPC servers hang up on those.
+async fn run(
+    pool: &Weak<Pool>,
+    target: &Target,
+    session: &Session,
+    connection: Option<Connection>,
+) -> Result<(), Failure> {
+    let config = &target.config;
+    let connection = match connection {
+        Some(connection) => connection,
+        None => Box::pin(target.dial(Offer::Http2)).await?,
+    };
+    let wire = connection.wire();
+    let handshake = h2::client::Builder::new()
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(LARGEST_WINDOW)
+        // One small frame per token is the normal shape here, and the windows bound them already.
+        .data_frame_budget(usize::MAX / 2)
+        .max_header_list_size(config.limits.header_size.bytes().try_into().unwrap_or(u32::MAX))
+        .max_concurrent_reset_streams(RESET_STREAMS)
+        .max_local_error_reset_streams(None)
+        .initial_max_send_streams(0)
+        .enable_push(false)
+        .handshake::<_, Bytes>(connection);
+    let (sender, driver) = handshake.await.map_err(|_| Failure::NO_HTTP2.reported(&target.url))?;
+    let mut driver = pin!(driver);
+
+    // Until the server's settings arrive, its stream limit is unknown.
+    let settings = poll_fn(|cx| match driver.as_mut().poll(cx) {
+        Poll::Ready(_) => Poll::Ready(Err(Failure::NO_HTTP2)),
+        Poll::Pending if sender.current_max_send_streams() > 0 => Poll::Ready(Ok(())),
+        Poll::Pending => Poll::Pending,
+    });
+    let settled = tokio::time::timeout(config.timeouts.connect.0, settings).await;
+    settled
+        .unwrap_or(Err(Failure::CONNECT_TIMED_OUT))
+        .map_err(|failure| failure.reported(&target.url))?;
+    _ = session.opened.set(Ok((sender, Rc::clone(&wire))));
+    if let Some((pool, limit)) = pool.upgrade().zip(session.limit()) {
+        pool.expected_limit.set(limit);
+    }
+
+    let mut idle = Lull::default();
+    _ = session.task.set(this_task().await);
+    poll_fn(|cx| {
+        let is_closed = driver.as_mut().poll(cx).is_ready();
+        let is_idle = session.reserved.get() == 0;
+        let is_done = is_closed || idle.has_lasted(is_idle, config.timeouts.upstream_idle.0, cx);
+        if is_done { Poll::Ready(Ok(())) } else { Poll::Pending }
+    })
+    .await
+}
+
+impl Slot {
+    /// Waits for the connection to open. `None` if it turns out to have no room.
+    async fn claim(session: Rc<Session>) -> Result<Option<Self>, Failure> {
+        session.reserved.update(|count| count + 1);
+        let mut slot = Self { session, is_running: false };
+        slot.session.opened.wait().await.as_ref().map_err(|failure| *failure)?;
+        slot.is_running = Some(slot.session.running.get()) < slot.session.limit();
+        slot.session.running.update(|count| count + usize::from(slot.is_running));
+        Ok(slot.is_running.then_some(slot))
+    }
+
+    pub async fn send(self, head: request::Parts, body: &Channel, progress: &Progress) -> Sent {
+        let unsent = |failure| {
+            // Most often after a GOAWAY. The streams that run on it go on.
+            self.session.is_retired.set(true);
+            SendError { failure, is_unprocessed: true }
+        };
+        let Some(Ok((sender, wire))) = self.session.opened.get() else {
+            return Err(unsent(Failure::NO_REPLY));
+        };
+        let (has_no_body, expects_continue) =
+            (body.is_at_plain_end(), headers::expects_continue(&head.headers));
+        let sent = sender.clone().send_request(Request::from_parts(head, ()), has_no_body);
+        let (mut reply, stream) = sent.map_err(|_| unsent(Failure::NO_REPLY))?;
+        progress.sending();
+        let sender = Http2Sender::new(stream, has_no_body);
+        let mut link = Link { sender, wire: Rc::clone(wire), is_complete: false, slot: self };
+        let reply = poll_fn(|cx| {
+            _ = link.poll_upload(body, cx);
+            while expects_continue
+                && let Poll::Ready(Some(Ok(interim))) = reply.poll_informational(cx)
+            {
+                progress.continued.fetch_or(interim.status() == StatusCode::CONTINUE, Relaxed);
+            }
+            Pin::new(&mut reply).poll(cx)
+        });
+        match reply.await {
+            Ok(reply) => Ok((super::Link::Http2(link), reply.map(Inbound::Http2))),
+            Err(error) => {
+                // h2 gives a remote GOAWAY only to the streams that lie beyond its last id.
+                let was_turned_away = error.is_go_away() && error.is_remote();
+                let reset = reset_code(&error);
+                let is_unprocessed = was_turned_away || reset == Some(Reason::REFUSED_STREAM);
+                if is_unprocessed {
+                    link.slot.session.is_retired.set(true);
+                }
+                Err(SendError { failure: Failure::broken(reset), is_unprocessed })
+            }
+        }
+    }
+}
+
+pub struct Link {
+    sender: Http2Sender,
+    pub wire: Rc<Wire>,
+    is_complete: bool,
+    slot: Slot,
+}
+
+impl Link {
+    pub fn poll_upload(&mut self, body: &Channel, cx: &mut Context) -> Poll<()> {
+        self.sender.poll_send(body, cx)
+    }
+
+    pub fn release(mut self, request_is_complete: bool) {
+        self.is_complete = request_is_complete;
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if !self.is_complete {
+            self.sender.reset(Reason::CANCEL);
+        }
+    }
+}

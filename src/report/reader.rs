@@ -1,0 +1,72 @@
+//! Reads a request log line by line, and skips what is damaged.
+
+use std::io::{BufRead, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::input;
+use crate::meter::{LOG_VERSION, Record};
+
+/// More than a record with the most sequences that can be configured.
+const LONGEST_LINE: u64 = 32 << 20;
+const MOST_WARNINGS: u64 = 20;
+
+/// Returns how many lines were skipped. `take` may refuse a record, which skips it too.
+pub fn read(path: &Path, mut take: impl FnMut(Record) -> Result<()>) -> Result<u64> {
+    let (mut input, name) = (input::open(path)?, input::name(path));
+    let (mut line, mut taken, mut skipped) = (Vec::new(), 0u64, 0);
+    for number in 1u64.. {
+        line.clear();
+        let length = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
+        match length.with_context(|| format!("cannot read {name}, line {number}"))? as u64 {
+            0 => break,
+            LONGEST_LINE if !line.ends_with(b"\n") => _ = input.skip_until(b'\n')?,
+            _ => {}
+        }
+        // Logs that were joined can have a byte-order mark on any line.
+        let text = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&line).trim_ascii();
+        if text.is_empty() {
+            continue;
+        }
+        match parse(text).and_then(&mut take) {
+            Ok(()) => taken += 1,
+            Err(cause) => {
+                skipped += 1;
+                if skipped <= MOST_WARNINGS {
+                    eprintln!("warning: {name}, line {number}: skipped: {cause}");
+                }
+            }
+        }
+    }
+    if skipped > MOST_WARNINGS {
+        eprintln!("warning: {name}: skipped {} more lines", skipped - MOST_WARNINGS);
+    }
+    ensure!(
+        taken > 0 || skipped <= 1,
+        "{name} holds no request record; a log has one JSON object on each line"
+    );
+    if taken + skipped == 0 {
+        eprintln!("warning: {name} is empty");
+    }
+    Ok(skipped)
+}
+
+fn parse(line: &[u8]) -> Result<Record> {
+    let record: Record = serde_json::from_slice(line).map_err(|error| match error.is_eof() {
+        true => anyhow!("the record is cut short"),
+        false => anyhow!("{}", error.to_string().replace(" at line 1 column", " at column")),
+    })?;
+    ensure!(
+        record.v == LOG_VERSION,
+        "format version {} needs another release of tokenclock",
+        record.v
+    );
+    let sequences =
+        record.sequences.iter().flat_map(|each| [each.ttft_ms, each.tpot_ms, each.max_gap_ms]);
+    // A year is longer than any request.
+    let is_possible =
+        sequences.chain([record.duration_ms]).flatten().all(|ms| (0.0..3.2e10).contains(&ms));
+    ensure!(is_possible, "it holds an impossible latency");
+    Ok(record)
+}

@@ -1,0 +1,95 @@
+//! Puts the process together: the listeners, the workers, and the way they stop.
+
+mod signals;
+mod worker;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use tokio::sync::watch;
+
+pub use signals::Signals;
+
+use crate::admin::Admin;
+use crate::budget::Budget;
+use crate::config::Config;
+use crate::export::Exporter;
+use crate::load::Load;
+use crate::net;
+use crate::observe::Settings;
+use crate::proxy::{Shared, Stage};
+
+/// Descriptors that are kept free for the admin listener, the log and refusals.
+const SPARE_DESCRIPTORS: u64 = 128;
+
+pub struct Server {
+    pub address: SocketAddr,
+    pub admin_address: SocketAddr,
+    pub admin: Arc<Admin>,
+    config: Arc<Config>,
+    exporter: Arc<Exporter>,
+    stage: watch::Sender<Stage>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+impl Server {
+    /// Returns once both listeners take connections.
+    pub fn start(config: Config) -> Result<Self> {
+        let config = Arc::new(config);
+        // This follows the CPU affinity and the container's quota.
+        let allowance = || std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = config.workers.unwrap_or_else(allowance);
+        let (load, budget) = (Arc::new(Load::default()), Budget::new(config.limits.memory.bytes()));
+        let exporter = Exporter::new(&config, workers, &load, &budget)?;
+        let settings = Settings::new(&config, &budget, exporter.has_tokenizer());
+        let shared = Shared::new(&config, settings, &load)?;
+        let tls = net::tls::acceptor(&config.tls)?;
+        let (listener, admin_listener) = bind(&config)?;
+        let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
+
+        let (stage, _) = watch::channel(Stage::Serving);
+        let admin = Admin::start(admin_listener, &shared, &exporter, stage.subscribe())?;
+        let most_connections = connection_limit(&config)?;
+        let setup =
+            worker::Setup { shared, exporter: Arc::clone(&exporter), tls, most_connections };
+        let workers = worker::start(workers, listener, setup, &stage)?;
+        Ok(Self { address, admin_address, admin, config, exporter, stage, workers })
+    }
+
+    pub fn reopen_log(&self) {
+        self.exporter.reopen_log();
+    }
+
+    /// Fails readiness, serves for the delay, lets open streams finish, and flushes the log.
+    pub fn drain(self) {
+        self.stage.send_replace(Stage::Leaving);
+        std::thread::sleep(self.config.shutdown.delay.0);
+        self.stage.send_replace(Stage::Closing);
+        self.workers.into_iter().for_each(|worker| _ = worker.join());
+        self.exporter.flush();
+    }
+}
+
+/// Binds the traffic listener and the admin listener.
+pub fn bind(config: &Config) -> Result<(TcpListener, TcpListener)> {
+    let listen = |address, flag| {
+        net::listen(address).with_context(|| format!("cannot listen on {address} ({flag})"))
+    };
+    Ok((listen(config.listen.0, "--listen")?, listen(config.admin_listen.0, "--admin-listen")?))
+}
+
+/// An HTTP/1 request takes two descriptors. Keeping within them turns exhaustion into a quick 503.
+fn connection_limit(config: &Config) -> Result<usize> {
+    let descriptors =
+        net::raise_descriptor_limit().context("cannot read the limit on open files")?;
+    let room = (descriptors.saturating_sub(SPARE_DESCRIPTORS) / 2).max(descriptors / 4);
+    let limit = config.limits.connections.min(room.try_into().unwrap_or(usize::MAX));
+    if limit < config.limits.connections {
+        tracing::info!(
+            "the limit of {descriptors} open files leaves room for {limit} client connections"
+        );
+    }
+    Ok(limit)
+}

@@ -1,0 +1,53 @@
+//! SIGTERM and SIGINT drain, a second one exits at once, and SIGHUP reopens the request log.
+
+use std::io;
+use std::process::ExitCode;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::Server;
+
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hang_up: Signal,
+}
+
+impl Signals {
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hang_up: signal(SignalKind::hangup())?,
+        })
+    }
+
+    pub async fn stop(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+
+    /// Runs the server until it is told to stop, and then until it has drained.
+    pub async fn supervise(mut self, server: Server, before_drain: impl FnOnce()) -> ExitCode {
+        loop {
+            tokio::select! {
+                _ = self.hang_up.recv() => server.reopen_log(),
+                _ = self.terminate.recv() => break,
+                _ = self.interrupt.recv() => break,
+            }
+        }
+        before_drain();
+        tracing::info!("draining; signal again to exit at once");
+        let (done, drained) = tokio::sync::oneshot::channel::<()>();
+        std::thread::spawn(|| {
+            server.drain();
+            drop(done);
+        });
+        tokio::select! {
+            _ = drained => ExitCode::SUCCESS,
+            () = self.stop() => ExitCode::FAILURE,
+        }
+    }
+}

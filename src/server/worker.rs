@@ -1,0 +1,150 @@
+//! The forwarding threads. The first also accepts, and gives each connection to the least busy.
+
+use std::io;
+use std::net::{TcpListener, TcpStream};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{mpsc, watch};
+use tokio_rustls::TlsAcceptor;
+
+use crate::export::{Exporter, WorkerExporter};
+use crate::load::{Entered, Gauge};
+use crate::proxy::{self, Proxy, Shared, Stage};
+use crate::{net, threads};
+
+/// Connections past the limit that are kept long enough to be told so. Any more are closed unread.
+const MOST_REFUSALS: usize = 64;
+
+#[derive(Clone)]
+pub struct Setup {
+    pub shared: Arc<Shared>,
+    pub exporter: Arc<Exporter>,
+    pub tls: Option<TlsAcceptor>,
+    pub most_connections: usize,
+}
+
+struct Accepted {
+    stream: TcpStream,
+    is_over_limit: bool,
+    /// Its place in the counts of its worker, and of the served or the refused.
+    counted: [Entered; 2],
+}
+
+struct Inbox {
+    sender: mpsc::UnboundedSender<Accepted>,
+    connections: Gauge,
+}
+
+pub fn start(
+    count: usize,
+    listener: TcpListener,
+    setup: Setup,
+    stage: &watch::Sender<Stage>,
+) -> Result<Vec<JoinHandle<()>>> {
+    let (inboxes, receivers): (Vec<_>, Vec<_>) = (0..count)
+        .map(|_| {
+            let ((sender, receiver), connections) = (mpsc::unbounded_channel(), Gauge::default());
+            (Inbox { sender, connections: connections.clone() }, (receiver, connections))
+        })
+        .unzip();
+    let mut acceptor = Some(Acceptor { inboxes, setup: setup.clone(), refused: Gauge::default() })
+        .zip(Some(listener));
+    let mut handles = Vec::new();
+    for (index, (receiver, connections)) in receivers.into_iter().enumerate() {
+        let (setup, stage, acceptor) = (setup.clone(), stage.subscribe(), acceptor.take());
+        handles.push(threads::spawn(&format!("worker-{index}"), move || {
+            if let Some((acceptor, listener)) = acceptor {
+                let listener = tokio::net::TcpListener::from_std(listener)?;
+                tokio::task::spawn_local(acceptor.run(listener, stage.clone()));
+            }
+            Ok(work(index, setup, receiver, connections, stage))
+        })?);
+    }
+    Ok(handles)
+}
+
+async fn work(
+    index: usize,
+    setup: Setup,
+    mut inbox: mpsc::UnboundedReceiver<Accepted>,
+    connections: Gauge,
+    mut stage: watch::Receiver<Stage>,
+) {
+    let proxy = Proxy::new(&setup.shared, Rc::new(WorkerExporter::new(&setup.exporter, index)));
+    loop {
+        tokio::select! {
+            Ok(()) = stage.changed() => proxy.drain.advance(*stage.borrow()),
+            accepted = inbox.recv() => match accepted {
+                Some(accepted) => serve(&proxy, &setup, accepted),
+                // The acceptor has stopped.
+                None => break,
+            },
+        }
+    }
+    proxy.drain.advance(Stage::Closing);
+    let all_closed = async {
+        while connections.get() > 0 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        // Lets the exchanges of connections that have just closed see that and record it.
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    };
+    if tokio::time::timeout(setup.shared.config.shutdown.grace.0, all_closed).await.is_err() {
+        tracing::warn!("the grace period is over; cutting {} connections", connections.get());
+    }
+}
+
+fn serve(proxy: &Rc<Proxy>, setup: &Setup, accepted: Accepted) {
+    let Accepted { stream, is_over_limit, counted } = accepted;
+    let (proxy, tls) = (Rc::clone(proxy), setup.tls.clone());
+    tokio::task::spawn_local(async move {
+        let _counted = counted;
+        if let Ok(stream) = tokio::net::TcpStream::from_std(stream) {
+            proxy::serve(proxy, stream, tls, is_over_limit).await;
+        }
+    });
+}
+
+struct Acceptor {
+    inboxes: Vec<Inbox>,
+    setup: Setup,
+    refused: Gauge,
+}
+
+impl Acceptor {
+    async fn run(self, listener: tokio::net::TcpListener, mut stage: watch::Receiver<Stage>) {
+        let mut closing = std::pin::pin!(stage.wait_for(|stage| *stage == Stage::Closing));
+        loop {
+            tokio::select! {
+                stream = net::accept(&listener) => self.dispatch(stream.into_std()),
+                _ = &mut closing => break,
+            }
+        }
+        // Clients in the accept queue believe that they are connected, so they are served too.
+        let Ok(listener) = listener.into_std() else { return };
+        for stream in listener.incoming().map_while(Result::ok).take(self.setup.most_connections) {
+            self.dispatch(stream.set_nonblocking(true).map(|()| stream));
+        }
+    }
+
+    fn dispatch(&self, stream: io::Result<TcpStream>) {
+        let load = &self.setup.shared.load;
+        let is_over_limit = load.connections.get() >= self.setup.most_connections;
+        if is_over_limit {
+            load.refused_connections.fetch_add(1, Relaxed);
+        }
+        let place = if is_over_limit { &self.refused } else { &load.connections }.enter();
+        let least_busy = self.inboxes.iter().min_by_key(|inbox| inbox.connections.get());
+        if let (Ok(stream), Some(inbox)) = (stream, least_busy)
+            && !(is_over_limit && place.others >= MOST_REFUSALS)
+        {
+            let counted = [inbox.connections.enter(), place];
+            _ = inbox.sender.send(Accepted { stream, is_over_limit, counted });
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Decides when each token of a simulated generation is due, and whether it fails.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::{Stream, stream};
+use http::HeaderMap;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tokio::time::Instant;
+
+use crate::config::Span;
+use crate::load::Gauge;
+
+/// A request with this header gets the fault that it names: `refuse`, `fail` or `stall`.
+pub const FORCE_HEADER: &str = "x-simulate";
+
+const WORDS: [&str; 12] = [
+    " the", " river", " keeps", " its", " own", " time", " and", " rain", " counts", " every",
+    " small", " stone",
+];
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Pace {
+    /// Time to the first token
+    #[arg(long, default_value = "200ms", value_name = "DURATION")]
+    pub first_token: Span,
+    /// Time between tokens
+    #[arg(long, default_value = "25ms", value_name = "DURATION")]
+    pub token_gap: Span,
+    /// Each delay varies evenly by up to this fraction, either way
+    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
+    pub jitter: f64,
+    /// Each other running generation lengthens every delay by this fraction
+    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
+    pub slowdown: f64,
+    /// The share of requests that fail: half before any token, half in mid-stream
+    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
+    pub failure_rate: f64,
+    /// How long a request with the header `x-simulate: stall` falls silent in mid-stream
+    #[arg(long, default_value = "30s", value_name = "DURATION")]
+    pub stall: Span,
+    /// Tokens in a reply to a request that sets no limit
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
+    pub tokens: u32,
+    /// Seeds the jitter and the failures
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..=1.0).contains(value))
+        .ok_or("write a number from 0 to 1")
+}
+
+pub struct Engine {
+    pace: Pace,
+    /// Models whose delays are multiplied.
+    factors: &'static [(&'static str, f64)],
+    running: Gauge,
+    requests: AtomicU64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    Refuse,
+    Fail,
+    Stall,
+}
+
+pub enum Step {
+    Token { text: &'static str, is_last: bool },
+    Failed,
+}
+
+/// One request's fate.
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub number: u64,
+    pub tokens: u32,
+    pub fault: Option<Fault>,
+    start: Instant,
+    factor: f64,
+}
+
+impl Engine {
+    pub fn new(pace: Pace, factors: &'static [(&'static str, f64)]) -> Self {
+        Self { pace, factors, running: Gauge::default(), requests: AtomicU64::new(0) }
+    }
+
+    fn random(&self, number: u64, sequence: u32) -> StdRng {
+        StdRng::seed_from_u64(self.pace.seed.rotate_left(48) ^ number ^ (u64::from(sequence) << 32))
+    }
+
+    pub fn plan(&self, headers: &HeaderMap, model: &str, tokens: Option<u32>) -> Plan {
+        let number = self.requests.fetch_add(1, Relaxed);
+        let roll = self.random(number, u32::MAX).random::<f64>();
+        let fault = match headers.get(FORCE_HEADER).map(|value| value.as_bytes()) {
+            Some(b"refuse") => Some(Fault::Refuse),
+            Some(b"fail") => Some(Fault::Fail),
+            Some(b"stall") => Some(Fault::Stall),
+            _ if roll < self.pace.failure_rate / 2.0 => Some(Fault::Refuse),
+            _ => (roll < self.pace.failure_rate).then_some(Fault::Fail),
+        };
+        let factor =
+            self.factors.iter().find(|(name, _)| *name == model).map_or(1.0, |found| found.1);
+        Plan {
+            number,
+            tokens: tokens.unwrap_or(self.pace.tokens),
+            fault,
+            start: Instant::now(),
+            factor,
+        }
+    }
+
+    /// Yields each token when it is due. The schedule is absolute, so a late timer does not add up.
+    pub fn generate(
+        self: &Arc<Self>,
+        plan: Plan,
+        sequence: u32,
+    ) -> impl Stream<Item = Step> + Send + use<> {
+        let state = (
+            Arc::clone(self),
+            self.random(plan.number, sequence),
+            plan.start,
+            self.running.enter(),
+        );
+        stream::unfold((0, state), move |(position, mut state)| async move {
+            if position >= plan.tokens {
+                return None;
+            }
+            let (engine, random, due, _) = &mut state;
+            let fault = match plan.fault {
+                Some(Fault::Refuse) => return Some((Step::Failed, (plan.tokens, state))),
+                fault => fault.filter(|_| position == plan.tokens / 2),
+            };
+            *due += engine.delay(position, random).mul_f64(plan.factor);
+            if fault == Some(Fault::Stall) {
+                *due += engine.pace.stall.0;
+            }
+            tokio::time::sleep_until(*due).await;
+            if fault == Some(Fault::Fail) {
+                return Some((Step::Failed, (plan.tokens, state)));
+            }
+            let text = WORDS[(position as usize + sequence as usize) % WORDS.len()];
+            Some((
+                Step::Token { text, is_last: position + 1 == plan.tokens },
+                (position + 1, state),
+            ))
+        })
+    }
+
+    fn delay(&self, position: u32, random: &mut StdRng) -> Duration {
+        let base = if position == 0 { self.pace.first_token } else { self.pace.token_gap };
+        let crowding = 1.0 + self.pace.slowdown * self.running.get().saturating_sub(1) as f64;
+        base.0.mul_f64(crowding * (1.0 + self.pace.jitter * random.random_range(-1.0..=1.0)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::StreamExt;
+
+    use super::*;
+
+    fn engine(slowdown: f64, failure_rate: f64) -> Arc<Engine> {
+        let (first_token, token_gap, stall) = (Span::millis(200), Span::millis(20), Span::secs(1));
+        let pace = Pace {
+            first_token,
+            token_gap,
+            jitter: 0.0,
+            slowdown,
+            failure_rate,
+            stall,
+            tokens: 3,
+            seed: 1,
+        };
+        Arc::new(Engine::new(pace, &[]))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn tokens_keep_the_pace_and_slow_down_in_company() {
+        for (others, expected) in [(0, [200, 220, 240]), (2, [400, 440, 480])] {
+            let engine = engine(0.5, 0.0);
+            let plan = engine.plan(&HeaderMap::new(), "", None);
+            let _others: Vec<_> = (0..others).map(|_| engine.running.enter()).collect();
+            let times = engine.generate(plan, 0).map(|_| plan.start.elapsed().as_millis());
+            assert_eq!(times.collect::<Vec<_>>().await, expected);
+        }
+    }
+
+    #[test]
+    fn about_the_set_share_of_requests_fails() {
+        let engine = engine(0.0, 0.2);
+        let failures =
+            (0..2000).filter(|_| engine.plan(&HeaderMap::new(), "", None).fault.is_some());
+        assert!((340..460).contains(&failures.count()));
+    }
+}

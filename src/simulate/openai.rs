@@ -1,0 +1,167 @@
+//! The simulator's OpenAI chat and completions routes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::header::{CONTENT_TYPE, HeaderValue};
+use http::{Request, Response, StatusCode};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, Limited, StreamBody};
+use hyper::body::Incoming;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tonic::body::Body;
+
+use super::engine::{Engine, Fault, Plan, Step};
+
+pub const LARGEST_BODY: usize = 64 << 20;
+const MOST_CHOICES: u32 = 128;
+const MOST_TOKENS: u32 = 1 << 20;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Asked {
+    model: Option<String>,
+    stream: Option<bool>,
+    stream_options: Value,
+    n: Option<u32>,
+    max_tokens: Option<u32>,
+    max_completion_tokens: Option<u32>,
+    messages: Vec<Value>,
+    prompt: Value,
+}
+
+pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Response<Body> {
+    let (head, body) = request.into_parts();
+    let is_chat = match head.uri.path() {
+        "/v1/chat/completions" => true,
+        "/v1/completions" => false,
+        "/health" => return whole(StatusCode::OK, &json!({"status": "ok"})),
+        "/v1/models" => {
+            return whole(
+                StatusCode::OK,
+                &json!({"object": "list", "data": [{"id": "simulated", "object": "model"}]}),
+            );
+        }
+        _ => return error(StatusCode::NOT_FOUND, "no such route"),
+    };
+    let body = Limited::new(body, LARGEST_BODY).collect().await.map(|body| body.to_bytes());
+    let asked: Asked = match serde_json::from_slice(&body.unwrap_or_default()) {
+        Ok(asked) => asked,
+        Err(cause) => return error(StatusCode::BAD_REQUEST, &format!("invalid request: {cause}")),
+    };
+    let (choices, limit) = (asked.n.unwrap_or(1), asked.max_completion_tokens.or(asked.max_tokens));
+    if !(1..=MOST_CHOICES).contains(&choices) || !(1..=MOST_TOKENS).contains(&limit.unwrap_or(1)) {
+        return error(StatusCode::BAD_REQUEST, "n or max_tokens is out of range");
+    }
+    let model = asked.model.unwrap_or_else(|| "simulated".into());
+    let plan = engine.plan(&head.headers, &model, limit);
+    if plan.fault == Some(Fault::Refuse) {
+        return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
+    }
+    // One token for each word.
+    let texts = asked.messages.iter().map(|message| &message["content"]).chain([&asked.prompt]);
+    let input = texts.filter_map(Value::as_str).flat_map(str::split_whitespace).count();
+    let reply = Reply { is_chat, model, plan, choices, input };
+    if asked.stream == Some(true) {
+        reply.streamed(engine, asked.stream_options["include_usage"] == true)
+    } else {
+        reply.unary(engine).await
+    }
+}
+
+struct Reply {
+    is_chat: bool,
+    model: String,
+    plan: Plan,
+    choices: u32,
+    input: usize,
+}
+
+impl Reply {
+    fn steps(
+        &self,
+        engine: &Arc<Engine>,
+    ) -> impl stream::Stream<Item = (u32, Step)> + Send + Unpin + use<> {
+        let choice =
+            |index| engine.generate(self.plan, index).map(move |step| (index, step)).boxed();
+        stream::select_all((0..self.choices).map(choice))
+    }
+
+    fn object(&self, is_chunk: bool, choices: Vec<Value>, has_usage: bool) -> Value {
+        let object = match (self.is_chat, is_chunk) {
+            (true, true) => "chat.completion.chunk",
+            (true, false) => "chat.completion",
+            (false, _) => "text_completion",
+        };
+        let output = self.plan.tokens as usize * self.choices as usize;
+        let usage = has_usage.then(|| {
+            json!({"prompt_tokens": self.input, "completion_tokens": output, "total_tokens": self.input + output})
+        });
+        let id = format!("sim-{}", self.plan.number);
+        json!({"id": id, "object": object, "created": 0, "model": self.model, "choices": choices, "usage": usage})
+    }
+
+    fn choice(&self, index: u32, member: &str, text: &str, is_last: bool) -> Value {
+        let reason = is_last.then_some("length");
+        match self.is_chat {
+            true => {
+                json!({"index": index, member: {"role": "assistant", "content": text}, "finish_reason": reason})
+            }
+            false => json!({"index": index, "text": text, "finish_reason": reason}),
+        }
+    }
+
+    /// Like vLLM, it opens each chat choice with a role frame, and ends a failure with `[DONE]`.
+    fn streamed(self, engine: &Arc<Engine>, has_usage: bool) -> Response<Body> {
+        let event = |data: Value| format!("data: {data}\n\n");
+        let role =
+            |index| event(self.object(true, vec![self.choice(index, "delta", "", false)], false));
+        let opening: Vec<_> = (0..self.choices).filter(|_| self.is_chat).map(role).collect();
+        let has_usage = has_usage && self.plan.fault != Some(Fault::Fail);
+        let usage = has_usage.then(|| event(self.object(true, Vec::new(), true)));
+        let closing = usage.into_iter().chain(["data: [DONE]\n\n".to_owned()]);
+        let tokens = self.steps(engine).map(move |(index, step)| match step {
+            Step::Token { text, is_last } => {
+                event(self.object(true, vec![self.choice(index, "delta", text, is_last)], false))
+            }
+            Step::Failed => event(json!({"error": {"message": "simulated failure", "code": 500}})),
+        });
+        let events = stream::iter(opening).chain(tokens).chain(stream::iter(closing));
+        let frames = events.map(|event| Ok::<_, Infallible>(Frame::data(Bytes::from(event))));
+        respond(StatusCode::OK, "text/event-stream", Body::new(StreamBody::new(frames)))
+    }
+
+    async fn unary(self, engine: &Arc<Engine>) -> Response<Body> {
+        let (mut texts, mut steps) =
+            (vec![String::new(); self.choices as usize], self.steps(engine));
+        while let Some((index, step)) = steps.next().await {
+            match step {
+                Step::Token { text, .. } => texts[index as usize].push_str(text),
+                Step::Failed => {
+                    return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
+                }
+            }
+        }
+        let choices =
+            (0..).zip(&texts).map(|(index, text)| self.choice(index, "message", text, true));
+        whole(StatusCode::OK, &self.object(false, choices.collect(), true))
+    }
+}
+
+fn error(status: StatusCode, message: &str) -> Response<Body> {
+    whole(status, &json!({"error": {"message": message, "code": status.as_u16()}}))
+}
+
+fn whole(status: StatusCode, json: &Value) -> Response<Body> {
+    respond(status, "application/json", Body::new(Full::new(Bytes::from(json.to_string()))))
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

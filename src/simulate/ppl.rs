@@ -1,0 +1,50 @@
+//! The simulator's ppl.llm.serving service.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+
+use super::engine::{Engine, Fault, Step};
+use crate::ppl::llm_service_server::LlmService;
+use crate::ppl::{BatchedRequest, BatchedResponse, Detail, Request, Response, Status, Tokens};
+
+pub struct Service(pub Arc<Engine>);
+
+#[tonic::async_trait]
+impl LlmService for Service {
+    type GenerationStream = BoxStream<'static, Result<BatchedResponse, tonic::Status>>;
+
+    async fn generation(
+        &self,
+        call: tonic::Request<BatchedRequest>,
+    ) -> Result<tonic::Response<Self::GenerationStream>, tonic::Status> {
+        let (metadata, _, batch) = call.into_parts();
+        let headers = metadata.into_headers();
+        let generate = |request: Request| {
+            let limit = request.stopping_parameters.map_or(0, |stopping| stopping.max_new_tokens);
+            let mut plan = self.0.plan(&headers, "", Some(limit.max(1)));
+            if limit == 0 {
+                // As the real server does.
+                plan.fault = Some(Fault::Refuse);
+            }
+            let (id, answers_in_ids) = (request.id, request.prompt.is_empty());
+            let responses =
+                self.0.generate(plan, 0).map(move |step| response(id, answers_in_ids, &step));
+            responses.map(|response| Ok(BatchedResponse { rsp: vec![response] })).boxed()
+        };
+        Ok(tonic::Response::new(stream::select_all(batch.req.into_iter().map(generate)).boxed()))
+    }
+}
+
+fn response(id: u64, answers_in_ids: bool, step: &Step) -> Response {
+    let Step::Token { text, is_last } = *step else {
+        return Response { id, status: Status::Failed.into(), ..Response::default() };
+    };
+    Response {
+        id,
+        status: if is_last { Status::Finished } else { Status::Processing }.into(),
+        generated: if answers_in_ids { "" } else { text }.into(),
+        tokens: answers_in_ids.then(|| Tokens { ids: vec![text.bytes().map(u32::from).sum()] }),
+        detail: Some(Detail::default()),
+    }
+}

@@ -1,0 +1,44 @@
+//! Threads and their runtimes.
+
+use std::io;
+use std::thread::JoinHandle;
+
+/// A single-threaded runtime, whose tasks need no locks and never move.
+pub fn runtime() -> io::Result<tokio::runtime::LocalRuntime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())
+}
+
+/// Lowers this thread's priority, so that on a shared core a token goes before a scrape or a count.
+pub fn yield_to_traffic() {
+    // Elsewhere a priority belongs to the whole process.
+    #[cfg(target_os = "linux")]
+    {
+        _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);
+    }
+}
+
+/// Starts a thread with a runtime of its own, which ends with the future that `setup` returns.
+/// `setup` runs inside that runtime, and its error is returned here.
+pub fn spawn<F: Future<Output = ()>>(
+    name: &str,
+    setup: impl FnOnce() -> io::Result<F> + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let (report, started) = std::sync::mpsc::channel::<io::Result<()>>();
+    let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+        let run = || {
+            let runtime = runtime()?;
+            runtime.block_on(async {
+                let main = setup()?;
+                _ = report.send(Ok(()));
+                main.await;
+                io::Result::Ok(())
+            })?;
+            // A name look-up that hangs must not hold up the exit.
+            runtime.shutdown_timeout(std::time::Duration::ZERO);
+            Ok(())
+        };
+        _ = report.send(run());
+    })?;
+    started.recv().map_err(io::Error::other)??;
+    Ok(thread)
+}

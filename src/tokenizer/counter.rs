@@ -1,0 +1,213 @@
+//! Runs tokenizers on bounded queues, off the forwarding threads. Traffic never waits for a count.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Tokenizer;
+use crate::budget::{Budget, Lease};
+use crate::clock::Stamp;
+use crate::config::Config;
+use crate::dialect::Prompt;
+use crate::meter::{Measurement, Record, TokenSource};
+
+/// A record is due in the log within a second, so a count that would start later is skipped.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// Is told whether it runs on its queue's thread. If not, the queue was full and it must be quick.
+type Job = Box<dyn FnOnce(bool) + Send>;
+
+pub struct Counter {
+    default: Option<Arc<Tokenizer>>,
+    by_model: HashMap<String, Arc<Tokenizer>>,
+    budget: Arc<Budget>,
+    /// Apart from the outputs, so that one huge prompt delays no record.
+    prompts: SyncSender<Job>,
+    outputs: SyncSender<Job>,
+    skipped: Arc<AtomicU64>,
+}
+
+/// The counting that is under way for one request.
+pub struct Counting {
+    tokenizer: Arc<Tokenizer>,
+    /// The prompt's count. Its job is dropped unrun if the second value is gone by then.
+    input: Option<(Receiver<u64>, Arc<()>)>,
+}
+
+impl Counter {
+    pub fn for_config(config: &Config, budget: &Arc<Budget>) -> Result<Option<Self>> {
+        let mut loaded: HashMap<&str, Arc<Tokenizer>> = HashMap::new();
+        for source in config.tokenizer.iter().chain(config.tokenizers.values()) {
+            if config.measure && !loaded.contains_key(&**source) {
+                loaded.insert(source, Arc::new(Tokenizer::load(source)?));
+            }
+        }
+        if loaded.is_empty() {
+            return Ok(None);
+        }
+        let get = |source: &String| loaded.get(&**source).cloned();
+        let by_model = config
+            .tokenizers
+            .iter()
+            .filter_map(|(model, source)| Some((model.clone(), get(source)?)));
+        let default = config.tokenizer.as_ref().and_then(get);
+        Self::new(default, by_model.collect(), config.limits.tokenizer_queue, budget).map(Some)
+    }
+
+    pub fn new(
+        default: Option<Arc<Tokenizer>>,
+        by_model: HashMap<String, Arc<Tokenizer>>,
+        capacity: usize,
+        budget: &Arc<Budget>,
+    ) -> Result<Self> {
+        let (prompts, outputs) =
+            (queue("count-prompts", capacity)?, queue("count-outputs", capacity)?);
+        Ok(Self {
+            default,
+            by_model,
+            budget: Arc::clone(budget),
+            prompts,
+            outputs,
+            skipped: Arc::default(),
+        })
+    }
+
+    pub fn skipped(&self) -> u64 {
+        self.skipped.load(Relaxed)
+    }
+
+    /// Starts on the prompt at once, so that it need not be kept. `None` if the model has no tokenizer.
+    pub fn begin(&self, model: Option<&str>, prompt: Option<Prompt>) -> Option<Counting> {
+        let tokenizer =
+            model.and_then(|model| self.by_model.get(model)).or(self.default.as_ref())?;
+        let input = prompt.map(|prompt| self.count_prompt(Arc::clone(tokenizer), prompt));
+        Some(Counting { tokenizer: Arc::clone(tokenizer), input })
+    }
+
+    fn count_prompt(&self, tokenizer: Arc<Tokenizer>, prompt: Prompt) -> (Receiver<u64>, Arc<()>) {
+        let ((sender, receiver), wanted) = (mpsc::sync_channel(1), Arc::new(()));
+        let (is_wanted, skipped) = (Arc::downgrade(&wanted), Arc::clone(&self.skipped));
+        let mut lease = Lease::new(&self.budget);
+        // A JSON prompt is charged to the budget already.
+        let has_room = matches!(prompt, Prompt::Json(_)) || lease.cover(prompt.size());
+        let job = move |is_queued: bool| {
+            let _lease = lease;
+            if !(is_queued && has_room) {
+                skipped.fetch_add(1, Relaxed);
+            } else if is_wanted.strong_count() > 0
+                && let Some(texts) = prompt.texts()
+                && let Some(count) = texts.iter().map(|text| count_safely(&tokenizer, text)).sum()
+            {
+                _ = sender.send(count);
+            }
+        };
+        if has_room {
+            submit(&self.prompts, Box::new(job))
+        } else {
+            job(false)
+        }
+        (receiver, wanted)
+    }
+
+    /// Adds what can be counted in time, and calls `publish` exactly once.
+    pub fn finish(
+        &self,
+        counting: Counting,
+        mut measurement: Measurement,
+        publish: impl FnOnce(Record) + Send + 'static,
+    ) {
+        let (deadline, skipped) = (Stamp::now() + PATIENCE, Arc::clone(&self.skipped));
+        let job = move |is_queued: bool| {
+            let has_time = is_queued && Stamp::now() < deadline;
+            if has_time {
+                measurement.tokenize(|text| count_safely(&counting.tokenizer, text));
+            } else {
+                skipped.fetch_add(1, Relaxed);
+            }
+            let record = measurement.record();
+            if let Some((input, _)) =
+                counting.input.as_ref().filter(|_| record.input_tokens.is_none())
+            {
+                let wait = if has_time { deadline.since(Stamp::now()) } else { Duration::ZERO };
+                record.input_tokens = input.recv_timeout(wait).ok().and_then(|n| n.try_into().ok());
+                record.input_token_source = record.input_tokens.map(|_| TokenSource::Tokenizer);
+            }
+            publish(measurement.into_record());
+        };
+        submit(&self.outputs, Box::new(job));
+    }
+
+    /// Waits until the requests that have ended are published.
+    pub fn flush(&self, patience: Duration) {
+        let (done, wait) = mpsc::channel();
+        if self.outputs.send(Box::new(move |_| _ = done.send(()))).is_ok() {
+            _ = wait.recv_timeout(patience);
+        }
+    }
+}
+
+fn count_safely(tokenizer: &Tokenizer, text: &str) -> Option<u64> {
+    catch_unwind(AssertUnwindSafe(|| tokenizer.count(text))).ok()?
+}
+
+fn queue(name: &str, capacity: usize) -> Result<SyncSender<Job>> {
+    let (sender, receiver) = mpsc::sync_channel::<Job>(capacity);
+    std::thread::Builder::new().name(name.into()).spawn(|| {
+        crate::threads::yield_to_traffic();
+        for job in receiver {
+            _ = catch_unwind(AssertUnwindSafe(|| job(true)));
+        }
+    })?;
+    Ok(sender)
+}
+
+fn submit(queue: &SyncSender<Job>, job: Job) {
+    if let Err(TrySendError::Full(job) | TrySendError::Disconnected(job)) = queue.try_send(job) {
+        job(false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dialect::{Ask, Fact, Kind, Text, Tokens};
+    use crate::meter::{Ending, Meter};
+
+    const WORDS: &str = r#"{"pre_tokenizer":{"type":"Whitespace"},
+        "model":{"type":"WordLevel","vocab":{"?":0},"unk_token":"?"}}"#;
+
+    fn one_chunk_of_three_words(budget: &Arc<Budget>) -> Measurement {
+        let (at, index) = (Stamp::default(), 0);
+        let mut meter = Meter::new(at, 1);
+        meter.asked(&Ask { stream: true, ..Ask::default() });
+        meter.keep_text(100, budget);
+        meter.apply(Fact::Text { index, text: Text::Plain(b"one two three") }, at);
+        meter.apply(Fact::Output { index, kind: Some(Kind::Answer), tokens: Tokens::Unstated }, at);
+        meter.finish(Ending::Marked, at, Record::default())
+    }
+
+    #[test]
+    fn a_full_queue_falls_back_to_chunks_without_waiting() {
+        let budget = Budget::new(0);
+        let tokenizer = Arc::new(Tokenizer::parse(WORDS.as_bytes()).unwrap());
+        let counter = Counter::new(Some(tokenizer), HashMap::new(), 1, &budget).unwrap();
+        let (release, held) = mpsc::channel::<()>();
+        // One job keeps the thread busy, and the next fills the queue.
+        counter.outputs.send(Box::new(move |_| _ = held.recv())).unwrap();
+        counter.outputs.send(Box::new(|_| {})).unwrap();
+
+        let (publish, published) = mpsc::channel();
+        let counting = counter.begin(None, None).unwrap();
+        counter
+            .finish(counting, one_chunk_of_three_words(&budget), move |r| publish.send(r).unwrap());
+        let record = published.try_recv().unwrap();
+        assert_eq!(record.output_tokens(), [(TokenSource::Chunks, 1)]);
+        assert_eq!(counter.skipped(), 1);
+        drop(release);
+    }
+}
