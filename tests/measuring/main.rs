@@ -1,0 +1,15 @@
+//! Framing, dialects and the meter together: bytes and instants in, records and samples out.
+//! No socket is opened and no clock is read.
+
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod captures;
+mod engines;
+mod field_cases;
+mod forms;
+mod grpc;
+mod limits;
+mod rig;
+mod sequences;
+mod triton;
+mod wire;
