@@ -1,0 +1,154 @@
+//! A load, and the truth about it: when the clients and the upstream wrote each thing.
+//!
+//! Both run on one thread and one clock, and write straight to their sockets. Nothing here uses
+//! tokenclock's parsers or its meter.
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokenclock::clock::Stamp;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use crate::{http1, http2};
+
+/// Stands once in each token event, and nowhere else.
+pub const MARK: u8 = b'~';
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Sse,
+    /// One HTTP/2 connection for all clients, who grant no window for their first second.
+    SseWithheld,
+    /// One HTTP/2 connection for all clients.
+    Grpc,
+}
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub transport: Transport,
+    pub streams: usize,
+    pub chunks: usize,
+    /// Zero means that each write follows as soon as the client has read the one before.
+    pub gap: Duration,
+    pub chunks_per_write: usize,
+    /// The streams start evenly over this time.
+    pub ramp: Duration,
+    pub prompt_bytes: usize,
+    /// Makes each SSE event this much larger, and sends it 1 KiB at a time.
+    pub event_padding: usize,
+    pub models: usize,
+}
+
+pub const FIRST_TOKEN: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Stream {
+    pub requested: Cell<Stamp>,
+    /// When the upstream read the request.
+    pub received: Cell<Stamp>,
+    pub writes: RefCell<Vec<Stamp>>,
+    /// When each chunk reached the client's socket, which is when the proxy sent it.
+    pub arrivals: RefCell<Vec<Stamp>>,
+    pub is_complete: Cell<bool>,
+    pub progress: Notify,
+}
+
+pub struct Run {
+    pub load: Load,
+    pub streams: Vec<Stream>,
+    pub delivered: Cell<usize>,
+}
+
+impl Run {
+    pub fn new(load: Load) -> Rc<Self> {
+        Rc::new(Self {
+            load,
+            streams: (0..load.streams).map(|_| Stream::default()).collect(),
+            delivered: Cell::new(0),
+        })
+    }
+
+    /// The prompt carries the stream's number to the upstream.
+    pub fn prompt(&self, number: usize) -> String {
+        format!("#{number:07}{}", "word ".repeat(self.load.prompt_bytes / 5))
+    }
+
+    pub fn number_in(body: &[u8]) -> Option<usize> {
+        str::from_utf8(body.get(memchr::memchr(b'#', body)? + 1..)?.get(..7)?).ok()?.parse().ok()
+    }
+
+    pub fn deliver(&self, number: usize, bytes: &[u8], at: Stamp) {
+        let (stream, count) = (&self.streams[number], memchr::memchr_iter(MARK, bytes).count());
+        stream.arrivals.borrow_mut().extend(std::iter::repeat_n(at, count));
+        self.delivered.update(|sum| sum + count);
+        if self.load.gap.is_zero() {
+            stream.progress.notify_one();
+        }
+    }
+
+    /// Calls `write` for each batch of chunks when it is due, saying whether it is the last.
+    /// `write` returns the instant just before its system call.
+    pub async fn generate(&self, number: usize, mut write: impl AsyncFnMut(bool) -> Option<Stamp>) {
+        let (load, stream) = (self.load, &self.streams[number]);
+        stream.received.set(Stamp::now());
+        let (mut due, batches) = (Stamp::now() + FIRST_TOKEN, load.chunks / load.chunks_per_write);
+        for batch in 0..batches {
+            if batch == 0 || !load.gap.is_zero() {
+                tokio::time::sleep_until(due.deadline()).await;
+                due = due + load.gap;
+            }
+            while load.gap.is_zero()
+                && stream.arrivals.borrow().len() < batch * load.chunks_per_write
+            {
+                stream.progress.notified().await;
+            }
+            let Some(at) = write(batch + 1 == batches).await else { return };
+            stream.writes.borrow_mut().extend(std::iter::repeat_n(at, load.chunks_per_write));
+        }
+    }
+
+    pub async fn await_turn(&self, number: usize, start: Stamp) {
+        let offset = self.load.ramp.mul_f64(number as f64 / self.load.streams as f64);
+        tokio::time::sleep_until((start + offset).deadline()).await;
+    }
+
+    /// Runs every stream through `address`. The upstream serves on `listener`.
+    pub async fn drive(self: Rc<Self>, listener: tokio::net::TcpListener, address: SocketAddr) {
+        let (mut upstream, run) = (JoinSet::new(), Rc::clone(&self));
+        upstream.spawn_local(async move {
+            let mut connections = JoinSet::new();
+            loop {
+                let (stream, run) = (listener.accept().await.unwrap().0, Rc::clone(&run));
+                stream.set_nodelay(true).unwrap();
+                match run.load.transport {
+                    Transport::Grpc => connections.spawn_local(http2::serve(stream, run)),
+                    _ => connections.spawn_local(http1::serve(stream, run)),
+                };
+            }
+        });
+        let clients = async {
+            match self.load.transport {
+                Transport::Sse => http1::clients(address, &self).await,
+                _ => http2::clients(address, &self).await,
+            }
+        };
+        // Streams that are still open by then count as lost.
+        _ = tokio::time::timeout(Duration::from_secs(60), clients).await;
+    }
+
+    pub fn lost(&self) -> usize {
+        let is_whole = |stream: &&Stream| {
+            stream.is_complete.get() && stream.arrivals.borrow().len() == self.load.chunks
+        };
+        self.streams.len() - self.streams.iter().filter(is_whole).count()
+    }
+}
+
+/// A client's socket, with the kernel's receive stamps. They keep this thread's own lag out of the
+/// delays that we attribute to a proxy.
+pub async fn connect(address: SocketAddr) -> tokenclock::net::Connection {
+    tokenclock::net::dial(&address.to_string().parse().unwrap(), None).await.unwrap()
+}

@@ -1,0 +1,72 @@
+//! `cargo bench --bench overhead [-- ROUNDS] [SECTION...]`: our error against the truth, and our
+//! cost beside nginx and HAProxy. Linux only. `docs/accuracy.md` explains each figure.
+
+#![cfg_attr(
+    target_os = "linux",
+    expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")
+)]
+
+#[cfg(target_os = "linux")]
+#[path = "."]
+mod linux {
+    pub mod http1;
+    pub mod http2;
+    pub mod load;
+    pub mod peers;
+    pub mod sections;
+    #[path = "../../tests/support/mod.rs"]
+    pub mod support;
+    pub mod trial;
+}
+
+#[cfg(target_os = "linux")]
+use linux::{http1, http2, load, peers, sections, support, trial};
+
+#[cfg(not(target_os = "linux"))]
+fn main() {
+    eprintln!("this benchmark needs Linux");
+}
+
+#[cfg(target_os = "linux")]
+fn main() -> std::process::ExitCode {
+    const SECTIONS: [&str; 6] = ["accuracy", "paced", "saturated", "memory", "growth", "scrape"];
+    let arguments: Vec<_> =
+        std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let (rounds, chosen): (Vec<_>, Vec<_>) =
+        arguments.iter().partition(|argument| argument.parse::<usize>().is_ok());
+    assert!(
+        chosen.iter().all(|name| SECTIONS.contains(&name.as_str())),
+        "the sections are {SECTIONS:?}"
+    );
+    assert!(
+        tokenclock::net::raise_descriptor_limit().unwrap() > 18_100,
+        "raise the hard limit on open files to 20,000"
+    );
+
+    let (peers, absent): (Vec<_>, Vec<_>) =
+        peers::Peer::ALL.into_iter().partition(|peer| peer.version().is_some());
+    let rounds = rounds.first().map_or(5, |rounds| rounds.parse().unwrap());
+    let versions: Vec<_> = peers.iter().filter_map(|peer| peer.version()).collect();
+    println!("Medians of {rounds} interleaved rounds, with ranges: {}.", versions.join(", "));
+    absent.iter().for_each(|peer| println!("{} is not installed, so it is left out.", peer.name()));
+
+    let mut bench =
+        sections::Bench { cores: peers::Cores::choose(), rounds, peers, missed: Vec::new() };
+    tokenclock::threads::runtime().unwrap().block_on(async {
+        for section in SECTIONS
+            .into_iter()
+            .filter(|name| chosen.is_empty() || chosen.iter().any(|one| one == name))
+        {
+            match section {
+                "accuracy" => bench.accuracy().await,
+                "paced" => bench.paced().await,
+                "saturated" => bench.saturated().await,
+                "memory" => bench.memory().await,
+                "growth" => bench.growth().await,
+                _ => bench.scrape().await,
+            }
+        }
+    });
+    bench.missed.iter().for_each(|name| eprintln!("missed: {name}"));
+    u8::from(!bench.missed.is_empty()).into()
+}

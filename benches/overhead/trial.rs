@@ -1,0 +1,192 @@
+//! One load through one proxy, and the figures that can be read from it.
+
+use std::rc::Rc;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use tokenclock::clock::Stamp;
+use tokenclock::meter::Record;
+
+use crate::load::{Load, Run, Stream};
+use crate::peers::{Cores, Peer, Running};
+use crate::support::raw::Server;
+
+/// What is done to the proxy meanwhile.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Disturbance {
+    None,
+    /// Stopped for 30 ms in every 50.
+    Freeze,
+    /// Scraped four times a second.
+    Scrape,
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Stamp,
+    cpu: Duration,
+    delivered: usize,
+    resident_kib: f64,
+}
+
+pub struct Trial {
+    pub run: Rc<Run>,
+    /// Before the load, at the start and the end of its steady part, and after it.
+    readings: [Reading; 4],
+    records: Vec<Record>,
+}
+
+pub fn ms(from: Stamp, to: Stamp) -> f64 {
+    (to.as_nanos() as f64 - from.as_nanos() as f64) / 1e6
+}
+
+pub fn percentile(mut values: Vec<f64>, percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() * percent).div_ceil(100).max(1) - 1]
+}
+
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+impl Trial {
+    pub async fn run(peer: Peer, cores: Cores, load: Load, disturbance: Disturbance) -> Self {
+        let (server, run) = (Server::new().await, Run::new(load));
+        let proxy = Running::start(peer, cores, server.address, load.transport).await;
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let read = || Reading {
+            at: Stamp::now(),
+            cpu: proxy.cpu(),
+            delivered: run.delivered.get(),
+            resident_kib: proxy.resident_kib(),
+        };
+        let (before, disturbing) = (read(), disturb(&proxy, disturbance));
+        let mut steady = [before; 2];
+        let watch = async {
+            // Steady means that every stream has had a chunk, and none has had its last.
+            let has_had = |stream: &Stream, chunks| stream.arrivals.borrow().len() >= chunks;
+            while !run.streams.iter().rev().all(|stream| has_had(stream, 1)) {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            steady = [read(); 2];
+            while !run.streams.iter().any(|stream| has_had(stream, load.chunks * 9 / 10)) {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            steady[1] = read();
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = Rc::clone(&run).drive(server.listener, proxy.address) => {}
+            () = watch => {}
+        }
+        drop(disturbing);
+        let after = read();
+        let records = match &proxy.sidecar {
+            Some(sidecar) if run.lost() == 0 => sidecar.records(load.streams).await,
+            _ => Vec::new(),
+        };
+        let is_measured = |record: &Record| {
+            record.unmeasured.is_none() && record.sequences[0].chunks == load.chunks as u64
+        };
+        assert!(records.iter().all(is_measured), "some streams were not measured whole");
+        Self { run, readings: [before, steady[0], steady[1], after], records }
+    }
+
+    fn steady(&self) -> (f64, f64, f64) {
+        let [_, from, to, _] = self.readings;
+        (
+            (to.delivered - from.delivered) as f64,
+            (to.cpu - from.cpu).as_secs_f64(),
+            ms(from.at, to.at) / 1e3,
+        )
+    }
+
+    pub fn cpu_micros_per_chunk(&self) -> f64 {
+        let (chunks, cpu, _) = self.steady();
+        cpu * 1e6 / chunks
+    }
+
+    pub fn chunks_per_second(&self) -> f64 {
+        let (chunks, _, seconds) = self.steady();
+        chunks / seconds
+    }
+
+    pub fn busy_percent(&self) -> f64 {
+        let (_, cpu, seconds) = self.steady();
+        cpu / seconds * 100.0
+    }
+
+    pub fn cpu_ms_per_stream(&self) -> f64 {
+        (self.readings[3].cpu - self.readings[0].cpu).as_secs_f64() * 1e3
+            / self.run.load.streams as f64
+    }
+
+    pub fn idle_mib(&self) -> f64 {
+        self.readings[0].resident_kib / 1024.0
+    }
+
+    pub fn kib_per_stream(&self) -> f64 {
+        (self.readings[2].resident_kib - self.readings[0].resident_kib)
+            / self.run.load.streams as f64
+    }
+
+    /// From the upstream's write to the client's socket.
+    pub fn p99_chunk_delay(&self) -> f64 {
+        let delays = |stream: &Stream| {
+            let (writes, arrivals) = (stream.writes.borrow(), stream.arrivals.borrow());
+            writes
+                .iter()
+                .zip(arrivals.iter())
+                .map(|(write, arrival)| ms(*write, *arrival))
+                .collect::<Vec<_>>()
+        };
+        percentile(self.run.streams.iter().flat_map(delays).collect(), 99)
+    }
+
+    /// The part of the client's TTFT that was not spent inside the upstream.
+    pub fn median_time_in_transit(&self) -> f64 {
+        let transit = |stream: &Stream| {
+            ms(stream.requested.get(), stream.received.get())
+                + ms(stream.writes.borrow()[0], stream.arrivals.borrow()[0])
+        };
+        percentile(self.run.streams.iter().map(transit).collect(), 50)
+    }
+
+    /// For each request, TTFT and TPOT: true, as we logged them, and as the client's socket saw them.
+    pub fn figures(&self) -> Vec<[[f64; 2]; 3]> {
+        let figures = |record: &Record| {
+            let stream =
+                &self.run.streams[record.request_id.as_ref().unwrap().parse::<usize>().unwrap()];
+            let from = |times: &[Stamp]| {
+                [
+                    ms(stream.requested.get(), times[0]),
+                    ms(times[0], times[times.len() - 1]) / (times.len() - 1) as f64,
+                ]
+            };
+            let logged = [record.ttft_ms.unwrap(), record.sequences[0].tpot_ms.unwrap()];
+            [from(&stream.writes.borrow()), logged, from(&stream.arrivals.borrow())]
+        };
+        self.records.iter().map(figures).collect()
+    }
+}
+
+/// Goes on until the returned value is dropped.
+fn disturb(proxy: &Running, disturbance: Disturbance) -> Option<mpsc::Sender<()>> {
+    let (pid, admin) = (proxy.pid()?, proxy.sidecar.as_ref()?.admin);
+    let (stop, stopped) = mpsc::channel();
+    let rest = move |ms| {
+        stopped.recv_timeout(Duration::from_millis(ms)) == Err(mpsc::RecvTimeoutError::Timeout)
+    };
+    std::thread::spawn(move || {
+        while disturbance == Disturbance::Freeze && rest(20) {
+            _ = kill(pid, Signal::SIGSTOP);
+            rest(30);
+            _ = kill(pid, Signal::SIGCONT);
+        }
+        while disturbance == Disturbance::Scrape && rest(250) {
+            crate::support::get(admin, "/metrics", "accept-encoding: gzip\r\n");
+        }
+    });
+    Some(stop)
+}

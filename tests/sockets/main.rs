@@ -1,0 +1,20 @@
+//! The real binary over real loopback sockets. Tests wait for events, and assert no speed.
+
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod bench;
+mod bounds;
+mod breaks;
+mod cli;
+mod frames;
+mod http1;
+mod http2;
+mod metrics;
+mod pooling;
+mod report;
+mod rollout;
+mod soak;
+#[path = "../support/mod.rs"]
+mod support;
+mod tls;
+mod tokenizers;

@@ -1,0 +1,124 @@
+//! Health, readiness, signals, and a drain that cuts no stream.
+
+use nix::sys::signal::Signal;
+use tokenclock::meter::Outcome;
+
+use crate::frames::*;
+use crate::support::raw::*;
+use crate::support::{Sidecar, eventually};
+
+async fn terminate(sidecar: &Sidecar) {
+    sidecar.process.signal(Signal::SIGTERM);
+    eventually("the drain", || {
+        (sidecar.get("/readyz") == (503, "draining\n".into())).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn open_streams_finish_and_are_logged_before_the_exit() {
+    let (server, mut grpc) = (Server::new().await, Grpc::new().await);
+    let mut sidecar = Sidecar::start(
+        server.address,
+        &format!("workers=2 shutdown.grace=1h grpc_upstream={}", grpc.address),
+    );
+    let (mut client, mut upstream) = server.streaming(sidecar.address).await;
+    let channel = Channel::connect(sidecar.address).await;
+    let (reply, mut call) = (channel.call(PPL, PPL_REQUEST).await, grpc.accept().await);
+    // Neither of these may hold up the exit.
+    let _watch = (channel.call("/grpc.health.v1.Health/Watch", "").await, grpc.accept().await);
+    let (mut idle, mut answered) = server.exchange(sidecar.address, GET).await;
+    answered.pass(&mut idle, EMPTY_OK).await;
+
+    terminate(&sidecar).await;
+    assert_eq!(idle.rest().await, (String::new(), true));
+    eventually("the listener to close", || std::net::TcpStream::connect(sidecar.address).err())
+        .await;
+    assert_eq!(sidecar.get("/healthz").0, 200);
+    upstream.pass(&mut client, &format!("{}{}{LAST_CHUNK}", chunk(TOKEN), chunk(DONE))).await;
+    call.succeed(&b"\0\0\0\0\x06\x0a\x04\x08\x01\x10\x07"[..]);
+    success(reply).await;
+    assert!(sidecar.process.exit().await.success());
+    let outcomes: Vec<_> = sidecar.records_so_far().iter().map(|record| record.outcome).collect();
+    assert_eq!(outcomes, [Outcome::Ok; 2]);
+}
+
+#[tokio::test]
+async fn new_requests_are_served_during_the_delay_and_a_second_signal_exits_at_once() {
+    let server = Server::new().await;
+    let mut sidecar = Sidecar::start(server.address, "shutdown.delay=1h");
+    sidecar.process.signal(Signal::SIGTERM);
+    eventually("the drain", || sidecar.process.diagnostics().contains("draining").then_some(()))
+        .await;
+    loop {
+        // Until the worker hears of the drain, a connection may still be kept alive.
+        let (mut client, mut upstream) = server.exchange(sidecar.address, GET).await;
+        upstream.send(EMPTY_OK).await;
+        let head = client.head().await;
+        assert!(head.starts_with("HTTP/1.1 200"));
+        if head.contains("connection: close") {
+            break;
+        }
+    }
+    assert_eq!(sidecar.get("/readyz").0, 503);
+    sidecar.process.signal(Signal::SIGTERM);
+    assert!(!sidecar.process.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_stream_that_outlasts_the_grace_period_is_cut_and_recorded() {
+    let server = Server::new().await;
+    let mut sidecar = Sidecar::start(server.address, "shutdown.grace=100ms");
+    let (mut client, _upstream) = server.streaming(sidecar.address).await;
+    sidecar.process.signal(Signal::SIGTERM);
+    assert_eq!(client.rest().await.0, "");
+    sidecar.process.exit().await;
+    assert_eq!(sidecar.record().await.outcome, Outcome::ProxyError);
+}
+
+#[tokio::test]
+async fn the_drain_hook_answers_once_nothing_is_in_flight_and_changes_nothing() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, mut upstream) = server.streaming(sidecar.address).await;
+    let mut hook = End::connect(sidecar.admin).await;
+    hook.send("GET /drained?delay=10ms HTTP/1.1\r\nhost: h\r\n\r\n").await;
+    assert!(
+        tokio::time::timeout(std::time::Duration::from_millis(200), hook.head()).await.is_err()
+    );
+    upstream.pass(&mut client, LAST_CHUNK).await;
+    assert!(hook.head().await.starts_with("HTTP/1.1 200"));
+    assert_eq!((sidecar.get("/readyz").0, sidecar.get("/drained?delay=soon").0), (200, 400));
+}
+
+#[tokio::test]
+async fn readiness_follows_the_upstream_and_health_does_not() {
+    let (_reserved, address) = closed_port();
+    let sidecar = Sidecar::start(address, "forwarding.health_path=/health");
+    assert_eq!(sidecar.get("/healthz").0, 200);
+    assert_eq!(sidecar.get("/readyz"), (503, "the upstream refused the connection\n".into()));
+    let server = Server::at(address).unwrap();
+    for status in ["503", "200"] {
+        let mut probe = End::connect(sidecar.admin).await;
+        probe.send("GET /readyz HTTP/1.1\r\nhost: h\r\n\r\n").await;
+        let mut upstream = server.accept().await;
+        assert!(upstream.head().await.starts_with("GET /health HTTP/1.1"));
+        upstream.send(EMPTY_OK.replace("200", status)).await;
+        assert_eq!(&probe.head().await[9..12], status);
+    }
+}
+
+#[tokio::test]
+async fn sighup_reopens_the_log() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    drop(server.streaming(sidecar.address).await);
+    sidecar.record().await;
+    let rotated = sidecar.log.with_extension("1");
+    std::fs::rename(&sidecar.log, &rotated).unwrap();
+    sidecar.process.signal(Signal::SIGHUP);
+    eventually("a new log", || sidecar.log.exists().then_some(())).await;
+    drop(server.streaming(sidecar.address).await);
+    sidecar.record().await;
+    assert_eq!(std::fs::read_to_string(rotated).unwrap().lines().count(), 1);
+}
