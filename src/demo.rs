@@ -33,10 +33,15 @@ const MEAN_ARRIVAL_GAP: Duration = Duration::from_millis(80);
 #[derive(clap::Args)]
 pub struct Options {
     /// Where clients connect
-    #[arg(long, default_value = "127.0.0.1:8080", value_name = "ADDR")]
+    #[arg(long, env = "TOKENCLOCK_LISTEN", default_value = "127.0.0.1:8080", value_name = "ADDR")]
     listen: ListenAddress,
     /// Where the metrics and the live page are
-    #[arg(long, default_value = "127.0.0.1:9464", value_name = "ADDR")]
+    #[arg(
+        long,
+        env = "TOKENCLOCK_ADMIN_LISTEN",
+        default_value = "127.0.0.1:9464",
+        value_name = "ADDR"
+    )]
     admin_listen: ListenAddress,
     /// Appends one JSON line for each request
     #[arg(long, value_name = "FILE")]

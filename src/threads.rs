@@ -1,7 +1,11 @@
 //! Threads and their runtimes.
 
+use std::cell::Cell;
 use std::io;
 use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crate::clock::Stamp;
 
 /// A single-threaded runtime, whose tasks need no locks and never move.
 pub fn runtime() -> io::Result<tokio::runtime::LocalRuntime> {
@@ -14,6 +18,17 @@ pub fn yield_to_traffic() {
     #[cfg(target_os = "linux")]
     {
         _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);
+    }
+}
+
+/// Call often during long work. Even at low priority a thread may keep its core for milliseconds,
+/// so this lets go of it at short intervals. Unlike yielding, that costs no share of a busy core.
+pub fn breathe() {
+    const SHIFT: Duration = Duration::from_micros(100);
+    thread_local!(static SHIFT_ENDS: Cell<Stamp> = Cell::default());
+    if Stamp::now() > SHIFT_ENDS.get() {
+        std::thread::sleep(Duration::from_micros(1));
+        SHIFT_ENDS.set(Stamp::now() + SHIFT);
     }
 }
 
@@ -34,7 +49,7 @@ pub fn spawn<F: Future<Output = ()>>(
                 io::Result::Ok(())
             })?;
             // A name look-up that hangs must not hold up the exit.
-            runtime.shutdown_timeout(std::time::Duration::ZERO);
+            runtime.shutdown_timeout(Duration::ZERO);
             Ok(())
         };
         _ = report.send(run());

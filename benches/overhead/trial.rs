@@ -80,7 +80,7 @@ impl Trial {
             () = Rc::clone(&run).drive(server.listener, proxy.address) => {}
             () = watch => {}
         }
-        drop(disturbing);
+        disturbing.into_iter().for_each(|stop| stop());
         let after = read();
         let records = match &proxy.sidecar {
             Some(sidecar) if run.lost() == 0 => sidecar.records(load.streams).await,
@@ -171,14 +171,14 @@ impl Trial {
     }
 }
 
-/// Goes on until the returned value is dropped.
-fn disturb(proxy: &Running, disturbance: Disturbance) -> Option<mpsc::Sender<()>> {
+/// Goes on until the returned function is called.
+fn disturb(proxy: &Running, disturbance: Disturbance) -> Option<impl FnOnce()> {
     let (pid, admin) = (proxy.pid()?, proxy.sidecar.as_ref()?.admin);
-    let (stop, stopped) = mpsc::channel();
+    let (stop, stopped) = mpsc::channel::<()>();
     let rest = move |ms| {
         stopped.recv_timeout(Duration::from_millis(ms)) == Err(mpsc::RecvTimeoutError::Timeout)
     };
-    std::thread::spawn(move || {
+    let thread = std::thread::spawn(move || {
         while disturbance == Disturbance::Freeze && rest(20) {
             _ = kill(pid, Signal::SIGSTOP);
             rest(30);
@@ -188,5 +188,8 @@ fn disturb(proxy: &Running, disturbance: Disturbance) -> Option<mpsc::Sender<()>
             crate::support::get(admin, "/metrics", "accept-encoding: gzip\r\n");
         }
     });
-    Some(stop)
+    Some(|| {
+        drop(stop);
+        thread.join().unwrap();
+    })
 }

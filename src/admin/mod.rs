@@ -2,7 +2,6 @@
 //! Every route only reads.
 
 use std::convert::Infallible;
-use std::io::{BufWriter, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -151,10 +150,9 @@ impl Admin {
         let encoded = in_background(move || -> Result<Vec<u8>> {
             let mut body = Vec::new();
             if gzip {
-                let mut compressed = BufWriter::new(GzEncoder::new(&mut body, Compression::fast()));
+                let mut compressed = GzEncoder::new(&mut body, Compression::fast());
                 exporter.scrape(format, &mut compressed)?;
-                compressed.flush()?;
-                compressed.get_mut().try_finish()?;
+                compressed.finish()?;
             } else {
                 exporter.scrape(format, &mut body)?;
             }

@@ -21,7 +21,12 @@ enum Command {
     /// Run a model server with known timing (OpenAI HTTP and ppl gRPC)
     Simulate {
         /// Where clients connect
-        #[arg(long, default_value = "127.0.0.1:8000", value_name = "ADDR")]
+        #[arg(
+            long,
+            env = "TOKENCLOCK_LISTEN",
+            default_value = "127.0.0.1:8000",
+            value_name = "ADDR"
+        )]
         listen: ListenAddress,
         #[command(flatten)]
         pace: simulate::Pace,

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 
 use serde::Deserialize;
-use serde::de::{Deserializer, IgnoredAny, Visitor};
+use serde::de::{Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::value::RawValue;
+use smallvec::SmallVec;
 
 use super::{Ask, Fact, Facts, Prompt, Text, Tokens};
 use crate::framing::JsonValue;
@@ -35,10 +36,43 @@ pub fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Unmeasured> {
     serde_json::from_str(json).map_err(|_| Unmeasured::MalformedReply)
 }
 
+/// An array that is refused if it is longer than any batch, since each element takes far more
+/// memory parsed than as text.
+#[derive(Default)]
+pub struct List<T>(pub SmallVec<[T; 1]>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(SmallVec::new()))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut elements: A) -> Result<Self, A::Error> {
+        while self.0.len() < super::LARGEST_BATCH
+            && let Some(element) = elements.next_element()?
+        {
+            self.0.push(element);
+        }
+        // serde_json itself refuses an array that was not read to its end.
+        Ok(self)
+    }
+}
+
+fn list<'a, T: Deserialize<'a>>(json: &'a str) -> Option<Vec<T>> {
+    serde_json::from_str(json).ok().map(|List(elements)| elements.into_vec())
+}
+
 /// Parses an object, or an array of objects.
 pub fn parse_each<'a, T: Deserialize<'a>>(json: &'a str) -> Result<Vec<T>, Unmeasured> {
     if json.trim_ascii_start().starts_with('[') {
-        serde_json::from_str(json).map_err(|_| Unmeasured::MalformedReply)
+        list(json).ok_or(Unmeasured::MalformedReply)
     } else {
         Ok(vec![parse(json)?])
     }
@@ -101,7 +135,7 @@ impl<'a> Raw<'a> {
     pub fn items(self) -> Vec<Raw<'a>> {
         match self.json().as_bytes().first() {
             None => Vec::new(),
-            Some(b'[') => serde_json::from_str(self.json()).unwrap_or_default(),
+            Some(b'[') => list(self.json()).unwrap_or_default(),
             Some(_) => vec![self],
         }
     }

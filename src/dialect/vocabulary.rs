@@ -186,6 +186,9 @@ pub trait Facts {
     /// A fact about the request with this key.
     fn about(&mut self, key: &[u8], fact: Fact);
 
+    /// An event could not be read, and might have been about any open request.
+    fn missed(&mut self, reason: Unmeasured);
+
     /// A fact about the exchange's only request.
     fn tell(&mut self, fact: Fact) {
         self.about(b"", fact);

@@ -1,6 +1,6 @@
 //! A scrape's content, and its negotiation and encoding through the `prometheus` crate.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
@@ -11,6 +11,7 @@ use prost::Message as _;
 use protobuf::UnknownFields;
 
 use super::histogram::{Exemplar, Histogram, SCHEMA, ZERO_THRESHOLD};
+use crate::threads::breathe;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
@@ -106,11 +107,12 @@ impl Family {
     }
 }
 
-pub fn write(format: Format, families: Vec<Family>, mut out: &mut dyn Write) -> Result<()> {
+pub fn write(format: Format, families: Vec<Family>, out: &mut dyn Write) -> Result<()> {
+    let mut out = BufWriter::with_capacity(4096, Breathing(out));
     for family in families.into_iter().chain(process()).filter(|family| !family.series.is_empty()) {
         match format {
             Format::Text => TextEncoder::new().encode(&[to_proto(&family, format)], &mut out)?,
-            Format::OpenMetrics => super::openmetrics::write(&family, out)?,
+            Format::OpenMetrics => super::openmetrics::write(&family, &mut out)?,
             Format::Protobuf => {
                 ProtobufEncoder::new().encode(&[to_proto(&family, format)], &mut out)?
             }
@@ -119,7 +121,21 @@ pub fn write(format: Format, families: Vec<Family>, mut out: &mut dyn Write) -> 
     if format == Format::OpenMetrics {
         out.write_all(b"# EOF\n")?;
     }
-    Ok(())
+    Ok(out.flush()?)
+}
+
+/// Lets tokens go first on a shared core, however long the encoding and compression take.
+struct Breathing<'a>(&'a mut dyn Write);
+
+impl Write for Breathing<'_> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        breathe();
+        self.0.write(&bytes[..bytes.len().min(4096)])
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
 }
 
 #[cfg(target_os = "linux")]
@@ -146,6 +162,7 @@ fn process() -> Vec<Family> {
 
 fn to_proto(family: &Family, format: Format) -> MetricFamily {
     let metric = |(labels, value): &(Labels, Value)| {
+        breathe();
         let label = |pair: &Arc<(String, String)>| proto::LabelPair {
             name: Some(pair.0.clone()),
             value: Some(pair.1.clone()),

@@ -20,6 +20,7 @@ pub fn gather(exporter: &Exporter, now: Stamp) -> Vec<Family> {
     let mut per_request = PerRequest::new(&exporter.config);
     let sets = lock(&exporter.sets).all();
     for set in sets {
+        crate::threads::breathe();
         per_request.add(&exporter.config, &set.labels, set.merged());
     }
     let mut families = per_request.into_families();

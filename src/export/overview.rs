@@ -124,6 +124,7 @@ impl History {
         let sets = lock(&exporter.sets).all();
         let mut totals = Totals { at: now, ..Totals::default() };
         for set in sets {
+            crate::threads::breathe();
             set.visit(|series| {
                 series.first_token.iter().for_each(|class| totals.first_token.merge(class));
                 series.token_gap.iter().for_each(|source| totals.token_gap.merge(source));

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::inflate::LARGEST_BURST;
 use super::{Encoding, Inflater, Parsed};
 use crate::budget::{Budget, Held};
 use crate::unmeasured::Unmeasured;
@@ -18,17 +19,34 @@ pub struct GrpcMessages {
     /// Present inside a compressed message. No state carries over to the next one.
     inflater: Option<Inflater>,
     message: Held,
+    /// The current message cannot be read. Its length is known, so the next one can.
+    is_skipping: bool,
 }
 
 impl GrpcMessages {
     pub fn new(encoding: Encoding, limit: usize, budget: &Arc<Budget>) -> Self {
-        let message = Held::new(limit, budget);
-        let prefix = [0; PREFIX];
-        Self { encoding, limit, prefix, prefix_filled: 0, missing: 0, inflater: None, message }
+        let (prefix, message) = ([0; PREFIX], Held::new(limit, budget));
+        Self {
+            encoding,
+            limit,
+            prefix,
+            prefix_filled: 0,
+            missing: 0,
+            inflater: None,
+            message,
+            is_skipping: false,
+        }
     }
 
-    pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8]) -> Parsed) -> Parsed {
+    /// Emits each message, or the reason why it is skipped.
+    pub fn push(
+        &mut self,
+        mut bytes: &[u8],
+        mut emit: impl FnMut(Result<&[u8], Unmeasured>) -> Parsed,
+    ) -> Parsed {
+        let mut burst = LARGEST_BURST;
         while !bytes.is_empty() {
+            let mut readable = Ok(());
             if self.prefix_filled < PREFIX {
                 let (part, rest) = bytes.split_at(bytes.len().min(PREFIX - self.prefix_filled));
                 self.prefix[self.prefix_filled..][..part.len()].copy_from_slice(part);
@@ -37,36 +55,49 @@ impl GrpcMessages {
                 if self.prefix_filled < PREFIX {
                     break;
                 }
-                self.start_message()?;
+                let [flag @ (0 | 1), length @ ..] = self.prefix else {
+                    return Err(Unmeasured::MalformedReply);
+                };
+                readable = self.start_message(flag == 1, u32::from_be_bytes(length) as usize);
             }
             let (part, rest) = bytes.split_at(bytes.len().min(self.missing));
             self.missing -= part.len();
             bytes = rest;
             let arrived_whole =
                 self.missing == 0 && self.message.is_empty() && self.inflater.is_none();
-            match &mut self.inflater {
-                Some(inflater) => inflater.push(part, |plain| self.message.extend(plain))?,
-                None if arrived_whole => {}
-                None => self.message.extend(part)?,
+            if !arrived_whole && !self.is_skipping {
+                readable = readable.and_then(|()| self.collect(part, &mut burst));
+            }
+            match readable {
+                Err(reason) => {
+                    self.is_skipping = true;
+                    emit(Err(reason))?;
+                }
+                Ok(()) if self.missing > 0 || self.is_skipping => {}
+                Ok(()) => emit(Ok(if arrived_whole { part } else { &self.message }))?,
             }
             if self.missing == 0 {
-                emit(if arrived_whole { part } else { &self.message })?;
                 self.message.clear();
-                self.prefix_filled = 0;
-                self.inflater = None;
+                (self.prefix_filled, self.inflater, self.is_skipping) = (0, None, false);
             }
         }
         Ok(())
     }
 
-    fn start_message(&mut self) -> Parsed {
-        let [flag, length @ ..] = self.prefix;
-        self.inflater = match flag {
-            0 => None,
-            1 => Some(Inflater::new(self.encoding, self.limit)?.ok_or(Unmeasured::MalformedReply)?),
-            _ => return Err(Unmeasured::MalformedReply),
-        };
-        self.missing = u32::from_be_bytes(length) as usize;
-        self.message.admit(self.missing)
+    fn start_message(&mut self, is_compressed: bool, length: usize) -> Parsed {
+        self.missing = length;
+        if is_compressed {
+            self.inflater =
+                Some(Inflater::new(self.encoding, self.limit)?.ok_or(Unmeasured::MalformedReply)?);
+        }
+        self.message.admit(length)
+    }
+
+    fn collect(&mut self, part: &[u8], burst: &mut usize) -> Parsed {
+        let Some(inflater) = &mut self.inflater else { return self.message.extend(part) };
+        inflater.push(part, |plain| {
+            *burst = burst.checked_sub(plain.len()).ok_or(Unmeasured::EventTooLarge)?;
+            self.message.extend(plain)
+        })
     }
 }

@@ -27,6 +27,9 @@ impl Encoding {
     }
 }
 
+/// The most that the bytes of one read may expand to. Parsing more would hold up other streams.
+pub const LARGEST_BURST: usize = 2 << 20;
+
 pub struct Inflater {
     encoding: Encoding,
     /// Made at the first byte, which tells zlib from raw deflate.
@@ -48,16 +51,18 @@ impl Inflater {
     pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8]) -> Parsed) -> Parsed {
         let Some(first) = bytes.first() else { return Ok(()) };
         let decoder = self.decoder.get_or_insert_with(|| decoder_for(self.encoding, *first));
+        let mut burst = LARGEST_BURST;
         while !bytes.is_empty() {
             // One write fills at most the decoder's own buffer, so a bomb is met in small steps.
             let written = decoder.write(bytes).and_then(|used| decoder.flush().map(|()| used));
             let plain = decoder.output();
-            let within = plain.len().min(self.allowance);
+            let within = plain.len().min(self.allowance).min(burst);
             emit(&plain[..within])?;
             if within < plain.len() {
                 return Err(Unmeasured::EventTooLarge);
             }
             self.allowance -= within;
+            burst -= within;
             match written {
                 Ok(used) if used > 0 || !plain.is_empty() => bytes = &bytes[used..],
                 _ => return Err(Unmeasured::MalformedReply),

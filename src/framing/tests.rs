@@ -123,7 +123,7 @@ fn grpc(encoding: Encoding, messages: &[(u8, &[u8])]) -> Result<Vec<String>, Unm
             (GrpcMessages::new(encoding, LIMIT, &Budget::new(0)), Vec::new());
         for piece in pieces {
             parser.push(piece, |message| {
-                seen.push(text(message));
+                seen.push(text(message?));
                 Ok(())
             })?;
         }

@@ -10,6 +10,8 @@ mod transcript;
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 pub use measurement::Measurement;
 pub use outcome::{Ending, Outcome};
 pub use record::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip, millis};
@@ -41,7 +43,7 @@ pub struct Meter {
     /// The limit and budget for each sequence's text, if a tokenizer wants it.
     transcripts: Option<(usize, Arc<Budget>)>,
     /// Ordered by index.
-    sequences: Vec<Sequence>,
+    sequences: SmallVec<[Sequence; 1]>,
     id: Option<String>,
     usage: Usage,
     usage_is_partial: bool,
@@ -64,7 +66,7 @@ impl Meter {
             input_ids: None,
             max_sequences,
             transcripts: None,
-            sequences: Vec::new(),
+            sequences: SmallVec::new(),
             id: None,
             usage: Usage::default(),
             usage_is_partial: false,
@@ -190,10 +192,6 @@ impl Meter {
                 let text = self.transcripts.as_ref();
                 let transcript =
                     text.map(|(limit, budget)| Box::new(Transcript::new(*limit, budget)));
-                if self.sequences.is_empty() {
-                    // Most requests have one sequence, and a vector would make room for four.
-                    self.sequences.reserve_exact(1);
-                }
                 self.sequences.insert(position, Sequence::new(index, transcript));
                 position
             }

@@ -27,6 +27,8 @@ pub struct Record {
     pub v: u32,
     /// RFC 3339, in UTC.
     pub start: String,
+    /// When we saw it end. Unlike the duration, this is known for every request.
+    pub end: Option<String>,
     pub protocol: Cow<'static, str>,
     pub model: Option<String>,
     pub stream: bool,

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::TlsStream;
 
@@ -64,17 +64,17 @@ impl Connection {
         self.unread = [bytes, &self.unread].concat().into();
     }
 
-    /// Reads just far enough to tell whether the peer speaks HTTP/2, and puts that back.
+    /// Reads far enough to tell whether the peer speaks HTTP/2, and puts that back.
     pub async fn starts_http2(&mut self) -> io::Result<bool> {
-        let (mut start, mut filled) = ([0; HTTP2_PREFACE.len()], 0);
-        while filled < start.len() && HTTP2_PREFACE.starts_with(&start[..filled]) {
-            match self.read(&mut start[filled..]).await? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                count => filled += count,
+        // Room for a usual head: hyper doubles its buffer if it gets one in two parts.
+        let mut start = Vec::with_capacity(4096);
+        while start.len() < HTTP2_PREFACE.len() && HTTP2_PREFACE.starts_with(&start) {
+            if self.read_buf(&mut start).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
-        self.put_back(&start[..filled]);
-        Ok(start == HTTP2_PREFACE)
+        self.unread = start.into();
+        Ok(self.unread.starts_with(HTTP2_PREFACE))
     }
 
     /// Whether the peer has neither closed nor written. Asks the kernel, since the runtime may not
@@ -113,7 +113,8 @@ impl AsyncRead for Connection {
         }
         let count = self.unread.len().min(out.remaining());
         out.put_slice(&self.unread[..count]);
-        self.unread.advance(count);
+        self.unread =
+            if count < self.unread.len() { self.unread.slice(count..) } else { Bytes::new() };
         Poll::Ready(Ok(()))
     }
 }

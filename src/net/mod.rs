@@ -49,6 +49,12 @@ pub async fn accept(listener: &tokio::net::TcpListener) -> tokio::net::TcpStream
     }
 }
 
+/// Grows the descriptor table now. Once there are several threads, each doubling of it stops the
+/// thread that opens a socket for some ten milliseconds.
+pub fn reserve_descriptors(count: usize) {
+    _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), count.try_into().unwrap_or(i32::MAX));
+}
+
 /// Raises the soft limit on open files as far as it goes, and returns it.
 pub fn raise_descriptor_limit() -> io::Result<u64> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;

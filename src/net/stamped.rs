@@ -4,13 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::os::fd::AsFd;
 use std::pin::Pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
 use tokio::net::TcpStream;
 
 use crate::clock::Stamp;
@@ -31,6 +32,8 @@ pub struct Wire {
     arrival: Cell<Stamp>,
     bytes_read: Cell<u64>,
     bytes_written: Cell<u64>,
+    awaits_bytes: Cell<bool>,
+    socket: Weak<TcpStream>,
     unflushed: Cell<bool>,
     awaits_flush: Cell<Option<Waker>>,
 }
@@ -47,6 +50,18 @@ impl Wire {
 
     pub fn bytes_written(&self) -> u64 {
         self.bytes_written.get()
+    }
+
+    /// Whether the reader is waiting for more, and so would notice if the peer closed.
+    pub fn awaits_bytes(&self) -> bool {
+        self.awaits_bytes.get()
+    }
+
+    /// Whether the peer has closed, even behind bytes that we have not read.
+    pub fn peer_has_closed(&self) -> bool {
+        let readiness =
+            |socket: Rc<TcpStream>| socket.ready(Interest::READABLE).now_or_never()?.ok();
+        self.socket.upgrade().and_then(readiness).is_some_and(Ready::is_read_closed)
     }
 
     /// Notes that output is on its way to the socket, through buffers that we cannot see.
@@ -77,7 +92,7 @@ impl Wire {
 }
 
 pub struct Stamped {
-    stream: TcpStream,
+    stream: Rc<TcpStream>,
     wire: Rc<Wire>,
     reads_past_write_errors: bool,
     write_error: Option<io::ErrorKind>,
@@ -90,7 +105,9 @@ impl Stamped {
         // With no deadline on silence, only the kernel can notice a peer that has vanished.
         let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
         _ = SockRef::from(&stream).set_tcp_keepalive(&probes);
-        Self { stream, wire: Rc::default(), reads_past_write_errors: false, write_error: None }
+        let stream = Rc::new(stream);
+        let wire = Rc::new(Wire { socket: Rc::downgrade(&stream), ..Wire::default() });
+        Self { stream, wire, reads_past_write_errors: false, write_error: None }
     }
 
     /// A server may answer and close in the middle of an upload. Hiding the failed write until the
@@ -105,14 +122,25 @@ impl Stamped {
     }
 
     pub fn socket(&self) -> SockRef<'_> {
-        SockRef::from(&self.stream)
+        SockRef::from(&*self.stream)
     }
 
-    fn wrote(
+    fn write_with(
         &mut self,
+        cx: &mut Context,
         offered: usize,
-        result: Poll<io::Result<usize>>,
+        write: impl Fn(&TcpStream) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
+        let result = loop {
+            match self
+                .stream
+                .poll_write_ready(cx)
+                .map(|ready| ready.and_then(|()| write(&self.stream)))
+            {
+                Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+                result => break result,
+            }
+        };
         match &result {
             Poll::Ready(Ok(count)) => self.wire.bytes_written.update(|sum| sum + *count as u64),
             Poll::Ready(Err(error)) if self.reads_past_write_errors => {
@@ -150,7 +178,9 @@ impl AsyncRead for Stamped {
     ) -> Poll<io::Result<()>> {
         let room = out.remaining().min(READ_BYTES);
         loop {
-            ready!(self.stream.poll_read_ready(cx))?;
+            let readiness = self.stream.poll_read_ready(cx);
+            self.wire.awaits_bytes.set(readiness.is_pending());
+            ready!(readiness)?;
             let mut read = None;
             let result = self.stream.try_io(Interest::READABLE, || {
                 let count = *read.insert(self.read_now(out)?);
@@ -177,8 +207,7 @@ impl AsyncWrite for Stamped {
         cx: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let result = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        self.wrote(bytes.len(), result)
+        self.write_with(cx, bytes.len(), |stream| stream.try_write(bytes))
     }
 
     fn poll_write_vectored(
@@ -186,8 +215,8 @@ impl AsyncWrite for Stamped {
         cx: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let result = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
-        self.wrote(slices.iter().map(|slice| slice.len()).sum(), result)
+        let offered = slices.iter().map(|slice| slice.len()).sum();
+        self.write_with(cx, offered, |stream| stream.try_write_vectored(slices))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -198,8 +227,8 @@ impl AsyncWrite for Stamped {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(self.socket().shutdown(std::net::Shutdown::Write))
     }
 }
 

@@ -94,7 +94,7 @@ impl RequestBody {
     pub fn push(&mut self, bytes: &[u8], mut emit: impl FnMut(Request) -> Parsed) -> Parsed {
         self.plain.push(bytes, |bytes| match &mut self.framing {
             RequestFraming::Json(values) => values.push(bytes, |value| emit(Request::Json(value))),
-            RequestFraming::Grpc(messages) => messages.push(bytes, |one| emit(Request::Grpc(one))),
+            RequestFraming::Grpc(messages) => messages.push(bytes, |one| emit(Request::Grpc(one?))),
         })
     }
 }
@@ -156,7 +156,7 @@ impl ReplyBody {
                 match event {
                     // An event with no data is a keep-alive.
                     SseEvent::Data(b"") => {}
-                    SseEvent::Data(data) => decoder.event(data, facts)?,
+                    SseEvent::Data(data) => read(Ok(data), decoder, facts)?,
                     SseEvent::Junk => facts.tell(Fact::Foreign),
                     SseEvent::Error => {
                         decoder.end(false, facts);
@@ -166,13 +166,13 @@ impl ReplyBody {
                 Ok(())
             }),
             ReplyFraming::JsonLines(values) => {
-                values.push(bytes, |line| decoder.event(line.kept, facts))
+                values.push(bytes, |line| read(Ok(line.kept), decoder, facts))
             }
             ReplyFraming::Json { values, is_complete } => values.push(bytes, |value| {
                 *is_complete = true;
                 decoder.whole(value.kept, facts)
             }),
-            ReplyFraming::Grpc(messages) => messages.push(bytes, |one| decoder.event(one, facts)),
+            ReplyFraming::Grpc(messages) => messages.push(bytes, |one| read(one, decoder, facts)),
         })
     }
 
@@ -187,4 +187,16 @@ impl ReplyBody {
         }
         Ok(())
     }
+}
+
+/// Reading goes on after an event that cannot be read, because a later one may give the outcome.
+fn read(
+    event: Result<&[u8], Unmeasured>,
+    decoder: &mut dyn Decoder,
+    facts: &mut dyn Facts,
+) -> Parsed {
+    if let Err(reason) = event.and_then(|event| decoder.event(event, facts)) {
+        facts.missed(reason);
+    }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 //! Nothing comes back to the caller, so nothing here can change traffic. Even a panic stays inside.
 
 mod body;
+mod by_key;
 mod open;
 mod recorder;
 mod requests;
@@ -59,14 +60,14 @@ pub struct Observer {
     recorder: Rc<dyn Recorder>,
     is_grpc: bool,
     /// `None` for other traffic, and once the exchange has ended.
-    reading: Option<Box<Reading>>,
+    reading: Option<Reading>,
     has_ended: bool,
 }
 
 struct Reading {
     settings: Arc<Settings>,
     decoder: Box<dyn Decoder>,
-    request: Option<RequestBody>,
+    request: Option<Box<RequestBody>>,
     reply: Option<ReplyBody>,
     requests: Requests,
 }
@@ -91,7 +92,7 @@ impl Observer {
         head: &request::Parts,
         start: Stamp,
     ) -> Self {
-        let begin = || Some(Box::new(Reading::new(dialect?, settings, recorder, head, start)));
+        let begin = || Some(Reading::new(dialect?, settings, recorder, head, start));
         let reading = catch_unwind(AssertUnwindSafe(begin)).unwrap_or(None);
         let is_grpc = is_grpc(&head.headers);
         Self { recorder: Rc::clone(recorder), is_grpc, reading, has_ended: false }
@@ -203,7 +204,8 @@ impl Reading {
         let mut requests = Requests::new(dialect, settings, recorder, origin, start);
         let request = RequestBody::new(dialect, &head.headers, settings)
             .inspect_err(|reason| requests.unreadable_request(*reason, start))
-            .ok();
+            .ok()
+            .map(Box::new);
         let decoder = (dialect.decoder)(head.uri.path());
         Self { settings: Arc::clone(settings), decoder, request, reply: None, requests }
     }

@@ -143,10 +143,12 @@ impl Open {
     }
 
     pub fn close(self, ending: Ending, at: Stamp, exchange: &Exchange) {
+        let utc = |at: Stamp| humantime::format_rfc3339_micros(at.wall_time()).to_string();
         let origin = exchange.origin.clone();
         let record = Record {
             v: LOG_VERSION,
-            start: humantime::format_rfc3339_micros(self.start.wall_time()).to_string(),
+            start: utc(self.start),
+            end: Some(utc(at)),
             protocol: self.description.dialect.name.into(),
             model: self.description.model,
             status: exchange.status,

@@ -1,9 +1,9 @@
-//! The open requests of one exchange, by the key that their replies carry.
+//! Opens, feeds and closes the requests of one exchange.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::by_key::{ByKey, Twins};
 use super::open::{Exchange, Open};
 use super::{Origin, Recorder, Settings};
 use crate::clock::Stamp;
@@ -15,16 +15,12 @@ use crate::unmeasured::Unmeasured;
 /// How many models one stream remembers as marking their ends.
 const MARKING_MODELS: usize = 16;
 
-/// Requests that share a key, oldest first. If there are several, their replies cannot be told
-/// apart, so none is measured and each end that arrives closes the oldest.
-type Twins = VecDeque<Open>;
-
 pub struct Requests {
     dialect: &'static Dialect,
     settings: Arc<Settings>,
     recorder: Rc<dyn Recorder>,
     pub exchange: Exchange,
-    by_key: BTreeMap<Box<[u8]>, Twins>,
+    by_key: ByKey,
     open: usize,
     opened_any: bool,
     expects_request: bool,
@@ -47,7 +43,7 @@ impl Requests {
             settings: Arc::clone(settings),
             recorder: Rc::clone(recorder),
             exchange: Exchange { origin, start, sent: None, status: None, grpc_status: None },
-            by_key: BTreeMap::new(),
+            by_key: ByKey::default(),
             open: 0,
             opened_any: false,
             expects_request: true,
@@ -86,7 +82,7 @@ impl Requests {
     }
 
     fn insert(&mut self, key: Box<[u8]>, open: Open) {
-        let twins = self.by_key.entry(key).or_insert_with(|| Twins::with_capacity(1));
+        let twins = self.by_key.entry(key);
         twins.push_back(open);
         self.open += 1;
         if twins.len() > 1 {
@@ -99,13 +95,13 @@ impl Requests {
     }
 
     fn remove(&mut self, key: &[u8]) -> Twins {
-        let twins = self.by_key.remove(key).unwrap_or_default();
+        let twins = self.by_key.remove(key);
         self.open -= twins.len();
         twins
     }
 
     fn each(&mut self) -> impl Iterator<Item = &mut Open> {
-        self.by_key.values_mut().flatten()
+        self.by_key.each()
     }
 
     pub fn asked(&mut self, asks: Vec<Ask>, at: Stamp) -> Parsed {
@@ -136,7 +132,7 @@ impl Requests {
         let is_over = |twins: &Twins| twins.back().is_some_and(|open| open.seems_over(at));
         if self.open >= self.settings.limits.batch {
             self.evict_where(at, is_over);
-        } else if self.by_key.get(&ask.key).is_some_and(is_over) {
+        } else if self.by_key.get(&ask.key).is_some_and(|twins| is_over(twins)) {
             self.remove(&ask.key).into_iter().for_each(|open| open.evict(at, &self.exchange));
         }
         ask.end_is_marked |= self.marking_models.contains(&ask.model);
@@ -185,9 +181,13 @@ impl Requests {
 
     pub fn unreadable_reply(&mut self, reason: Unmeasured) {
         self.reply_fault.get_or_insert(reason);
+        self.missed_event(reason);
+    }
+
+    fn missed_event(&mut self, reason: Unmeasured) {
         self.lose_track(reason);
         if self.open > 1 || self.scope() == Scope::Message {
-            // They will close with the exchange, which is not when each of them ended.
+            // They may close with the exchange, which is not when each of them ended.
             self.each().for_each(|open| open.lose_timing(reason));
         }
     }
@@ -216,16 +216,16 @@ impl Requests {
     }
 
     fn evict_where(&mut self, now: Stamp, is_due: impl Fn(&Twins) -> bool) {
-        for (_, twins) in self.by_key.extract_if(.., |_, twins| is_due(twins)) {
-            self.open -= twins.len();
-            twins.into_iter().for_each(|open| open.evict(now, &self.exchange));
+        for open in self.by_key.extract(is_due) {
+            self.open -= 1;
+            open.evict(now, &self.exchange);
         }
     }
 
     /// Returns whether the exchange ever held a request.
     pub fn end_all(&mut self, ending: Ending, at: Stamp) -> bool {
         self.open = 0;
-        for open in std::mem::take(&mut self.by_key).into_values().flatten() {
+        for open in self.by_key.extract(|_| true) {
             open.end_with_exchange(ending, at, &self.exchange);
         }
         self.opened_any
@@ -237,7 +237,7 @@ impl Requests {
     }
 
     fn close_oldest(&mut self, key: &[u8], ending: Ending, at: Stamp) {
-        let Some(twins) = self.by_key.get_mut(key) else { return };
+        let Some(twins) = self.by_key.get(key) else { return };
         let Some(open) = twins.pop_front() else { return };
         if twins.is_empty() {
             self.by_key.remove(key);
@@ -260,9 +260,13 @@ struct Arrival<'a> {
 }
 
 impl Facts for Arrival<'_> {
+    fn missed(&mut self, reason: Unmeasured) {
+        self.requests.missed_event(reason);
+    }
+
     fn about(&mut self, key: &[u8], fact: Fact) {
         // Replies to requests that we do not know, or no longer know, are passed over.
-        let Some(open) = self.requests.by_key.get_mut(key).and_then(Twins::back_mut) else {
+        let Some(open) = self.requests.by_key.get(key).and_then(Twins::back_mut) else {
             return;
         };
         if let Some(ending) = open.apply(fact, self.at) {

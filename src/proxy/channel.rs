@@ -1,6 +1,7 @@
 //! The bounded queue between a body that arrives and the connection that sends it on.
 //!
-//! Pieces keep their boundaries, since some peers take one read for one event.
+//! Pieces keep their boundaries, since some peers take one read for one event. The reader is never
+//! woken: it runs on the writer's task, which polls it after each change.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -15,8 +16,8 @@ use crate::budget::{Budget, Lease};
 use crate::clock::Stamp;
 use crate::observe::Recorder;
 
-/// Smaller pieces are copied. Otherwise each would pin the whole buffer that it was read into, and
-/// the reader would allocate a new buffer for every token.
+/// Smaller pieces that may have to wait are copied. Otherwise each would pin the whole buffer that
+/// it was read into.
 const COPY_BELOW: usize = 4096;
 /// What a queued piece costs beside its bytes.
 const PIECE_OVERHEAD: usize = size_of::<(Bytes, Stamp)>();
@@ -34,11 +35,11 @@ struct State {
     lease: Lease,
     is_over_budget: bool,
     arena: BytesMut,
+    reader_keeps_up: bool,
     replay: Option<Replay>,
     /// Is told how long each piece waited.
     recorder: Option<Rc<dyn Recorder>>,
     is_abandoned: bool,
-    reader: Option<Waker>,
     writer: Option<Waker>,
     writer_needs_room: bool,
 }
@@ -59,10 +60,10 @@ impl Channel {
             lease: Lease::new(budget),
             is_over_budget: false,
             arena: BytesMut::new(),
+            reader_keeps_up: false,
             replay: None,
             recorder,
             is_abandoned: false,
-            reader: None,
             writer: None,
             writer_needs_room: false,
         })))
@@ -73,11 +74,17 @@ impl Channel {
         if bytes.is_empty() || state.tail.is_some() {
             return;
         }
-        let bytes = if bytes.len() < COPY_BELOW { state.copy(&bytes) } else { bytes };
+        let is_copied = bytes.len() < COPY_BELOW && !state.reader_keeps_up;
+        let bytes = if is_copied { state.copy(&bytes) } else { bytes };
         state.queued += bytes.len() + PIECE_OVERHEAD;
         state.pieces.push_back((bytes, arrival));
         state.charge();
-        wake(&mut state.reader);
+    }
+
+    /// Call before each batch of pushes, if the reader lets go of a piece as soon as it takes it.
+    pub fn start_turn(&self) {
+        let state = &mut *self.0.borrow_mut();
+        state.reader_keeps_up = state.queued == 0;
     }
 
     /// Only the first tail counts.
@@ -85,7 +92,6 @@ impl Channel {
         let state = &mut *self.0.borrow_mut();
         state.tail.get_or_insert(tail);
         state.arena = BytesMut::new();
-        wake(&mut state.reader);
     }
 
     /// If there is none, the task is woken when there is.
@@ -120,10 +126,6 @@ impl Channel {
         state.pieces.is_empty() && matches!(state.tail, Some(Tail::End(None)))
     }
 
-    pub fn is_broken(&self) -> bool {
-        matches!(self.0.borrow().tail, Some(Tail::Broken(_)))
-    }
-
     pub fn next_length(&self) -> Option<usize> {
         self.0.borrow().pieces.front().map(|(bytes, _)| bytes.len())
     }
@@ -149,17 +151,6 @@ impl Channel {
             wake(&mut state.writer);
         }
         Some(Piece::Data(bytes))
-    }
-
-    /// For a reader on another task than the writer's.
-    pub fn poll_take(&self, cx: &Context) -> Poll<Piece> {
-        self.take(usize::MAX).map_or_else(
-            || {
-                register(&mut self.0.borrow_mut().reader, cx);
-                Poll::Pending
-            },
-            Poll::Ready,
-        )
     }
 
     /// From now on, keeps up to `limit` bytes of what is taken, so that it can be sent again.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::{Request, Response, Version};
@@ -23,6 +23,8 @@ use crate::net::Connection;
 /// Within the limit on a head's size, its number of fields is limited only loosely.
 pub const MOST_HEADERS: usize = 256;
 
+const CLOSE_CHECK: Duration = Duration::from_millis(100);
+
 /// The most that hyper buffers in each direction. It must hold a whole head.
 pub fn buffer_size(config: &Config) -> usize {
     config.limits.header_size.bytes().max(64 * 1024)
@@ -31,11 +33,13 @@ pub fn buffer_size(config: &Config) -> usize {
 pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
     let config = &proxy.shared.config;
     let ends_bodies_by_closing = Cell::new(false);
-    let requests = Cell::new(0u64);
+    let (requests, current) = (Cell::new(0u64), Current::default());
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         ends_bodies_by_closing.set(request.version() == Version::HTTP_10);
         requests.update(|count| count + 1);
-        Box::pin(start(proxy, peer, request))
+        let (exchange, response) = start(proxy, peer, request);
+        current.set(exchange);
+        Box::pin(response)
     });
     let mut served = hyper::server::conn::http1::Builder::new()
         .auto_date_header(false)
@@ -49,19 +53,24 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
         .writev(false)
         .serve_connection(TokioIo::new(connection), service);
 
-    let (mut idle, mut slow_head, mut unwanted) =
-        (Lull::default(), Lull::default(), Lull::default());
+    let [mut idle, mut slow_head, mut unwanted, mut unwatched]: [Lull; 4] = Default::default();
     let (mut read_while_busy, mut requests_seen, mut is_closing) = (0, 0, false);
     let result = poll_fn(|cx| {
         loop {
+            current.poll(cx);
             if let Poll::Ready(result) = served.poll_without_shutdown(cx) {
                 return Poll::Ready(Some(result));
             }
             if peer.is_aborted.get() {
                 return Poll::Ready(None);
             }
-            let is_busy = peer.is_busy()
-                || std::mem::replace(&mut requests_seen, requests.get()) != requests.get();
+            if std::mem::replace(&mut requests_seen, requests.get()) != requests.get() {
+                // A new exchange has yet to be polled.
+                (idle, slow_head, read_while_busy) =
+                    (Lull::default(), Lull::default(), peer.wire.bytes_read());
+                continue;
+            }
+            let is_busy = peer.is_busy();
             if is_busy {
                 read_while_busy = peer.wire.bytes_read();
             }
@@ -69,16 +78,19 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
             let stage = proxy.drain.stage();
             let should_close = match stage {
                 Stage::Serving => false,
-                Stage::Leaving => peer.is_busy(),
+                Stage::Leaving => is_busy,
                 Stage::Closing => !is_reading_head,
             };
             if should_close && !std::mem::replace(&mut is_closing, true) {
                 Pin::new(&mut served).graceful_shutdown();
                 continue;
             }
-            if is_busy && !peer.is_busy() {
-                // A request came and went unseen. Restart the timers, and look again.
-                (idle, slow_head) = Default::default();
+            // hyper stops reading while it holds bytes beyond the request, and so misses a close.
+            if unwatched.has_lasted(is_busy && !peer.wire.awaits_bytes(), CLOSE_CHECK, cx) {
+                if peer.wire.peer_has_closed() {
+                    return Poll::Ready(None);
+                }
+                unwatched = Lull::default();
                 continue;
             }
             let is_unwanted = peer.refusal.is_some() || stage == Stage::Closing;
@@ -91,6 +103,7 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
     .await;
 
     let parts = served.into_parts();
+    current.detach();
     let mut connection = parts.io.into_inner();
     connection.put_back(&parts.read_buf);
     let is_broken = peer.is_aborted.get() || matches!(&result, Some(Err(error)) if error.is_user());
@@ -107,22 +120,48 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
     }
 }
 
-/// Starts the exchange on a task of its own, which reads the upstream whatever this client does.
+type Running = Pin<Box<dyn Future<Output = ()>>>;
+
+/// The exchange in progress. It runs on the connection's task, so that a chunk is read and written
+/// in one turn, but apart from hyper, so that it reads the upstream whatever the client does.
+#[derive(Default)]
+struct Current(Cell<Option<Running>>);
+
+impl Current {
+    fn set(&self, exchange: Running) {
+        self.detach();
+        self.0.set(Some(exchange));
+    }
+
+    fn poll(&self, cx: &mut Context) {
+        if let Some(mut exchange) = self.0.take()
+            && exchange.as_mut().poll(cx).is_pending()
+        {
+            self.0.set(Some(exchange));
+        }
+    }
+
+    /// Lets an exchange that hyper is done with wind up on a task of its own.
+    fn detach(&self) {
+        self.0.take().map(tokio::task::spawn_local);
+    }
+}
+
 fn start(
     proxy: &Rc<Proxy>,
     peer: &Rc<Peer>,
     request: Request<Incoming>,
-) -> impl Future<Output = Result<Response<Http1Body>, Broken>> + use<> {
+) -> (Running, impl Future<Output = Result<Response<Http1Body>, Broken>> + use<>) {
     let (send_head, head) = oneshot::channel();
     let client = Client::http1(proxy, peer, request.uri().path(), send_head);
     // hyper drops this, with the future or the response, when the client leaves.
     let body = Http1Body::new(client.reply(), &peer.wire);
     let exchange =
         Exchange::run(Rc::clone(proxy), request.map(Inbound::Http1), client, peer.wire.arrival());
-    tokio::task::spawn_local(exchange);
-    async move {
+    let response = async move {
         let head = *head.await.map_err(|_| Broken)?;
         let body = body.after_head(&head.headers);
         Ok(Response::from_parts(head, body))
-    }
+    };
+    (Box::pin(exchange), response)
 }

@@ -4,11 +4,10 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
 
-use bytes::Bytes;
-
 use super::client::{BRIEFLY, Lull, Peer};
 use super::exchange::{Client, Exchange};
 use super::inbound::Inbound;
+use super::outbound::Tracked;
 use super::{Proxy, Stage};
 use crate::net::Connection;
 
@@ -29,7 +28,7 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, mut connection: Connectio
         .max_concurrent_reset_streams(RESET_STREAMS)
         .max_pending_accept_reset_streams(RESET_STREAMS)
         .max_local_error_reset_streams(Some(RESET_STREAMS))
-        .handshake::<_, Bytes>(&mut connection);
+        .handshake::<_, Tracked>(&mut connection);
     let Ok(Ok(mut served)) = tokio::time::timeout(config.timeouts.header_read.0, handshake).await
     else {
         return;

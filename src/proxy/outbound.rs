@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use h2::{Reason, SendStream};
 use http_body::{Body, Frame};
 use tokio::sync::oneshot;
@@ -48,7 +48,8 @@ impl Body for Http1Body {
         self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
-        let frame = match ready!(self.channel.poll_take(cx)) {
+        let Some(piece) = self.channel.take(usize::MAX) else { return Poll::Pending };
+        let frame = match piece {
             Piece::Data(bytes) => Some(Frame::data(bytes)),
             Piece::Tail(Tail::End(trailers)) => trailers.map(|map| Frame::trailers(*map)),
             Piece::Tail(Tail::Broken(_)) => {
@@ -75,53 +76,67 @@ impl Drop for Http1Body {
 /// covers it, because a check for each token would wake the task twice.
 const UNCHECKED_BYTES: usize = 4096;
 
-/// Is polled by the task that fills its channel, after each change.
+/// Bytes on their way through h2, which drops them once they are written or never will be.
+pub struct Tracked {
+    bytes: Bytes,
+    _unwritten: Option<Rc<oneshot::Sender<()>>>,
+}
+
+impl Buf for Tracked {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}
+
 pub struct Http2Sender {
-    stream: SendStream<Bytes>,
+    stream: SendStream<Tracked>,
     unchecked: usize,
+    /// Shared with each piece that h2 holds. Ours goes with the last, and then `written` follows.
+    unwritten: Option<Rc<oneshot::Sender<()>>>,
+    written: oneshot::Receiver<()>,
     state: Sending,
 }
 
 enum Sending {
     Data,
-    /// Until h2 has written all that came before the break.
-    Breaking(oneshot::Receiver<()>, Reason),
+    /// Until h2 has written all that it was given. A break follows as a reset.
+    Flushing(Option<Reason>),
     Done,
 }
 
-/// An empty frame whose buffer reports when h2 is done with it, and so with all before it.
-struct Marker {
-    _dropped: oneshot::Sender<()>,
-}
-
-impl AsRef<[u8]> for Marker {
-    fn as_ref(&self) -> &[u8] {
-        &[]
-    }
-}
-
 impl Http2Sender {
-    pub fn new(stream: SendStream<Bytes>, head_ended_it: bool) -> Self {
-        Self {
-            stream,
-            unchecked: 0,
-            state: if head_ended_it { Sending::Done } else { Sending::Data },
-        }
+    pub fn new(stream: SendStream<Tracked>, head_ended_it: bool) -> Self {
+        let (unwritten, written) = oneshot::channel();
+        let state = if head_ended_it { Sending::Done } else { Sending::Data };
+        Self { stream, unchecked: 0, unwritten: Some(Rc::new(unwritten)), written, state }
     }
 
-    /// Ready once all is sent, or the peer wants no more.
+    /// Ready once all is written, or the peer wants no more.
     pub fn poll_send(&mut self, channel: &Channel, cx: &mut Context) -> Poll<()> {
         loop {
-            self.state = match &mut self.state {
+            self.state = match self.state {
                 Sending::Done => return Poll::Ready(()),
                 Sending::Data => ready!(self.poll_data(channel, cx)).unwrap_or(Sending::Done),
-                Sending::Breaking(written, reason) => {
-                    _ = ready!(Pin::new(written).poll(cx));
-                    self.stream.send_reset(*reason);
+                Sending::Flushing(reset) => {
+                    self.unwritten = None;
+                    _ = ready!(Pin::new(&mut self.written).poll(cx));
+                    reset.inspect(|reason| self.stream.send_reset(*reason));
                     Sending::Done
                 }
             };
         }
+    }
+
+    fn send_data(&mut self, bytes: Bytes, is_last: bool) -> Result<(), h2::Error> {
+        self.stream.send_data(Tracked { bytes, _unwritten: self.unwritten.clone() }, is_last)
     }
 
     /// Ready with the next state, or `None` if the stream or its connection is gone.
@@ -133,29 +148,25 @@ impl Http2Sender {
             let Some(room) = ready!(self.poll_room(channel.next_length().unwrap_or(0), cx)) else {
                 return Poll::Ready(None);
             };
-            let sent = match channel.take(room) {
+            let (sent, reset) = match channel.take(room) {
                 None => return Poll::Pending,
                 Some(Piece::Data(bytes)) if !channel.is_at_plain_end() => {
-                    match self.stream.send_data(bytes, false) {
+                    match self.send_data(bytes, false) {
                         Ok(()) => continue,
-                        Err(error) => Err(error),
+                        Err(_) => return Poll::Ready(None),
                     }
                 }
-                Some(Piece::Data(last)) => self.stream.send_data(last, true),
-                Some(Piece::Tail(Tail::End(None))) => self.stream.send_data(Bytes::new(), true),
+                Some(Piece::Data(last)) => (self.send_data(last, true), None),
+                Some(Piece::Tail(Tail::End(None))) => (self.send_data(Bytes::new(), true), None),
                 Some(Piece::Tail(Tail::End(Some(trailers)))) => {
-                    self.stream.send_trailers(*trailers)
+                    (self.stream.send_trailers(*trailers), None)
                 }
+                // The empty frame shows when the head, too, has been written.
                 Some(Piece::Tail(Tail::Broken(reason))) => {
-                    let (_dropped, written) = oneshot::channel();
-                    _ = self.stream.send_data(Bytes::from_owner(Marker { _dropped }), false);
-                    return Poll::Ready(Some(Sending::Breaking(
-                        written,
-                        reason.unwrap_or(Reason::INTERNAL_ERROR),
-                    )));
+                    (self.send_data(Bytes::new(), false), reason.or(Some(Reason::INTERNAL_ERROR)))
                 }
             };
-            return Poll::Ready(sent.ok().map(|()| Sending::Done));
+            return Poll::Ready(sent.ok().map(|()| Sending::Flushing(reset)));
         }
     }
 

@@ -91,7 +91,12 @@ fn add_to(sum: &mut Option<u64>, count: u64) {
 
 impl Group {
     fn add(&mut self, record: &Record, start: SystemTime, targets: Option<&Slo>) -> Result<()> {
-        let end = start + Duration::from_secs_f64(record.duration_ms.unwrap_or(0.0) / 1e3);
+        let logged_end = || humantime::parse_rfc3339_weak(record.end.as_deref()?).ok();
+        let end = record
+            .duration_ms
+            .map(|ms| start + Duration::from_secs_f64(ms / 1e3))
+            .or_else(logged_end)
+            .unwrap_or(start);
         let [first, last, latest_end] = self.times.unwrap_or([start, start, end]);
         self.times = Some([first.min(start), last.max(start), latest_end.max(end)]);
 

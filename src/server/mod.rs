@@ -50,8 +50,8 @@ impl Server {
         let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
 
         let (stage, _) = watch::channel(Stage::Serving);
-        let admin = Admin::start(admin_listener, &shared, &exporter, stage.subscribe())?;
         let most_connections = connection_limit(&config)?;
+        let admin = Admin::start(admin_listener, &shared, &exporter, stage.subscribe())?;
         let setup =
             worker::Setup { shared, exporter: Arc::clone(&exporter), tls, most_connections };
         let workers = worker::start(workers, listener, setup, &stage)?;
@@ -91,5 +91,6 @@ fn connection_limit(config: &Config) -> Result<usize> {
             "the limit of {descriptors} open files leaves room for {limit} client connections"
         );
     }
+    net::reserve_descriptors(2 * limit);
     Ok(limit)
 }

@@ -246,3 +246,22 @@ fn a_request_for_a_stream_that_gets_one_document_has_no_first_token() {
         json!({"usage": null, "sequences": [{"output_tokens": null, "token_source": null}]}),
     );
 }
+
+#[test]
+fn an_unreadable_event_hides_neither_the_end_marker_nor_an_error() {
+    for (last, outcome) in [(DONE, "ok"), (r#"{"error":"x"}"#, "upstream_error")] {
+        let found =
+            post(CHAT, STREAM).events(&[(1, "ping"), (2, last)]).stop(3, Ending::ClientLeft);
+        found.assert(json!({"outcome": outcome, "unmeasured": "malformed_reply"}));
+    }
+}
+
+#[test]
+fn a_choice_may_have_both_a_delta_and_a_message() {
+    let both = r#"{"choices":[{"index":0,"delta":{"content":"b"},"message":{"content":"a b"}}]}"#;
+    let found = Setup::with_tokenizer().post(CHAT, STREAM).events(&[(1, both), (2, DONE)]).end();
+    assert_eq!(
+        (found.texts, unary(CHAT, "{}", both).texts),
+        (vec!["b".into()], vec!["a b".into()])
+    );
+}

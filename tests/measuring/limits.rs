@@ -113,3 +113,17 @@ fn a_panic_in_a_dialect_stays_inside_the_observer() {
     let found = rig.events(&[(1, content("a")), (2, content("b"))]).end();
     found.assert(json!({"outcome": "ok", "unmeasured": "internal_error", "model": "m"}));
 }
+
+#[test]
+fn a_small_body_cannot_make_for_a_long_parse_or_a_large_tree() {
+    let setup = Setup { headers: vec![("content-encoding", "gzip")], ..Setup::default() };
+    let bomb = gzip(format!(r#"{{"prompt":["{}"]}}"#, "1".repeat(3 << 20)).as_bytes());
+    setup
+        .post(CHAT, bomb)
+        .events(&[(1, DONE)])
+        .end()
+        .assert(json!({"unmeasured": "request_too_large"}));
+    let choices = format!(r#"{{"choices":[{}{{}}]}}"#, "{},".repeat(70_000));
+    streamed(CHAT, STREAM, &[(1, choices)])
+        .assert(json!({"unmeasured": "malformed_reply", "sequences": []}));
+}

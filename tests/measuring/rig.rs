@@ -125,7 +125,7 @@ impl Tracker for Collector {
             Some(text.split_whitespace().count() as u64)
         });
         // The start is on the wall clock, which is not ours to assert.
-        let record = Record { start: String::new(), ..measurement.into_record() };
+        let record = Record { start: String::new(), end: None, ..measurement.into_record() };
         self.found.borrow_mut().records.push(record);
     }
 }

@@ -194,3 +194,16 @@ fn a_total_below_the_chunks_is_provably_partial() {
         Some(4)
     );
 }
+
+#[test]
+fn a_total_beside_an_empty_choice_is_still_a_total() {
+    let events = [
+        event(0, "a", None, None),
+        event(1, "b", None, None),
+        event(1, "", None, Some(42)),
+        DONE.into(),
+    ];
+    let sequences = [counted(1, "chunks"), counted(1, "chunks")];
+    streamed(CHAT, TWO, &events.map(|event| (1, event)))
+        .assert(json!({"usage": {"output_tokens": 42}, "sequences": sequences}));
+}

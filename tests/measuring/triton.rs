@@ -204,3 +204,16 @@ fn model_infer_is_measured_only_for_generations() {
     let encoder = infer(&[ints("input_ids", &[1])]);
     assert_eq!((encoder.records.len(), encoder.other_traffic), (0, vec![Outcome::Ok]));
 }
+
+#[test]
+fn an_oversized_message_costs_only_the_requests_that_were_open() {
+    let mut setup = Setup::default();
+    setup.config.limits.event = tokenclock::config::Size::kib(1);
+    let mut rig = setup.call(STREAM_INFER);
+    rig.ask(0, request("a"))
+        .reply(10, reply("a", &[texts("text_output", &[&"x".repeat(2000)])], false));
+    rig.reply(20, token("a", true)).ask(100, request("b")).reply(130, token("b", true));
+    rig.end().assert_all(
+        json!([{"unmeasured": "event_too_large"}, {"unmeasured": null, "ttft_ms": 30}]),
+    );
+}

@@ -280,3 +280,28 @@ async fn held_back(sidecar: &Sidecar) {
     };
     crate::support::eventually("backpressure", has_stopped).await;
 }
+
+#[tokio::test]
+async fn a_client_that_leaves_behind_stray_bytes_still_reaches_the_upstream() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (client, mut upstream) = server.exchange(sidecar.address, &(chat("m") + "\r\n")).await;
+    drop(client);
+    assert_eq!(
+        (&*upstream.rest().await.0, sidecar.record().await.outcome),
+        ("", Outcome::Cancelled)
+    );
+}
+
+#[tokio::test]
+async fn an_answered_upload_is_not_cut_while_it_moves() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "timeouts.flush=1s");
+    let head = "POST /x HTTP/1.1\r\nhost: h\r\ntransfer-encoding: chunked\r\n\r\n";
+    let (mut client, mut upstream) = server.exchange(sidecar.address, head).await;
+    upstream.pass(&mut client, EMPTY_OK).await;
+    for _ in 0..15 {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        client.pass(&mut upstream, &chunk("more")).await;
+    }
+}

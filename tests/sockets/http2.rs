@@ -251,3 +251,16 @@ async fn a_quiet_call_gets_no_pings() {
     }
     assert!(types.contains(&1) && !types.contains(&6), "{types:?}");
 }
+
+#[tokio::test]
+async fn a_bodiless_reply_whose_end_comes_late_keeps_an_http1_clients_connection() {
+    let mut server = Grpc::new().await;
+    let sidecar = Sidecar::start(server.address, "forwarding.force_http2=true");
+    let mut client = End::connect(sidecar.address).await;
+    for answered in 1..=2 {
+        client.send(GET.replace("GET", "HEAD")).await;
+        let _unended = server.accept().await.reply(&[], false);
+        assert!(client.head().await.starts_with("HTTP/1.1 200"));
+        sidecar.reaches("tokenclock_passthrough_requests_total outcome=ok", answered).await;
+    }
+}

@@ -30,12 +30,12 @@ fn a_version_1_log_gives_its_known_summary() {
     assert_eq!(report["outcomes"], json!({"ok": 3, "unreachable": 1}));
     assert_eq!(
         (&report["seconds"], &report["output_tokens_per_second"]),
-        (&json!(4.0), &json!(15.0))
+        (&json!(5.0), &json!(12.0))
     );
     assert_eq!(report["output_tokens_by_source"], json!({"server": 53, "chunks": 7}));
     assert_eq!(
         report["goodput"],
-        json!({"met": 1, "missed": 2, "share": 1.0 / 3.0, "per_second": 0.25})
+        json!({"met": 1, "missed": 2, "share": 1.0 / 3.0, "per_second": 0.2})
     );
     // The failed request is in no latency, and the summed usage is in no pair.
     assert_eq!(

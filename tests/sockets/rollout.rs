@@ -122,3 +122,18 @@ async fn sighup_reopens_the_log() {
     sidecar.record().await;
     assert_eq!(std::fs::read_to_string(rotated).unwrap().lines().count(), 1);
 }
+
+#[tokio::test]
+async fn a_drain_waits_for_the_last_bytes_behind_a_closed_window() {
+    let mut server = Grpc::new().await;
+    let sidecar = Sidecar::start(server.address, "shutdown.grace=1h");
+    let reply = Channel::connect(sidecar.address).await.call(PPL, PPL_REQUEST).await;
+    let mut stream = server.accept().await.reply(GRPC_REPLY, false);
+    // Just over the 65,535 bytes that the client takes without reading.
+    (0..5100).for_each(|_| stream.send_data(PPL_TOKEN.into(), false).unwrap());
+    stream.send_trailers(map(OK)).unwrap();
+    sidecar.record().await;
+    terminate(&sidecar).await;
+    tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
+    assert_eq!(success(reply).await.len(), 5100 * PPL_TOKEN.len());
+}

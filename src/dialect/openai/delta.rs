@@ -7,8 +7,8 @@ use crate::dialect::{Kind, Text, Tokens};
 members! {
     pub struct Choice<'a> {
         index: Raw<'a>,
-        #[serde(alias = "message")]
         delta: Option<Delta<'a>>,
+        message: Option<Delta<'a>>,
         text: Raw<'a>,
         token_ids: Raw<'a>,
         logprobs: Raw<'a>,
@@ -52,8 +52,60 @@ impl<'a> Choice<'a> {
         self.index.count().unwrap_or(u32::try_from(position).unwrap_or(u32::MAX))
     }
 
+    /// Some servers send both, of which a stream's `message` is everything so far and a whole
+    /// reply's `delta` is empty.
+    fn delta(&self) -> Option<&Delta<'a>> {
+        self.delta.as_ref().or(self.message.as_ref())
+    }
+
+    pub fn prefer_message(&mut self) {
+        self.delta = self.message.take().or(self.delta.take());
+    }
+
+    /// It stands in the event without saying anything.
+    pub fn is_placeholder(&self) -> bool {
+        let said = self.delta().map(|delta| {
+            [
+                delta.content,
+                delta.refusal,
+                delta.reasoning,
+                delta.reasoning_content,
+                delta.tool_calls,
+                delta.function_call,
+            ]
+        });
+        let own = [self.text, self.token_ids, self.logprobs, self.finish_reason];
+        !said.into_iter().flatten().chain(own).any(Raw::is_set)
+    }
+
     pub fn text(&self) -> Option<Text<'a>> {
-        self.delta.as_ref().and_then(|delta| delta.content.text()).or(self.text.text())
+        self.delta().and_then(|delta| delta.content.text()).or(self.text.text())
+    }
+
+    /// Its one JSON string of output, if it holds nothing else that we read.
+    pub fn only_text(&self) -> Option<(Kind, &'a str)> {
+        let none = Delta::default();
+        let delta = self.delta().unwrap_or(&none);
+        let texts = [
+            (Kind::Answer, self.text),
+            (Kind::Answer, delta.content),
+            (Kind::Reasoning, delta.reasoning),
+            (Kind::Reasoning, delta.reasoning_content),
+        ];
+        let others = [
+            self.token_ids,
+            self.logprobs,
+            self.finish_reason,
+            delta.refusal,
+            delta.reasoning_details,
+            delta.tool_calls,
+            delta.function_call,
+            delta.audio,
+        ];
+        let mut texts = texts.into_iter().filter(|(_, text)| text.is_set());
+        let (kind, text) = texts.next().filter(|(_, text)| text.word().is_some())?;
+        let is_alone = texts.next().is_none() && !others.into_iter().any(Raw::is_set);
+        is_alone.then_some((kind, text.json()))
     }
 
     pub fn listed_tokens(&self) -> Tokens {
@@ -65,7 +117,7 @@ impl<'a> Choice<'a> {
     }
 
     pub fn gather(&self, pieces: &mut Pieces) {
-        let Some(delta) = &self.delta else { return pieces.text(Kind::Answer, self.text.text()) };
+        let Some(delta) = self.delta() else { return pieces.text(Kind::Answer, self.text.text()) };
         // For some releases vLLM sent the same reasoning under both names.
         let reasoning =
             if delta.reasoning.is_set() { delta.reasoning } else { delta.reasoning_content };

@@ -2,16 +2,16 @@
 
 mod delta;
 mod echo;
+mod template;
 mod usage;
-
-use smallvec::SmallVec;
 
 pub(super) use delta::arguments;
 pub(super) use usage::{Ledger, read_timings};
 
 use self::delta::Choice;
 use self::echo::Echo;
-use super::json::{self, Raw, members};
+use self::template::Template;
+use super::json::{self, List, Raw, members};
 use super::vocabulary::{Pieces, finished};
 use super::{Asks, Decoder, Dialect, Fact, Facts, Repeats, Request, Scope, Tokens, Wire};
 use crate::framing::{Keep, Parsed};
@@ -54,7 +54,7 @@ members! {
     struct Event<'a> {
         id: Raw<'a>,
         object: Raw<'a>,
-        choices: Option<SmallVec<[Choice<'a>; 1]>>,
+        choices: Option<List<Choice<'a>>>,
         usage: Raw<'a>,
         timings: Raw<'a>,
         prompt_progress: Raw<'a>,
@@ -80,17 +80,27 @@ pub(super) struct OpenAi {
     deployment: Option<String>,
     ledger: Ledger,
     echo: Option<Box<Echo>>,
+    template: Template,
 }
 
 impl OpenAi {
     pub(super) fn new(api: Api, path: &str) -> Self {
         let deployment = super::routes::segment_after(path, "deployments");
-        Self { api, deployment, ledger: Ledger::new(1, 1), echo: None }
+        Self {
+            api,
+            deployment,
+            ledger: Ledger::new(1, 1),
+            echo: None,
+            template: Template::default(),
+        }
     }
 
     fn read(&mut self, event: &[u8], streamed: bool, facts: &mut dyn Facts) -> Parsed {
         let text = json::utf8(event);
-        let event: Event = json::parse(&text)?;
+        let mut event: Event = json::parse(&text)?;
+        if let Some(List(choices)) = event.choices.as_mut().filter(|_| !streamed) {
+            choices.iter_mut().for_each(Choice::prefer_message);
+        }
         let groq: Groq = event.x_groq.object().unwrap_or_default();
         event.id.tell_id(facts);
         // llama.cpp's progress frames can carry the timings of the slot's previous request.
@@ -102,20 +112,38 @@ impl OpenAi {
         if let Some(usage) = stated.as_mut().filter(|_| self.api == Api::Embeddings) {
             usage.output_tokens = None;
         }
-        let choices = event.choices.as_deref().unwrap_or_default();
+        let choices = event.choices.as_ref().map_or(&[][..], |list| &list.0);
         let mut failed =
             event.error.is_set() || groq.error.is_set() || event.object.word() == Some("error");
+        let extras = [event.usage, event.timings, event.x_groq];
+        let is_bare = streamed
+            && choices.len() == 1
+            && !failed
+            && self.echo.is_none()
+            && !extras.into_iter().any(Raw::is_present);
         self.ledger.start_event(timings.is_present());
         // Usage beside one unfinished choice is about that choice. Any other is the ledger's to place.
         let own_usage = match choices {
-            [only] if streamed && !self.ledger.is_finished(only.index(0)) => stated.take(),
+            [only]
+                if streamed
+                    && stated.is_some()
+                    && self.ledger.is_about(only.index(0), only.is_placeholder()) =>
+            {
+                stated.take()
+            }
             _ => None,
         };
         for (position, choice) in choices.iter().enumerate() {
             let index = choice.index(position);
             let reason = choice.finish_reason.word();
             let running = self.ledger.choice(index, own_usage, reason.is_some());
-            self.read_output(choice, index, running, facts);
+            let has_output = self.read_output(choice, index, running, facts);
+            if has_output
+                && is_bare
+                && let Some((kind, quoted)) = choice.only_text()
+            {
+                self.template.learn(&text, quoted, index, kind);
+            }
             match reason.map(|reason| finished(index, reason)) {
                 Some(Fact::Failed) => failed = true,
                 Some(fact) => facts.tell(fact),
@@ -134,7 +162,14 @@ impl OpenAi {
         Ok(())
     }
 
-    fn read_output(&mut self, choice: &Choice, index: u32, running: Tokens, facts: &mut dyn Facts) {
+    /// Returns whether the choice held visible output.
+    fn read_output(
+        &mut self,
+        choice: &Choice,
+        index: u32,
+        running: Tokens,
+        facts: &mut dyn Facts,
+    ) -> bool {
         let mut pieces = Pieces::new(facts, index);
         let after_prompt = self.echo.as_mut().and_then(|echo| echo.strip(index, choice.text()));
         let tokens = match &after_prompt {
@@ -148,9 +183,11 @@ impl OpenAi {
                 if running == Tokens::Unstated { choice.listed_tokens() } else { running }
             }
         };
-        if pieces.emit(tokens) && running == Tokens::Unstated && !choice.finish_reason.is_set() {
+        let has_output = pieces.emit(tokens);
+        if has_output && running == Tokens::Unstated && !choice.finish_reason.is_set() {
             self.ledger.uncounted_output();
         }
+        has_output
     }
 }
 
@@ -181,6 +218,14 @@ impl Decoder for OpenAi {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
+        if let Some((index, kind, text)) = self.template.read(event) {
+            self.ledger.start_event(false);
+            self.ledger.uncounted_output();
+            let mut pieces = Pieces::new(facts, index);
+            pieces.text(kind, Some(text));
+            pieces.emit(Tokens::Unstated);
+            return Ok(());
+        }
         if !json::is_done(event) {
             return self.read(event, true, facts);
         }

@@ -85,6 +85,11 @@ impl Ledger {
         self.counts_per_choice |= has_timings;
     }
 
+    /// Whether usage beside this choice counts that choice, and not the whole request.
+    pub fn is_about(&self, index: u32, is_placeholder: bool) -> bool {
+        !self.is_finished(index) && (self.keeps_running_totals || !is_placeholder)
+    }
+
     pub fn is_finished(&self, index: u32) -> bool {
         self.finished.contains(&index)
     }
@@ -94,14 +99,15 @@ impl Ledger {
         self.saw_several |= index > 0;
         self.latest = usage.or(self.latest);
         let output = usage.and_then(|usage| usage.output_tokens).filter(|count| *count > 0);
-        if finishes {
+        if finishes && self.finished.len() < crate::dialect::LARGEST_BATCH {
             self.indexes_repeat |= !self.finished.insert(index);
             match usage {
                 Some(usage) => self.add_share(index, usage),
                 None => self.awaiting_usage[1] = Some(index),
             }
         } else if output.is_some() {
-            self.keeps_running_totals = true;
+            // So what looked like a total was only a running one.
+            (self.keeps_running_totals, self.total) = (true, None);
         }
         output.filter(|_| self.keeps_running_totals).map_or(Tokens::Unstated, Tokens::Total)
     }

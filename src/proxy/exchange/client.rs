@@ -4,7 +4,6 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
 use h2::Reason;
 use h2::server::SendResponse;
 use http::{Response, StatusCode, response};
@@ -18,7 +17,7 @@ use crate::proxy::channel::Channel;
 use crate::proxy::client::{Peer, Presence};
 use crate::proxy::failure::Failure;
 use crate::proxy::inbound::Piece;
-use crate::proxy::outbound::Http2Sender;
+use crate::proxy::outbound::{Http2Sender, Tracked};
 
 pub struct Client {
     reply: Channel,
@@ -30,7 +29,7 @@ pub struct Client {
 enum Sink {
     /// hyper takes the head from here, and the body from the channel.
     Http1(Option<oneshot::Sender<Box<response::Parts>>>),
-    Http2Head(SendResponse<Bytes>),
+    Http2Head(SendResponse<Tracked>),
     Http2Body(Http2Sender),
     Nobody,
 }
@@ -45,7 +44,12 @@ impl Client {
         Self::new(proxy, peer, path, Sink::Http1(Some(head)))
     }
 
-    pub fn http2(proxy: &Proxy, peer: &Rc<Peer>, path: &str, respond: SendResponse<Bytes>) -> Self {
+    pub fn http2(
+        proxy: &Proxy,
+        peer: &Rc<Peer>,
+        path: &str,
+        respond: SendResponse<Tracked>,
+    ) -> Self {
         Self::new(proxy, peer, path, Sink::Http2Head(respond))
     }
 

@@ -109,7 +109,7 @@ impl Exchange {
         let result = poll_fn(|cx| self.poll_head(sending.as_mut(), &progress, cx)).await;
         if matches!(result, Err(Stop::ClientLeft)) {
             self.client_left().await;
-            if body.is_broken() && progress.was_sent() {
+            if self.upload.is_broken && progress.was_sent() {
                 // Lets the upstream have the part of the body that came before the break.
                 _ = tokio::time::timeout(MOMENT, sending).await;
             }
@@ -155,7 +155,7 @@ impl Exchange {
 
     /// Also sends the client what it can take. Only meaningful before the reply has ended.
     fn has_client_left(&mut self, cx: &mut Context) -> bool {
-        self.client.poll_send(cx).is_ready() || self.upload.channel.is_broken()
+        self.client.poll_send(cx).is_ready() || self.upload.is_broken
     }
 
     async fn client_left(&mut self) {

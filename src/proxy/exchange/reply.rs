@@ -15,7 +15,7 @@ use crate::proxy::inbound::{Inbound, Piece, Tail};
 use crate::proxy::upstream::Link;
 
 struct Download {
-    link: Box<Link>,
+    link: Link,
     body: Inbound,
     /// Bytes that the head declared and that have not arrived.
     declared: Option<u64>,
@@ -28,21 +28,23 @@ impl Exchange {
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
             return Box::pin(self.switch_protocols(link, reply)).await;
         }
-        let (mut download, has_ended) = self.pass_head(link, *reply);
+        let (mut download, has_ended) = self.pass_head(*link, *reply);
         let result =
             if has_ended { Ok(()) } else { poll_fn(|cx| self.poll_reply(&mut download, cx)).await };
         Box::pin(self.finish(download, result)).await;
     }
 
     /// Returns whether the head was the whole reply.
-    fn pass_head(&mut self, link: Box<Link>, reply: Response<Inbound>) -> (Download, bool) {
+    fn pass_head(&mut self, link: Link, reply: Response<Inbound>) -> (Download, bool) {
         let ((head, body), at) = (reply.into_parts(), link.arrival());
         self.observer.reply_head(head.status, &head.headers, at);
         let has_ended = body.has_ended();
         if has_ended {
             self.end_reply(None, at);
         }
-        let declared = head.headers.get(CONTENT_LENGTH).and_then(|n| n.to_str().ok()?.parse().ok());
+        let has_no_body = !self.wants_body || matches!(head.status.as_u16(), 204 | 304);
+        let length = || head.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
+        let declared = if has_no_body { Some(0) } else { length() };
         self.client.send_head(headers::reply_for(self.version, head));
         (Download { link, body, declared, is_held_back: false, silent_since: at }, has_ended)
     }
@@ -72,9 +74,11 @@ impl Exchange {
         download: &mut Download,
         cx: &mut Context,
     ) -> Poll<Result<(), Failure>> {
-        let mut moved = 0;
+        let (mut moved, mut is_first) = (0, true);
+        if self.client.is_http1() {
+            self.client.reply().start_turn();
+        }
         loop {
-            download.link.drive(&self.upload.channel, cx);
             let has_room = self.client.reply().has_room(cx);
             if moved > 0 && (moved >= TURN_BYTES || !has_room) {
                 // The queue counts as full only if it stays so after the client has had a turn.
@@ -83,9 +87,17 @@ impl Exchange {
             }
             if !has_room {
                 self.set_held_back(download, true);
+                download.link.drive(&self.upload.channel, cx);
                 return Poll::Pending;
             }
-            let (piece, at) = (download.body.poll_piece(cx), download.link.arrival());
+            let expects_piece = std::mem::take(&mut is_first);
+            let piece = download.link.poll_reply(
+                &mut download.body,
+                &self.upload.channel,
+                expects_piece,
+                cx,
+            );
+            let at = download.link.arrival();
             match piece {
                 Poll::Pending => {
                     self.set_held_back(download, false);
@@ -131,20 +143,10 @@ impl Exchange {
         let patience = self.proxy.shared.config.timeouts.flush.0;
         match result {
             Ok(()) => {
-                // The upstream may have answered early and still want the rest of the request.
-                let finish_upload = poll_fn(|cx| {
-                    _ = self.client.poll_send(cx);
-                    self.pump_upload(cx);
-                    if self.holds_upload_until.is_some() {
-                        Poll::Ready(())
-                    } else {
-                        link.poll_upload(&self.upload.channel, cx)
-                    }
-                });
-                _ = tokio::time::timeout(patience, finish_upload).await;
+                self.finish_upload(&mut link).await;
                 self.client.set_upload_unread(self.upload.is_open());
                 drop(body);
-                link.release(!self.upload.is_open() && !self.upload.channel.is_broken()).await;
+                link.release(!self.upload.is_open() && !self.upload.is_broken).await;
                 poll_fn(|cx| self.client.poll_delivered(cx)).await;
             }
             Err(Stop::ClientLeft) => {
@@ -172,6 +174,23 @@ impl Exchange {
                 }
             }
         }
+    }
+
+    /// The upstream may have answered early and still want the rest of the request. That goes on
+    /// for as long as it keeps moving.
+    async fn finish_upload(&mut self, link: &mut Link) {
+        let patience = self.proxy.shared.config.timeouts.flush.0;
+        poll_fn(|cx| {
+            _ = self.client.poll_send(cx);
+            self.pump_upload(cx);
+            if self.holds_upload_until.is_some()
+                || link.poll_upload(&self.upload.channel, cx).is_ready()
+            {
+                return Poll::Ready(());
+            }
+            self.timer.poll_until(link.arrival().max(self.upload.last_moved) + patience, cx)
+        })
+        .await;
     }
 
     /// After a 101 the two connections are joined, and their bytes are no longer looked at.

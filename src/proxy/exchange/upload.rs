@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 use h2::Reason;
 
 use super::{Client, TURN_BYTES};
+use crate::clock::Stamp;
 use crate::observe::Observer;
 use crate::proxy::channel::Channel;
 use crate::proxy::inbound::{Inbound, Piece, Tail};
@@ -13,11 +14,14 @@ pub struct Upload {
     /// `None` once the body has ended or broken.
     body: Option<Inbound>,
     pub channel: Channel,
+    pub is_broken: bool,
+    pub last_moved: Stamp,
 }
 
 impl Upload {
     pub fn new(body: Inbound, channel: Channel, observer: &mut Observer) -> Self {
-        let mut upload = Self { body: Some(body), channel };
+        let mut upload =
+            Self { body: Some(body), channel, is_broken: false, last_moved: Stamp::default() };
         upload.close_if_ended(observer);
         upload
     }
@@ -41,6 +45,7 @@ impl Upload {
                 Poll::Ready(Piece::Data(bytes)) => {
                     let arrival = client.arrival();
                     moved += bytes.len();
+                    self.last_moved = arrival;
                     observer.request_data(&bytes, arrival);
                     self.channel.push(bytes, arrival);
                     self.close_if_ended(observer);
@@ -51,8 +56,10 @@ impl Upload {
 
     /// The client has left, so what it has not sent will never come.
     pub fn cut(&mut self) {
-        self.body = None;
-        self.channel.close(Tail::Broken(Some(Reason::CANCEL)));
+        if self.body.take().is_some() {
+            self.is_broken = true;
+            self.channel.close(Tail::Broken(Some(Reason::CANCEL)));
+        }
     }
 
     fn close_if_ended(&mut self, observer: &mut Observer) {
@@ -62,12 +69,12 @@ impl Upload {
     }
 
     fn close(&mut self, tail: Tail, observer: &mut Observer) {
-        self.body = None;
         match tail {
             Tail::End(_) => observer.request_end(),
             Tail::Broken(None) => return self.cut(),
-            Tail::Broken(Some(_)) => {}
+            Tail::Broken(Some(_)) => self.is_broken = true,
         }
+        self.body = None;
         self.channel.close(tail);
     }
 }

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
-use bytes::Bytes;
 use h2::Reason;
 use h2::client::SendRequest;
 use http::{Request, StatusCode, request};
@@ -22,7 +21,7 @@ use crate::proxy::client::Lull;
 use crate::proxy::failure::Failure;
 use crate::proxy::http2::{RESET_STREAMS, STREAM_WINDOW};
 use crate::proxy::inbound::{Inbound, reset_code};
-use crate::proxy::outbound::Http2Sender;
+use crate::proxy::outbound::{Http2Sender, Tracked};
 use crate::proxy::{headers, this_task};
 
 const LARGEST_WINDOW: u32 = (1 << 31) - 1;
@@ -36,7 +35,7 @@ pub struct Pool {
     expected_limit: Cell<usize>,
 }
 
-type Opened = Result<(SendRequest<Bytes>, Rc<Wire>), Failure>;
+type Opened = Result<(SendRequest<Tracked>, Rc<Wire>), Failure>;
 
 #[derive(Default)]
 struct Session {
@@ -141,7 +140,7 @@ async fn run(
         .max_local_error_reset_streams(None)
         .initial_max_send_streams(0)
         .enable_push(false)
-        .handshake::<_, Bytes>(connection);
+        .handshake::<_, Tracked>(connection);
     let (sender, driver) = handshake.await.map_err(|_| Failure::NO_HTTP2.reported(&target.url))?;
     let mut driver = pin!(driver);
 

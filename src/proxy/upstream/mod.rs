@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use anyhow::Result;
 use http::{Request, Response, request};
@@ -16,7 +16,7 @@ use http::{Request, Response, request};
 use super::channel::Channel;
 use super::failure::Failure;
 use super::headers;
-use super::inbound::{Inbound, Tail};
+use super::inbound::{Inbound, Piece, Tail};
 use crate::budget::Budget;
 use crate::clock::Stamp;
 use crate::config::{Config, HostHeader, Reuse, UpstreamUrl};
@@ -211,7 +211,7 @@ impl Upstream {
 }
 
 /// A request's way to the upstream. Dropping it cancels the request there at once.
-#[expect(clippy::large_enum_variant, reason = "a link is always boxed")]
+#[expect(clippy::large_enum_variant, reason = "boxing would cost a cache miss for each chunk")]
 pub enum Link {
     Http1(http1::Link),
     Http2(http2::Link),
@@ -232,6 +232,33 @@ impl Link {
             Self::Http1(link) => link.drive(cx),
             Self::Http2(link) => _ = link.poll_upload(body, cx),
         }
+    }
+
+    /// Drives the link and takes the next piece of the reply. After a piece, call it again.
+    pub fn poll_reply(
+        &mut self,
+        reply: &mut Inbound,
+        request: &Channel,
+        expects_piece: bool,
+        cx: &mut Context,
+    ) -> Poll<Piece> {
+        let Self::Http1(link) = self else {
+            if expects_piece {
+                self.drive(request, cx);
+            }
+            return reply.poll_piece(cx);
+        };
+        // hyper's connection and body wake each other for every piece. This task polls both in
+        // turn anyway, so it gives them its waker only when it may have to wait.
+        let unheard = &mut Context::from_waker(Waker::noop());
+        if expects_piece {
+            link.drive(unheard);
+            if let piece @ Poll::Ready(_) = reply.poll_piece(unheard) {
+                return piece;
+            }
+        }
+        link.drive(cx);
+        reply.poll_piece(unheard)
     }
 
     /// Ready once the upstream has the whole request, or wants no more of it.
