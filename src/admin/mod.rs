@@ -101,7 +101,6 @@ impl Admin {
     }
 
     async fn serve_connection(self: Arc<Self>, stream: tokio::net::TcpStream) {
-        _ = stream.set_nodelay(true);
         let service = hyper::service::service_fn(|request| {
             let admin = Arc::clone(&self);
             async move { Ok::<_, Infallible>(admin.route(request).await) }

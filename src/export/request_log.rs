@@ -16,6 +16,9 @@ use crate::meter::Record;
 /// A batch is written once it reaches this size, or as soon as no record is waiting.
 const BATCH_BYTES: usize = 64 * 1024;
 
+/// Records gather this long, so that each does not cost a worker a wake-up of this thread.
+const GATHER: Duration = Duration::from_millis(50);
+
 enum Message {
     Record(Box<Record>),
     /// Answered once everything before it has been written.
@@ -133,7 +136,9 @@ struct Writer {
 
 impl Writer {
     fn run(mut self, receiver: Receiver<Message>) {
+        crate::threads::yield_to_traffic();
         while let Ok(first) = receiver.recv() {
+            std::thread::sleep(GATHER);
             for message in [first].into_iter().chain(receiver.try_iter()) {
                 match message {
                     Message::Record(record) => self.add(&record),
@@ -148,6 +153,7 @@ impl Writer {
     }
 
     fn add(&mut self, record: &Record) {
+        crate::threads::breathe();
         self.shared.queued.fetch_sub(1, Relaxed);
         match serde_json::to_writer(&mut self.batch, record) {
             Ok(()) => self.batch.push(b'\n'),

@@ -51,9 +51,9 @@ impl Recorder for WorkerExporter {
         increment(&self.exporter.other_traffic[outcome as usize]);
     }
 
-    fn forwarded(&self, delay: Duration) {
+    fn forwarded(&self, delay: Duration, pieces: u64) {
         let histogram = &self.exporter.forward_delays[self.worker].0;
-        lock(histogram).observe(&FORWARD_DELAY_BUCKETS, delay.as_secs_f64(), 1);
+        lock(histogram).observe(&FORWARD_DELAY_BUCKETS, delay.as_secs_f64(), pieces);
     }
 }
 

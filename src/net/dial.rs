@@ -63,7 +63,7 @@ async fn connect_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
 
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    stamped::enable_stamps(&socket);
+    stamped::prepare(&socket, !address.ip().is_loopback());
     let stream = socket.connect(address).await?;
     // With nothing listening on a local port, TCP can connect a socket to itself.
     if stream.local_addr()? == address {

@@ -19,7 +19,7 @@ pub use stamped::{Stamped, Wire, clock_name};
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
 
-/// Binds a non-blocking listener. Accepted sockets inherit its arrival stamps, so a request that
+/// Binds a non-blocking listener. Accepted sockets inherit its options, so a request that
 /// waits in the accept queue is stamped too.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
@@ -28,7 +28,7 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     }
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
-    stamped::enable_stamps(&socket);
+    stamped::prepare(&socket, true);
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())

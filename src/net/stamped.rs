@@ -91,6 +91,17 @@ impl Wire {
     }
 }
 
+/// Sets a socket up for token streams. It still carries traffic if it refuses any of this.
+pub fn prepare(socket: &impl AsFd, peer_may_vanish: bool) {
+    enable_stamps(socket);
+    _ = SockRef::from(socket).set_tcp_nodelay(true);
+    if peer_may_vanish {
+        // With no deadline on silence, only the kernel can notice that.
+        let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
+        _ = SockRef::from(socket).set_tcp_keepalive(&probes);
+    }
+}
+
 pub struct Stamped {
     stream: Rc<TcpStream>,
     wire: Rc<Wire>,
@@ -100,11 +111,6 @@ pub struct Stamped {
 
 impl Stamped {
     pub fn new(stream: TcpStream) -> Self {
-        // Both are refinements: a socket that refuses them still carries traffic.
-        _ = stream.set_nodelay(true);
-        // With no deadline on silence, only the kernel can notice a peer that has vanished.
-        let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
-        _ = SockRef::from(&stream).set_tcp_keepalive(&probes);
         let stream = Rc::new(stream);
         let wire = Rc::new(Wire { socket: Rc::downgrade(&stream), ..Wire::default() });
         Self { stream, wire, reads_past_write_errors: false, write_error: None }
@@ -239,7 +245,7 @@ impl Drop for Stamped {
 }
 
 #[cfg(target_os = "linux")]
-pub fn enable_stamps(socket: &impl AsFd) {
+fn enable_stamps(socket: &impl AsFd) {
     use nix::sys::socket::{setsockopt, sockopt::ReceiveTimestampns};
     // Fixes the start of our own clock, so that no stamp can lie before it.
     Stamp::now();
@@ -275,7 +281,7 @@ fn receive(stream: &TcpStream, buffer: &mut [u8]) -> io::Result<(usize, Option<S
 }
 
 #[cfg(not(target_os = "linux"))]
-pub fn enable_stamps(_: &impl AsFd) {}
+fn enable_stamps(_: &impl AsFd) {}
 
 #[cfg(not(target_os = "linux"))]
 fn receive(stream: &TcpStream, buffer: &mut [u8]) -> io::Result<(usize, Option<Stamp>)> {

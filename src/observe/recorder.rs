@@ -16,8 +16,8 @@ pub trait Recorder {
     /// An exchange that held no generation has ended.
     fn other_traffic(&self, _outcome: Outcome) {}
 
-    /// Bytes of a reply were handed to the client's connection, this long after they arrived.
-    fn forwarded(&self, _delay: Duration) {}
+    /// Pieces of a reply were handed to the client's connection, this long after they arrived.
+    fn forwarded(&self, _delay: Duration, _pieces: u64) {}
 }
 
 pub trait Tracker {

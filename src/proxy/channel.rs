@@ -39,6 +39,7 @@ struct State {
     replay: Option<Replay>,
     /// Is told how long each piece waited.
     recorder: Option<Rc<dyn Recorder>>,
+    unreported: u64,
     is_abandoned: bool,
     writer: Option<Waker>,
     writer_needs_room: bool,
@@ -63,6 +64,7 @@ impl Channel {
             reader_keeps_up: false,
             replay: None,
             recorder,
+            unreported: 0,
             is_abandoned: false,
             writer: None,
             writer_needs_room: false,
@@ -142,9 +144,7 @@ impl Channel {
             }
         };
         state.queued -= bytes.len();
-        if let Some(recorder) = &state.recorder {
-            recorder.forwarded(Stamp::now().since(arrival));
-        }
+        state.report_wait(arrival);
         state.copy_for_replay(&bytes, arrival);
         state.charge();
         if state.writer_needs_room && !state.is_full() {
@@ -184,6 +184,15 @@ impl State {
         }
         self.arena.extend_from_slice(bytes);
         self.arena.split().freeze()
+    }
+
+    /// The pieces of one arrival are reported together, when the last of them is taken.
+    fn report_wait(&mut self, arrival: Stamp) {
+        let Some(recorder) = &self.recorder else { return };
+        self.unreported += 1;
+        if self.pieces.front().is_none_or(|(_, next)| *next != arrival) {
+            recorder.forwarded(Stamp::now().since(arrival), std::mem::take(&mut self.unreported));
+        }
     }
 
     fn copy_for_replay(&mut self, bytes: &Bytes, arrival: Stamp) {

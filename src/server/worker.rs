@@ -28,8 +28,30 @@ pub struct Setup {
     pub most_connections: usize,
 }
 
+enum Stream {
+    /// Belongs to the runtime of the first worker, which accepted it.
+    Registered(tokio::net::TcpStream),
+    Loose(TcpStream),
+}
+
+impl Stream {
+    fn for_worker(self, index: usize) -> io::Result<Self> {
+        match self {
+            Self::Registered(stream) if index > 0 => stream.into_std().map(Self::Loose),
+            stays => Ok(stays),
+        }
+    }
+
+    fn register(self) -> io::Result<tokio::net::TcpStream> {
+        match self {
+            Self::Registered(stream) => Ok(stream),
+            Self::Loose(stream) => tokio::net::TcpStream::from_std(stream),
+        }
+    }
+}
+
 struct Accepted {
-    stream: TcpStream,
+    stream: Stream,
     is_over_limit: bool,
     /// Its place in the counts of its worker, and of the served or the refused.
     counted: [Entered; 2],
@@ -104,7 +126,7 @@ fn serve(proxy: &Rc<Proxy>, setup: &Setup, accepted: Accepted) {
     let (proxy, tls) = (Rc::clone(proxy), setup.tls.clone());
     tokio::task::spawn_local(async move {
         let _counted = counted;
-        if let Ok(stream) = tokio::net::TcpStream::from_std(stream) {
+        if let Ok(stream) = stream.register() {
             proxy::serve(proxy, stream, tls, is_over_limit).await;
         }
     });
@@ -121,26 +143,30 @@ impl Acceptor {
         let mut closing = std::pin::pin!(stage.wait_for(|stage| *stage == Stage::Closing));
         loop {
             tokio::select! {
-                stream = net::accept(&listener) => self.dispatch(stream.into_std()),
+                stream = net::accept(&listener) => self.dispatch(Stream::Registered(stream)),
                 _ = &mut closing => break,
             }
         }
         // Clients in the accept queue believe that they are connected, so they are served too.
         let Ok(listener) = listener.into_std() else { return };
         for stream in listener.incoming().map_while(Result::ok).take(self.setup.most_connections) {
-            self.dispatch(stream.set_nonblocking(true).map(|()| stream));
+            if stream.set_nonblocking(true).is_ok() {
+                self.dispatch(Stream::Loose(stream));
+            }
         }
     }
 
-    fn dispatch(&self, stream: io::Result<TcpStream>) {
+    fn dispatch(&self, stream: Stream) {
         let load = &self.setup.shared.load;
         let is_over_limit = load.connections.get() >= self.setup.most_connections;
         if is_over_limit {
             load.refused_connections.fetch_add(1, Relaxed);
         }
         let place = if is_over_limit { &self.refused } else { &load.connections }.enter();
-        let least_busy = self.inboxes.iter().min_by_key(|inbox| inbox.connections.get());
-        if let (Ok(stream), Some(inbox)) = (stream, least_busy)
+        let least_busy =
+            self.inboxes.iter().enumerate().min_by_key(|(_, inbox)| inbox.connections.get());
+        if let Some((index, inbox)) = least_busy
+            && let Ok(stream) = stream.for_worker(index)
             && !(is_over_limit && place.others >= MOST_REFUSALS)
         {
             let counted = [inbox.connections.enter(), place];

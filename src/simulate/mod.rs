@@ -30,7 +30,6 @@ pub fn serve(listener: TcpListener, engine: Engine) -> std::io::Result<impl Futu
 }
 
 async fn serve_connection(stream: tokio::net::TcpStream, engine: Arc<Engine>) {
-    _ = stream.set_nodelay(true);
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         let engine = Arc::clone(&engine);
         async move {

@@ -2,13 +2,15 @@
 
 mod counter;
 mod hub;
+mod sentencepiece;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use sentencepiece_rs::SentencePieceProcessor;
 
 pub use counter::{Counter, Counting};
+
+use self::sentencepiece::SentencePiece;
 
 /// Tokenizing takes about a hundred times a text's size in memory, so longer ones are not counted.
 const LONGEST_TEXT: usize = 4 << 20;
@@ -18,7 +20,7 @@ const FILE_NAMES: [&str; 4] =
 
 pub enum Tokenizer {
     HuggingFace(Box<tokenizers::Tokenizer>),
-    SentencePiece(Box<SentencePieceProcessor>),
+    SentencePiece(Box<SentencePiece>),
 }
 
 impl Tokenizer {
@@ -35,7 +37,7 @@ impl Tokenizer {
         }
         // A SentencePiece model starts with a line feed too, but never with a brace after it.
         if !json.trim_ascii_start().starts_with(b"{") {
-            let model = SentencePieceProcessor::from_serialized_model(bytes).map_err(|error| {
+            let model = SentencePiece::parse(bytes).map_err(|error| {
                 anyhow!("it is neither JSON nor a SentencePiece model ({error})")
             })?;
             return Ok(Self::SentencePiece(Box::new(model)));
@@ -52,7 +54,7 @@ impl Tokenizer {
         let count = match self {
             _ if text.len() > LONGEST_TEXT => return None,
             Self::HuggingFace(tokenizer) => tokenizer.encode_fast(text, false).ok()?.len(),
-            Self::SentencePiece(model) => model.encode_to_ids(text).ok()?.len(),
+            Self::SentencePiece(model) => model.count(text)?,
         };
         Some(count as u64)
     }
