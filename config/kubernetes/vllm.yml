@@ -1,0 +1,101 @@
+# vLLM with tokenclock as a native sidecar. Needs Kubernetes 1.29 or later.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tokenclock
+data:
+  tokenclock.toml: |
+    upstream = "http://127.0.0.1:8000"
+    provider = "vllm"
+    # With no CPU limit, the default would be one worker for each of the node's cores.
+    workers = 2
+
+    [forwarding]
+    health_path = "/health"
+
+    [[slo]]
+    name = "interactive"
+    ttft = "1s"
+    tpot = "60ms"
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm
+spec:
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels: {app: vllm}
+    spec:
+      # Covers the preStop delay and the longest stream that should survive a rollout.
+      terminationGracePeriodSeconds: 300
+      initContainers:
+        - name: tokenclock
+          # Build it from the Dockerfile, and push it to your own registry.
+          image: tokenclock:0.1.0
+          restartPolicy: Always
+          args: [serve, --config, /etc/tokenclock/tokenclock.toml]
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: admin, containerPort: 9464}
+          # vLLM starts only after this probe passes, so it must not depend on vLLM.
+          startupProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 1
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          # No CPU limit: throttling would delay tokens.
+          resources:
+            requests: {cpu: 250m, memory: 128Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: tokenclock, mountPath: /etc/tokenclock, readOnly: true}
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.35.0
+          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --host, 127.0.0.1, --port, "8000"]
+          # A sidecar is signalled only after the engine has exited, so the engine waits here: ten
+          # seconds for its endpoint to be removed, and then until no request is in flight.
+          lifecycle:
+            preStop:
+              httpGet: {path: "/drained?delay=10s", port: 9464}
+          # vLLM listens on loopback, so its probes go through the sidecar.
+          startupProbe:
+            httpGet: {path: /health, port: 8080}
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /health, port: 8080}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            limits: {nvidia.com/gpu: "1"}
+          volumeMounts:
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - name: tokenclock
+          configMap: {name: tokenclock}
+        - name: shared-memory
+          emptyDir: {medium: Memory}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: vllm-api
+spec:
+  selector: {app: vllm}
+  ports:
+    - {name: http, port: 80, targetPort: 8080}

@@ -1,0 +1,96 @@
+# Works with classic and with native histograms. Test changes with: promtool test rules rules_test.yml
+groups:
+  - name: tokenclock.records
+    rules:
+      - record: job_model:tokenclock_ttft_seconds:p99_rate5m
+        expr: |
+          histogram_quantile(0.99, sum by (job, gen_ai_request_model) (rate(gen_ai_server_time_to_first_token_seconds[5m])))
+          or
+          histogram_quantile(0.99, sum by (job, gen_ai_request_model, le) (rate(gen_ai_server_time_to_first_token_seconds_bucket[5m])))
+      - record: job_model:tokenclock_tpot_seconds:p99_rate5m
+        expr: |
+          histogram_quantile(0.99, sum by (job, gen_ai_request_model) (rate(gen_ai_server_time_per_output_token_seconds[5m])))
+          or
+          histogram_quantile(0.99, sum by (job, gen_ai_request_model, le) (rate(gen_ai_server_time_per_output_token_seconds_bucket[5m])))
+      - record: job_model:tokenclock_inter_chunk_seconds:p99_rate5m
+        expr: |
+          histogram_quantile(0.99, sum by (job, gen_ai_request_model) (rate(tokenclock_inter_chunk_latency_seconds[5m])))
+          or
+          histogram_quantile(0.99, sum by (job, gen_ai_request_model, le) (rate(tokenclock_inter_chunk_latency_seconds_bucket[5m])))
+      # A model's series appear with its first request, so a burst of errors can be over before they
+      # are first scraped, and increase() would miss it. A new series therefore counts whole, provided
+      # that it is really new: its target was being scraped already, or has just started.
+      - record: job_model_outcome:tokenclock_requests:increase5m
+        expr: |
+          sum by (job, gen_ai_request_model, outcome) (
+            (
+              (tokenclock_requests_total unless tokenclock_requests_total offset 5m)
+              and on (job, instance)
+              (tokenclock_build_info offset 5m or time() - process_start_time_seconds < 300)
+            )
+            or increase(tokenclock_requests_total[5m])
+          )
+      - record: job_model:tokenclock_failures:increase5m
+        expr: sum without (outcome) (job_model_outcome:tokenclock_requests:increase5m{outcome!~"ok|cancelled|rejected"})
+      - record: job_model_slo:tokenclock_slo_missed:ratio_rate5m
+        expr: |
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total{result="missed"}[5m]))
+          /
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total[5m]))
+      - record: job_model_slo:tokenclock_slo_missed:ratio_rate30m
+        expr: |
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total{result="missed"}[30m]))
+          /
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total[30m]))
+      - record: job_model_slo:tokenclock_slo_missed:ratio_rate1h
+        expr: |
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total{result="missed"}[1h]))
+          /
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total[1h]))
+      - record: job_model_slo:tokenclock_slo_missed:ratio_rate6h
+        expr: |
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total{result="missed"}[6h]))
+          /
+          sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total[6h]))
+
+  - name: tokenclock.alerts
+    rules:
+      # For a goal of 99%, 0.01 is the error budget. At 14.4 times that, 30 days' budget lasts two days.
+      - alert: TokenclockSloFastBurn
+        expr: |
+          job_model_slo:tokenclock_slo_missed:ratio_rate1h > 14.4 * 0.01
+          and job_model_slo:tokenclock_slo_missed:ratio_rate5m > 14.4 * 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.gen_ai_request_model }} is burning the budget of the SLO {{ $labels.slo }} fast"
+      - alert: TokenclockSloSlowBurn
+        expr: |
+          job_model_slo:tokenclock_slo_missed:ratio_rate6h > 6 * 0.01
+          and job_model_slo:tokenclock_slo_missed:ratio_rate30m > 6 * 0.01
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gen_ai_request_model }} is burning the budget of the SLO {{ $labels.slo }} steadily"
+      - alert: TokenclockErrors
+        expr: |
+          job_model:tokenclock_failures:increase5m
+            / sum without (outcome) (job_model_outcome:tokenclock_requests:increase5m) > 0.05
+          and job_model:tokenclock_failures:increase5m > 3
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.gen_ai_request_model }} fail"
+      - alert: TokenclockStalledStreams
+        expr: sum without (phase) (tokenclock_stalled_streams) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests to {{ $labels.gen_ai_request_model }} on {{ $labels.instance }} have stalled"
+      - alert: TokenclockUnmeasured
+        expr: |
+          sum by (job) (rate(tokenclock_unmeasured_total[10m])) / sum by (job) (rate(tokenclock_requests_total[10m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are missing from the latency figures"

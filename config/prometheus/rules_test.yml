@@ -1,0 +1,97 @@
+rule_files:
+  - rules.yml
+evaluation_interval: 1m
+
+tests:
+  - name: the very first burst of errors fires, and then clears
+    interval: 1m
+    input_series:
+      - series: tokenclock_requests_total{job="j", instance="a", gen_ai_request_model="m", outcome="ok"}
+        values: 0+6x30
+      - series: tokenclock_requests_total{job="j", instance="a", gen_ai_request_model="m", outcome="upstream_error"}
+        values: 0x9 10x20
+      - series: tokenclock_requests_total{job="j", instance="a", gen_ai_request_model="m", outcome="cancelled"}
+        values: 0+4x30
+    alert_rule_test:
+      - {alertname: TokenclockErrors, eval_time: 9m}
+      - alertname: TokenclockErrors
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, gen_ai_request_model: m}
+            exp_annotations: {summary: 16.67% of the requests to m fail}
+      - {alertname: TokenclockErrors, eval_time: 20m}
+
+  - name: a burst that is over before its series is first scraped fires too
+    interval: 1m
+    input_series:
+      - series: tokenclock_build_info{job="j", instance="a"}
+        values: 1x30
+      - series: tokenclock_requests_total{job="j", instance="a", gen_ai_request_model="new-model", outcome="unreachable"}
+        values: _x10 10x20
+      - series: process_start_time_seconds{job="j", instance="b"}
+        values: _x10 590x20
+      - series: tokenclock_requests_total{job="j", instance="b", gen_ai_request_model="new-pod", outcome="unreachable"}
+        values: _x10 10x20
+      # An old process that Prometheus has only now begun to scrape: its errors may be old too.
+      - series: process_start_time_seconds{job="j", instance="c"}
+        values: _x10 0x20
+      - series: tokenclock_requests_total{job="j", instance="c", gen_ai_request_model="old", outcome="unreachable"}
+        values: _x10 10x20
+    alert_rule_test:
+      - alertname: TokenclockErrors
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, gen_ai_request_model: new-model}
+            exp_annotations: {summary: 100% of the requests to new-model fail}
+          - exp_labels: {severity: critical, job: j, gen_ai_request_model: new-pod}
+            exp_annotations: {summary: 100% of the requests to new-pod fail}
+      - {alertname: TokenclockErrors, eval_time: 20m}
+
+  - name: missing 20% burns fast, 10% burns slowly, and 1% does not burn
+    interval: 1m
+    input_series:
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="fast", result="met"}', values: 0+80x60}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="fast", result="missed"}', values: 0+20x9 180x50}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="slow", result="met"}', values: 0+90x60}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="slow", result="missed"}', values: 0+10x60}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="fine", result="met"}', values: 0+99x60}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="fine", result="missed"}', values: 0+1x60}
+    alert_rule_test:
+      - alertname: TokenclockSloFastBurn
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, gen_ai_request_model: m, slo: fast}
+            exp_annotations: {summary: m is burning the budget of the SLO fast fast}
+      - {alertname: TokenclockSloFastBurn, eval_time: 16m}
+      - alertname: TokenclockSloSlowBurn
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning, gen_ai_request_model: m, slo: slow}
+            exp_annotations: {summary: m is burning the budget of the SLO slow steadily}
+
+  - name: a stall fires if it lasts
+    interval: 1m
+    input_series:
+      - series: tokenclock_stalled_streams{instance="a", gen_ai_request_model="m", phase="waiting"}
+        values: 0 1 0 2 2 2
+    alert_rule_test:
+      - {alertname: TokenclockStalledStreams, eval_time: 1m}
+      - alertname: TokenclockStalledStreams
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, gen_ai_request_model: m}
+            exp_annotations: {summary: Requests to m on a have stalled}
+
+  - name: a large unmeasured share fires, and a small one does not
+    interval: 1m
+    input_series:
+      - {series: 'tokenclock_requests_total{job="blind", outcome="ok"}', values: 0+100x30}
+      - {series: 'tokenclock_unmeasured_total{job="blind", reason="backpressure"}', values: 0+10x30}
+      - {series: 'tokenclock_requests_total{job="fine", outcome="ok"}', values: 0+100x30}
+      - {series: 'tokenclock_unmeasured_total{job="fine", reason="backpressure"}', values: 0+1x30}
+    alert_rule_test:
+      - alertname: TokenclockUnmeasured
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: blind}
+            exp_annotations: {summary: 10% of requests are missing from the latency figures}

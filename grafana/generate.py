@@ -1,0 +1,307 @@
+"""Writes dashboards/tokenclock.json. Edit this file, then run `python3 grafana/generate.py`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+Query = tuple[str, str]
+
+OUTPUT = Path(__file__).parent / "dashboards/tokenclock.json"
+SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+TARGET = 'job=~"$job", instance=~"$instance"'
+MODEL = "gen_ai_request_model"
+SELECTED = f'{TARGET}, {MODEL}=~"$model"'
+FAILED = 'outcome!~"ok|cancelled|rejected"'
+
+TTFT = "gen_ai_server_time_to_first_token_seconds"
+TPOT = "gen_ai_server_time_per_output_token_seconds"
+DURATION = "gen_ai_server_request_duration_seconds"
+CHUNK_GAP = "tokenclock_inter_chunk_latency_seconds"
+TOKEN_GAP = "tokenclock_inter_token_latency_seconds"
+ABANDONED = "tokenclock_abandoned_wait_seconds"
+REQUESTS = "tokenclock_requests_total"
+SLO = "tokenclock_slo_requests_total"
+
+
+def rate(metric: str, by: str = "", where: str = SELECTED) -> str:
+    return f"sum{f' by ({by}) ' if by else ''}(rate({metric}{{{where}}}[$__rate_interval]))"
+
+
+def gauge(metric: str, by: str) -> str:
+    return f"sum by ({by}) ({metric}{{{SELECTED}}})"
+
+
+def quantile(share: float, metric: str, by: str = "", where: str = SELECTED) -> str:
+    """From the native histogram if Prometheus stores it, and otherwise from the classic one."""
+    classic = rate(f"{metric}_bucket", f"le, {by}" if by else "le", where)
+    return f"histogram_quantile({share}, {rate(metric, by, where)}) or histogram_quantile({share}, {classic})"
+
+
+def percentiles(metric: str, where: str = SELECTED) -> list[Query]:
+    return [(quantile(percent / 100, metric, where=where), f"p{percent}") for percent in (50, 90, 99)]
+
+
+def panel(kind: str, title: str, description: str, unit: str, queries: list[Query]) -> Json:
+    targets = [
+        {"refId": chr(ord("A") + position), "datasource": SOURCE, "expr": query, "legendFormat": legend, "range": True}
+        for position, (query, legend) in enumerate(queries)
+    ]
+    defaults = {"unit": unit, "min": 0}
+    return {
+        "type": kind,
+        "title": title,
+        "description": description,
+        "datasource": SOURCE,
+        "targets": targets,
+        "fieldConfig": {"defaults": defaults, "overrides": []},
+    }
+
+
+def lines(title: str, description: str, unit: str, *queries: Query, exemplars: bool = False) -> Json:
+    result = panel("timeseries", title, description, unit, list(queries))
+    result["targets"][-1]["exemplar"] = exemplars
+    return result | {
+        "options": {
+            "legend": {"showLegend": True, "displayMode": "list", "placement": "bottom"},
+            "tooltip": {"mode": "multi"},
+        }
+    }
+
+
+def heatmap(title: str, description: str, metric: str) -> Json:
+    """One query for each kind of histogram. Where both are stored, the native one stands back."""
+    native = f"{rate(metric)} unless on () count({metric}_bucket{{{SELECTED}}})"
+    result = panel(
+        "heatmap", title, description, "short", [(rate(f"{metric}_bucket", "le"), "{{le}}"), (native, "native")]
+    )
+    result["targets"][0]["format"] = "heatmap"
+    color = {"mode": "scheme", "scheme": "Oranges", "steps": 64, "scale": "exponential", "exponent": 0.5}
+    return result | {
+        "options": {
+            "calculate": False,
+            "yAxis": {"unit": "s"},
+            "color": color,
+            "cellGap": 1,
+            "filterValues": {"le": 1e-9},
+        }
+    }
+
+
+def waiting() -> list[Json]:
+    abandoned = f"histogram_count({rate(ABANDONED)}) or {rate(ABANDONED + '_count')}"
+    met = rate(SLO, "slo", f'{SELECTED}, result="met"')
+    return [
+        lines(
+            "Time to first token",
+            "From a stream's arrival to its first chunk. Requests that gave up first are under Abandoned waits.",
+            "s",
+            *percentiles(TTFT),
+            exemplars=True,
+        ),
+        lines(
+            "Time per output token",
+            "Each successful sequence's average pace after its first token.",
+            "s",
+            *percentiles(TPOT),
+            exemplars=True,
+        ),
+        lines("Inter-chunk latency", "The pauses that a reader sees.", "s", *percentiles(CHUNK_GAP)),
+        lines(
+            "Abandoned waits",
+            "Streams given up before any chunk. They leave no TTFT sample, so overload shows here.",
+            "reqps",
+            (abandoned, "abandoned"),
+        ),
+        lines(
+            "Goodput",
+            "Requests per second that met each SLO. Empty until an SLO is configured.",
+            "reqps",
+            (met, "{{slo}}"),
+        ),
+        lines(
+            "Errors",
+            "The share of requests that failed through no fault of the client.",
+            "percentunit",
+            (f"{rate(REQUESTS, where=f'{SELECTED}, {FAILED}')} / {rate(REQUESTS)}", "failed"),
+        ),
+        lines(
+            "Streams in flight",
+            "Open requests by phase, and those that have been silent too long.",
+            "short",
+            (gauge("tokenclock_requests_in_flight", "phase"), "{{phase}}"),
+            (f"sum(tokenclock_stalled_streams{{{SELECTED}}})", "stalled"),
+        ),
+        lines(
+            "Oldest wait",
+            "The age of the oldest stream with no first token. It climbs as soon as an engine hangs.",
+            "s",
+            (f"max(tokenclock_oldest_waiting_seconds{{{SELECTED}}})", "oldest"),
+        ),
+    ]
+
+
+def distributions() -> list[Json]:
+    return [
+        heatmap("Time to first token", "Sequences per second, by their wait for a first chunk.", TTFT),
+        heatmap("Inter-token latency", "Tokens per second, by the gap before each.", TOKEN_GAP),
+        heatmap("Request duration", "Requests per second, by duration, failures included.", DURATION),
+    ]
+
+
+def throughput() -> list[Json]:
+    tokens = [
+        (rate(f"tokenclock_{name}_tokens_total"), name.replace("_", " "))
+        for name in ("input", "cached_input", "output", "reasoning")
+    ]
+    met = rate(SLO, "slo", f'{SELECTED}, result="met"')
+    return [
+        lines(
+            "Tokens per second",
+            "Tokens count when their request ends. Chunks count as they arrive.",
+            "short",
+            *tokens,
+            (rate("tokenclock_output_chunks_total"), "chunks"),
+        ),
+        lines(
+            "Outcomes",
+            "Requests per second, by how they ended.",
+            "reqps",
+            (f"{rate(REQUESTS, 'outcome')} > 0", "{{outcome}}"),
+        ),
+        lines(
+            "SLO attainment",
+            "The share of judged requests that met each SLO.",
+            "percentunit",
+            (f"{met} / {rate(SLO, 'slo')}", "{{slo}}"),
+        ),
+    ]
+
+
+def breakdown(label: str, noun: str) -> list[Json]:
+    legend = "{{" + label + "}}"
+    return [
+        lines("p90 time to first token", f"For each {noun}.", "s", (quantile(0.9, TTFT, label), legend)),
+        lines("p90 time per output token", f"For each {noun}.", "s", (quantile(0.9, TPOT, label), legend)),
+        lines(
+            "Output tokens per second",
+            f"For each {noun}.",
+            "short",
+            (rate("tokenclock_output_tokens_total", label), legend),
+        ),
+        lines(
+            "Requests in flight", f"For each {noun}.", "short", (gauge("tokenclock_requests_in_flight", label), legend)
+        ),
+    ]
+
+
+def trust() -> list[Json]:
+    tokens, all_requests = "tokenclock_output_tokens_total", rate(REQUESTS, where=TARGET)
+    return [
+        lines(
+            "Token source",
+            "Where output counts come from. Chunks are a lower bound: set a tokenizer, or have clients ask for usage.",
+            "percentunit",
+            (f"{rate(tokens, 'token_source')} / scalar({rate(tokens)})", "{{token_source}}"),
+        ),
+        lines(
+            "Unmeasured requests",
+            "The share of all models' requests with figures missing, by reason.",
+            "percentunit",
+            (f"{rate('tokenclock_unmeasured_total', where=TARGET)} / {all_requests}", "all"),
+            (f"({rate('tokenclock_unmeasured_total', 'reason', TARGET)} > 0) / scalar({all_requests})", "{{reason}}"),
+        ),
+        lines(
+            "Forward delay",
+            "The time that chunks spend in tokenclock, which its figures exclude. Slow clients raise it too.",
+            "s",
+            *percentiles("tokenclock_forward_delay_seconds", TARGET),
+        ),
+    ]
+
+
+def layout(rows: list[tuple[str, int, list[Json]]]) -> list[Json]:
+    placed: list[Json] = []
+    top = 0
+    for title, across, panels in rows:
+        placed.append(
+            {
+                "type": "row",
+                "title": title,
+                "collapsed": False,
+                "panels": [],
+                "gridPos": {"x": 0, "y": top, "w": 24, "h": 1},
+            }
+        )
+        width = 24 // across
+        for position, item in enumerate(panels):
+            placed.append(
+                item
+                | {
+                    "gridPos": {
+                        "x": position % across * width,
+                        "y": top + 1 + position // across * 7,
+                        "w": width,
+                        "h": 7,
+                    }
+                }
+            )
+        top = placed[-1]["gridPos"]["y"] + 7
+    return [{"id": number} | item for number, item in enumerate(placed, 1)]
+
+
+def variable(name: str, query: str) -> Json:
+    everything = {"selected": True, "text": "All", "value": "$__all"}
+    return {
+        "name": name,
+        "label": name.title(),
+        "type": "query",
+        "datasource": SOURCE,
+        "query": query,
+        "refresh": 2,
+        "sort": 1,
+        "multi": True,
+        "includeAll": True,
+        "allValue": ".+",
+        "current": everything,
+    }
+
+
+def dashboard() -> str:
+    variables = [
+        {"name": "datasource", "label": "Data source", "type": "datasource", "query": "prometheus"},
+        variable("job", "label_values(tokenclock_build_info, job)"),
+        variable("instance", 'label_values(tokenclock_build_info{job=~"$job"}, instance)'),
+        variable("model", f"label_values(tokenclock_requests_in_flight{{{TARGET}}}, {MODEL})"),
+    ]
+    rows = [
+        ("Are users waiting?", 4, waiting()),
+        ("Distributions", 3, distributions()),
+        ("Throughput and outcomes", 3, throughput()),
+        ("By model", 4, breakdown(MODEL, "model")),
+        ("By pod", 4, breakdown("instance", "pod")),
+        ("How far to trust these figures", 3, trust()),
+    ]
+    settings = {
+        "uid": "tokenclock",
+        "title": "tokenclock",
+        "tags": ["llm"],
+        "editable": False,
+        "schemaVersion": 42,
+        "graphTooltip": 1,
+        "refresh": "10s",
+    }
+    return (
+        json.dumps(
+            settings
+            | {"time": {"from": "now-30m", "to": "now"}, "templating": {"list": variables}, "panels": layout(rows)},
+            indent=1,
+        )
+        + "\n"
+    )
+
+
+if __name__ == "__main__":
+    OUTPUT.write_text(dashboard())
