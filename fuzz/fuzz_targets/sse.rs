@@ -1,0 +1,18 @@
+#![no_main]
+
+use tokenclock::budget::Budget;
+use tokenclock::framing::SseEvents;
+use tokenclock_fuzz::{LIMIT, however_cut};
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    however_cut(data, |mut pieces| {
+        let (mut parser, mut events) = (SseEvents::new(LIMIT, &Budget::new(0)), Vec::new());
+        let result = pieces.try_for_each(|piece| {
+            parser.push(piece, |event| {
+                events.push(format!("{event:?}"));
+                Ok(())
+            })
+        });
+        (events, result.map(|()| parser.is_junk()))
+    });
+});

@@ -1,0 +1,145 @@
+"""Starts tokenclock and other programs on loopback ports, for the checks in this folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = os.environ.get("TOKENCLOCK_BINARY", str(ROOT / "target/release/tokenclock"))
+CACHE = Path(os.environ.get("TOKENCLOCK_TEST_CACHE", Path.home() / ".cache/tokenclock"))
+
+Json = dict[str, Any]
+
+
+def free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def get(url: str) -> bytes:
+    with urllib.request.urlopen(url, timeout=30) as reply:
+        return bytes(reply.read())
+
+
+def wait_for(what: str, holds: Callable[[], object], seconds: float = 90) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(urllib.error.URLError, ConnectionError):
+            if holds():
+                return
+        time.sleep(0.1)
+    raise TimeoutError(f"gave up waiting for {what}")
+
+
+def check(holds: bool, what: str) -> None:
+    if not holds:
+        raise AssertionError(what)
+    print(f"ok: {what}", flush=True)
+
+
+def close(what: str, ours: float, theirs: float, share: float) -> None:
+    check(abs(ours - theirs) <= share * theirs, f"{what}: {ours:.2f} is within {share * 100:g}% of {theirs:.2f}")
+
+
+@contextlib.contextmanager
+def running(*command: str | Path, ready: str, env: dict[str, str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program until the block ends. Its output is shown only if the block fails."""
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}))
+        try:
+            wait_for(str(command[0]), lambda: process.poll() is not None or get(ready))
+            if process.poll() is not None:
+                raise RuntimeError(f"{command[0]} exited at start")
+            yield process
+        except BaseException:
+            output.seek(0)
+            print(output.read()[-2000:].decode(errors="replace"))
+            raise
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+@dataclass
+class Sidecar:
+    address: str
+    admin: str
+    log: Path
+    process: subprocess.Popen[bytes]
+    taken: int = 0
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}"
+
+    def records(self) -> list[Json]:
+        lines = self.log.read_text().splitlines(keepends=True)
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def take(self, count: int) -> list[Json]:
+        """The next records that have not been taken."""
+        start, self.taken = self.taken, self.taken + count
+        wait_for(f"{count} more records", lambda: len(self.records()) >= self.taken)
+        return self.records()[start : self.taken]
+
+
+@contextlib.contextmanager
+def tokenclock(*arguments: str | Path) -> Iterator[Sidecar]:
+    """Runs `serve` or `demo`."""
+    with tempfile.TemporaryDirectory() as folder:
+        address, admin, log = free_address(), free_address(), Path(folder, "requests.jsonl")
+        flags = ["--listen", address, "--admin-listen", admin, "--request-log", str(log)]
+        with running(BINARY, *arguments, *flags, ready=f"http://{admin}/healthz") as process:
+            yield Sidecar(address, admin, log, process)
+
+
+@dataclass
+class Prometheus:
+    address: str
+
+    def api(self, route: str, **parameters: str) -> Any:
+        return json.loads(get(f"http://{self.address}/api/v1/{route}?{urllib.parse.urlencode(parameters)}"))["data"]
+
+    def values(self, query: str) -> list[float]:
+        return [float(series["value"][1]) for series in self.api("query", query=query)["result"]]
+
+
+@contextlib.contextmanager
+def prometheus(target: str, native: bool = False, rules: Path | None = None) -> Iterator[Prometheus]:
+    """Runs a Prometheus 2 that scrapes `target` every second."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "global": {"scrape_interval": "1s", "evaluation_interval": "2s"},
+            "rule_files": [str(rules)] if rules else [],
+            "scrape_configs": [{"job_name": "tokenclock", "static_configs": [{"targets": [target]}]}],
+        }
+        config, address = Path(folder, "prometheus.yml"), free_address()
+        config.write_text(json.dumps(settings))
+        flags = [f"--config.file={config}", f"--storage.tsdb.path={folder}/data", f"--web.listen-address={address}"]
+        features = "--enable-feature=exemplar-storage" + (",native-histograms" if native else "")
+        with running("prometheus", *flags, features, ready=f"http://{address}/-/ready"):
+            server = Prometheus(address)
+            wait_for("the first scrape", lambda: server.values("up") == [1])
+            yield server
+
+
+def promtool_accepts(sidecar: Sidecar) -> None:
+    result = subprocess.run(["promtool", "check", "metrics"], input=get(f"http://{sidecar.admin}/metrics"), check=False)
+    check(result.returncode == 0, "promtool accepts the scrape")
