@@ -70,6 +70,7 @@ impl Trial {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
             steady = [read(); 2];
+            tokio::time::sleep(Duration::from_millis(20)).await;
             while !run.streams.iter().any(|stream| has_had(stream, load.chunks * 9 / 10)) {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }

@@ -152,3 +152,27 @@ async fn a_restarted_upstream_is_dialled_again() {
         .await;
     }
 }
+
+#[tokio::test]
+async fn a_goaway_on_every_connection_at_once_fails_no_call() {
+    let mut server = Grpc::on(Server::new().await, 2);
+    let sidecar = Sidecar::start(server.address, "");
+    let (channel, mut open) = (Channel::connect(sidecar.address).await, Vec::new());
+    for _ in 0..12 {
+        open.push((channel.call("/any.Service/Long", "").await, server.accept().await));
+    }
+    server.go_away();
+    // Leaves one call on each of six connections, so each has room and stays open.
+    let mut kept = Vec::new();
+    for (position, (reply, mut call)) in open.into_iter().enumerate() {
+        if position % 2 == 0 {
+            kept.push((reply, call));
+        } else {
+            call.succeed("");
+            success(reply).await;
+        }
+    }
+    let reply = channel.call("/any.Service/Call", "").await;
+    server.accept().await.succeed("new");
+    assert_eq!(success(reply).await, b"new");
+}

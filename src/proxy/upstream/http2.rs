@@ -53,6 +53,16 @@ impl Session {
         let (sender, _) = self.opened.get()?.as_ref().ok()?;
         Some(sender.current_max_send_streams().min(MOST_STREAMS))
     }
+
+    /// A server may send GOAWAY on many connections at once, and each must not cost an attempt.
+    fn is_going_away(&self) -> bool {
+        let unheard = &mut Context::from_waker(Waker::noop());
+        let mut refuses = |sender: &SendRequest<Tracked>| {
+            matches!(sender.clone().poll_ready(unheard), Poll::Ready(Err(_)))
+        };
+        self.is_retired.get()
+            || matches!(self.opened.get(), Some(Ok((sender, _))) if refuses(sender))
+    }
 }
 
 /// A request's place on a connection.
@@ -82,7 +92,7 @@ impl Pool {
         loop {
             let has_room = |session: &&Rc<Session>| {
                 let limit = session.limit().unwrap_or(self.expected_limit.get());
-                !session.is_retired.get() && session.reserved.get() < limit
+                session.reserved.get() < limit && !session.is_going_away()
             };
             let existing = self.sessions.borrow().iter().find(has_room).cloned();
             if let Some(slot) = Slot::claim(existing.unwrap_or_else(|| self.open(None))).await? {
