@@ -65,8 +65,9 @@ async fn slow_heads_and_idle_connections_are_closed() {
     upstream.pass(&mut client, EMPTY_OK).await;
     tokio::time::sleep(std::time::Duration::from_millis(600)).await;
     client.send(GET).await;
-    server.accept().await.send(EMPTY_OK).await;
-    assert_eq!(client.head().await, EMPTY_OK);
+    let mut upstream = server.accept().await;
+    upstream.head().await;
+    upstream.pass(&mut client, EMPTY_OK).await;
     client.send("GET /").await;
     assert_eq!(client.rest().await.0, "");
 
