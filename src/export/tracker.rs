@@ -108,10 +108,10 @@ impl Tracker for RequestTracker {
     }
 
     fn chunk(&mut self, samples: ChunkSamples, at: Stamp) {
-        self.open.progress(at);
         let set = self.take_set(Claim::Served, at);
         set.update(self.home.worker, |series| series.add_chunk(samples, self.filing()));
         self.set = Some(set);
+        self.open.progress(at);
     }
 
     fn excuse_silence(&mut self) {

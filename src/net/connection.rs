@@ -56,6 +56,10 @@ impl Connection {
         Rc::clone(self.stamped().wire())
     }
 
+    pub fn is_plain(&self) -> bool {
+        matches!(self.transport, Transport::Plain(_))
+    }
+
     pub fn negotiated_http2(&self) -> bool {
         matches!(&self.transport, Transport::Tls(tls) if tls.get_ref().1.alpn_protocol() == Some(b"h2"))
     }
@@ -80,7 +84,7 @@ impl Connection {
     /// Whether the peer has neither closed nor written. Asks the kernel, since the runtime may not
     /// have heard yet.
     pub fn is_quiet(&self) -> bool {
-        let peeked = self.stamped().socket().peek(&mut [MaybeUninit::uninit()]);
+        let peeked = self.stamped().with_socket(|socket| socket.peek(&mut [MaybeUninit::uninit()]));
         peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
@@ -98,7 +102,7 @@ impl Connection {
     pub async fn reset(self) {
         // A reset discards what the kernel has not sent yet.
         tokio::time::sleep(Duration::from_millis(100)).await;
-        _ = self.stamped().socket().set_linger(Some(Duration::ZERO));
+        _ = self.stamped().with_socket(|socket| socket.set_linger(Some(Duration::ZERO)));
     }
 }
 

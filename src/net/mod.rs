@@ -4,6 +4,7 @@ mod connection;
 mod dial;
 mod stamped;
 pub mod tls;
+mod wire;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -14,7 +15,8 @@ use socket2::{Domain, Socket, Type};
 
 pub use connection::Connection;
 pub use dial::{DialError, dial};
-pub use stamped::{Stamped, Wire, clock_name};
+pub use stamped::{Stamped, clock_name};
+pub use wire::Wire;
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;

@@ -1,19 +1,19 @@
 //! A TCP stream that knows when the bytes that it reads arrived.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::os::fd::AsFd;
 use std::pin::Pin;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
+use super::Wire;
 use crate::clock::Stamp;
 
 /// The most that one read takes, and so the most that one stream parses before others get a turn.
@@ -24,71 +24,6 @@ static HAS_KERNEL_STAMPS: AtomicBool = AtomicBool::new(cfg!(target_os = "linux")
 /// `kernel` for receive timestamps, or `read` for the time of each read.
 pub fn clock_name() -> &'static str {
     if HAS_KERNEL_STAMPS.load(Relaxed) { "kernel" } else { "read" }
-}
-
-/// What a connection's owner can still see once an HTTP library has taken the connection.
-#[derive(Default)]
-pub struct Wire {
-    arrival: Cell<Stamp>,
-    bytes_read: Cell<u64>,
-    bytes_written: Cell<u64>,
-    awaits_bytes: Cell<bool>,
-    socket: Weak<TcpStream>,
-    unflushed: Cell<bool>,
-    awaits_flush: Cell<Option<Waker>>,
-}
-
-impl Wire {
-    /// When the bytes of the latest read arrived.
-    pub fn arrival(&self) -> Stamp {
-        self.arrival.get()
-    }
-
-    pub fn bytes_read(&self) -> u64 {
-        self.bytes_read.get()
-    }
-
-    pub fn bytes_written(&self) -> u64 {
-        self.bytes_written.get()
-    }
-
-    /// Whether the reader is waiting for more, and so would notice if the peer closed.
-    pub fn awaits_bytes(&self) -> bool {
-        self.awaits_bytes.get()
-    }
-
-    /// Whether the peer has closed, even behind bytes that we have not read.
-    pub fn peer_has_closed(&self) -> bool {
-        let readiness =
-            |socket: Rc<TcpStream>| socket.ready(Interest::READABLE).now_or_never()?.ok();
-        self.socket.upgrade().and_then(readiness).is_some_and(Ready::is_read_closed)
-    }
-
-    /// Notes that output is on its way to the socket, through buffers that we cannot see.
-    pub fn expect_flush(&self) {
-        self.unflushed.set(true);
-    }
-
-    pub fn is_flushed(&self) -> bool {
-        !self.unflushed.get()
-    }
-
-    pub fn poll_flushed(&self, cx: &Context) -> Poll<()> {
-        if self.is_flushed() {
-            return Poll::Ready(());
-        }
-        self.awaits_flush.set(Some(cx.waker().clone()));
-        Poll::Pending
-    }
-
-    /// Everything was written, or never will be.
-    pub(super) fn flushed(&self) {
-        if self.unflushed.replace(false)
-            && let Some(waker) = self.awaits_flush.take()
-        {
-            waker.wake();
-        }
-    }
 }
 
 /// Sets a socket up for token streams. It still carries traffic if it refuses any of this.
@@ -103,7 +38,6 @@ pub fn prepare(socket: &impl AsFd, peer_may_vanish: bool) {
 }
 
 pub struct Stamped {
-    stream: Rc<TcpStream>,
     wire: Rc<Wire>,
     reads_past_write_errors: bool,
     write_error: Option<io::ErrorKind>,
@@ -111,9 +45,7 @@ pub struct Stamped {
 
 impl Stamped {
     pub fn new(stream: TcpStream) -> Self {
-        let stream = Rc::new(stream);
-        let wire = Rc::new(Wire { socket: Rc::downgrade(&stream), ..Wire::default() });
-        Self { stream, wire, reads_past_write_errors: false, write_error: None }
+        Self { wire: Rc::new(Wire::new(stream)), reads_past_write_errors: false, write_error: None }
     }
 
     /// A server may answer and close in the middle of an upload. Hiding the failed write until the
@@ -127,8 +59,8 @@ impl Stamped {
         &self.wire
     }
 
-    pub fn socket(&self) -> SockRef<'_> {
-        SockRef::from(&*self.stream)
+    pub fn with_socket<T>(&self, call: impl FnOnce(SockRef) -> io::Result<T>) -> io::Result<T> {
+        call(SockRef::from(&*self.wire.socket()?))
     }
 
     fn write_with(
@@ -137,39 +69,26 @@ impl Stamped {
         offered: usize,
         write: impl Fn(&TcpStream) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
-        let result = loop {
-            match self
-                .stream
-                .poll_write_ready(cx)
-                .map(|ready| ready.and_then(|()| write(&self.stream)))
-            {
-                Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => break result,
-            }
-        };
-        match &result {
-            Poll::Ready(Ok(count)) => self.wire.bytes_written.update(|sum| sum + *count as u64),
-            Poll::Ready(Err(error)) if self.reads_past_write_errors => {
+        ready!(self.wire.poll_write_owed(cx))?;
+        Poll::Ready(match ready!(self.wire.poll_write_with(cx, write)) {
+            Err(error) if self.reads_past_write_errors => {
                 self.write_error.get_or_insert(error.kind());
-                return Poll::Ready(Ok(offered));
+                Ok(offered)
             }
-            Poll::Ready(Err(_)) => {}
-            Poll::Pending => self.wire.expect_flush(),
-        }
-        result
+            result => result,
+        })
     }
 
     /// Reads through one buffer per thread, so that a stream's own buffer is touched only as far
     /// as its data goes.
-    fn read_now(&self, out: &mut ReadBuf) -> io::Result<usize> {
+    fn read_now(&self, socket: &TcpStream, out: &mut ReadBuf) -> io::Result<usize> {
         thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into()));
         SCRATCH.with_borrow_mut(|scratch| {
             let room = out.remaining().min(READ_BYTES);
-            let (count, stamp) = receive(&self.stream, &mut scratch[..room])?;
+            let (count, stamp) = receive(socket, &mut scratch[..room])?;
             if count > 0 {
                 out.put_slice(&scratch[..count]);
-                self.wire.bytes_read.update(|sum| sum + count as u64);
-                self.wire.arrival.update(|last| last.max(stamp.unwrap_or_else(Stamp::now)));
+                self.wire.note_read(count, stamp.unwrap_or_else(Stamp::now));
             }
             Ok(count)
         })
@@ -184,12 +103,10 @@ impl AsyncRead for Stamped {
     ) -> Poll<io::Result<()>> {
         let room = out.remaining().min(READ_BYTES);
         loop {
-            let readiness = self.stream.poll_read_ready(cx);
-            self.wire.awaits_bytes.set(readiness.is_pending());
-            ready!(readiness)?;
-            let mut read = None;
-            let result = self.stream.try_io(Interest::READABLE, || {
-                let count = *read.insert(self.read_now(out)?);
+            ready!(self.wire.poll_readable(cx))?;
+            let (socket, mut read) = (self.wire.socket()?, None);
+            let result = socket.try_io(Interest::READABLE, || {
+                let count = *read.insert(self.read_now(&socket, out)?);
                 // A short read emptied the socket. Saying so saves a second read for each chunk.
                 if count > 0 && count < room {
                     Err(io::ErrorKind::WouldBlock.into())
@@ -229,18 +146,18 @@ impl AsyncWrite for Stamped {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.wire.poll_write_owed(cx)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(self.socket().shutdown(std::net::Shutdown::Write))
+        Poll::Ready(self.with_socket(|socket| socket.shutdown(std::net::Shutdown::Write)))
     }
 }
 
 impl Drop for Stamped {
     fn drop(&mut self) {
-        self.wire.flushed();
+        self.wire.close();
     }
 }
 

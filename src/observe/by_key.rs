@@ -4,47 +4,86 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::open::Open;
 
-/// Requests that share a key, oldest first. If there are several, their replies cannot be told
-/// apart, so none is measured and each end that arrives closes the oldest.
-pub type Twins = VecDeque<Open>;
+/// Requests that share a key. If there are several, their replies cannot be told apart, so none is
+/// measured and each end that arrives closes the oldest.
+#[derive(Default)]
+pub struct Twins {
+    /// Kept in place, since it is nearly always the only one and every chunk goes to it.
+    newest: Option<Open>,
+    /// Oldest first.
+    older: VecDeque<Open>,
+}
+
+impl Twins {
+    pub fn count(&self) -> usize {
+        self.older.len() + usize::from(self.newest.is_some())
+    }
+
+    pub fn newest(&self) -> Option<&Open> {
+        self.newest.as_ref()
+    }
+
+    pub fn newest_mut(&mut self) -> Option<&mut Open> {
+        self.newest.as_mut()
+    }
+
+    pub fn push(&mut self, open: Open) {
+        self.older.extend(self.newest.replace(open));
+    }
+
+    pub fn take_oldest(&mut self) -> Option<Open> {
+        self.older.pop_front().or_else(|| self.newest.take())
+    }
+
+    fn each(&mut self) -> impl Iterator<Item = &mut Open> {
+        self.older.iter_mut().chain(&mut self.newest)
+    }
+
+    pub fn into_each(self) -> impl Iterator<Item = Open> {
+        self.older.into_iter().chain(self.newest)
+    }
+}
 
 #[derive(Default)]
 pub struct ByKey {
     /// The empty key, which is the only one in most exchanges, needs no look-up.
     unkeyed: Twins,
-    keyed: BTreeMap<Box<[u8]>, Twins>,
+    /// Boxed, because a node of the map has room for eleven.
+    keyed: BTreeMap<Box<[u8]>, Box<Twins>>,
 }
 
 impl ByKey {
-    pub fn get(&mut self, key: &[u8]) -> Option<&mut Twins> {
-        if key.is_empty() { Some(&mut self.unkeyed) } else { self.keyed.get_mut(key) }
+    pub fn get(&self, key: &[u8]) -> Option<&Twins> {
+        if key.is_empty() { Some(&self.unkeyed) } else { self.keyed.get(key).map(Box::as_ref) }
     }
 
-    /// Has room for one more.
-    pub fn entry(&mut self, key: Box<[u8]>) -> &mut Twins {
-        let twins =
-            if key.is_empty() { &mut self.unkeyed } else { self.keyed.entry(key).or_default() };
-        if twins.is_empty() {
-            twins.reserve_exact(1);
+    pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut Twins> {
+        if key.is_empty() {
+            Some(&mut self.unkeyed)
+        } else {
+            self.keyed.get_mut(key).map(Box::as_mut)
         }
-        twins
+    }
+
+    pub fn entry(&mut self, key: Box<[u8]>) -> &mut Twins {
+        if key.is_empty() { &mut self.unkeyed } else { self.keyed.entry(key).or_default() }
     }
 
     pub fn remove(&mut self, key: &[u8]) -> Twins {
         if key.is_empty() {
             std::mem::take(&mut self.unkeyed)
         } else {
-            self.keyed.remove(key).unwrap_or_default()
+            self.keyed.remove(key).map_or_else(Twins::default, |twins| *twins)
         }
     }
 
     pub fn each(&mut self) -> impl Iterator<Item = &mut Open> {
-        self.keyed.values_mut().flatten().chain(&mut self.unkeyed)
+        self.keyed.values_mut().flat_map(|twins| twins.each()).chain(self.unkeyed.each())
     }
 
     pub fn extract(&mut self, is_due: impl Fn(&Twins) -> bool) -> impl Iterator<Item = Open> {
-        let unkeyed = if is_due(&self.unkeyed) { self.remove(b"") } else { Twins::new() };
+        let unkeyed = if is_due(&self.unkeyed) { self.remove(b"") } else { Twins::default() };
         let keyed = self.keyed.extract_if(.., move |_, twins| is_due(twins));
-        keyed.flat_map(|(_, twins)| twins).chain(unkeyed)
+        keyed.flat_map(|(_, twins)| twins.into_each()).chain(unkeyed.into_each())
     }
 }

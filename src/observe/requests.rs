@@ -81,22 +81,19 @@ impl Requests {
         Open::new(self.dialect, &self.settings, &*self.recorder, &self.exchange.origin, start)
     }
 
-    fn insert(&mut self, key: Box<[u8]>, open: Open) {
+    fn insert(&mut self, key: Box<[u8]>, mut open: Open) {
         let twins = self.by_key.entry(key);
-        twins.push_back(open);
-        self.open += 1;
-        if twins.len() > 1 {
-            twins
-                .iter_mut()
-                .rev()
-                .take(2)
-                .for_each(|twin| twin.lose_track(Unmeasured::AmbiguousId));
+        if let Some(twin) = twins.newest_mut() {
+            twin.lose_track(Unmeasured::AmbiguousId);
+            open.lose_track(Unmeasured::AmbiguousId);
         }
+        twins.push(open);
+        self.open += 1;
     }
 
     fn remove(&mut self, key: &[u8]) -> Twins {
         let twins = self.by_key.remove(key);
-        self.open -= twins.len();
+        self.open -= twins.count();
         twins
     }
 
@@ -116,7 +113,7 @@ impl Requests {
             return Err(Unmeasured::MalformedRequest);
         }
         self.expects_request = false;
-        let mut placeholder = self.remove(b"").pop_front();
+        let mut placeholder = self.remove(b"").take_oldest();
         if self.opened_any && placeholder.is_none() {
             // The reply ended before the request did, and was recorded.
             return Ok(());
@@ -129,11 +126,11 @@ impl Requests {
     }
 
     fn asked_on_stream(&mut self, mut ask: Ask, at: Stamp) {
-        let is_over = |twins: &Twins| twins.back().is_some_and(|open| open.seems_over(at));
+        let is_over = |twins: &Twins| twins.newest().is_some_and(|open| open.seems_over(at));
         if self.open >= self.settings.limits.batch {
             self.evict_where(at, is_over);
-        } else if self.by_key.get(&ask.key).is_some_and(|twins| is_over(twins)) {
-            self.remove(&ask.key).into_iter().for_each(|open| open.evict(at, &self.exchange));
+        } else if self.by_key.get(&ask.key).is_some_and(is_over) {
+            self.remove(&ask.key).into_each().for_each(|open| open.evict(at, &self.exchange));
         }
         ask.end_is_marked |= self.marking_models.contains(&ask.model);
         let mut open = self.begin(at);
@@ -211,7 +208,7 @@ impl Requests {
     pub fn evict_silent(&mut self, now: Stamp) {
         let limit = Some(self.settings.evict_after);
         self.evict_where(now, |twins| {
-            twins.back().and_then(|open| open.unmarked_silence(now)) >= limit
+            twins.newest().and_then(|open| open.unmarked_silence(now)) >= limit
         });
     }
 
@@ -237,9 +234,9 @@ impl Requests {
     }
 
     fn close_oldest(&mut self, key: &[u8], ending: Ending, at: Stamp) {
-        let Some(twins) = self.by_key.get(key) else { return };
-        let Some(open) = twins.pop_front() else { return };
-        if twins.is_empty() {
+        let Some(twins) = self.by_key.get_mut(key) else { return };
+        let Some(open) = twins.take_oldest() else { return };
+        if twins.count() == 0 {
             self.by_key.remove(key);
         }
         self.open -= 1;
@@ -266,7 +263,7 @@ impl Facts for Arrival<'_> {
 
     fn about(&mut self, key: &[u8], fact: Fact) {
         // Replies to requests that we do not know, or no longer know, are passed over.
-        let Some(open) = self.requests.by_key.get(key).and_then(Twins::back_mut) else {
+        let Some(open) = self.requests.by_key.get_mut(key).and_then(Twins::newest_mut) else {
             return;
         };
         if let Some(ending) = open.apply(fact, self.at) {

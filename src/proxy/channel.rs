@@ -1,7 +1,6 @@
 //! The bounded queue between a body that arrives and the connection that sends it on.
 //!
-//! Pieces keep their boundaries, since some peers take one read for one event. The reader is never
-//! woken: it runs on the writer's task, which polls it after each change.
+//! Pieces keep their boundaries, since some peers take one read for one event.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -16,8 +15,7 @@ use crate::budget::{Budget, Lease};
 use crate::clock::Stamp;
 use crate::observe::Recorder;
 
-/// Smaller pieces that may have to wait are copied. Otherwise each would pin the whole buffer that
-/// it was read into.
+/// Smaller pieces are copied. Otherwise each would pin the whole buffer that it was read into.
 const COPY_BELOW: usize = 4096;
 /// What a queued piece costs beside its bytes.
 const PIECE_OVERHEAD: usize = size_of::<(Bytes, Stamp)>();
@@ -35,12 +33,13 @@ struct State {
     lease: Lease,
     is_over_budget: bool,
     arena: BytesMut,
-    reader_keeps_up: bool,
     replay: Option<Replay>,
     /// Is told how long each piece waited.
     recorder: Option<Rc<dyn Recorder>>,
     unreported: u64,
     is_abandoned: bool,
+    /// Set while a reader on another task has taken everything, and waits for more.
+    reader: Option<Waker>,
     writer: Option<Waker>,
     writer_needs_room: bool,
 }
@@ -61,11 +60,11 @@ impl Channel {
             lease: Lease::new(budget),
             is_over_budget: false,
             arena: BytesMut::new(),
-            reader_keeps_up: false,
             replay: None,
             recorder,
             unreported: 0,
             is_abandoned: false,
+            reader: None,
             writer: None,
             writer_needs_room: false,
         })))
@@ -76,17 +75,11 @@ impl Channel {
         if bytes.is_empty() || state.tail.is_some() {
             return;
         }
-        let is_copied = bytes.len() < COPY_BELOW && !state.reader_keeps_up;
-        let bytes = if is_copied { state.copy(&bytes) } else { bytes };
+        let bytes = if bytes.len() < COPY_BELOW { state.copy(&bytes) } else { bytes };
         state.queued += bytes.len() + PIECE_OVERHEAD;
         state.pieces.push_back((bytes, arrival));
         state.charge();
-    }
-
-    /// Call before each batch of pushes, if the reader lets go of a piece as soon as it takes it.
-    pub fn start_turn(&self) {
-        let state = &mut *self.0.borrow_mut();
-        state.reader_keeps_up = state.queued == 0;
+        wake(&mut state.reader);
     }
 
     /// Only the first tail counts.
@@ -94,6 +87,23 @@ impl Channel {
         let state = &mut *self.0.borrow_mut();
         state.tail.get_or_insert(tail);
         state.arena = BytesMut::new();
+        wake(&mut state.reader);
+    }
+
+    /// Whether the reader has taken everything, and has asked for more.
+    pub fn is_awaited(&self) -> bool {
+        self.0.borrow().reader.is_some()
+    }
+
+    pub fn wake_reader(&self) {
+        wake(&mut self.0.borrow_mut().reader);
+    }
+
+    /// Reports the wait of pieces that went to the reader's connection without being queued.
+    pub fn report_passed(&self, arrival: Stamp, pieces: u64) {
+        if let Some(recorder) = &self.0.borrow().recorder {
+            recorder.forwarded(Stamp::now().since(arrival), pieces);
+        }
     }
 
     /// If there is none, the task is woken when there is.
@@ -116,9 +126,13 @@ impl Channel {
         Poll::Pending
     }
 
+    pub fn is_abandoned(&self) -> bool {
+        self.0.borrow().is_abandoned
+    }
+
     pub fn abandon(&self) {
         let state = &mut *self.0.borrow_mut();
-        state.is_abandoned = true;
+        (state.is_abandoned, state.reader) = (true, None);
         wake(&mut state.writer);
     }
 
@@ -151,6 +165,14 @@ impl Channel {
             wake(&mut state.writer);
         }
         Some(Piece::Data(bytes))
+    }
+
+    /// Like `take`, for a reader that the writer's task does not poll after each change.
+    pub fn poll_take(&self, cx: &Context) -> Poll<Piece> {
+        self.take(usize::MAX).map(Poll::Ready).unwrap_or_else(|| {
+            register(&mut self.0.borrow_mut().reader, cx);
+            Poll::Pending
+        })
     }
 
     /// From now on, keeps up to `limit` bytes of what is taken, so that it can be sent again.

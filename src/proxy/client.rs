@@ -23,6 +23,8 @@ pub const BRIEFLY: Duration = Duration::from_secs(1);
 /// What a client's connection and its exchanges share.
 pub struct Peer {
     pub wire: Rc<Wire>,
+    /// There is no TLS between us and the wire.
+    pub is_plain: bool,
     /// Set if the connection is over the limit, so that its requests are refused.
     pub refusal: Option<Failure>,
     exchanges: Cell<usize>,
@@ -117,6 +119,7 @@ pub async fn serve(
     };
     let peer = Rc::new(Peer {
         wire: connection.wire(),
+        is_plain: connection.is_plain(),
         refusal: is_over_limit.then_some(Failure::TOO_MANY_CONNECTIONS),
         exchanges: Cell::new(0),
         work: Cell::new(0),

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 use std::time::Duration;
 
 use http::{Request, Response, Version};
@@ -33,13 +33,11 @@ pub fn buffer_size(config: &Config) -> usize {
 pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
     let config = &proxy.shared.config;
     let ends_bodies_by_closing = Cell::new(false);
-    let (requests, current) = (Cell::new(0u64), Current::default());
+    let requests = Cell::new(0u64);
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         ends_bodies_by_closing.set(request.version() == Version::HTTP_10);
         requests.update(|count| count + 1);
-        let (exchange, response) = start(proxy, peer, request);
-        current.set(exchange);
-        Box::pin(response)
+        Box::pin(start(proxy, peer, request))
     });
     let mut served = hyper::server::conn::http1::Builder::new()
         .auto_date_header(false)
@@ -57,7 +55,6 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
     let (mut read_while_busy, mut requests_seen, mut is_closing) = (0, 0, false);
     let result = poll_fn(|cx| {
         loop {
-            current.poll(cx);
             if let Poll::Ready(result) = served.poll_without_shutdown(cx) {
                 return Poll::Ready(Some(result));
             }
@@ -65,10 +62,8 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
                 return Poll::Ready(None);
             }
             if std::mem::replace(&mut requests_seen, requests.get()) != requests.get() {
-                // A new exchange has yet to be polled.
                 (idle, slow_head, read_while_busy) =
                     (Lull::default(), Lull::default(), peer.wire.bytes_read());
-                continue;
             }
             let is_busy = peer.is_busy();
             if is_busy {
@@ -103,7 +98,6 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
     .await;
 
     let parts = served.into_parts();
-    current.detach();
     let mut connection = parts.io.into_inner();
     connection.put_back(&parts.read_buf);
     let is_broken = peer.is_aborted.get() || matches!(&result, Some(Err(error)) if error.is_user());
@@ -120,48 +114,22 @@ pub async fn serve(proxy: &Rc<Proxy>, peer: &Rc<Peer>, connection: Connection) {
     }
 }
 
-type Running = Pin<Box<dyn Future<Output = ()>>>;
-
-/// The exchange in progress. It runs on the connection's task, so that a chunk is read and written
-/// in one turn, but apart from hyper, so that it reads the upstream whatever the client does.
-#[derive(Default)]
-struct Current(Cell<Option<Running>>);
-
-impl Current {
-    fn set(&self, exchange: Running) {
-        self.detach();
-        self.0.set(Some(exchange));
-    }
-
-    fn poll(&self, cx: &mut Context) {
-        if let Some(mut exchange) = self.0.take()
-            && exchange.as_mut().poll(cx).is_pending()
-        {
-            self.0.set(Some(exchange));
-        }
-    }
-
-    /// Lets an exchange that hyper is done with wind up on a task of its own.
-    fn detach(&self) {
-        self.0.take().map(tokio::task::spawn_local);
-    }
-}
-
+/// The exchange gets a task of its own, so that it reads the upstream whatever the client does.
 fn start(
     proxy: &Rc<Proxy>,
     peer: &Rc<Peer>,
     request: Request<Incoming>,
-) -> (Running, impl Future<Output = Result<Response<Http1Body>, Broken>> + use<>) {
+) -> impl Future<Output = Result<Response<Http1Body>, Broken>> + use<> {
     let (send_head, head) = oneshot::channel();
     let client = Client::http1(proxy, peer, request.uri().path(), send_head);
     // hyper drops this, with the future or the response, when the client leaves.
-    let body = Http1Body::new(client.reply(), &peer.wire);
+    let body = client.http1_body(&peer.wire);
     let exchange =
         Exchange::run(Rc::clone(proxy), request.map(Inbound::Http1), client, peer.wire.arrival());
-    let response = async move {
+    tokio::task::spawn_local(exchange);
+    async move {
         let head = *head.await.map_err(|_| Broken)?;
         let body = body.after_head(&head.headers);
         Ok(Response::from_parts(head, body))
-    };
-    (Box::pin(exchange), response)
+    }
 }

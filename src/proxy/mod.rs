@@ -13,6 +13,7 @@ mod http1;
 mod http2;
 mod inbound;
 mod outbound;
+mod shortcut;
 mod timer;
 mod upstream;
 

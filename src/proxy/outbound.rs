@@ -48,8 +48,7 @@ impl Body for Http1Body {
         self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
-        let Some(piece) = self.channel.take(usize::MAX) else { return Poll::Pending };
-        let frame = match piece {
+        let frame = match ready!(self.channel.poll_take(cx)) {
             Piece::Data(bytes) => Some(Frame::data(bytes)),
             Piece::Tail(Tail::End(trailers)) => trailers.map(|map| Frame::trailers(*map)),
             Piece::Tail(Tail::Broken(_)) => {

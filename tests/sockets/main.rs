@@ -5,6 +5,7 @@
 mod bench;
 mod bounds;
 mod breaks;
+mod chunks;
 mod cli;
 mod frames;
 mod http1;

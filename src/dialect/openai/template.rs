@@ -1,6 +1,8 @@
 //! Nearly every event of a stream is the one before it with other text. Recognising that with two
 //! comparisons saves parsing it.
 
+use smallvec::SmallVec;
+
 use crate::dialect::{Kind, Text};
 
 /// Longer events are not worth a copy for each stream.
@@ -9,7 +11,8 @@ const LONGEST_EVENT: usize = 1024;
 /// An event that held one piece of text and nothing else, with that text cut out.
 #[derive(Default)]
 pub struct Template {
-    around: Vec<u8>,
+    /// A usual event fits in place, which saves each chunk a look into cold memory.
+    around: SmallVec<[u8; 256]>,
     /// Where the text goes, its sequence and its kind.
     slot: Option<(usize, u32, Kind)>,
 }

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use h2::Reason;
 use h2::server::SendResponse;
 use http::{Response, StatusCode, response};
@@ -11,16 +12,18 @@ use tokio::sync::oneshot;
 
 use crate::budget::Budget;
 use crate::clock::Stamp;
-use crate::net::Connection;
+use crate::net::{Connection, Wire};
 use crate::proxy::Proxy;
 use crate::proxy::channel::Channel;
 use crate::proxy::client::{Peer, Presence};
 use crate::proxy::failure::Failure;
-use crate::proxy::inbound::Piece;
-use crate::proxy::outbound::{Http2Sender, Tracked};
+use crate::proxy::inbound::{Piece, Tail};
+use crate::proxy::outbound::{Http1Body, Http2Sender, Tracked};
+use crate::proxy::shortcut::Shortcut;
 
 pub struct Client {
     reply: Channel,
+    shortcut: Option<Shortcut>,
     sink: Sink,
     /// Absent for a request of our own.
     connection: Option<(Rc<Peer>, Presence)>,
@@ -56,18 +59,40 @@ impl Client {
     /// Discards the reply.
     pub fn nobody() -> Self {
         let reply = Channel::new(usize::MAX, &Budget::new(usize::MAX), None);
-        Self { reply, sink: Sink::Nobody, connection: None }
+        Self { reply, shortcut: None, sink: Sink::Nobody, connection: None }
     }
 
     fn new(proxy: &Proxy, peer: &Rc<Peer>, path: &str, sink: Sink) -> Self {
         let (config, budget) = (&proxy.shared.config, &proxy.shared.settings.budget);
         let recorder = config.measure.then(|| Rc::clone(&proxy.recorder));
         let reply = Channel::new(config.limits.read_ahead.bytes(), budget, recorder);
-        Self { reply, sink, connection: Some((Rc::clone(peer), Presence::new(proxy, peer, path))) }
+        let connection = Some((Rc::clone(peer), Presence::new(proxy, peer, path)));
+        Self { reply, shortcut: None, sink, connection }
     }
 
-    pub fn reply(&self) -> &Channel {
-        &self.reply
+    /// What hyper sends as the reply's body.
+    pub fn http1_body(&self, wire: &Rc<Wire>) -> Http1Body {
+        Http1Body::new(&self.reply, wire)
+    }
+
+    /// If the queue has none, the task is woken when it has.
+    pub fn has_room(&self, cx: &Context) -> bool {
+        self.reply.has_room(cx)
+    }
+
+    /// Follow with `poll_send` or `close` in the same turn.
+    pub fn push(&mut self, bytes: Bytes, arrival: Stamp) {
+        match &mut self.shortcut {
+            Some(shortcut) => shortcut.push(bytes, arrival, &self.reply),
+            None => self.reply.push(bytes, arrival),
+        }
+    }
+
+    pub fn close(&mut self, tail: Tail) {
+        if let Some(mut shortcut) = self.shortcut.take() {
+            shortcut.hand_back(&self.reply);
+        }
+        self.reply.close(tail);
     }
 
     pub fn is_http1(&self) -> bool {
@@ -102,7 +127,11 @@ impl Client {
     /// gRPC reply must.
     pub fn send_head(&mut self, head: response::Parts) {
         match &mut self.sink {
-            Sink::Http1(sender) => _ = sender.take().map(|sender| sender.send(Box::new(head))),
+            Sink::Http1(sender) => {
+                let plain = self.connection.as_ref().filter(|(peer, _)| peer.is_plain);
+                self.shortcut = plain.and_then(|(peer, _)| Shortcut::for_reply(&head, &peer.wire));
+                _ = sender.take().map(|sender| sender.send(Box::new(head)));
+            }
             Sink::Http2Head(respond) => {
                 let has_no_body = self.reply.is_at_plain_end();
                 match respond.send_response(Response::from_parts(head, ()), has_no_body) {
@@ -126,7 +155,10 @@ impl Client {
     /// Sends what it can. Ready once the client has taken the whole reply, or has left.
     pub fn poll_send(&mut self, cx: &mut Context) -> Poll<()> {
         match &mut self.sink {
-            Sink::Http1(_) => self.reply.poll_abandoned(cx),
+            Sink::Http1(_) => {
+                self.shortcut.iter_mut().for_each(|shortcut| shortcut.write(&self.reply));
+                self.reply.poll_abandoned(cx)
+            }
             Sink::Http2Head(respond) => respond.poll_reset(cx).map(drop),
             Sink::Http2Body(sender) => sender.poll_send(&self.reply, cx),
             Sink::Nobody => loop {

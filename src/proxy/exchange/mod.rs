@@ -212,9 +212,9 @@ impl Exchange {
         self.observer.answered_locally(head.status, self.is_grpc.then(|| failure.grpc_status()));
         self.observer.end(failure.ending(), Stamp::now());
         if self.wants_body {
-            self.client.reply().push(body, Stamp::now());
+            self.client.push(body, Stamp::now());
         }
-        self.client.reply().close(Tail::End(None));
+        self.client.close(Tail::End(None));
         self.client.send_head(head);
         self.client.set_upload_unread(self.upload.is_open());
         poll_fn(|cx| self.client.poll_delivered(cx)).await;

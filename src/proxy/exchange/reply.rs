@@ -74,12 +74,10 @@ impl Exchange {
         download: &mut Download,
         cx: &mut Context,
     ) -> Poll<Result<(), Failure>> {
-        let (mut moved, mut is_first) = (0, true);
-        if self.client.is_http1() {
-            self.client.reply().start_turn();
-        }
+        let mut moved = 0;
+        download.link.start_turn(&self.upload.channel, cx);
         loop {
-            let has_room = self.client.reply().has_room(cx);
+            let has_room = self.client.has_room(cx);
             if moved > 0 && (moved >= TURN_BYTES || !has_room) {
                 // The queue counts as full only if it stays so after the client has had a turn.
                 cx.waker().wake_by_ref();
@@ -90,13 +88,7 @@ impl Exchange {
                 download.link.drive(&self.upload.channel, cx);
                 return Poll::Pending;
             }
-            let expects_piece = std::mem::take(&mut is_first);
-            let piece = download.link.poll_reply(
-                &mut download.body,
-                &self.upload.channel,
-                expects_piece,
-                cx,
-            );
+            let piece = download.link.poll_reply(&mut download.body, &self.upload.channel, cx);
             let at = download.link.arrival();
             match piece {
                 Poll::Pending => {
@@ -109,7 +101,7 @@ impl Exchange {
                     download.declared =
                         download.declared.map(|left| left.saturating_sub(bytes.len() as u64));
                     self.observer.reply_data(&bytes, at);
-                    self.client.reply().push(bytes, at);
+                    self.client.push(bytes, at);
                     if download.body.has_ended() {
                         self.end_reply(None, at);
                         return Poll::Ready(Ok(()));
@@ -135,7 +127,7 @@ impl Exchange {
 
     fn end_reply(&mut self, trailers: Option<Box<http::HeaderMap>>, at: Stamp) {
         self.observer.reply_end(trailers.as_deref(), at);
-        self.client.reply().close(Tail::End(trailers));
+        self.client.close(Tail::End(trailers));
     }
 
     async fn finish(&mut self, download: Download, result: Result<(), Stop>) {
@@ -163,7 +155,7 @@ impl Exchange {
                 self.observer.end(failure.ending(), Stamp::now());
                 // With no proxy, a gRPC client would report a lost connection as UNAVAILABLE and
                 // might retry. A reset would make that INTERNAL.
-                self.client.reply().close(match failure.reset {
+                self.client.close(match failure.reset {
                     None if self.is_grpc => Tail::End(Some(Box::new(failure.grpc_trailers()))),
                     reset => Tail::Broken(reset),
                 });
@@ -204,7 +196,7 @@ impl Exchange {
         self.observer.reply_head(head.status, &head.headers, at);
         self.observer.end(Ending::BodyEnded, at);
         self.client.hand_over(upstream);
-        self.client.reply().close(Tail::End(None));
+        self.client.close(Tail::End(None));
         self.client.send_head(headers::reply_for(self.version, head));
     }
 }

@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use http::header::TRANSFER_ENCODING;
@@ -21,7 +21,7 @@ use crate::net::{Connection, Wire};
 use crate::proxy::channel::Channel;
 use crate::proxy::failure::Failure;
 use crate::proxy::http1::{MOST_HEADERS, buffer_size};
-use crate::proxy::inbound::Inbound;
+use crate::proxy::inbound::{Inbound, Piece};
 use crate::proxy::outbound::Http1Body;
 use crate::proxy::{headers, poll_once};
 
@@ -129,6 +129,7 @@ impl Pool {
             wire: Rc::clone(&wire),
             pool: Rc::clone(self),
             rest: Duration::ZERO,
+            has_whole_request: false,
         };
         let reply = poll_fn(|cx| {
             link.drive(cx);
@@ -152,6 +153,8 @@ pub struct Link {
     pub wire: Rc<Wire>,
     pool: Rc<Pool>,
     rest: Duration,
+    /// hyper has taken the request's body, or all of it that it ever will.
+    has_whole_request: bool,
 }
 
 impl Link {
@@ -163,6 +166,28 @@ impl Link {
         {
             self.finished = self.driver.take().map(|driver| Box::new(dismantle(driver).0));
         }
+    }
+
+    /// hyper's connection and body wake each other for every piece. This task polls both in turn
+    /// anyway, so it gives its waker only to what it may have to wait for.
+    pub fn poll_reply(
+        &mut self,
+        reply: &mut Inbound,
+        request: &Channel,
+        cx: &mut Context,
+    ) -> Poll<Piece> {
+        let unheard = &mut Context::from_waker(Waker::noop());
+        self.drive(unheard);
+        if let piece @ Poll::Ready(_) = reply.poll_piece(unheard) {
+            return piece;
+        }
+        self.has_whole_request = self.has_whole_request || request.is_abandoned();
+        let only_reads = self.has_whole_request && self.wire.is_flushed();
+        if only_reads && self.wire.awaits_bytes() && self.wire.poll_readable(cx).is_pending() {
+            return Poll::Pending;
+        }
+        self.drive(cx);
+        reply.poll_piece(unheard)
     }
 
     pub fn poll_upload(&mut self, body: &Channel, cx: &mut Context) -> Poll<()> {

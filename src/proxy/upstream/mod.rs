@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use anyhow::Result;
 use http::{Request, Response, request};
@@ -234,31 +234,24 @@ impl Link {
         }
     }
 
-    /// Drives the link and takes the next piece of the reply. After a piece, call it again.
+    /// Call before the first `poll_reply` each time that the task runs.
+    pub fn start_turn(&mut self, request: &Channel, cx: &mut Context) {
+        if let Self::Http2(link) = self {
+            _ = link.poll_upload(request, cx);
+        }
+    }
+
+    /// Takes the next piece of the reply. After a piece, call it again.
     pub fn poll_reply(
         &mut self,
         reply: &mut Inbound,
         request: &Channel,
-        expects_piece: bool,
         cx: &mut Context,
     ) -> Poll<Piece> {
-        let Self::Http1(link) = self else {
-            if expects_piece {
-                self.drive(request, cx);
-            }
-            return reply.poll_piece(cx);
-        };
-        // hyper's connection and body wake each other for every piece. This task polls both in
-        // turn anyway, so it gives them its waker only when it may have to wait.
-        let unheard = &mut Context::from_waker(Waker::noop());
-        if expects_piece {
-            link.drive(unheard);
-            if let piece @ Poll::Ready(_) = reply.poll_piece(unheard) {
-                return piece;
-            }
+        match self {
+            Self::Http1(link) => link.poll_reply(reply, request, cx),
+            Self::Http2(_) => reply.poll_piece(cx),
         }
-        link.drive(cx);
-        reply.poll_piece(unheard)
     }
 
     /// Ready once the upstream has the whole request, or wants no more of it.
