@@ -153,6 +153,29 @@ fn vllms_running_usage_counts_each_choice() {
 }
 
 #[test]
+fn running_usage_is_a_choices_own_beside_any_kind_of_output() {
+    for delta in [
+        json!({"refusal": "No"}),
+        json!({"reasoning": "a"}),
+        json!({"reasoning_content": "a"}),
+        json!({"reasoning_details": [{"type": "reasoning.encrypted", "data": "x"}]}),
+        json!({"tool_calls": [{"function": {"name": "f"}}]}),
+        json!({"function_call": {"name": "f"}}),
+        json!({"audio": {"data": "AAAA"}}),
+    ] {
+        let event = |index: u32, tokens: u32| {
+            let usage = json!({"prompt_tokens": 10, "completion_tokens": tokens});
+            json!({"choices": [{"index": index, "delta": delta}], "usage": usage}).to_string()
+        };
+        let events = [(100, event(0, 4)), (110, event(1, 3))];
+        post(CHAT, TWO).events(&events).stop(120, Ending::ClientLeft).assert(json!({
+            "usage": {"output_tokens": null},
+            "sequences": [counted(4, "server"), counted(3, "server")],
+        }));
+    }
+}
+
+#[test]
 fn per_choice_usage_is_summed_and_marked_when_a_choice_is_missing() {
     let own = |tokens| {
         let usage = json!({"prompt_tokens": 10, "completion_tokens": tokens});

@@ -17,6 +17,7 @@ members! {
 }
 
 members! {
+    #[derive(Clone, Copy)]
     struct Delta<'a> {
         content: Raw<'a>,
         refusal: Raw<'a>,
@@ -64,18 +65,34 @@ impl<'a> Choice<'a> {
 
     /// It stands in the event without saying anything.
     pub fn is_placeholder(&self) -> bool {
-        let said = self.delta().map(|delta| {
-            [
-                delta.content,
-                delta.refusal,
-                delta.reasoning,
-                delta.reasoning_content,
-                delta.tool_calls,
-                delta.function_call,
-            ]
-        });
-        let own = [self.text, self.token_ids, self.logprobs, self.finish_reason];
-        !said.into_iter().flatten().chain(own).any(Raw::is_set)
+        !self.members().any(Raw::is_set)
+    }
+
+    /// Every member that says something. The patterns make a new one a compile error here.
+    fn members(&self) -> impl Iterator<Item = Raw<'a>> {
+        let Self { index: _, delta: _, message: _, text, token_ids, logprobs, finish_reason } =
+            *self;
+        let Delta {
+            content,
+            refusal,
+            reasoning,
+            reasoning_content,
+            reasoning_details,
+            tool_calls,
+            function_call,
+            audio,
+        } = self.delta().copied().unwrap_or_default();
+        let output = [
+            content,
+            refusal,
+            reasoning,
+            reasoning_content,
+            reasoning_details,
+            tool_calls,
+            function_call,
+            audio,
+        ];
+        [text, token_ids, logprobs, finish_reason].into_iter().chain(output)
     }
 
     pub fn text(&self) -> Option<Text<'a>> {
@@ -84,27 +101,15 @@ impl<'a> Choice<'a> {
 
     /// Its one JSON string of output, if it holds nothing else that we read.
     pub fn only_text(&self) -> Option<(Kind, &'a str)> {
-        let none = Delta::default();
-        let delta = self.delta().unwrap_or(&none);
+        let delta = self.delta().copied().unwrap_or_default();
         let texts = [
             (Kind::Answer, self.text),
             (Kind::Answer, delta.content),
             (Kind::Reasoning, delta.reasoning),
             (Kind::Reasoning, delta.reasoning_content),
         ];
-        let others = [
-            self.token_ids,
-            self.logprobs,
-            self.finish_reason,
-            delta.refusal,
-            delta.reasoning_details,
-            delta.tool_calls,
-            delta.function_call,
-            delta.audio,
-        ];
-        let mut texts = texts.into_iter().filter(|(_, text)| text.is_set());
-        let (kind, text) = texts.next().filter(|(_, text)| text.word().is_some())?;
-        let is_alone = texts.next().is_none() && !others.into_iter().any(Raw::is_set);
+        let (kind, text) = texts.into_iter().find(|(_, text)| text.word().is_some())?;
+        let is_alone = self.members().filter(|member| member.is_set()).count() == 1;
         is_alone.then_some((kind, text.json()))
     }
 
