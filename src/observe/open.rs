@@ -143,12 +143,13 @@ impl Open {
     }
 
     pub fn close(self, ending: Ending, at: Stamp, exchange: &Exchange) {
-        let utc = |at: Stamp| humantime::format_rfc3339_micros(at.wall_time()).to_string();
+        let utc = |time| humantime::format_rfc3339_micros(time).to_string();
+        let start = self.start.wall_time();
         let origin = exchange.origin.clone();
         let record = Record {
             v: LOG_VERSION,
-            start: utc(self.start),
-            end: Some(utc(at)),
+            start: utc(start),
+            end: Some(utc(start + at.since(self.start))),
             protocol: self.description.dialect.name.into(),
             model: self.description.model,
             status: exchange.status,

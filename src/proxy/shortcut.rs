@@ -110,7 +110,44 @@ impl Batch {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::task::{Context, Wake, Waker};
+
+    use tokio::net::{TcpListener, TcpStream};
+
     use super::*;
+    use crate::budget::Budget;
+    use crate::net::Stamped;
+
+    #[derive(Default)]
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Relaxed);
+        }
+    }
+
+    /// Otherwise the rest of a token would wait for the next one.
+    #[tokio::test]
+    async fn hyper_is_woken_just_when_a_write_leaves_something_over() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let unread =
+            Stamped::new(TcpStream::connect(listener.local_addr().unwrap()).await.unwrap());
+        let (head, ()) = http::Response::new(()).into_parts();
+        let mut shortcut = Shortcut::for_reply(&head, unread.wire()).unwrap();
+        let (queue, woken) = (Channel::new(1, &Budget::new(0), None), Arc::new(Woken::default()));
+        let waker = Waker::from(Arc::clone(&woken));
+        assert!(queue.poll_take(&Context::from_waker(&waker)).is_pending());
+        while unread.wire().is_flushed() {
+            assert!(!woken.0.load(Relaxed));
+            shortcut.push(Bytes::from_static(&[0; 10_000]), Stamp::default(), &queue);
+            shortcut.write(&queue);
+            assert_eq!(queue.next_length(), None);
+        }
+        assert!(woken.0.load(Relaxed));
+    }
 
     #[test]
     fn a_piece_of_any_size_that_fits_is_one_chunk() {

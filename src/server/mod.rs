@@ -38,6 +38,8 @@ impl Server {
     /// Returns once both listeners take connections.
     pub fn start(config: Config) -> Result<Self> {
         let config = Arc::new(config);
+        // Before the first thread starts, after which growing the descriptor table is slow.
+        let most_connections = connection_limit(&config)?;
         // This follows the CPU affinity and the container's quota.
         let allowance = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = config.workers.unwrap_or_else(allowance);
@@ -50,7 +52,6 @@ impl Server {
         let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
 
         let (stage, _) = watch::channel(Stage::Serving);
-        let most_connections = connection_limit(&config)?;
         let admin = Admin::start(admin_listener, &shared, &exporter, stage.subscribe())?;
         let setup =
             worker::Setup { shared, exporter: Arc::clone(&exporter), tls, most_connections };
