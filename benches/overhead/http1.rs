@@ -7,17 +7,17 @@ use tokenclock::clock::Stamp;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::load::{Run, connect};
+use crate::load::{Load, Run, connect};
 use crate::support::raw::{DONE, End, LAST_CHUNK, SSE_HEAD, chunk, post};
 
 pub const PATH: &str = "/v1/chat/completions";
 /// Tokens differ in length, so that no two neighbouring events are the same.
 const WORDS: [&str; 4] = [" the", " river", ",", " \\\"keeps"];
 
-fn event(delta: &str, finish_reason: &str) -> String {
+fn event(delta: &str, finish_reason: &str, usage: &str) -> String {
     format!(
         "data: {{\"id\":\"chatcmpl-8f2c1e0b7a9d4c35b6e1f0a2d3c4b5a6\",\"object\":\"chat.completion.chunk\",\"created\":1798194346,\
-         \"model\":\"meta-llama/Llama-3.1-8B\",\"choices\":[{{\"index\":0,\"delta\":{delta},\"logprobs\":null,\"finish_reason\":{finish_reason}}}]}}\n\n"
+         \"model\":\"meta-llama/Llama-3.1-8B\",\"choices\":[{{\"index\":0,\"delta\":{delta},\"logprobs\":null,\"finish_reason\":{finish_reason}}}]{usage}}}\n\n"
     )
 }
 
@@ -28,30 +28,44 @@ pub fn request_body(run: &Run, number: usize) -> String {
     )
 }
 
-pub async fn serve(stream: TcpStream, run: Rc<Run>) {
-    let padding = "x".repeat(run.load.event_padding);
+pub fn batches(load: Load) -> Vec<String> {
+    let padding = "x".repeat(load.event_padding);
     let token = |position: usize| {
-        event(&format!(r#"{{"content":"{}{padding}~"}}"#, WORDS[position % WORDS.len()]), "null")
+        let (word, count) = (WORDS[position % WORDS.len()], position + 1);
+        let usage = format!(
+            r#","usage":{{"prompt_tokens":400,"total_tokens":{},"completion_tokens":{count}}}"#,
+            400 + count
+        );
+        let delta = format!(r#"{{"content":"{word}{padding}~"}}"#);
+        chunk(&event(&delta, "null", if load.states_usage { &usage } else { "" }))
     };
-    let batch = |first: usize| {
-        (first..first + run.load.chunks_per_write).map(|position| chunk(&token(position))).collect()
+    let size = load.chunks_per_write;
+    let distinct = match () {
+        () if load.states_usage => load.chunks / size,
+        () if padding.is_empty() => WORDS.len(),
+        () => 1,
     };
-    let batches: Vec<String> =
-        (0..if padding.is_empty() { WORDS.len() } else { 1 }).map(batch).collect();
+    (0..distinct).map(|batch| (batch * size..(batch + 1) * size).map(token).collect()).collect()
+}
+
+pub async fn serve(stream: TcpStream, run: Rc<Run>) {
     let mut end = End::new(stream);
     let number = Run::number_in(end.message().await.1.as_bytes()).unwrap();
     let mut stream = end.0.into_inner();
     _ = stream
         .write_all(
-            format!("{SSE_HEAD}{}", chunk(&event(r#"{"role":"assistant","content":""}"#, "null")))
-                .as_bytes(),
+            format!(
+                "{SSE_HEAD}{}",
+                chunk(&event(r#"{"role":"assistant","content":""}"#, "null", ""))
+            )
+            .as_bytes(),
         )
         .await;
 
-    let mut batches = batches.iter().cycle();
+    let mut batches = run.batches.iter().cycle();
     let write = async |_| {
         let (bytes, at) = (batches.next()?.as_bytes(), Stamp::now());
-        if padding.is_empty() {
+        if run.load.event_padding == 0 {
             return stream.write_all(bytes).await.ok().map(|()| at);
         }
         for piece in bytes.chunks(1024) {
@@ -69,7 +83,8 @@ pub async fn serve(stream: TcpStream, run: Rc<Run>) {
     tokio::time::sleep(run.load.gap).await;
     _ = stream
         .write_all(
-            format!("{}{}{LAST_CHUNK}", chunk(&event("{}", "\"length\"")), chunk(DONE)).as_bytes(),
+            format!("{}{}{LAST_CHUNK}", chunk(&event("{}", "\"length\"", "")), chunk(DONE))
+                .as_bytes(),
         )
         .await;
 }

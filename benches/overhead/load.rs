@@ -40,6 +40,8 @@ pub struct Load {
     /// Makes each SSE event this much larger, and sends it 1 KiB at a time.
     pub event_padding: usize,
     pub models: usize,
+    /// Each SSE event carries a running token count, so more than its text changes.
+    pub states_usage: bool,
 }
 
 pub const FIRST_TOKEN: Duration = Duration::from_millis(200);
@@ -60,6 +62,8 @@ pub struct Run {
     pub load: Load,
     pub streams: Vec<Stream>,
     pub delivered: Cell<usize>,
+    /// What the SSE upstream writes, in turn and over again.
+    pub batches: Vec<String>,
 }
 
 impl Run {
@@ -68,6 +72,7 @@ impl Run {
             load,
             streams: (0..load.streams).map(|_| Stream::default()).collect(),
             delivered: Cell::new(0),
+            batches: http1::batches(load),
         })
     }
 

@@ -16,10 +16,18 @@ const PACED: Load = Load {
     prompt_bytes: 2048,
     event_padding: 0,
     models: 1,
+    states_usage: false,
 };
 const SLOW: Load =
     Load { chunks: 30, gap: Duration::from_millis(100), ramp: Duration::from_secs(1), ..PACED };
 const BOTH: [(&str, Transport); 2] = [("SSE", Transport::Sse), ("gRPC", Transport::Grpc)];
+/// Most events differ from the one before only in their text, and are not parsed. Those with a
+/// running count are the dearer case.
+const COSTED: [(&str, Load); 3] = [
+    ("SSE", PACED),
+    ("SSE with running usage", Load { states_usage: true, ..PACED }),
+    ("gRPC", Load { transport: Transport::Grpc, ..PACED }),
+];
 
 type Figure = fn(&Trial) -> f64;
 
@@ -140,9 +148,8 @@ impl Bench {
 
     pub async fn paced(&mut self) {
         Self::comparison_heading("400 streams, 25 ms gaps");
-        for (name, transport) in BOTH {
-            let trials =
-                self.interleave(&self.peers, Load { transport, ..PACED }, Disturbance::None).await;
+        for (name, load) in COSTED {
+            let trials = self.interleave(&self.peers, load, Disturbance::None).await;
             self.compare(
                 &format!("{name}: CPU per chunk, µs"),
                 &trials,
@@ -166,15 +173,14 @@ impl Bench {
 
     pub async fn saturated(&mut self) {
         Self::comparison_heading("400 streams, no gaps");
-        for (name, transport) in BOTH {
+        for (name, paced) in COSTED {
             for (chunks_per_write, chunks) in [(1, 400), (8, 2400)] {
                 let load = Load {
-                    transport,
                     gap: Duration::ZERO,
                     ramp: Duration::from_millis(100),
                     chunks,
                     chunks_per_write,
-                    ..PACED
+                    ..paced
                 };
                 let trials = self.interleave(&self.peers, load, Disturbance::None).await;
                 let (name, thousands) =

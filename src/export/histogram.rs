@@ -121,6 +121,10 @@ impl Histogram {
 }
 
 fn classic_bucket(bounds: &[f64], value: f64) -> usize {
+    // Chunks that arrive together have gaps of zero, and come when the proxy is busiest.
+    if bounds.first().is_some_and(|first| value <= *first) {
+        return 0;
+    }
     bounds.partition_point(|bound| *bound < value)
 }
 

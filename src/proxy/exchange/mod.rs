@@ -56,6 +56,7 @@ enum Stop {
     Failed(Failure),
 }
 
+/// Boxed on its way, since each future that it passes through would otherwise keep room for it.
 type Reply = (Box<Link>, Box<Response<Inbound>>);
 
 impl Exchange {
