@@ -7,18 +7,44 @@ use tokenclock::clock::Stamp;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::load::{Load, Run, connect};
+use crate::load::{Extra, Load, Run, connect};
 use crate::support::raw::{DONE, End, LAST_CHUNK, SSE_HEAD, chunk, post};
 
 pub const PATH: &str = "/v1/chat/completions";
 /// Tokens differ in length, so that no two neighbouring events are the same.
 const WORDS: [&str; 4] = [" the", " river", ",", " \\\"keeps"];
 
-fn event(delta: &str, finish_reason: &str, usage: &str) -> String {
+fn event(delta: &str, finish_reason: &str) -> String {
+    event_with(delta, "null", finish_reason, "")
+}
+
+fn event_with(delta: &str, logprobs: &str, finish_reason: &str, usage: &str) -> String {
     format!(
         "data: {{\"id\":\"chatcmpl-8f2c1e0b7a9d4c35b6e1f0a2d3c4b5a6\",\"object\":\"chat.completion.chunk\",\"created\":1798194346,\
-         \"model\":\"meta-llama/Llama-3.1-8B\",\"choices\":[{{\"index\":0,\"delta\":{delta},\"logprobs\":null,\"finish_reason\":{finish_reason}}}]{usage}}}\n\n"
+         \"model\":\"meta-llama/Llama-3.1-8B\",\"choices\":[{{\"index\":0,\"delta\":{delta},\"logprobs\":{logprobs},\"finish_reason\":{finish_reason}}}]{usage}}}\n\n"
     )
+}
+
+fn token(position: usize, load: Load) -> String {
+    let (word, count) = (WORDS[position % WORDS.len()], position + 1);
+    let delta = format!(r#"{{"content":"{word}{}~"}}"#, "x".repeat(load.event_padding));
+    match load.extra {
+        Extra::Nothing => event(&delta, "null"),
+        Extra::RunningUsage => {
+            let total = 400 + count;
+            let usage = format!(
+                r#","usage":{{"prompt_tokens":400,"total_tokens":{total},"completion_tokens":{count}}}"#
+            );
+            event_with(&delta, "null", "null", &usage)
+        }
+        Extra::Logprobs => {
+            let (logprob, bytes) = (-1.0 / count as f64, word.as_bytes());
+            let logprobs = format!(
+                r#"{{"content":[{{"token":"{word}","logprob":{logprob},"bytes":{bytes:?},"top_logprobs":[]}}]}}"#
+            );
+            event_with(&delta, &logprobs, "null", "")
+        }
+    }
 }
 
 pub fn request_body(run: &Run, number: usize) -> String {
@@ -29,23 +55,16 @@ pub fn request_body(run: &Run, number: usize) -> String {
 }
 
 pub fn batches(load: Load) -> Vec<String> {
-    let padding = "x".repeat(load.event_padding);
-    let token = |position: usize| {
-        let (word, count) = (WORDS[position % WORDS.len()], position + 1);
-        let usage = format!(
-            r#","usage":{{"prompt_tokens":400,"total_tokens":{},"completion_tokens":{count}}}"#,
-            400 + count
-        );
-        let delta = format!(r#"{{"content":"{word}{padding}~"}}"#);
-        chunk(&event(&delta, "null", if load.states_usage { &usage } else { "" }))
-    };
     let size = load.chunks_per_write;
-    let distinct = match () {
-        () if load.states_usage => load.chunks / size,
-        () if padding.is_empty() => WORDS.len(),
-        () => 1,
+    let distinct = match load.extra {
+        Extra::Nothing if load.event_padding > 0 => 1,
+        Extra::Nothing => WORDS.len(),
+        Extra::RunningUsage | Extra::Logprobs => load.chunks / size,
     };
-    (0..distinct).map(|batch| (batch * size..(batch + 1) * size).map(token).collect()).collect()
+    let batch = |number: usize| {
+        (number * size..(number + 1) * size).map(|position| chunk(&token(position, load))).collect()
+    };
+    (0..distinct).map(batch).collect()
 }
 
 pub async fn serve(stream: TcpStream, run: Rc<Run>) {
@@ -54,11 +73,8 @@ pub async fn serve(stream: TcpStream, run: Rc<Run>) {
     let mut stream = end.0.into_inner();
     _ = stream
         .write_all(
-            format!(
-                "{SSE_HEAD}{}",
-                chunk(&event(r#"{"role":"assistant","content":""}"#, "null", ""))
-            )
-            .as_bytes(),
+            format!("{SSE_HEAD}{}", chunk(&event(r#"{"role":"assistant","content":""}"#, "null")))
+                .as_bytes(),
         )
         .await;
 
@@ -83,8 +99,7 @@ pub async fn serve(stream: TcpStream, run: Rc<Run>) {
     tokio::time::sleep(run.load.gap).await;
     _ = stream
         .write_all(
-            format!("{}{}{LAST_CHUNK}", chunk(&event("{}", "\"length\"", "")), chunk(DONE))
-                .as_bytes(),
+            format!("{}{}{LAST_CHUNK}", chunk(&event("{}", "\"length\"")), chunk(DONE)).as_bytes(),
         )
         .await;
 }

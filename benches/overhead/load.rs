@@ -26,6 +26,15 @@ pub enum Transport {
     Grpc,
 }
 
+/// What each SSE event holds beside its text.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extra {
+    Nothing,
+    RunningUsage,
+    /// No event is then like the one before, so each has to be parsed in full.
+    Logprobs,
+}
+
 #[derive(Clone, Copy)]
 pub struct Load {
     pub transport: Transport,
@@ -40,8 +49,7 @@ pub struct Load {
     /// Makes each SSE event this much larger, and sends it 1 KiB at a time.
     pub event_padding: usize,
     pub models: usize,
-    /// Each SSE event carries a running token count, so more than its text changes.
-    pub states_usage: bool,
+    pub extra: Extra,
 }
 
 pub const FIRST_TOKEN: Duration = Duration::from_millis(200);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::load::{Load, Transport};
+use crate::load::{Extra, Load, Transport};
 use crate::peers::{Cores, Peer};
 use crate::trial::{Disturbance, Trial, mean, percentile};
 
@@ -16,16 +16,15 @@ const PACED: Load = Load {
     prompt_bytes: 2048,
     event_padding: 0,
     models: 1,
-    states_usage: false,
+    extra: Extra::Nothing,
 };
 const SLOW: Load =
     Load { chunks: 30, gap: Duration::from_millis(100), ramp: Duration::from_secs(1), ..PACED };
 const BOTH: [(&str, Transport); 2] = [("SSE", Transport::Sse), ("gRPC", Transport::Grpc)];
-/// Most events differ from the one before only in their text, and are not parsed. Those with a
-/// running count are the dearer case.
-const COSTED: [(&str, Load); 3] = [
+const COSTED: [(&str, Load); 4] = [
     ("SSE", PACED),
-    ("SSE with running usage", Load { states_usage: true, ..PACED }),
+    ("SSE with running usage", Load { extra: Extra::RunningUsage, ..PACED }),
+    ("SSE with logprobs", Load { extra: Extra::Logprobs, ..PACED }),
     ("gRPC", Load { transport: Transport::Grpc, ..PACED }),
 ];
 

@@ -9,6 +9,7 @@ mod field_cases;
 mod forms;
 mod grpc;
 mod limits;
+mod repeats;
 mod rig;
 mod sequences;
 mod triton;

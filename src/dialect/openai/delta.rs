@@ -6,7 +6,7 @@ use crate::dialect::{Kind, Text, Tokens};
 
 members! {
     pub struct Choice<'a> {
-        index: Raw<'a>,
+        pub index: Raw<'a>,
         delta: Option<Delta<'a>>,
         message: Option<Delta<'a>>,
         text: Raw<'a>,

@@ -10,10 +10,10 @@ pub(super) use usage::{Ledger, read_timings};
 
 use self::delta::Choice;
 use self::echo::Echo;
-use self::template::Template;
+use self::template::{Frame, Hole, Template};
 use super::json::{self, List, Raw, members};
 use super::vocabulary::{Pieces, finished};
-use super::{Asks, Decoder, Dialect, Fact, Facts, Repeats, Request, Scope, Tokens, Wire};
+use super::{Asks, Decoder, Dialect, Fact, Facts, Repeats, Request, Scope, Tokens, Usage, Wire};
 use crate::framing::{Keep, Parsed};
 
 pub static CHAT: Dialect = Dialect {
@@ -60,6 +60,8 @@ members! {
         prompt_progress: Raw<'a>,
         x_groq: Raw<'a>,
         error: Raw<'a>,
+        created: Raw<'a>,
+        obfuscation: Raw<'a>,
     }
 }
 
@@ -115,12 +117,12 @@ impl OpenAi {
         let choices = event.choices.as_ref().map_or(&[][..], |list| &list.0);
         let mut failed =
             event.error.is_set() || groq.error.is_set() || event.object.word() == Some("error");
-        let extras = [event.usage, event.timings, event.x_groq];
         let is_bare = streamed
             && choices.len() == 1
             && !failed
             && self.echo.is_none()
-            && !extras.into_iter().any(Raw::is_present);
+            && !event.timings.is_present()
+            && !event.x_groq.is_present();
         self.ledger.start_event(timings.is_present());
         // Usage beside one unfinished choice is about that choice. Any other is the ledger's to place.
         let own_usage = match choices {
@@ -140,9 +142,10 @@ impl OpenAi {
             let has_output = self.read_output(choice, index, running, facts);
             if has_output
                 && is_bare
+                && stated.is_none()
                 && let Some((kind, quoted)) = choice.only_text()
             {
-                self.template.learn(&text, quoted, index, kind);
+                self.learn(&text, &event, choice, quoted, Frame { index, kind, usage: own_usage });
             }
             match reason.map(|reason| finished(index, reason)) {
                 Some(Fact::Failed) => failed = true,
@@ -160,6 +163,40 @@ impl OpenAi {
             facts.tell(Fact::Failed);
         }
         Ok(())
+    }
+
+    /// Remembers an event whose one choice holds the text `quoted` and nothing else.
+    fn learn(&mut self, text: &str, event: &Event, choice: &Choice, quoted: &str, frame: Frame) {
+        // A hole costs a little for each event, so there is none for what is not expected to change.
+        let index = if self.ledger.has_several() { choice.index } else { Raw::default() };
+        let [output, total] = frame.usage.map(|_| usage::growing(event.usage)).unwrap_or_default();
+        let mut values = [
+            (quoted, Hole::Text),
+            (index.json(), Hole::Index),
+            (output.json(), Hole::OutputTokens),
+            (total.json(), Hole::UnreadNumber),
+            (event.created.json(), Hole::UnreadNumber),
+            (event.obfuscation.json(), Hole::UnreadString),
+        ];
+        self.template.learn(text, &mut values, frame);
+    }
+
+    /// Does what `read` would, if the event repeats the one that was learnt.
+    fn read_repeat(&mut self, event: &[u8], facts: &mut dyn Facts) -> Option<()> {
+        let (Frame { index, kind, usage }, text) = self.template.read(event)?;
+        let usage = usage.and_then(Usage::unless_blank);
+        if usage.is_some() && !self.ledger.is_about(index, false) {
+            return None;
+        }
+        self.ledger.start_event(false);
+        let running = self.ledger.choice(index, usage, false);
+        let mut pieces = Pieces::new(facts, index);
+        pieces.text(kind, Some(text));
+        pieces.emit(running);
+        if running == Tokens::Unstated {
+            self.ledger.uncounted_output();
+        }
+        Some(())
     }
 
     /// Returns whether the choice held visible output.
@@ -218,12 +255,7 @@ impl Decoder for OpenAi {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        if let Some((index, kind, text)) = self.template.read(event) {
-            self.ledger.start_event(false);
-            self.ledger.uncounted_output();
-            let mut pieces = Pieces::new(facts, index);
-            pieces.text(kind, Some(text));
-            pieces.emit(Tokens::Unstated);
+        if self.read_repeat(event, facts).is_some() {
             return Ok(());
         }
         if !json::is_done(event) {

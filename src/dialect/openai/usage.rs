@@ -27,6 +27,16 @@ members! {
     struct Timings<'a> { cache_n: Raw<'a>, prompt_n: Raw<'a>, predicted_n: Raw<'a> }
 }
 
+members! {
+    struct Growing<'a> { completion_tokens: Raw<'a>, total_tokens: Raw<'a> }
+}
+
+/// The two figures of a running usage that change with each token: the output's, and the sum.
+pub fn growing(usage: Raw) -> [Raw; 2] {
+    let growing: Growing = usage.object().unwrap_or_default();
+    [growing.completion_tokens, growing.total_tokens]
+}
+
 pub fn read(usage: Raw) -> Option<Usage> {
     let stated: Stated = usage.object()?;
     let reasoning = stated.completion_tokens_details.unwrap_or_default().reasoning_tokens;
