@@ -45,7 +45,7 @@ fn main() -> std::process::ExitCode {
 
     let (peers, absent): (Vec<_>, Vec<_>) =
         peers::Peer::ALL.into_iter().partition(|peer| peer.version().is_some());
-    let rounds = rounds.first().map_or(5, |rounds| rounds.parse().unwrap());
+    let rounds = rounds.first().map_or(9, |rounds| rounds.parse().unwrap());
     let versions: Vec<_> = peers.iter().filter_map(|peer| peer.version()).collect();
     println!("Medians of {rounds} interleaved rounds, with ranges: {}.", versions.join(", "));
     absent.iter().for_each(|peer| println!("{} is not installed, so it is left out.", peer.name()));

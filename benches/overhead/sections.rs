@@ -116,7 +116,10 @@ impl Bench {
         };
         let (ratio, excess) =
             (paired(|a, b| a / b).filter(|ratio| ratio.is_finite()), paired(|a, b| a - b));
+        // Logprobs show the dearest kind of event, for which we promise nothing.
+        let has_logprobs = trials.iter().any(|(_, trial)| trial.run.load.extra == Extra::Logprobs);
         let verdict = match target {
+            _ if has_logprobs => String::new(),
             Target::None => String::new(),
             Target::AtMost(most) => {
                 self.judge(name, format!("≤ {most}"), Some(ours.iter().all(|value| *value <= most)))

@@ -8,11 +8,19 @@ use rand::{RngExt, SeedableRng};
 use crate::rig::*;
 
 /// An event, and the values that each `@` in it takes: the first is the usual one.
-const EVENT: &str = r#"{"id":"c","created":@,"choices":[{"index":@,"delta":{@:@},"finish_reason":@}],"usage":@,"obfuscation":@}"#;
+const EVENT: &str = r#"{"id":"c","created":@,"choices":[{"index":@,"delta":@,"finish_reason":@}],"usage":@,"obfuscation":@}"#;
 const VALUES: [&[&str]; 7] = [
     &["1798194346", "1798194347", "0", "01", "1.5", "null"],
     &["0", "1", "2", "\"1\"", "1.0", "null", "4294967296"],
-    &["\"content\"", "\"reasoning\"", "\"refusal\""],
+    &[
+        r#"{"content":@}"#,
+        r#"{"reasoning":@}"#,
+        r#"{"refusal":@}"#,
+        r#"{"content":@,"reasoning":"r"}"#,
+        r#"{"tool_calls":[{"index":0,"function":{"arguments":@}}]}"#,
+        r#"{"tool_calls":[{"function":{"name":"f","arguments":@}}]}"#,
+        r#"{"tool_calls":[{"function":{"arguments":@}},{"function":{"arguments":"2"}}]}"#,
+    ],
     &["\"a\"", "\" b\\\"\"", "\"\\ud83d\"", "\"é\"", "\"\"", "null", "\"\\x\"", "[]"],
     &["null", "\"stop\"", "\"error\""],
     &[

@@ -101,16 +101,19 @@ impl<'a> Choice<'a> {
 
     /// Its one JSON string of output, if it holds nothing else that we read.
     pub fn only_text(&self) -> Option<(Kind, &'a str)> {
+        if self.members().filter(|member| member.is_set()).count() != 1 {
+            return None;
+        }
         let delta = self.delta().copied().unwrap_or_default();
         let texts = [
             (Kind::Answer, self.text),
             (Kind::Answer, delta.content),
             (Kind::Reasoning, delta.reasoning),
             (Kind::Reasoning, delta.reasoning_content),
+            (Kind::Answer, only_arguments(delta.tool_calls).unwrap_or_default()),
         ];
         let (kind, text) = texts.into_iter().find(|(_, text)| text.word().is_some())?;
-        let is_alone = self.members().filter(|member| member.is_set()).count() == 1;
-        is_alone.then_some((kind, text.json()))
+        Some((kind, text.json()))
     }
 
     pub fn listed_tokens(&self) -> Tokens {
@@ -156,6 +159,13 @@ impl Part<'_> {
 
 fn parts(value: Raw<'_>) -> impl Iterator<Item = Part<'_>> {
     value.items().into_iter().filter_map(Raw::object)
+}
+
+/// The arguments of a single call that does not also name its function.
+fn only_arguments(calls: Raw<'_>) -> Option<Raw<'_>> {
+    let [call] = calls.items()[..] else { return None };
+    let function: Part = call.object::<Part>()?.function.object()?;
+    Some(function.arguments).filter(|_| !function.name.is_set())
 }
 
 /// Arguments are pieces of JSON text, except from servers that send the whole object.
