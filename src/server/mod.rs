@@ -56,6 +56,12 @@ impl Server {
         let setup =
             worker::Setup { shared, exporter: Arc::clone(&exporter), tls, most_connections };
         let workers = worker::start(workers, listener, setup, &stage)?;
+        // Said last, so that a start that fails says only why.
+        if most_connections < config.limits.connections {
+            tracing::info!(
+                "the limit on open files leaves room for {most_connections} client connections"
+            );
+        }
         Ok(Self { address, admin_address, admin, config, exporter, stage, workers })
     }
 
@@ -87,11 +93,6 @@ fn connection_limit(config: &Config) -> Result<usize> {
         net::raise_descriptor_limit().context("cannot read the limit on open files")?;
     let room = (descriptors.saturating_sub(SPARE_DESCRIPTORS) / 2).max(descriptors / 4);
     let limit = config.limits.connections.min(room.try_into().unwrap_or(usize::MAX));
-    if limit < config.limits.connections {
-        tracing::info!(
-            "the limit of {descriptors} open files leaves room for {limit} client connections"
-        );
-    }
     net::reserve_descriptors(2 * limit);
     Ok(limit)
 }
