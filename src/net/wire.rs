@@ -21,7 +21,8 @@ pub struct Wire {
     bytes_written: Cell<u64>,
     awaits_bytes: Cell<bool>,
     unflushed: Cell<bool>,
-    awaits_flush: Cell<Option<Waker>>,
+    /// Several exchanges can be winding up on one connection.
+    awaits_flush: RefCell<Vec<Waker>>,
     /// What `write_now` could not write. It goes before anything else.
     owed: RefCell<Bytes>,
 }
@@ -136,16 +137,17 @@ impl Wire {
         if self.is_flushed() {
             return Poll::Ready(());
         }
-        self.awaits_flush.set(Some(cx.waker().clone()));
+        let mut waiting = self.awaits_flush.borrow_mut();
+        if !waiting.iter().any(|waker| waker.will_wake(cx.waker())) {
+            waiting.push(cx.waker().clone());
+        }
         Poll::Pending
     }
 
     /// Everything was written, or never will be.
     pub(super) fn flushed(&self) {
-        if self.unflushed.replace(false)
-            && let Some(waker) = self.awaits_flush.take()
-        {
-            waker.wake();
+        if self.unflushed.replace(false) {
+            self.awaits_flush.take().into_iter().for_each(Waker::wake);
         }
     }
 }
@@ -156,6 +158,19 @@ mod tests {
 
     use super::*;
     use crate::net::{Connection, Stamped};
+
+    #[tokio::test(flavor = "local", start_paused = true)]
+    async fn a_flush_wakes_every_task_that_waits_for_it() {
+        let wire = std::rc::Rc::new(Wire::default());
+        wire.expect_flush();
+        let wait = |wire: std::rc::Rc<Wire>| std::future::poll_fn(move |cx| wire.poll_flushed(cx));
+        let tasks = [wire.clone(), wire.clone()].map(|wire| tokio::task::spawn_local(wait(wire)));
+        let second = std::time::Duration::from_secs(1);
+        tokio::time::sleep(second).await;
+        wire.flushed();
+        tokio::time::sleep(second).await;
+        assert!(tasks.iter().all(|task| task.is_finished()));
+    }
 
     #[tokio::test]
     async fn what_a_full_socket_did_not_take_goes_out_first() {

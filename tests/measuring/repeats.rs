@@ -61,7 +61,8 @@ fn a_stream_reads_the_same_when_each_of_its_events_has_to_be_parsed() {
         let spaced = |(ms, event): &(u32, String)| (*ms, " ".repeat(*ms as usize / 10) + event);
         let unlike: Vec<_> = events.iter().map(spaced).collect();
         let request = format!(r#"{{"stream":true,"n":{}}}"#, random.random_range(1..3));
-        let read = |events| Setup::with_tokenizer().post(CHAT, &request).events(events).end();
+        let path = [CHAT, CHAT, COMPLETIONS, "/v1/embeddings"].choose(&mut random).unwrap();
+        let read = |events| Setup::with_tokenizer().post(path, &request).events(events).end();
         assert_eq!(read(&events), read(&unlike), "{events:#?}");
     }
 }

@@ -118,6 +118,7 @@ impl OpenAi {
         let mut failed =
             event.error.is_set() || groq.error.is_set() || event.object.word() == Some("error");
         let is_bare = streamed
+            && self.api != Api::Embeddings
             && choices.len() == 1
             && !failed
             && self.echo.is_none()

@@ -200,3 +200,23 @@ impl Client {
         }
     }
 }
+
+/// If the exchange's task dies, hyper must not wait for the rest of the body.
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.close(Tail::Broken(None));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_that_is_dropped_unended_breaks_off() {
+        let client = Client::nobody();
+        let reply = client.reply.clone();
+        drop(client);
+        assert!(matches!(reply.take(1), Some(Piece::Tail(Tail::Broken(None)))));
+    }
+}
