@@ -2,7 +2,7 @@
 //! more with nothing in its buffer.
 //!
 //! The bytes are those that hyper would have written. Going through it means waking the
-//! connection's task and a dozen cold allocations, which for one token costs more than measuring it.
+//! connection's task and touching its cold state, which for one token costs more than measuring it.
 
 use std::cell::Cell;
 use std::ops::Range;

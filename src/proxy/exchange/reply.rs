@@ -85,7 +85,7 @@ impl Exchange {
             }
             if !has_room {
                 self.set_held_back(download, true);
-                download.link.drive(&self.upload.channel, cx);
+                download.link.hold_back(cx);
                 return Poll::Pending;
             }
             let piece = download.link.poll_reply(&mut download.body, &self.upload.channel, cx);

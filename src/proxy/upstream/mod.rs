@@ -226,11 +226,11 @@ impl Link {
         }
     }
 
-    /// Sends what it can of the request, and on HTTP/1 also reads the next piece of the reply.
-    pub fn drive(&mut self, body: &Channel, cx: &mut Context) {
-        match self {
-            Self::Http1(link) => link.drive(cx),
-            Self::Http2(link) => _ = link.poll_upload(body, cx),
+    /// Call in place of `poll_reply` while there is no room for a piece. On HTTP/1 the request
+    /// moves only with the connection, whereas on HTTP/2 `start_turn` has seen to it.
+    pub fn hold_back(&mut self, cx: &mut Context) {
+        if let Self::Http1(link) = self {
+            link.drive(cx);
         }
     }
 
