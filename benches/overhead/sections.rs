@@ -39,6 +39,13 @@ enum Target {
     AtMostNginxPlus(f64),
 }
 
+impl Target {
+    /// Logprobs show the dearest kind of event, for which we promise nothing.
+    fn under(self, load: Load) -> Self {
+        if load.extra == Extra::Logprobs { Self::None } else { self }
+    }
+}
+
 pub struct Bench {
     pub cores: Cores,
     pub rounds: usize,
@@ -116,10 +123,7 @@ impl Bench {
         };
         let (ratio, excess) =
             (paired(|a, b| a / b).filter(|ratio| ratio.is_finite()), paired(|a, b| a - b));
-        // Logprobs show the dearest kind of event, for which we promise nothing.
-        let has_logprobs = trials.iter().any(|(_, trial)| trial.run.load.extra == Extra::Logprobs);
         let verdict = match target {
-            _ if has_logprobs => String::new(),
             Target::None => String::new(),
             Target::AtMost(most) => {
                 self.judge(name, format!("≤ {most}"), Some(ours.iter().all(|value| *value <= most)))
@@ -156,19 +160,19 @@ impl Bench {
                 &format!("{name}: CPU per chunk, µs"),
                 &trials,
                 Trial::cpu_micros_per_chunk,
-                Target::AtMostTimesNginx(1.2),
+                Target::AtMostTimesNginx(1.2).under(load),
             );
             self.compare(
                 &format!("{name}: p99 delay per chunk, ms"),
                 &trials,
                 Trial::p99_chunk_delay,
-                Target::AtMostNginxPlus(0.25),
+                Target::AtMostNginxPlus(0.25).under(load),
             );
             self.compare(
                 &format!("{name}: added TTFT, ms"),
                 &trials,
                 Trial::median_time_in_transit,
-                Target::AtMostNginxPlus(0.25),
+                Target::AtMostNginxPlus(0.25).under(load),
             );
         }
     }
@@ -193,7 +197,7 @@ impl Bench {
                     &format!("{name}: 1,000 chunks/s"),
                     &trials,
                     thousands,
-                    Target::AtLeastTimesNginx(0.75),
+                    Target::AtLeastTimesNginx(0.75).under(load),
                 );
                 self.compare(
                     &format!("{name}: core busy, %"),
