@@ -7,7 +7,6 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use prost::Message;
 use tokenclock::clock::Stamp;
 use tokenclock::ppl;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -17,6 +16,7 @@ use tokio::task::JoinSet;
 
 use crate::http1;
 use crate::load::{Run, Transport, connect};
+use crate::support::raw::framed;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const DATA: u8 = 0;
@@ -51,10 +51,6 @@ fn headers(flags: u8, stream: u32, fields: &[(&str, &str)]) -> Vec<u8> {
 fn opening(stream_window: u32) -> Vec<u8> {
     let settings = [&[0, 4][..], &stream_window.to_be_bytes()].concat();
     [frame(SETTINGS, 0, 0, &settings), frame(WINDOW_UPDATE, 0, 0, &WINDOW.to_be_bytes())].concat()
-}
-
-fn grpc(message: &impl Message) -> Vec<u8> {
-    [&[0][..], &(message.encoded_len() as u32).to_be_bytes(), &message.encode_to_vec()].concat()
 }
 
 struct Writer<W>(Mutex<W>);
@@ -110,7 +106,7 @@ async fn answer(run: Rc<Run>, writer: Rc<Writer<impl AsyncWrite + Unpin>>, id: u
             detail,
             ..Default::default()
         };
-        frame(DATA, 0, id, &grpc(&ppl::BatchedResponse { rsp: vec![response] }))
+        frame(DATA, 0, id, &framed(&ppl::BatchedResponse { rsp: vec![response] }))
     };
     let batches = [false, true].map(|is_last| {
         [token(false).repeat(run.load.chunks_per_write - 1), token(is_last)].concat()
@@ -127,7 +123,7 @@ fn request(run: &Run, number: usize, id: u32) -> Vec<u8> {
         let batch = ppl::BatchedRequest {
             req: vec![ppl::Request { prompt: run.prompt(number), ..Default::default() }],
         };
-        ("/ppl.llm.proto.LLMService/Generation", "application/grpc", grpc(&batch))
+        ("/ppl.llm.proto.LLMService/Generation", "application/grpc", framed(&batch))
     } else {
         (http1::PATH, "application/json", http1::request_body(run, number).into())
     };

@@ -16,14 +16,13 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use prost::Message;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokenclock::ppl;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::support::raw::{DONE, Server, closed_port, connect, soon};
+use crate::support::raw::{DONE, Server, closed_port, connect, framed, soon};
 use crate::support::{Sidecar, eventually};
 
 const CLIENTS: usize = 32;
@@ -78,7 +77,7 @@ impl Plan {
         if self.is_grpc {
             let response =
                 ppl::Response { status: is_last.into(), generated: text, ..Default::default() };
-            return framed(&ppl::BatchedResponse { rsp: vec![response] });
+            return framed(&ppl::BatchedResponse { rsp: vec![response] }).into();
         }
         let event = format!(
             "data: {{\"choices\":[{{\"index\":0,\"delta\":{{\"content\":\"{text}\"}}}}]}}\n\n"
@@ -93,17 +92,12 @@ impl Plan {
         } else {
             // Enough names to overflow the label slots.
             let body = format!("{{\"model\":\"m{}\",\"stream\":true}}", self.key % 150);
-            ("/v1/chat/completions", "application/json", body.into())
+            ("/v1/chat/completions", "application/json", body.into_bytes())
         };
         let request =
             Request::post(format!("http://soak{path}")).header("content-type", content_type);
-        request.header("x-plan", self.key).body(Full::new(body)).unwrap()
+        request.header("x-plan", self.key).body(Full::from(body)).unwrap()
     }
-}
-
-fn framed(message: &impl Message) -> Bytes {
-    let bytes = message.encode_to_vec();
-    [&[0][..], &(bytes.len() as u32).to_be_bytes(), &bytes].concat().into()
 }
 
 async fn answer(

@@ -24,6 +24,11 @@ pub fn chunk(data: &str) -> String {
     format!("{:X}\r\n{data}\r\n", data.len())
 }
 
+/// An uncompressed gRPC message with its prefix.
+pub fn framed(message: &impl prost::Message) -> Vec<u8> {
+    [&[0][..], &(message.encoded_len() as u32).to_be_bytes(), &message.encode_to_vec()].concat()
+}
+
 pub fn post(path: &str, headers: &str, body: &str) -> String {
     format!(
         "POST {path} HTTP/1.1\r\nhost: h\r\n{headers}content-length: {}\r\n\r\n{body}",
