@@ -30,6 +30,11 @@ def rate(metric: str, by: str = "", where: str = SELECTED) -> str:
     return f"sum{f' by ({by}) ' if by else ''}(rate({metric}{{{where}}}[$__rate_interval]))"
 
 
+def samples(metric: str, where: str = SELECTED) -> str:
+    """The rate of a histogram's samples, whether it is stored as a native or a classic one."""
+    return f"histogram_count({rate(metric, where=where)}) or {rate(metric + '_count', where=where)}"
+
+
 def gauge(metric: str, by: str) -> str:
     return f"sum by ({by}) ({metric}{{{SELECTED}}})"
 
@@ -91,7 +96,6 @@ def heatmap(title: str, description: str, metric: str) -> Json:
 
 
 def waiting() -> list[Json]:
-    abandoned = f"histogram_count({rate(ABANDONED)}) or {rate(ABANDONED + '_count')}"
     met = rate(SLO, "slo", f'{SELECTED}, result="met"')
     return [
         lines(
@@ -103,7 +107,7 @@ def waiting() -> list[Json]:
         ),
         lines(
             "Time per output token",
-            "Each successful sequence's average pace after its first token.",
+            "Each successful sequence's average pace after its first token. Without a count it is per chunk: see Chunks taken for tokens.",
             "s",
             *percentiles(TPOT),
             exemplars=True,
@@ -113,7 +117,7 @@ def waiting() -> list[Json]:
             "Abandoned waits",
             "Streams given up before any chunk. They leave no TTFT sample, so overload shows here.",
             "reqps",
-            (abandoned, "abandoned"),
+            (samples(ABANDONED), "abandoned"),
         ),
         lines(
             "Goodput",
@@ -146,7 +150,11 @@ def waiting() -> list[Json]:
 def distributions() -> list[Json]:
     return [
         heatmap("Time to first token", "Sequences per second, by their wait for a first chunk.", TTFT),
-        heatmap("Inter-token latency", "Tokens per second, by the gap before each.", TOKEN_GAP),
+        heatmap(
+            "Inter-token latency, or inter-chunk",
+            "Tokens per second, by the gap before each. Where the server does not state a chunk's tokens, the chunk counts as one: see Chunks taken for tokens, and Tokens per chunk.",
+            TOKEN_GAP,
+        ),
         heatmap("Request duration", "Requests per second, by duration, failures included.", DURATION),
     ]
 
@@ -199,12 +207,32 @@ def breakdown(label: str, noun: str) -> list[Json]:
 
 def trust() -> list[Json]:
     tokens, all_requests = "tokenclock_output_tokens_total", rate(REQUESTS, where=TARGET)
+    sizes, from_chunks = "tokenclock_tokens_per_chunk", f'{SELECTED}, token_source="chunks"'
     return [
         lines(
             "Token source",
             "Where output counts come from. Chunks are a lower bound: set a tokenizer, or have clients ask for usage.",
             "percentunit",
             (f"{rate(tokens, 'token_source')} / scalar({rate(tokens)})", "{{token_source}}"),
+        ),
+        lines(
+            "Chunks taken for tokens",
+            "The share of each figure's samples in which a chunk stands for a token. Those read too high by the tokens per chunk.",
+            "percentunit",
+            (f"({samples(TOKEN_GAP, from_chunks)}) / ({samples(TOKEN_GAP)})", "inter-token latency"),
+            (f"({samples(TPOT, from_chunks)}) / ({samples(TPOT)})", "time per output token"),
+        ),
+        lines(
+            "Tokens per chunk",
+            "The mean, over the sequences whose tokens were counted.",
+            "short",
+            (f"(histogram_sum({rate(sizes)}) or {rate(sizes + '_sum')}) / ({samples(sizes)})", "mean"),
+        ),
+        lines(
+            "Withheld samples",
+            "Figures of all models that were too uncertain to publish. For unplaced_tokens, have the engine state running usage (vLLM: --enable-force-include-usage).",
+            "ops",
+            (rate("tokenclock_withheld_samples_total", "figure, reason", TARGET), "{{figure}}: {{reason}}"),
         ),
         lines(
             "Unmeasured requests",

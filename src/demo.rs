@@ -75,6 +75,8 @@ fn start_simulator() -> Result<SocketAddr> {
         jitter: 0.4,
         slowdown: 0.01,
         failure_rate: 0.0,
+        eos_rate: 0.7,
+        tool_call_rate: 0.0,
         stall: Span::secs(12),
         tokens: 64,
         seed: 0,
@@ -190,8 +192,13 @@ async fn print_summaries(admin: Arc<Admin>) {
             counts().filter(|(outcome, _)| **outcome == Outcome::Ok).map(|(_, count)| count).sum();
         _ = writeln!(
             std::io::stdout(),
-            "first token {} | between tokens {} | {:.0} tokens/s | {} in flight, {} stalled | {ok} of {} ok",
+            "first token {} | between {} {} | {:.0} tokens/s | {} in flight, {} stalled | {ok} of {} ok",
             range(point.ttft_ms),
+            match (point.itl_chunk_share > Some(0.0), point.tokens_per_chunk) {
+                (true, Some(tokens)) => format!("chunks (of {tokens:.1} tokens)"),
+                (true, None) => "chunks".into(),
+                (false, _) => "tokens".into(),
+            },
             range(point.itl_ms),
             point.tokens_per_second,
             point.in_flight,

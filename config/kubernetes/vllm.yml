@@ -17,6 +17,7 @@ data:
     name = "interactive"
     ttft = "1s"
     tpot = "60ms"
+    max_gap = "2s"
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -19,7 +19,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::clock::Stamp;
 use crate::config::Span;
-use crate::export::{Exporter, Format, History, Overview};
+use crate::export::{self, Exporter, Format, History, Overview};
 use crate::proxy::{self, Shared, Stage};
 use crate::{net, threads};
 
@@ -147,13 +147,14 @@ impl Admin {
         );
         let (_turn, exporter) = (self.scraping.acquire().await, Arc::clone(&self.exporter));
         let encoded = in_background(move || -> Result<Vec<u8>> {
+            let families = export::gather(&exporter, Stamp::now());
             let mut body = Vec::new();
             if gzip {
                 let mut compressed = GzEncoder::new(&mut body, Compression::fast());
-                exporter.scrape(format, &mut compressed)?;
+                format.write(families, &mut compressed)?;
                 compressed.finish()?;
             } else {
-                exporter.scrape(format, &mut body)?;
+                format.write(families, &mut body)?;
             }
             Ok(body)
         });

@@ -57,6 +57,7 @@ settings! {
         labels: Labels = Labels::default(),
         buckets: Buckets = Buckets::default(),
         stall: Stall = Stall::default(),
+        tolerance: Tolerance = Tolerance::default(),
         routes: BTreeMap<String, String> = BTreeMap::new(),
         tokenizers: BTreeMap<String, String> = BTreeMap::new(),
         slo: Vec<Slo> = Vec::new(),
@@ -190,6 +191,14 @@ settings! {
         waiting: Span = Span::secs(60),
         streaming: Span = Span::secs(15),
         unary: Span = Span::secs(600),
+    }
+}
+
+settings! {
+    /// A figure is withheld if its bounds are wider than both of these.
+    pub struct Tolerance {
+        relative: f64 = 0.05,
+        absolute: Span = Span(std::time::Duration::from_micros(500)),
     }
 }
 

@@ -48,6 +48,10 @@ impl Config {
         self.validate_labels()?;
         self.validate_buckets()?;
         self.validate_slos()?;
+        ensure!(
+            (0.0..=1.0).contains(&self.tolerance.relative),
+            "tolerance.relative must be a share from 0 to 1, such as 0.05"
+        );
         for (path, name) in &self.routes {
             ensure!(path.starts_with('/'), "routes: the path {path:?} must start with a slash");
             ensure!(

@@ -1,16 +1,18 @@
 //! Anthropic Messages. Content blocks are parts of one sequence.
 
-use super::json::{self, Raw, members};
-use super::openai::arguments;
-use super::vocabulary::{Pieces, finished};
-use super::{Asks, Decoder, Dialect, Fact, Facts, Kind, Request, Scope, Tokens, Usage, Wire};
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::json::{self, Members, Raw, members};
+use super::output::{Pieces, sort_of_type};
+use super::usage::{Stated, Usage};
+use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 
 pub static MESSAGES: Dialect = Dialect {
     name: "anthropic_messages",
     operation: "chat",
     wire: Wire::Json(|name| match name {
-        b"model" | b"stream" => Keep::All,
+        b"model" | b"stream" | b"stop_sequences" => Keep::All,
         b"messages" | b"system" => Keep::Aside,
         _ => Keep::Nothing,
     }),
@@ -25,8 +27,8 @@ members! {
         id: Raw<'a>,
         message: Raw<'a>,
         content: Raw<'a>,
-        content_block: Option<Block<'a>>,
-        delta: Option<Block<'a>>,
+        content_block: Option<Members<'a>>,
+        delta: Option<Members<'a>>,
         stop_reason: Raw<'a>,
         usage: Raw<'a>,
         error: Raw<'a>,
@@ -34,52 +36,61 @@ members! {
 }
 
 members! {
-    /// A content block, or a delta of a block or of the message.
-    struct Block<'a> {
+    /// A usage object, or one of the passes that it lists.
+    struct Pass<'a> {
         r#type: Raw<'a>,
-        text: Raw<'a>,
-        thinking: Raw<'a>,
-        name: Raw<'a>,
-        input: Raw<'a>,
-        partial_json: Raw<'a>,
-        stop_reason: Raw<'a>,
-    }
-}
-
-members! {
-    struct Stated<'a> {
+        model: Raw<'a>,
         input_tokens: Raw<'a>,
         cache_read_input_tokens: Raw<'a>,
         cache_creation_input_tokens: Raw<'a>,
         output_tokens: Raw<'a>,
-        output_tokens_details: Option<Details<'a>>,
+        iterations: Raw<'a>,
     }
 }
 
-members! {
-    struct Details<'a> { thinking_tokens: Raw<'a> }
+/// The three parts of a prompt's size: uncached, read from the cache, and written to it.
+type Input = [Option<u32>; 3];
+
+impl Pass<'_> {
+    fn input(&self) -> Input {
+        [self.input_tokens, self.cache_read_input_tokens, self.cache_creation_input_tokens]
+            .map(Raw::count)
+    }
+
+    /// The totals leave out such passes as a compaction. An advisor's are another model's tokens.
+    fn is_extra(&self) -> bool {
+        !self.r#type.word().unwrap_or("message").ends_with("message") && !self.model.is_present()
+    }
 }
 
-/// The three parts of the prompt's size. Each is overwritten when it is stated again.
+fn sum(counts: impl IntoIterator<Item = Option<u32>>) -> Option<u32> {
+    counts.into_iter().flatten().reduce(u32::saturating_add)
+}
+
 #[derive(Default)]
 struct Messages {
-    uncached: Option<u32>,
-    cache_read: Option<u32>,
-    cache_written: Option<u32>,
+    input: Input,
 }
 
 impl Messages {
     fn read_usage(&mut self, usage: Raw) -> Usage {
-        let stated: Stated = usage.object().unwrap_or_default();
-        self.uncached = stated.input_tokens.count().or(self.uncached);
-        self.cache_read = stated.cache_read_input_tokens.count().or(self.cache_read);
-        self.cache_written = stated.cache_creation_input_tokens.count().or(self.cache_written);
-        let parts = [self.uncached, self.cache_read, self.cache_written];
+        let stated: Pass = usage.object().unwrap_or_default();
+        // A zero is a filler, unless its tokens have moved to another part.
+        let any_grew =
+            stated.input().iter().zip(self.input).any(|(new, old)| *new > old.or(Some(0)));
+        for (kept, new) in self.input.iter_mut().zip(stated.input()) {
+            *kept = new.filter(|count| *count > 0 || any_grew).or(*kept).or(new);
+        }
+        let passes = stated.iterations.items().into_iter().filter_map(Raw::object::<Pass>);
+        let extras: Vec<_> = passes.filter(Pass::is_extra).collect();
+        let inputs = || extras.iter().map(Pass::input).chain([self.input]);
+        let extra_output = sum(extras.iter().map(|pass| pass.output_tokens.count()));
         let usage = Usage {
-            input_tokens: parts.into_iter().flatten().reduce(u32::saturating_add),
-            output_tokens: stated.output_tokens.count(),
-            cached_tokens: self.cache_read,
-            reasoning_tokens: stated.output_tokens_details.and_then(|d| d.thinking_tokens.count()),
+            input_tokens: sum(inputs().flatten()),
+            output_tokens: sum([stated.output_tokens.count(), extra_output]),
+            cached_tokens: sum(inputs().map(|[_, cache_read, _]| cache_read)),
+            reasoning_tokens: Stated::read(usage).and_then(|stated| stated.usage.reasoning_tokens),
+            unlabelled_reasoning: extra_output,
         };
         usage.unless_blank().unwrap_or_default()
     }
@@ -87,14 +98,14 @@ impl Messages {
     fn finish(&mut self, usage: Raw, reason: Raw, facts: &mut dyn Facts) {
         facts.tell(Fact::Usage(self.read_usage(usage)));
         if let Some(reason) = reason.word() {
-            facts.tell(finished(0, reason));
+            facts.tell(Fact::finished(0, reason));
         }
     }
 }
 
 impl Decoder for Messages {
     fn request(&mut self, request: Request) -> Asks {
-        Ok(vec![json::plain_ask(&mut request.json()?, false)?])
+        Ok(vec![Ask::plain(&mut request.json()?, false)?])
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
@@ -107,43 +118,44 @@ impl Decoder for Messages {
         match event.r#type.word().unwrap_or_default() {
             "message_start" => {
                 let message: Event = event.message.object().unwrap_or_default();
-                message.id.tell_id(facts);
+                facts.tell_id(message.id.word());
                 facts.tell(Fact::Sequence { index: 0 });
                 // Its output count is a placeholder, which a cancelled request must not keep.
                 let usage = Usage { output_tokens: None, ..self.read_usage(message.usage) };
                 facts.tell(Fact::Usage(usage));
             }
-            "content_block_start" | "content_block_delta" => {
-                read_blocks(event.content_block.or(event.delta), facts);
+            "content_block_start" => {
+                let block = event.content_block.unwrap_or_default();
+                if block.get("type").word().and_then(sort_of_type) == Some(Sort::Reasoning) {
+                    facts.tell(Fact::Reasons { index: 0 });
+                }
+                read_block(&block, facts);
             }
+            "content_block_delta" => read_block(&event.delta.unwrap_or_default(), facts),
             "message_delta" => {
-                self.finish(event.usage, event.delta.unwrap_or_default().stop_reason, facts);
+                Pieces::new(facts, 0).emit(Tokens::Unstated);
+                self.finish(event.usage, event.delta.unwrap_or_default().get("stop_reason"), facts);
             }
             "message" => {
-                event.id.tell_id(facts);
-                read_blocks(event.content.items().into_iter().filter_map(Raw::object), facts);
+                facts.tell_id(event.id.word());
+                let mut pieces = Pieces::new(facts, 0);
+                pieces.value(event.content, Sort::Text);
+                pieces.emit(Tokens::Unstated);
                 self.finish(event.usage, event.stop_reason, facts);
             }
             "message_stop" => facts.tell(Fact::End),
             "content_block_stop" | "ping" => {}
-            kind if kind == "error" || event.error.is_set() => facts.tell(Fact::Failed),
+            kind if kind == "error" || event.error.is_set() => {
+                facts.tell(Fact::Failed(Blame::of_error(&text)))
+            }
             _ => facts.tell(Fact::Foreign),
         }
         Ok(())
     }
 }
 
-fn read_blocks<'a>(blocks: impl IntoIterator<Item = Block<'a>>, facts: &mut dyn Facts) {
+fn read_block(block: &Members, facts: &mut dyn Facts) {
     let mut pieces = Pieces::new(facts, 0);
-    for block in blocks {
-        if block.r#type.word() == Some("redacted_thinking") {
-            pieces.opaque(Kind::ReasoningSummary);
-        }
-        pieces.text(Kind::Reasoning, block.thinking.text());
-        for text in [block.text.text(), block.name.text(), arguments(block.input)] {
-            pieces.text(Kind::Answer, text);
-        }
-        pieces.text(Kind::Answer, block.partial_json.text());
-    }
+    pieces.members(block);
     pieces.emit(Tokens::Unstated);
 }

@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 
 use serde::Deserialize;
-use serde::de::{Deserializer, IgnoredAny, SeqAccess, Visitor};
+use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
-use super::{Ask, Fact, Facts, Prompt, Text, Tokens};
-use crate::framing::JsonValue;
 use crate::unmeasured::Unmeasured;
+
+/// No more requests, prompts or members than this are read from one message, whatever the settings.
+pub const LARGEST_BATCH: usize = 65_536;
 
 /// Declares a struct of optional members that borrows from the JSON text.
 macro_rules! members {
@@ -55,12 +56,47 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut elements: A) -> Result<Self, A::Error> {
-        while self.0.len() < super::LARGEST_BATCH
+        while self.0.len() < LARGEST_BATCH
             && let Some(element) = elements.next_element()?
         {
             self.0.push(element);
         }
         // serde_json itself refuses an array that was not read to its end.
+        Ok(self)
+    }
+}
+
+/// The members of an object that are not null, for objects whose names are not known beforehand.
+#[derive(Default)]
+pub struct Members<'a>(pub SmallVec<[(&'a str, Raw<'a>); 3]>);
+
+impl<'a> Members<'a> {
+    pub fn get(&self, wanted: &str) -> Raw<'a> {
+        self.0.iter().find(|(name, _)| *name == wanted).map_or_else(Raw::default, |found| found.1)
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de: 'a, 'a> Visitor<'de> for Members<'a> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while self.0.len() < LARGEST_BATCH
+            && let Some((name, value)) = entries.next_entry::<&RawValue, Raw>()?
+        {
+            if let Some(name) = Raw(Some(name)).word().filter(|_| value.is_present()) {
+                self.0.push((name, value));
+            }
+        }
         Ok(self)
     }
 }
@@ -146,21 +182,42 @@ impl<'a> Raw<'a> {
         let elements: Vec<IgnoredAny> = serde_json::from_str(self.0?.get()).ok()?;
         u32::try_from(elements.len()).ok().filter(|length| *length > 0)
     }
+}
 
-    /// Reads an array with one entry per new token.
-    pub fn one_per_token(self) -> Tokens {
-        self.length().map_or(Tokens::Unstated, Tokens::New)
+/// Text as it was on the wire. It is unescaped only if someone wants it.
+#[derive(Clone, Copy, Debug)]
+pub enum Text<'a> {
+    Plain(&'a [u8]),
+    /// A JSON string, with its quotes.
+    Json(&'a str),
+}
+
+impl<'a> Text<'a> {
+    pub fn bytes(self) -> Cow<'a, [u8]> {
+        match self {
+            Self::Plain(bytes) => bytes.into(),
+            Self::Json(quoted) => unescape(quoted),
+        }
     }
 
-    pub fn tell_id(self, facts: &mut dyn Facts) {
-        if let Some(id) = self.word() {
-            facts.tell(Fact::Id(id));
+    /// Without quotes, and with any escapes left in.
+    pub fn as_sent(self) -> &'a [u8] {
+        match self {
+            Self::Plain(bytes) => bytes,
+            Self::Json(quoted) => match quoted.as_bytes() {
+                [b'"', inner @ .., b'"'] => inner,
+                other => other,
+            },
         }
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.as_sent().is_empty()
     }
 }
 
 /// Unescapes to bytes, because half of a surrogate pair is no reason to lose the rest.
-pub fn unescape(quoted: &str) -> Cow<'_, [u8]> {
+fn unescape(quoted: &str) -> Cow<'_, [u8]> {
     struct Bytes;
 
     impl<'de> Visitor<'de> for Bytes {
@@ -180,24 +237,4 @@ pub fn unescape(quoted: &str) -> Cow<'_, [u8]> {
     }
 
     serde_json::Deserializer::from_str(quoted).deserialize_bytes(Bytes).unwrap_or_default()
-}
-
-members! {
-    /// The request settings that most dialects share.
-    struct Common<'a> { model: Raw<'a>, stream: Raw<'a> }
-}
-
-/// The ask that a request's `model`, `stream` and prompt amount to.
-pub fn plain_ask(request: &mut JsonValue, streams_by_default: bool) -> Result<Ask, Unmeasured> {
-    let settings = utf8(request.kept);
-    let common: Common = parse(&settings)?;
-    let is_token_ids = request.shape.strings == 0 && request.shape.numbers > 0;
-    Ok(Ask {
-        model: common.model.string(),
-        stream: common.stream.flag().unwrap_or(streams_by_default),
-        input_ids: is_token_ids.then_some(request.shape.numbers),
-        prompt: request.aside.take().filter(|_| !is_token_ids).map(Prompt::Json),
-        bytes: request.length,
-        ..Ask::default()
-    })
 }

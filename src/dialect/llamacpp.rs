@@ -1,9 +1,12 @@
 //! llama.cpp's `/completion`. Every frame has its sequence's running total.
 
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
 use super::json::{self, Raw, members};
-use super::openai::{Ledger, read_timings};
-use super::vocabulary::{Pieces, finished};
-use super::{Asks, Decoder, Dialect, Fact, Facts, Kind, Request, Scope, Tokens, Usage, Wire};
+use super::ledger::Ledger;
+use super::output::Pieces;
+use super::usage::Usage;
+use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 
 pub static COMPLETION: Dialect = Dialect {
@@ -44,7 +47,7 @@ impl Completion {
     fn read(&mut self, frame: &Frame, facts: &mut dyn Facts) {
         if frame.error.is_set() {
             self.ledger.settle(facts);
-            return facts.tell(Fact::Failed);
+            return facts.tell(Fact::Failed(Blame::of_error(frame.error.json())));
         }
         if frame.prompt_progress.is_present() {
             return;
@@ -54,14 +57,14 @@ impl Completion {
         }
         let (index, stops) = (frame.index.count().unwrap_or(0), frame.stop.is_set());
         let usage = Usage::of(frame.tokens_evaluated.count(), frame.tokens_predicted.count())
-            .or(read_timings(frame.timings).unwrap_or_default());
+            .or(Usage::read_timings(frame.timings).unwrap_or_default());
         let running = self.ledger.choice(index, Some(usage), stops);
         let mut pieces = Pieces::new(facts, index);
-        pieces.text(Kind::Answer, frame.content.text());
+        pieces.text(Sort::Text, frame.content.text());
         // The closing frame is a marker: any growth in it is a stop word that was never sent.
         pieces.emit(if stops && !frame.content.is_set() { Tokens::Unstated } else { running });
         if stops {
-            facts.tell(finished(index, frame.stop_type.word().unwrap_or_default()));
+            facts.tell(Fact::finished(index, frame.stop_type.word().unwrap_or_default()));
         }
     }
 }
@@ -69,7 +72,7 @@ impl Completion {
 impl Decoder for Completion {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
-        let mut ask = json::plain_ask(&mut request, false)?;
+        let mut ask = Ask::plain(&mut request, false)?;
         let text = json::utf8(request.kept);
         let settings: Settings = json::parse(&text)?;
         let per_prompt = settings.n_cmpl.count().or(settings.n.count()).unwrap_or(1).max(1);

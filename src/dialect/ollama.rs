@@ -1,16 +1,18 @@
 //! Ollama's own API: `/api/chat`, `/api/generate` and `/api/embed`.
 
-use super::json::{self, Raw, members};
-use super::openai::arguments;
-use super::vocabulary::{Pieces, finished};
-use super::{Asks, Decoder, Dialect, Fact, Facts, Kind, Request, Scope, Usage, Wire};
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::json::{self, Members, Raw, members};
+use super::output::Pieces;
+use super::usage::Usage;
+use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 
 pub static CHAT: Dialect = Dialect {
     name: "ollama_chat",
     operation: "chat",
     wire: Wire::Json(|name| match name {
-        b"model" | b"stream" => Keep::All,
+        b"model" | b"stream" | b"options" => Keep::All,
         b"messages" | b"prompt" | b"system" | b"input" => Keep::Aside,
         _ => Keep::Nothing,
     }),
@@ -30,7 +32,7 @@ pub static EMBED: Dialect = Dialect {
 
 members! {
     struct Line<'a> {
-        message: Option<Message<'a>>,
+        message: Option<Members<'a>>,
         response: Raw<'a>,
         thinking: Raw<'a>,
         tool_calls: Raw<'a>,
@@ -43,21 +45,13 @@ members! {
     }
 }
 
-members! {
-    struct Message<'a> { content: Raw<'a>, thinking: Raw<'a>, tool_calls: Raw<'a> }
-}
-
-members! {
-    struct Call<'a> { function: Raw<'a>, name: Raw<'a>, arguments: Raw<'a> }
-}
-
 struct Ollama {
     embeds: bool,
 }
 
 impl Decoder for Ollama {
     fn request(&mut self, request: Request) -> Asks {
-        let mut ask = json::plain_ask(&mut request.json()?, true)?;
+        let mut ask = Ask::plain(&mut request.json()?, true)?;
         if self.embeds {
             (ask.stream, ask.sequences) = (false, 0);
         }
@@ -65,49 +59,58 @@ impl Decoder for Ollama {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(event);
-        let line: Line = json::parse(&text)?;
-        let usage = Usage::of(line.prompt_eval_count.count(), line.eval_count.count());
-        if line.error.is_set() {
-            facts.tell(Fact::Failed);
-        } else if self.embeds {
-            facts.tell(Fact::Usage(usage));
-            facts.tell(Fact::End);
-        } else if line.done.is_present() {
-            line.read_output(facts);
-            if line.done.is_set() {
-                facts.tell(Fact::Usage(usage));
-                facts.tell(finished(0, line.done_reason.word().unwrap_or_default()));
-                facts.tell(Fact::End);
-            }
-        } else {
-            facts.tell(Fact::Foreign);
-        }
+        self.read(&json::parse(&json::utf8(event))?, facts);
         Ok(())
     }
 
     /// Only `done` ends a reply, whatever its content type.
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
-        self.event(body, facts)
+        let text = json::utf8(body);
+        let line: Line = json::parse(&text)?;
+        if line.done.flag() == Some(false) {
+            facts.tell(Fact::IsStream(true));
+        }
+        self.read(&line, facts);
+        Ok(())
+    }
+}
+
+impl Ollama {
+    fn read(&self, line: &Line, facts: &mut dyn Facts) {
+        let usage =
+            || Fact::Usage(Usage::of(line.prompt_eval_count.count(), line.eval_count.count()));
+        let reason = line.done_reason.word().unwrap_or_default();
+        if line.error.is_set() {
+            facts.tell(Fact::Failed(Blame::of_error(line.error.json())));
+        } else if self.embeds {
+            facts.tell(usage());
+            facts.tell(Fact::End);
+        } else if matches!(reason, "load" | "unload") {
+            facts.tell(Fact::Acknowledged);
+        } else if line.done.is_present() {
+            line.read_output(facts);
+            if line.done.is_set() {
+                facts.tell(usage());
+                facts.tell(Fact::finished(0, reason));
+                facts.tell(Fact::End);
+            }
+        } else {
+            facts.tell(Fact::Foreign);
+        }
     }
 }
 
 impl Line<'_> {
     fn read_output(&self, facts: &mut dyn Facts) {
-        let flat = Message {
-            content: self.response,
-            thinking: self.thinking,
-            tool_calls: self.tool_calls,
-        };
-        let message = self.message.as_ref().unwrap_or(&flat);
         let mut pieces = Pieces::new(facts, 0);
-        pieces.text(Kind::Reasoning, message.thinking.text());
-        pieces.text(Kind::Answer, message.content.text());
-        for call in message.tool_calls.items().into_iter().filter_map(Raw::object::<Call>) {
-            let function: Call = call.function.object().unwrap_or_default();
-            pieces.text(Kind::Answer, function.name.text());
-            pieces.text(Kind::Answer, arguments(function.arguments));
+        match &self.message {
+            Some(message) => pieces.members(message),
+            None => {
+                pieces.value(self.thinking, Sort::Reasoning);
+                pieces.value(self.response, Sort::Text);
+                pieces.value(self.tool_calls, Sort::Structured);
+            }
         }
-        pieces.emit(self.logprobs.one_per_token());
+        pieces.emit(Tokens::listed(self.logprobs));
     }
 }

@@ -1,10 +1,11 @@
 //! OPEA megaservices. A frame is a Python bytes literal, an OpenAI chunk, a LangChain log patch
 //! or bare text, depending on the service.
 
-use super::json::{self, Raw, members};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::json::{self, Raw, Text, members};
 use super::openai::{Api, OpenAi};
-use super::vocabulary::Pieces;
-use super::{Asks, Decoder, Dialect, Facts, Kind, Request, Scope, Text, Tokens, Wire};
+use super::output::Pieces;
+use super::vocabulary::{Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 
 /// The prompt is not counted, because the model sees retrieved text that we do not.
@@ -34,7 +35,7 @@ struct Opea {
 
 impl Decoder for Opea {
     fn request(&mut self, request: Request) -> Asks {
-        Ok(vec![json::plain_ask(&mut request.json()?, self.streams_by_default)?])
+        Ok(vec![Ask::plain(&mut request.json()?, self.streams_by_default)?])
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
@@ -43,14 +44,14 @@ impl Decoder for Opea {
         if json::is_done(event) || frame.choices.is_present() || frame.error.is_set() {
             return self.openai.event(event, facts);
         }
+        let literal = bytes_literal(event);
         let mut pieces = Pieces::new(facts, 0);
         if frame.ops.is_present() {
             for patch in frame.ops.items().into_iter().filter_map(Raw::object::<Frame>) {
-                pieces.text(Kind::Answer, patch.value.text());
+                pieces.text(Sort::Text, patch.value.text());
             }
         } else {
-            let literal = bytes_literal(event);
-            pieces.text(Kind::Answer, Some(Text::Plain(literal.as_deref().unwrap_or(event))));
+            pieces.text(Sort::Text, Some(Text::Plain(literal.as_deref().unwrap_or(event))));
         }
         pieces.emit(Tokens::Unstated);
         Ok(())

@@ -3,9 +3,12 @@
 //! Older servers use the same path with other bytes. Ids, statuses and text have kept their field
 //! numbers throughout, so those servers are measured too; only their prompts are not read.
 
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::json::{LARGEST_BATCH, Text};
+use super::prompt::Prompt;
 use super::protobuf::{Message, Value};
-use super::{Ask, Asks, Decoder, Dialect, Fact, Facts, Kind, Prompt, Request, Scope, Text};
-use super::{Tokens, Wire};
+use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use crate::unmeasured::Unmeasured;
 
@@ -28,7 +31,7 @@ impl Decoder for Ppl {
         request
             .message()?
             .messages(1)
-            .take(super::LARGEST_BATCH + 1)
+            .take(LARGEST_BATCH + 1)
             .map(|request| ask(request?))
             .collect()
     }
@@ -67,7 +70,7 @@ fn read(response: Message, facts: &mut dyn Facts) -> Parsed {
     let key = response.uint(2)?.to_le_bytes();
     let status = response.uint(1)?;
     if status == FAILED {
-        facts.about(&key, Fact::Failed);
+        facts.about(&key, Fact::Failed(Blame::Server));
         return Ok(());
     }
     if !matches!(status, PROCESSING | FINISHED) {
@@ -79,15 +82,15 @@ fn read(response: Message, facts: &mut dyn Facts) -> Parsed {
         facts.about(&key, Fact::PromptWasText);
         facts.about(&key, Fact::Text { index: 0, text: Text::Plain(text) });
     }
-    facts.about(&key, Fact::Output { index: 0, kind: Some(Kind::Answer), tokens: Tokens::New(1) });
+    facts.about(&key, Fact::Output { index: 0, content: Content::Ids, tokens: Tokens::New(1) });
     if status == FINISHED {
         let reason = match response.optional(5)?.map(|detail| detail.uint(3)).transpose()? {
-            Some(0) => Some("length"),
-            Some(1) => Some("eos_token"),
-            Some(2) => Some("stop_sequence"),
-            _ => None,
+            Some(0) => "length",
+            Some(1) => "eos_token",
+            Some(2) => "stop_sequence",
+            _ => "",
         };
-        facts.about(&key, Fact::Finished { index: 0, reason });
+        facts.about(&key, Fact::finished(0, reason));
         facts.about(&key, Fact::End);
     }
     Ok(())

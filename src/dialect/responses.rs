@@ -1,9 +1,13 @@
 //! OpenAI's Responses API. Its output items are parts of one sequence.
 
-use super::json::{self, Raw, members};
-use super::vocabulary::{Pieces, finished};
-use super::{Asks, Decoder, Dialect, Fact, Facts, Kind, Request, Scope, Tokens, Usage, Wire};
+use super::blame::{Blame, is_failure};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::json::{self, Members, Raw, members};
+use super::output::{Pieces, sort_of_type};
+use super::usage::Usage;
+use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
+use crate::unmeasured::Unmeasured;
 
 pub static RESPONSES: Dialect = Dialect {
     name: "openai_responses",
@@ -14,7 +18,7 @@ pub static RESPONSES: Dialect = Dialect {
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,
-    decoder: |_| Box::new(Responses),
+    decoder: |_| Box::new(Responses::default()),
 };
 
 members! {
@@ -32,40 +36,64 @@ members! {
     struct Response<'a> {
         id: Raw<'a>,
         status: Raw<'a>,
-        incomplete_details: Option<Details<'a>>,
+        incomplete_details: Option<Members<'a>>,
         output: Raw<'a>,
-        usage: Option<Stated<'a>>,
+        usage: Raw<'a>,
         error: Raw<'a>,
     }
 }
 
-members! {
-    struct Item<'a> {
-        name: Raw<'a>,
-        arguments: Raw<'a>,
-        content: Raw<'a>,
-        text: Raw<'a>,
+/// The members in which an event that ends a part repeats all of it.
+const WHOLE_PARTS: [&str; 6] = ["text", "refusal", "arguments", "input", "code", "transcript"];
+
+#[derive(Default)]
+struct Responses {
+    /// By `Sort`. Closing events repeat the output, and count only if no delta has carried any.
+    has_streamed: [bool; 3],
+}
+
+impl Responses {
+    /// `name` is the event's type without its prefix.
+    fn read_progress(&mut self, name: &str, event: &Event, text: &str, facts: &mut dyn Facts) {
+        let (part, step) = name.rsplit_once('.').unwrap_or(("", name));
+        if part == "output_item" {
+            return Self::read_item(step, &event.item.object().unwrap_or_default(), facts);
+        }
+        let Some(sort) = sort_of_type(part) else { return };
+        let mut pieces = Pieces::new(facts, 0);
+        match step {
+            "delta" if part.starts_with("audio") && event.delta.is_set() => pieces.opaque(sort),
+            "delta" => pieces.value(event.delta, sort),
+            "done" if !self.has_streamed[sort as usize] => {
+                let members: Members = json::parse(text).unwrap_or_default();
+                WHOLE_PARTS.iter().for_each(|name| pieces.text(sort, members.get(name).text()));
+                return pieces.emit(Tokens::Unstated);
+            }
+            _ if step.starts_with("partial_") => pieces.opaque(sort),
+            _ => return,
+        }
+        self.has_streamed[sort as usize] |= pieces.has_output();
+        pieces.emit(Tokens::listed(event.logprobs));
+    }
+
+    fn read_item(step: &str, item: &Members, facts: &mut dyn Facts) {
+        match (step, item.get("type").word().map_or(Some(Sort::Structured), sort_of_type)) {
+            ("added", Some(Sort::Reasoning)) => facts.tell(Fact::Reasons { index: 0 }),
+            ("added", Some(Sort::Text)) => facts.tell(Fact::Sequence { index: 0 }),
+            ("added", Some(Sort::Structured)) => {
+                // A tool's name is generated output, as it is in a chat stream.
+                let mut pieces = Pieces::new(facts, 0);
+                pieces.text(Sort::Structured, item.get("name").text());
+                pieces.emit(Tokens::Unstated);
+            }
+            _ => {}
+        }
     }
 }
-
-members! {
-    struct Stated<'a> {
-        input_tokens: Raw<'a>,
-        output_tokens: Raw<'a>,
-        input_tokens_details: Option<Details<'a>>,
-        output_tokens_details: Option<Details<'a>>,
-    }
-}
-
-members! {
-    struct Details<'a> { reason: Raw<'a>, cached_tokens: Raw<'a>, reasoning_tokens: Raw<'a> }
-}
-
-struct Responses;
 
 impl Decoder for Responses {
     fn request(&mut self, request: Request) -> Asks {
-        Ok(vec![json::plain_ask(&mut request.json()?, false)?])
+        Ok(vec![Ask::plain(&mut request.json()?, false)?])
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
@@ -78,19 +106,17 @@ impl Decoder for Responses {
         let kind = event.r#type.word().unwrap_or_default();
         let response = || event.response.object::<Response>().unwrap_or_default();
         match kind.strip_prefix("response.") {
-            _ if kind == "error" || event.error.is_set() => facts.tell(Fact::Failed),
+            _ if kind == "error" || event.error.is_set() => {
+                facts.tell(Fact::Failed(Blame::of_error(&text)));
+            }
             Some("created") => {
-                response().id.tell_id(facts);
+                facts.tell_id(response().id.word());
                 facts.tell(Fact::Sequence { index: 0 });
             }
-            Some(status @ ("completed" | "incomplete" | "failed")) => response().end(status, facts),
-            Some("output_item.added") => {
-                // A tool's name is generated output, as it is in a chat stream.
-                let mut pieces = Pieces::new(facts, 0);
-                pieces.text(Kind::Answer, event.item.object::<Item>().and_then(|i| i.name.text()));
-                pieces.emit(Tokens::Unstated);
+            Some(status @ ("completed" | "incomplete" | "failed" | "cancelled" | "done")) => {
+                response().end(status, facts);
             }
-            Some(name) => read_delta(name, &event, facts),
+            Some(name) => self.read_progress(name, &event, &text, facts),
             None => facts.tell(Fact::Foreign),
         }
         Ok(())
@@ -99,64 +125,32 @@ impl Decoder for Responses {
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
         let text = json::utf8(body);
         let response: Response = json::parse(&text)?;
-        let mut pieces = Pieces::new(facts, 0);
-        for item in items(response.output) {
-            pieces.text(Kind::Answer, item.name.text());
-            pieces.text(Kind::Answer, item.arguments.text());
-            items(item.content).for_each(|part| pieces.text(Kind::Answer, part.text.text()));
-        }
         match response.status.word() {
-            Some(status) => response.end(status, facts),
-            None if response.error.is_set() => facts.tell(Fact::Failed),
-            None => return Err(crate::unmeasured::Unmeasured::MalformedReply),
+            // With `background`, the work is done later, and its result is fetched.
+            Some("queued" | "in_progress") => facts.tell(Fact::Acknowledged),
+            Some(status) => {
+                Pieces::new(facts, 0).value(response.output, Sort::Text);
+                response.end(status, facts);
+            }
+            None if response.error.is_set() => facts.tell(Fact::Failed(Blame::of_error(&text))),
+            None => return Err(Unmeasured::MalformedReply),
         }
         Ok(())
     }
 }
 
-fn items(list: Raw<'_>) -> impl Iterator<Item = Item<'_>> {
-    list.items().into_iter().filter_map(Raw::object)
-}
-
-fn read_delta(name: &str, event: &Event, facts: &mut dyn Facts) {
-    let mut pieces = Pieces::new(facts, 0);
-    match name.strip_suffix(".delta") {
-        Some("reasoning_text" | "reasoning") => pieces.text(Kind::Reasoning, event.delta.text()),
-        Some("reasoning_summary_text") => pieces.text(Kind::ReasoningSummary, event.delta.text()),
-        Some("audio" | "audio.transcript") if event.delta.is_set() => pieces.opaque(Kind::Answer),
-        Some(
-            "output_text"
-            | "refusal"
-            | "function_call_arguments"
-            | "custom_tool_call_input"
-            | "mcp_call_arguments"
-            | "code_interpreter_call_code"
-            | "shell_call_command",
-        ) => pieces.text(Kind::Answer, event.delta.text()),
-        // `*.done` events repeat the text, and the others are progress or a tool's own output.
-        _ => return,
-    }
-    pieces.emit(event.logprobs.one_per_token());
-}
-
 impl Response<'_> {
-    fn end(self, status: &str, facts: &mut dyn Facts) {
-        self.id.tell_id(facts);
-        if let Some(stated) = self.usage {
-            let usage = Usage {
-                cached_tokens: stated.input_tokens_details.and_then(|d| d.cached_tokens.count()),
-                reasoning_tokens: stated
-                    .output_tokens_details
-                    .and_then(|d| d.reasoning_tokens.count()),
-                ..Usage::of(stated.input_tokens.count(), stated.output_tokens.count())
-            };
-            facts.tell(Fact::Usage(usage.unless_blank().unwrap_or_default()));
+    /// `announced` is the status that the event's type gives, with which its own may disagree.
+    fn end(self, announced: &str, facts: &mut dyn Facts) {
+        facts.tell_id(self.id.word());
+        facts.tell(Fact::Usage(Usage::read(self.usage).unwrap_or_default()));
+        let status = self.status.word().unwrap_or(announced);
+        if self.error.is_set() || is_failure(announced) || is_failure(status) {
+            return facts.tell(Fact::Failed(Blame::of_error(self.error.json())));
         }
-        if status == "failed" || self.error.is_set() {
-            return facts.tell(Fact::Failed);
-        }
-        let reason = self.incomplete_details.and_then(|details| details.reason.word());
-        facts.tell(finished(0, reason.unwrap_or(status)));
+        let reason = self.incomplete_details.and_then(|details| details.get("reason").word());
+        Pieces::new(facts, 0).emit(Tokens::Unstated);
+        facts.tell(Fact::finished(0, reason.unwrap_or(status)));
         facts.tell(Fact::End);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use http::Method;
 
-use super::{Dialect, Wire};
+use super::decoder::{Dialect, Wire};
 use super::{
     anthropic, llamacpp, ollama, opea, openai, ppl, responses, sglang, smg, tgi, tgis, triton,
 };
@@ -103,11 +103,6 @@ fn ends_with(path: &str, pattern: &str) -> bool {
         return segments.next().is_none();
     }
     wanted.all(|wanted| segments.next().is_some_and(|found| wanted == "*" || wanted == found))
-}
-
-/// The segment that follows `name`, where a path names the model.
-pub fn segment_after(path: &str, name: &str) -> Option<String> {
-    path.split('/').skip_while(|segment| *segment != name).nth(1).map(str::to_owned)
 }
 
 #[cfg(test)]

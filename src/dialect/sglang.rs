@@ -1,9 +1,11 @@
 //! SGLang's `/generate`. Text may be cumulative, so only the running total shows what is new.
 
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
 use super::json::{self, Raw, members};
-use super::openai::Ledger;
-use super::vocabulary::finished;
-use super::{Asks, Decoder, Dialect, Fact, Facts, Request, Scope, Tokens, Usage, Wire};
+use super::ledger::Ledger;
+use super::usage::Usage;
+use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::{Keep, Parsed};
 
 pub static SGLANG: Dialect = Dialect {
@@ -59,10 +61,10 @@ impl Sglang {
     /// `position` is the frame's place in a non-streamed batch, whose frames have no index.
     fn read(&mut self, frame: Frame, position: u32, facts: &mut dyn Facts) {
         if frame.error.is_set() {
-            return self.close(Fact::Failed, facts);
+            return self.close(Fact::Failed(Blame::of_error(frame.error.json())), facts);
         }
         let Some(meta) = frame.meta_info else { return facts.tell(Fact::Foreign) };
-        meta.id.tell_id(facts);
+        facts.tell_id(meta.id.word());
         let index = frame.index.count().unwrap_or(position);
         let usage = Usage {
             cached_tokens: meta.cached_tokens.count(),
@@ -74,11 +76,18 @@ impl Sglang {
             facts.tell(Fact::Snapshot { index, text });
         }
         let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
-        facts.tell(Fact::Output { index, kind: None, tokens });
+        let content = Content::counted(frame.text.text());
+        facts.tell(Fact::Output { index, content, tokens });
         if meta.finish_reason.is_set() {
             let reason = meta.finish_reason.object::<Finish>().map(|finish| finish.r#type);
-            match finished(index, reason.unwrap_or(meta.finish_reason).word().unwrap_or_default()) {
-                Fact::Failed => self.close(Fact::Failed, facts),
+            match Fact::finished(
+                index,
+                reason.unwrap_or(meta.finish_reason).word().unwrap_or_default(),
+            ) {
+                // An abort says why with a status.
+                Fact::Failed(_) => {
+                    self.close(Fact::Failed(Blame::of_error(meta.finish_reason.json())), facts);
+                }
                 fact => facts.tell(fact),
             }
         }
@@ -93,7 +102,7 @@ impl Sglang {
 impl Decoder for Sglang {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
-        let mut ask = json::plain_ask(&mut request, false)?;
+        let mut ask = Ask::plain(&mut request, false)?;
         let text = json::utf8(request.kept);
         let settings: Settings = json::parse(&text)?;
         // A batch may have one set of parameters for each prompt, all with the same `n`.

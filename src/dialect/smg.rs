@@ -1,11 +1,12 @@
 //! The gRPC services `VllmEngine` and `SglangScheduler`, which the SMG gateway project keeps.
 //! They have one shape, with different field numbers and different meanings of the final count.
 
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::prompt::Prompt;
 use super::protobuf::Message;
-use super::vocabulary::finished;
-use super::{
-    Ask, Asks, Decoder, Dialect, Fact, Facts, Prompt, Request, Scope, Tokens, Usage, Wire,
-};
+use super::usage::Usage;
+use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use crate::unmeasured::Unmeasured;
 
@@ -90,9 +91,15 @@ impl Generate {
         if self.completed >= self.sequences {
             facts.tell(Fact::Usage(self.sums));
         }
-        facts.tell(finished(index, complete.str(2)?));
+        facts.tell(Fact::finished(index, complete.str(2)?));
         Ok(())
     }
+}
+
+/// The error's second field is an HTTP status, as text.
+fn failure(error: Message) -> Fact<'static> {
+    let status = error.str(2).ok().and_then(|status| status.parse().ok());
+    Fact::Failed(status.and_then(Blame::of_http_status).unwrap_or(Blame::Server))
 }
 
 /// Every message of every sequence repeats these, so they replace and never add up.
@@ -126,12 +133,16 @@ impl Decoder for Generate {
             (Some(chunk), None) => {
                 let index = chunk.uint32(self.fields.chunk_index)?;
                 facts.tell(prompt_usage(chunk, 2, 4)?);
-                facts.tell(Fact::Output { index, kind: None, tokens: Tokens::New(chunk.count(1)) });
+                facts.tell(Fact::Output {
+                    index,
+                    content: Content::Ids,
+                    tokens: Tokens::New(chunk.count(1)),
+                });
             }
             (None, Some(complete)) => self.complete(complete, facts)?,
             (None, None) => {
-                let error = self.fields.error.and_then(|field| response.values(field).next());
-                facts.tell(if error.is_some() { Fact::Failed } else { Fact::Foreign });
+                let error = self.fields.error.map(|field| response.optional(field)).transpose()?;
+                facts.tell(error.flatten().map_or(Fact::Foreign, failure));
             }
             // The two are alternatives, so this is a revision that numbers its fields otherwise.
             (Some(_), Some(_)) => return Err(Unmeasured::UnsupportedFormat),

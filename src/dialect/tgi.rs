@@ -1,10 +1,12 @@
 //! Text Generation Inference's own API. Every streamed frame holds exactly one token.
 
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, Scope, Wire};
 use super::json::{self, Raw, members};
+use super::output::Pieces;
 use super::sglang::{SGLANG, Sglang};
-use super::vocabulary::{Pieces, finished};
-use super::{Ask, Asks, Decoder, Dialect, Fact, Facts, Kind, Repeats, Request, Scope, Tokens};
-use super::{Usage, Wire};
+use super::usage::Usage;
+use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 
 /// `/generate` is also SGLang's route, and `/` is anyone's, so the body decides.
@@ -64,7 +66,7 @@ impl Decoder for Tgi {
         if settings.inputs.is_set() {
             let parameters = settings.parameters.unwrap_or_default();
             let repeats_prompt = parameters.return_full_text.is_set();
-            let ask = json::plain_ask(&mut request, false)?;
+            let ask = Ask::plain(&mut request, false)?;
             let stream = ask.stream || self.streams;
             Ok(vec![Ask {
                 stream,
@@ -91,7 +93,8 @@ impl Decoder for Tgi {
         match &mut self.sglang {
             Some(sglang) => sglang.event(event, facts),
             None => {
-                json::parse::<Frame>(&json::utf8(event))?.read(facts);
+                let text = json::utf8(event);
+                json::parse::<Frame>(&text)?.read(&text, facts);
                 Ok(())
             }
         }
@@ -103,7 +106,7 @@ impl Decoder for Tgi {
         }
         // `POST /` wraps the reply in an array.
         let text = json::utf8(body);
-        json::parse_each::<Frame>(&text)?.into_iter().for_each(|frame| frame.read(facts));
+        json::parse_each::<Frame>(&text)?.into_iter().for_each(|frame| frame.read(&text, facts));
         Ok(())
     }
 
@@ -115,18 +118,19 @@ impl Decoder for Tgi {
 }
 
 impl Frame<'_> {
-    fn read(self, facts: &mut dyn Facts) {
+    /// `text` is the frame's own.
+    fn read(self, text: &str, facts: &mut dyn Facts) {
         if self.error.is_set() {
-            return facts.tell(Fact::Failed);
+            return facts.tell(Fact::Failed(Blame::of_error(text)));
         }
         let mut pieces = Pieces::new(facts, 0);
         match self.token {
             Some(token) => {
-                pieces.text(Kind::Answer, token.text.text().filter(|_| !token.special.is_set()));
+                pieces.text(Sort::Text, token.text.text().filter(|_| !token.special.is_set()));
                 pieces.emit(Tokens::New(1));
             }
             None if self.generated_text.is_present() => {
-                pieces.text(Kind::Answer, self.generated_text.text());
+                pieces.text(Sort::Text, self.generated_text.text());
             }
             None => return facts.tell(Fact::Foreign),
         }
@@ -137,7 +141,7 @@ impl Frame<'_> {
             if let Some(tokens) = generated {
                 facts.tell(Fact::SequenceTokens { index: 0, tokens });
             }
-            facts.tell(finished(0, details.finish_reason.word().unwrap_or_default()));
+            facts.tell(Fact::finished(0, details.finish_reason.word().unwrap_or_default()));
             facts.tell(Fact::End);
         }
     }

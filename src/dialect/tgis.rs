@@ -1,9 +1,11 @@
 //! TGIS (`fmaas.GenerationService`). Messages carry new text and a running total.
 
+use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, Scope, Wire};
+use super::json::{LARGEST_BATCH, Text};
+use super::prompt::Prompt;
 use super::protobuf::Message;
-use super::vocabulary::finished;
-use super::{Ask, Asks, Decoder, Dialect, Fact, Facts, Prompt, Repeats, Request, Scope, Text};
-use super::{Tokens, Usage, Wire};
+use super::usage::Usage;
+use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use crate::unmeasured::Unmeasured;
 
@@ -26,10 +28,8 @@ struct Tgis {
 impl Decoder for Tgis {
     fn request(&mut self, request: Request) -> Asks {
         let request = request.message()?;
-        let texts = request
-            .messages(3)
-            .take(super::LARGEST_BATCH + 1)
-            .map(|item| Ok(item?.bytes(2)?.to_vec()));
+        let texts =
+            request.messages(3).take(LARGEST_BATCH + 1).map(|item| Ok(item?.bytes(2)?.to_vec()));
         let texts = texts.collect::<Result<Vec<_>, Unmeasured>>()?;
         let repeats_prompt = request.message(10)?.message(4)?.uint(1)? != 0;
         Ok(vec![Ask {
@@ -65,11 +65,16 @@ impl Decoder for Tgis {
 fn read(response: Message, index: u32, facts: &mut dyn Facts) -> Parsed {
     // Before the first token, messages only describe the input.
     if let Some(total) = response.stated(2)? {
-        facts.tell(Fact::Text { index, text: Text::Plain(response.bytes(4)?) });
-        facts.tell(Fact::Output { index, kind: None, tokens: Tokens::Total(total) });
+        let text = Text::Plain(response.bytes(4)?);
+        facts.tell(Fact::Text { index, text });
+        facts.tell(Fact::Output {
+            index,
+            content: Content::counted(Some(text)),
+            tokens: Tokens::Total(total),
+        });
     }
     if let Some(reason) = response.stated(7)? {
-        facts.tell(finished(index, STOP_REASONS.get(reason as usize - 1).unwrap_or(&"")));
+        facts.tell(Fact::finished(index, STOP_REASONS.get(reason as usize - 1).unwrap_or(&"")));
     }
     Ok(())
 }

@@ -1,81 +1,28 @@
-//! The words in which every dialect describes requests and events.
+//! The words in which every dialect describes events.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Dialect, Prompt};
+use super::blame::{self, Blame};
+use super::json::{Raw, Text};
+use super::usage::Usage;
 use crate::unmeasured::Unmeasured;
-
-/// One generation that a client asked for.
-#[derive(Debug)]
-pub struct Ask {
-    /// Tells apart the requests of one exchange. Empty where there is only one.
-    pub key: Box<[u8]>,
-    /// The id that the client gave it.
-    pub id: Option<String>,
-    pub model: Option<String>,
-    pub stream: bool,
-    /// The reply may be framed as a stream and still hold the whole answer in one event.
-    pub always_framed_as_stream: bool,
-    pub sequences: u32,
-    /// The server also generates, and bills, candidates that it does not return.
-    pub hidden_candidates: bool,
-    /// The length of a prompt that was given as token ids.
-    pub input_ids: Option<u32>,
-    pub prompt: Option<Prompt>,
-    /// The size of the body or message that asked.
-    pub bytes: usize,
-    pub repeats: Repeats,
-    /// False where the server may finish without saying so.
-    pub end_is_marked: bool,
-    /// Set where the body shows that the request is another dialect's than the route's.
-    pub dialect: Option<&'static Dialect>,
-    pub unmeasured: Option<Unmeasured>,
-}
-
-impl Default for Ask {
-    fn default() -> Self {
-        Self {
-            key: Box::default(),
-            id: None,
-            model: None,
-            stream: false,
-            always_framed_as_stream: false,
-            sequences: 1,
-            hidden_candidates: false,
-            input_ids: None,
-            prompt: None,
-            bytes: 0,
-            repeats: Repeats::Nothing,
-            end_is_marked: true,
-            dialect: None,
-            unmeasured: None,
-        }
-    }
-}
-
-/// What part of the output starts with the prompt, and so cannot be counted.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Repeats {
-    Nothing,
-    Text,
-    TextAndTokens,
-}
 
 /// Something that an event says about one request. `index` names a sequence.
 #[derive(Clone, Copy, Debug)]
 pub enum Fact<'a> {
     /// The server's id for the request.
     Id(&'a str),
-    /// The sequence exists, though it may have no output yet.
+    /// The server begins the sequence, which may have no output yet.
     Sequence {
         index: u32,
     },
-    /// At most one per event and sequence. With no `kind` it has no visible output, and is a
-    /// chunk only if `tokens` shows new tokens.
+    /// At most one per event and sequence.
     Output {
         index: u32,
-        kind: Option<Kind>,
+        content: Content,
         tokens: Tokens,
+    },
+    /// The model reasons at this point, whether or not any of that is shown.
+    Reasons {
+        index: u32,
     },
     /// Generated text, for the tokenizer.
     Text {
@@ -87,18 +34,21 @@ pub enum Fact<'a> {
         index: u32,
         text: Text<'a>,
     },
-    /// The event lists this many sequences by position, without indexes.
-    Unindexed {
-        listed: usize,
-    },
     /// The server's final count for one sequence.
     SequenceTokens {
         index: u32,
         tokens: u32,
     },
+    /// The event lists this many sequences by position, without indexes.
+    Unindexed {
+        listed: usize,
+    },
+    /// There is no telling which sequence the output belongs to.
+    Tangled,
+    /// Follows the `Output` of its event, even if that has nothing to show.
     Finished {
         index: u32,
-        reason: Option<&'a str>,
+        finish: Finish<'a>,
     },
     /// Totals for the whole request. Each stated figure replaces the earlier one.
     Usage(Usage),
@@ -106,18 +56,92 @@ pub enum Fact<'a> {
     UsageIsPartial,
     /// What looked like token ids in the request was text.
     PromptWasText,
+    /// Whether the reply is a stream, whatever the request or the content type said.
+    IsStream(bool),
     /// Well-formed, but nothing that this dialect knows.
     Foreign,
-    Failed,
+    /// The server took the request, and generates nothing in this exchange.
+    Acknowledged,
+    Failed(Blame),
     End,
 }
 
+impl<'a> Fact<'a> {
+    /// The fact that a finish reason amounts to: some reasons mean that the server gave up.
+    pub(super) fn finished(index: u32, reason: &'a str) -> Self {
+        if blame::is_failure(reason) {
+            return Self::Failed(Blame::Server);
+        }
+        let is_at_limit = blame::mentions(reason, &["length", "limit", "max", "exceed"]);
+        let reason = Some(reason).filter(|reason| !reason.is_empty());
+        Self::Finished {
+            index,
+            finish: Finish { reason, by_model: reason.is_some() && !is_at_limit },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Finish<'a> {
+    pub reason: Option<&'a str>,
+    /// The model ended it with a token, which servers bill and do not show.
+    pub by_model: bool,
+}
+
+/// What an event shows of a sequence's output. Unless it is `Shown`, the event is a chunk only if
+/// it states new tokens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Content {
+    Nothing,
+    /// A place for text, left empty. Some servers send one for each token that they hold back.
+    Blank,
+    /// Its new tokens are the answer, though we do not see them as text.
+    Ids,
+    Shown(Sort, TextSize),
+}
+
+impl Content {
+    /// For an event whose count says what is new, with the text that it has, if it can have any.
+    pub(super) fn counted(text: Option<Text>) -> Self {
+        if text.is_some_and(Text::is_empty) { Self::Nothing } else { Self::Ids }
+    }
+}
+
+/// An event with output of several sorts is of the last.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub enum Kind {
-    /// A digest of reasoning whose own tokens are billed but not streamed.
-    ReasoningSummary,
+pub enum Sort {
     Reasoning,
-    Answer,
+    Text,
+    /// A tool call, audio, or anything else that the server makes out of the tokens that it bills.
+    Structured,
+}
+
+/// What the text of a chunk tells about its tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TextSize {
+    pub bytes: u32,
+    /// A token is never longer than a word.
+    pub words: u32,
+    /// A character beyond ASCII can take several tokens, and is sent only when it is whole.
+    pub is_multibyte: bool,
+}
+
+impl TextSize {
+    pub fn of(text: Text) -> Self {
+        let mut size = Self::default();
+        size.add(text);
+        size
+    }
+
+    pub(super) fn add(&mut self, text: Text) {
+        let (mut previous, bytes) = (b' ', text.as_sent());
+        for byte in bytes {
+            self.words += u32::from(previous == b' ' && *byte != b' ');
+            self.is_multibyte |= !byte.is_ascii() || (previous == b'\\' && *byte == b'u');
+            previous = *byte;
+        }
+        self.bytes = self.bytes.saturating_add(bytes.len().try_into().unwrap_or(u32::MAX));
+    }
 }
 
 /// What the server states about the tokens in an event.
@@ -129,55 +153,10 @@ pub enum Tokens {
     Total(u32),
 }
 
-/// Text as it was on the wire. It is unescaped only if someone wants it.
-#[derive(Clone, Copy, Debug)]
-pub enum Text<'a> {
-    Plain(&'a [u8]),
-    /// A JSON string, with its quotes.
-    Json(&'a str),
-}
-
-impl<'a> Text<'a> {
-    pub fn bytes(self) -> std::borrow::Cow<'a, [u8]> {
-        match self {
-            Self::Plain(bytes) => bytes.into(),
-            Self::Json(quoted) => super::json::unescape(quoted),
-        }
-    }
-
-    pub fn is_empty(self) -> bool {
-        matches!(self, Self::Plain(b"") | Self::Json("\"\""))
-    }
-}
-
-/// What the server stated for a whole request. Input includes cached tokens, and output includes
-/// reasoning.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
-    pub input_tokens: Option<u32>,
-    pub output_tokens: Option<u32>,
-    pub cached_tokens: Option<u32>,
-    pub reasoning_tokens: Option<u32>,
-}
-
-impl Usage {
-    pub fn of(input_tokens: Option<u32>, output_tokens: Option<u32>) -> Self {
-        Self { input_tokens, output_tokens, ..Self::default() }
-    }
-
-    /// Fills the gaps in `self` from `earlier`.
-    pub fn or(self, earlier: Self) -> Self {
-        Self {
-            input_tokens: self.input_tokens.or(earlier.input_tokens),
-            output_tokens: self.output_tokens.or(earlier.output_tokens),
-            cached_tokens: self.cached_tokens.or(earlier.cached_tokens),
-            reasoning_tokens: self.reasoning_tokens.or(earlier.reasoning_tokens),
-        }
-    }
-
-    /// Some servers send zeros where they have nothing to say.
-    pub(super) fn unless_blank(self) -> Option<Self> {
-        (self.input_tokens > Some(0) || self.output_tokens > Some(0)).then_some(self)
+impl Tokens {
+    /// Reads an array with one entry per new token.
+    pub(super) fn listed(entries: Raw) -> Self {
+        entries.length().map_or(Self::Unstated, Self::New)
     }
 }
 
@@ -193,45 +172,10 @@ pub trait Facts {
     fn tell(&mut self, fact: Fact) {
         self.about(b"", fact);
     }
-}
 
-/// Gathers the pieces that one event holds for one sequence into at most one chunk.
-pub(super) struct Pieces<'a> {
-    facts: &'a mut dyn Facts,
-    index: u32,
-    kind: Option<Kind>,
-}
-
-impl<'a> Pieces<'a> {
-    pub fn new(facts: &'a mut dyn Facts, index: u32) -> Self {
-        Self { facts, index, kind: None }
-    }
-
-    pub fn text(&mut self, kind: Kind, text: Option<Text>) {
-        if let Some(text) = text.filter(|text| !text.is_empty()) {
-            self.facts.tell(Fact::Text { index: self.index, text });
-            self.opaque(kind);
+    fn tell_id(&mut self, id: Option<&str>) {
+        if let Some(id) = id {
+            self.tell(Fact::Id(id));
         }
-    }
-
-    /// Output that is not text, such as audio.
-    pub fn opaque(&mut self, kind: Kind) {
-        if self.kind < Some(kind) {
-            self.kind = Some(kind);
-        }
-    }
-
-    /// Returns whether there was visible output.
-    pub fn emit(self, tokens: Tokens) -> bool {
-        self.facts.tell(Fact::Output { index: self.index, kind: self.kind, tokens });
-        self.kind.is_some()
-    }
-}
-
-/// The fact that a finish reason amounts to: some reasons mean that the server gave up.
-pub(super) fn finished(index: u32, reason: &str) -> Fact<'_> {
-    match reason {
-        "error" | "abort" | "server_interrupted" => Fact::Failed,
-        _ => Fact::Finished { index, reason: Some(reason).filter(|reason| !reason.is_empty()) },
     }
 }

@@ -5,16 +5,16 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 
-use super::histogram::Histogram;
-use super::open_requests::Phase;
-use super::{Exporter, lock};
+use super::exporter::Exporter;
+use super::slowest::{KEPT, ROWS, SlowRow};
+use super::store::histogram::Histogram;
+use super::store::lock;
+use super::store::open_requests::Phase;
 use crate::clock::Stamp;
-use crate::meter::{Outcome, Record, millis};
+use crate::meter::{Outcome, TokenSource, millis};
 
-const KEPT: Duration = Duration::from_secs(300);
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
 const WINDOW_TICKS: usize = 5;
-const ROWS: usize = 8;
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -35,6 +35,10 @@ pub struct Point {
     /// p50, p90 and p99.
     pub ttft_ms: Option<[f64; 3]>,
     pub itl_ms: Option<[f64; 3]>,
+    /// The share of `itl_ms` that is gaps between chunks, whose tokens the server did not state.
+    pub itl_chunk_share: Option<f64>,
+    /// The mean, over the sequences that ended with a count.
+    pub tokens_per_chunk: Option<f64>,
     pub tokens_per_second: f64,
     pub chunks_per_second: f64,
     pub in_flight: usize,
@@ -52,56 +56,14 @@ pub struct OpenRow {
     stalled: bool,
 }
 
-#[derive(Clone, Serialize)]
-pub struct SlowRow {
-    model: Option<String>,
-    request_id: Option<String>,
-    outcome: Outcome,
-    /// The longest that the client heard nothing: before a first chunk, or between two.
-    longest_wait_ms: f64,
-    ttft_ms: Option<f64>,
-    duration_ms: Option<f64>,
-}
-
-/// The slowest requests of each of the last minutes.
-#[derive(Default)]
-pub struct Slowest(VecDeque<(Stamp, Vec<SlowRow>)>);
-
-impl Slowest {
-    pub fn offer(&mut self, record: &Record, now: Stamp) {
-        let Some(longest_wait_ms) = record.longest_wait_ms() else { return };
-        if self.0.back().is_none_or(|(opened, _)| now.since(*opened).as_secs() >= 60) {
-            self.0.retain(|(opened, _)| now.since(*opened) < KEPT);
-            self.0.push_back((now, Vec::new()));
-        }
-        let Some((_, rows)) = self.0.back_mut() else { return };
-        let rank = rows.partition_point(|row| row.longest_wait_ms >= longest_wait_ms);
-        if rank < ROWS {
-            let (model, request_id) = (record.model.clone(), record.request_id.clone());
-            let Record { outcome, ttft_ms, duration_ms, .. } = *record;
-            rows.insert(
-                rank,
-                SlowRow { model, request_id, outcome, longest_wait_ms, ttft_ms, duration_ms },
-            );
-            rows.truncate(ROWS);
-        }
-    }
-
-    fn rows(&self, now: Stamp) -> Vec<SlowRow> {
-        let recent = self.0.iter().filter(|(opened, _)| now.since(*opened) < KEPT);
-        let mut rows: Vec<_> = recent.flat_map(|(_, rows)| rows).cloned().collect();
-        rows.sort_by(|a, b| b.longest_wait_ms.total_cmp(&a.longest_wait_ms));
-        rows.truncate(ROWS);
-        rows
-    }
-}
-
 /// Sums over all label sets at one instant.
 #[derive(Default)]
 struct Totals {
     at: Stamp,
     first_token: Histogram,
     token_gap: Histogram,
+    chunk_sourced_gaps: u64,
+    tokens_per_chunk: Histogram,
     tokens: u64,
     chunks: u64,
 }
@@ -128,6 +90,8 @@ impl History {
             set.visit(|series| {
                 series.first_token.iter().for_each(|class| totals.first_token.merge(class));
                 series.token_gap.iter().for_each(|source| totals.token_gap.merge(source));
+                totals.chunk_sourced_gaps += series.token_gap[TokenSource::Chunks as usize].count;
+                totals.tokens_per_chunk.merge(&series.tokens_per_chunk);
                 totals.tokens += series.output_tokens.iter().sum::<u64>();
                 totals.chunks += series.chunks;
             });
@@ -146,12 +110,19 @@ impl History {
             let at = |quantile| Some(latest.quantile_since(earlier, quantile)? * 1e3);
             Some([at(0.5)?, at(0.9)?, at(0.99)?])
         };
+        let per = |amount: f64, latest: &Histogram, earlier: &Histogram| {
+            (latest.count > earlier.count).then(|| amount / (latest.count - earlier.count) as f64)
+        };
+        let chunk_sourced = latest.chunk_sourced_gaps.saturating_sub(earlier.chunk_sourced_gaps);
+        let (sizes, earlier_sizes) = (&latest.tokens_per_chunk, &earlier.tokens_per_chunk);
         let seconds = latest.at.since(earlier.at).as_secs_f64().max(1e-3);
         let open = exporter.open.view(&exporter.config.stall, latest.at);
         Point {
             time: unix_seconds(latest.at),
             ttft_ms: percentiles(&latest.first_token, &earlier.first_token),
             itl_ms: percentiles(&latest.token_gap, &earlier.token_gap),
+            itl_chunk_share: per(chunk_sourced as f64, &latest.token_gap, &earlier.token_gap),
+            tokens_per_chunk: per(sizes.sum - earlier_sizes.sum, sizes, earlier_sizes),
             tokens_per_second: latest.tokens.saturating_sub(earlier.tokens) as f64 / seconds,
             chunks_per_second: latest.chunks.saturating_sub(earlier.chunks) as f64 / seconds,
             in_flight: open.len(),

@@ -1,7 +1,9 @@
 //! Whether a request met an SLO. `docs/metrics.md` gives the rules in words.
 
 use crate::config::{Slo, Span};
-use crate::meter::{Outcome, Record, millis};
+use crate::meter::{Figure, Outcome, Record, SequenceRecord, millis};
+
+const MOST_TOKENS_PER_CHUNK: f64 = 8.0;
 
 /// The SLOs that hold for a model, with their positions. An entry for the model replaces the
 /// general entry of the same name.
@@ -18,16 +20,24 @@ pub fn verdict(slo: &Slo, record: &Record) -> Option<bool> {
     if !record.stream && slo.duration.is_none() {
         return None;
     }
+    let passes = |end| passes_a_target(slo, record, end);
     match record.outcome {
         Outcome::Rejected => None,
-        Outcome::Ok | Outcome::Cancelled if passed_a_target(slo, record) => Some(false),
-        Outcome::Ok => record.unmeasured.is_none().then_some(true),
+        Outcome::Ok | Outcome::Cancelled if passes(End::Best) => Some(false),
+        Outcome::Ok => (record.unmeasured.is_none() && !passes(End::Worst)).then_some(true),
         Outcome::Cancelled => None,
         _ => Some(false),
     }
 }
 
-fn passed_a_target(slo: &Slo, record: &Record) -> bool {
+/// An end of a figure's bounds.
+#[derive(Clone, Copy)]
+enum End {
+    Best,
+    Worst,
+}
+
+fn passes_a_target(slo: &Slo, record: &Record, end: End) -> bool {
     let above = |figure: Option<f64>, target: Option<Span>| {
         figure.zip(target).is_some_and(|(figure, target)| figure > millis(target.0))
     };
@@ -39,10 +49,23 @@ fn passed_a_target(slo: &Slo, record: &Record) -> bool {
     above(record.duration_ms, slo.duration)
         || (still_waited && above(waited, slo.ttft))
         || record.sequences.iter().any(|sequence| {
-            above(sequence.ttft_ms.or(waited), slo.ttft)
-                || above(sequence.tpot_ms, slo.tpot)
-                || above(sequence.max_gap_ms, slo.max_gap)
+            let bound = |figure| Some(sequence.bounds(figure)?[end as usize]);
+            above(bound(Figure::Ttft).or(waited), slo.ttft)
+                || above(bound(Figure::Tpot).or(pace_of_hang(record, sequence)), slo.tpot)
+                || above(bound(Figure::MaxGap), slo.max_gap)
         })
+}
+
+/// The best pace that a sequence would have had if a token had come just as its client left.
+fn pace_of_hang(record: &Record, sequence: &SequenceRecord) -> Option<f64> {
+    if record.outcome != Outcome::Cancelled || sequence.finish_reason.is_some() {
+        return None;
+    }
+    let [_, first_token] = sequence.bounds(Figure::Ttft)?;
+    let [longest_gap, _] = sequence.bounds(Figure::MaxGap)?;
+    let pace = (record.duration_ms? - first_token) / sequence.output_tokens?.max(1) as f64;
+    // A cancelled stream has no bill, so a gap is a hang only if no chunk's tokens could fill it.
+    Some(pace.min(longest_gap / MOST_TOKENS_PER_CHUNK))
 }
 
 #[cfg(test)]
@@ -90,6 +113,32 @@ mod tests {
         }
         let unary = Record { stream: false, ..stream(Outcome::Ok, 900.0, &[]) };
         assert_eq!(verdict(&Slo { duration: Some(Span::secs(1)), ..slo }, &unary), Some(true));
+    }
+
+    #[test]
+    fn a_figure_is_judged_on_its_bounds() {
+        let mut record = stream(Outcome::Ok, 900.0, &[(100.0, 20.0)]);
+        record.sequences[0].bounds_ms.tpot = Some([23.0, 48.0]);
+        for (target, expected) in [(22, Some(false)), (23, None), (47, None), (48, Some(true))] {
+            let slo = Slo { tpot: Some(Span::millis(target)), ..Slo::default() };
+            assert_eq!(verdict(&slo, &record), expected, "{target}");
+        }
+    }
+
+    #[test]
+    fn a_hang_misses_a_target_for_the_pace_and_leaving_a_healthy_stream_does_not() {
+        let slo = Slo { ttft: Some(Span::secs(1)), tpot: Some(Span::millis(50)), ..Slo::default() };
+        for (duration, longest_gap, chunks, expected) in [
+            (4000.0, 3700.0, 10, Some(false)),
+            (320.0, 20.0, 10, None),
+            // Four tokens to a chunk, and no bill to say so.
+            (1800.0, 170.0, 10, None),
+            (21_000.0, 900.0, 1000, None),
+        ] {
+            let mut record = stream(Outcome::Cancelled, duration, &[(100.0, longest_gap)]);
+            record.sequences[0].output_tokens = Some(chunks);
+            assert_eq!(verdict(&slo, &record), expected, "{record:?}");
+        }
     }
 
     #[test]

@@ -1,12 +1,15 @@
 //! Carries one worker's samples and records into the exporter.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::labels::{Claim, UNKNOWN};
-use super::open_requests::{Identity, OpenRequest};
-use super::series::{Filing, SeriesSet};
-use super::{Exporter, FORWARD_DELAY_BUCKETS, increment, lock, slo};
+use super::exporter::{Exporter, FORWARD_DELAY_BUCKETS, increment};
+use super::slo;
+use super::store::labels::{Claim, UNKNOWN};
+use super::store::lock;
+use super::store::open_requests::{Identity, OpenRequest};
+use super::store::series::{Filing, SeriesSet};
 use crate::clock::Stamp;
 use crate::dialect::{Dialect, Prompt};
 use crate::meter::{ChunkSamples, Measurement, Outcome, Record};
@@ -118,6 +121,10 @@ impl Tracker for RequestTracker {
         self.open.excuse_silence();
     }
 
+    fn dismiss(self: Box<Self>, _: Measurement) {
+        self.home.other_traffic(Outcome::Ok);
+    }
+
     fn close(mut self: Box<Self>, mut measurement: Measurement) {
         let record = measurement.record();
         record.in_flight_at_start = self.in_flight_at_start;
@@ -165,6 +172,12 @@ impl Exporter {
         });
         if let Some(reason) = record.unmeasured {
             increment(&self.unmeasured[reason as usize]);
+        }
+        for (figure, doubt) in record.sequences.iter().flat_map(|sequence| sequence.withheld.each())
+        {
+            if self.withheld[figure as usize][doubt as usize].fetch_add(1, Relaxed) == 0 {
+                tracing::warn!("a {} figure was withheld: {}", figure.name(), doubt.remedy());
+            }
         }
         lock(&self.slowest).offer(&record, now);
         if let Some(log) = &self.log {

@@ -13,7 +13,7 @@ pub use sse::{SseEvent, SseEvents};
 /// Parsing stops for good at the first fault.
 pub type Parsed = Result<(), crate::unmeasured::Unmeasured>;
 
-const BOM: &[u8] = b"\xEF\xBB\xBF";
+pub const BOM: &[u8] = b"\xEF\xBB\xBF";
 
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ use crate::budget::{Budget, Held};
 pub enum SseEvent<'a> {
     Data(&'a [u8]),
     /// An event of type `error`, or the `error:` field that old llama.cpp builds sent.
-    Error,
+    Error(&'a [u8]),
     /// A line that is no SSE field. Clients ignore it; a body of nothing else is not SSE.
     Junk,
 }
@@ -70,6 +70,11 @@ impl SseEvents {
         Ok(())
     }
 
+    /// The stream ended in good order. Some servers leave out their last event's blank line.
+    pub fn end(&mut self, emit: impl FnMut(SseEvent) -> Parsed) -> Parsed {
+        self.push(b"\r\r", emit)
+    }
+
     /// Whether the bytes so far are one unended line that no SSE stream could start with.
     pub fn is_junk(&self) -> bool {
         let name = field(self.line.strip_prefix(BOM).unwrap_or(&self.line)).0;
@@ -88,14 +93,14 @@ impl PendingEvent {
             return self.dispatch(emit);
         }
         match field(line) {
-            (b"data", value) => {
+            (name @ (b"data" | b"error"), value) => {
+                self.is_error |= name == b"error";
                 if std::mem::replace(&mut self.has_data, true) {
                     self.data.extend(b"\n")?;
                 }
                 self.data.extend(value)?;
             }
             (b"event", name) => self.is_error = name == b"error",
-            (b"error", _) => self.is_error = true,
             (b"" | b"id" | b"retry", _) => {}
             _ => emit(SseEvent::Junk)?,
         }
@@ -105,7 +110,7 @@ impl PendingEvent {
     fn dispatch(&mut self, emit: &mut impl FnMut(SseEvent) -> Parsed) -> Parsed {
         let has_data = std::mem::take(&mut self.has_data);
         if std::mem::take(&mut self.is_error) {
-            emit(SseEvent::Error)?;
+            emit(SseEvent::Error(&self.data))?;
         } else if has_data {
             emit(SseEvent::Data(&self.data))?;
         }

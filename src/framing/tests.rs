@@ -32,6 +32,7 @@ fn sse(input: &[u8]) -> Result<Vec<String>, Unmeasured> {
             parser.push(piece, |event| {
                 events.push(match event {
                     SseEvent::Data(data) => text(data),
+                    SseEvent::Error(data) => format!("Error {}", text(data)),
                     other => format!("{other:?}"),
                 });
                 Ok(())
@@ -50,7 +51,7 @@ fn sse_follows_the_standard() {
 #[test]
 fn sse_reports_errors_and_junk() {
     let input = b"event: error\ndata: {}\n\nerror: {}\n\n<html>\ndata: a\n\n";
-    assert_eq!(sse(input).unwrap(), ["Error", "Error", "Junk", "a"]);
+    assert_eq!(sse(input).unwrap(), ["Error {}", "Error {}", "Junk", "a"]);
 }
 
 #[test]

@@ -1,31 +1,29 @@
 //! A request that has ended, before a tokenizer has had its say.
 
-use std::time::Duration;
-
+use super::bounds::{Doubt, Tolerance, millis};
+use super::pace::{self, Bill, Reasoning};
+use super::record::{Record, SequenceRecord, TokenSource};
+use super::samples::TokenGap;
+use super::trace::Trace;
 use super::transcript::Transcript;
-use super::{Record, SequenceRecord, TokenGap, TokenSource, millis, per_token};
 
 pub struct Closed {
     pub record: SequenceRecord,
     pub last_token_gap: Option<TokenGap>,
-    /// First to last chunk, where the sequence qualifies for a time per output token.
-    pub decoding: Option<Duration>,
-    pub first_arrival_tokens: u64,
-    /// The part of the server's count that was never streamed, unless that is unknown.
-    pub unstreamed_tokens: Option<u64>,
+    /// Present if the sequence qualifies for a time per output token.
+    pub trace: Option<Trace>,
+    pub reasoning: Reasoning,
     pub transcript: Option<Box<Transcript>>,
 }
 
 pub struct Measurement {
-    record: Record,
-    sequences: Vec<Closed>,
+    pub(super) record: Record,
+    pub(super) sequences: Vec<Closed>,
+    pub(super) longest_stop: u32,
+    pub(super) tolerance: Tolerance,
 }
 
 impl Measurement {
-    pub(super) fn new(record: Record, sequences: impl Iterator<Item = Closed>) -> Self {
-        Self { record, sequences: sequences.collect() }
-    }
-
     /// The record so far, without its sequences.
     pub fn record(&mut self) -> &mut Record {
         &mut self.record
@@ -52,7 +50,8 @@ impl Measurement {
     }
 
     pub fn into_record(mut self) -> Record {
-        self.record.sequences = self.sequences.into_iter().map(Closed::into_record).collect();
+        let paced = |closed: Closed| closed.into_record(self.longest_stop, self.tolerance);
+        self.record.sequences = self.sequences.into_iter().map(paced).collect();
         let first_tokens = self.record.sequences.iter().filter_map(|sequence| sequence.ttft_ms);
         self.record.ttft_ms = first_tokens.reduce(f64::min);
         self.record
@@ -60,14 +59,25 @@ impl Measurement {
 }
 
 impl Closed {
-    fn into_record(self) -> SequenceRecord {
-        SequenceRecord { tpot_ms: self.time_per_output_token().map(millis), ..self.record }
-    }
-
-    fn time_per_output_token(&self) -> Option<Duration> {
-        let is_billed = self.record.token_source? == TokenSource::Server;
-        let unstreamed = if is_billed { self.unstreamed_tokens? } else { 0 };
-        let streamed = self.record.output_tokens?.checked_sub(unstreamed)?;
-        per_token(self.decoding?, streamed.checked_sub(self.first_arrival_tokens)?)
+    fn into_record(self, longest_stop: u32, tolerance: Tolerance) -> SequenceRecord {
+        let mut record = self.record;
+        let bill = match record.token_source.zip(record.output_tokens) {
+            Some((TokenSource::Server, tokens)) => {
+                Bill::Server { tokens, reasoning: self.reasoning }
+            }
+            Some((TokenSource::Tokenizer, tokens)) => Bill::Text(tokens),
+            _ => Bill::Unknown,
+        };
+        let Some(pace) = self.trace.and_then(|trace| pace::pace(&trace, bill, longest_stop)) else {
+            return record;
+        };
+        record.bounds_ms.tpot = Some(pace.bounds.as_millis());
+        record.tpot_ms = tolerance.admit(pace.bounds).map(millis);
+        if record.tpot_ms.is_none() {
+            record.withheld.tpot = Some(Doubt::UnplacedTokens);
+        } else if !matches!(bill, Bill::Unknown) {
+            record.tokens_per_chunk = Some((pace.tokens_per_chunk * 100.0).round() / 100.0);
+        }
+        record
     }
 }

@@ -1,5 +1,6 @@
 //! How a request ends.
 
+use crate::dialect::Blame;
 use crate::names::named_enum;
 use crate::unmeasured::Unmeasured;
 
@@ -29,42 +30,24 @@ pub enum Ending {
     ClientLeft,
     /// With a cause in our own fixed words: a server's message can quote the prompt.
     Failed(Outcome, &'static str),
+    /// The upstream itself said that the request failed.
+    Reported(Blame, &'static str),
+    /// The upstream took the request, and generates nothing in this exchange.
+    Acknowledged,
     /// We stopped waiting for an end that may never be sent.
     Evicted(Unmeasured),
 }
 
 impl Ending {
-    /// The ending that an HTTP status amounts to, if it is a failure.
-    pub fn of_http_status(status: u16) -> Option<Self> {
-        let (outcome, cause) = match status {
-            ..300 => return None,
-            300..400 => (Outcome::Rejected, "the upstream redirected the request"),
-            429 => (Outcome::Overloaded, "the upstream is overloaded"),
-            400..500 => (Outcome::Rejected, "the upstream refused the request"),
-            500.. => (Outcome::UpstreamError, "the upstream failed"),
-        };
-        Some(Self::Failed(outcome, cause))
-    }
-
-    pub fn of_grpc_status(status: Option<u32>) -> Self {
-        let (outcome, cause) = match status {
-            Some(0) => return Self::BodyEnded,
-            Some(3 | 5 | 6 | 7 | 9 | 11 | 12 | 16) => {
-                (Outcome::Rejected, "the upstream refused the request")
-            }
-            Some(8) => (Outcome::Overloaded, "the upstream is overloaded"),
-            Some(_) => (Outcome::UpstreamError, "the upstream failed"),
-            None => (Outcome::Truncated, "the call ended without a gRPC status"),
-        };
-        Self::Failed(outcome, cause)
-    }
-
     /// The outcome of an exchange whose body is not read.
     pub fn outcome(self) -> Outcome {
         match self {
             Self::Failed(outcome, _) => outcome,
+            Self::Reported(Blame::Client, _) => Outcome::Rejected,
+            Self::Reported(Blame::Load, _) => Outcome::Overloaded,
+            Self::Reported(Blame::Server, _) => Outcome::UpstreamError,
             Self::ClientLeft => Outcome::Cancelled,
-            Self::Marked | Self::BodyEnded | Self::Evicted(_) => Outcome::Ok,
+            Self::Marked | Self::BodyEnded | Self::Acknowledged | Self::Evicted(_) => Outcome::Ok,
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Outcome;
+use super::bounds::{ByFigure, Doubt, Figure};
+use super::outcome::Outcome;
 use crate::dialect::Usage;
 use crate::names::named_enum;
 use crate::unmeasured::Unmeasured;
@@ -63,11 +63,30 @@ pub struct SequenceRecord {
     pub first_answer_ms: Option<f64>,
     pub tpot_ms: Option<f64>,
     pub max_gap_ms: Option<f64>,
+    /// The lowest and the highest that each figure can be.
+    #[serde(default)]
+    pub bounds_ms: ByFigure<[f64; 2]>,
+    /// Why a figure that has bounds is null.
+    #[serde(default)]
+    pub withheld: ByFigure<Doubt>,
     pub chunks: u64,
+    pub tokens_per_chunk: Option<f64>,
     pub output_tokens: Option<u64>,
     pub token_source: Option<TokenSource>,
     pub tokenizer_tokens: Option<u64>,
     pub finish_reason: Option<String>,
+}
+
+impl SequenceRecord {
+    /// In logs from before there were bounds, a figure is its own.
+    pub fn bounds(&self, figure: Figure) -> Option<[f64; 2]> {
+        let published = match figure {
+            Figure::Ttft => self.ttft_ms,
+            Figure::Tpot => self.tpot_ms,
+            Figure::MaxGap => self.max_gap_ms,
+        };
+        self.bounds_ms.get(figure).or(published.map(|ms| [ms; 2]))
+    }
 }
 
 impl Record {
@@ -118,9 +137,4 @@ impl Record {
 /// Cuts text that comes from traffic, so that a record has a bounded size.
 pub fn clip(text: &str) -> String {
     text[..text.floor_char_boundary(512)].to_owned()
-}
-
-/// Milliseconds, to the microsecond.
-pub fn millis(span: Duration) -> f64 {
-    (span.as_nanos() as f64 / 1e3).round() / 1e3
 }

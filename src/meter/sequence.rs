@@ -2,36 +2,18 @@
 
 use std::time::Duration;
 
+use super::bounds::{Bounds, ByFigure, millis};
 use super::measurement::Closed;
+use super::pace::{Reasoning, per_token};
+use super::record::{SequenceRecord, TokenSource};
+use super::samples::{ChunkSamples, TokenGap};
+use super::trace::{Chunk, Finished, Trace};
 use super::transcript::Transcript;
-use super::{SequenceRecord, TokenSource, millis, per_token};
 use crate::clock::Stamp;
-use crate::dialect::{Kind, Tokens, Usage};
+use crate::dialect::{Content, Finish, Sort, TextSize, Tokens, Usage};
 
-/// What one chunk adds to the histograms.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct ChunkSamples {
-    pub first_token: Option<Duration>,
-    pub first_answer: Option<Duration>,
-    pub gap: Option<Duration>,
-    /// Belongs to the previous arrival, whose size is known only once a later one begins.
-    pub token_gap: Option<TokenGap>,
-}
-
-/// `tokens` samples of `each`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TokenGap {
-    pub each: Duration,
-    pub tokens: u64,
-    pub source: TokenSource,
-}
-
-#[derive(Clone, Copy)]
-pub struct Chunk {
-    kind: Kind,
-    /// Its new tokens, where the server states them.
-    stated: Option<u64>,
-}
+/// One step of an engine makes at most this many events: text, a tool's name, its arguments.
+const EVENTS_PER_STEP: u64 = 3;
 
 /// The chunks that share one stamp.
 #[derive(Clone, Copy)]
@@ -57,26 +39,31 @@ pub struct Whole {
 pub struct Sequence {
     index: u32,
     chunks: u64,
-    summary_chunks: u64,
-    streamed_reasoning: bool,
     /// Tokens so far, with one for each chunk whose size was not stated.
     tokens: u64,
-    has_unstated: bool,
+    /// The chunks whose size was not stated: all of them, and the latest that came in a row.
+    unstated: u64,
+    unstated_in_a_row: u64,
     pub counts_prompt: bool,
     pub final_tokens: Option<u32>,
-    first_arrival: Option<Arrival>,
     latest_arrival: Option<Arrival>,
     /// The last arrival before the latest that brought any tokens.
     previous_arrival: Option<Stamp>,
-    first_answer: Option<Stamp>,
+    latest_event_was_chunk: bool,
     max_gap: Option<Duration>,
-    finished: Option<(Stamp, Option<String>)>,
+    finish_reason: Option<String>,
+    trace: Trace,
     pub transcript: Option<Box<Transcript>>,
 }
 
 impl Sequence {
-    pub fn new(index: u32, transcript: Option<Box<Transcript>>) -> Self {
-        Self { index, transcript, ..Self::default() }
+    pub fn new(index: u32, at: Stamp, transcript: Option<Box<Transcript>>) -> Self {
+        Self {
+            index,
+            trace: Trace { opened: at, ..Trace::default() },
+            transcript,
+            ..Self::default()
+        }
     }
 
     pub fn index(&self) -> u32 {
@@ -84,45 +71,88 @@ impl Sequence {
     }
 
     pub fn finished_at(&self) -> Option<Stamp> {
-        self.finished.as_ref().map(|(at, _)| *at)
+        self.trace.finished.map(|finished| finished.at)
+    }
+
+    pub fn has_chunks(&self) -> bool {
+        self.chunks > 0
     }
 
     pub fn lower_bound(&self) -> u64 {
         if self.counts_prompt { 0 } else { self.tokens }
     }
 
+    pub fn open(&mut self, at: Stamp) {
+        if !self.has_chunks() {
+            self.trace.opened = at;
+        }
+    }
+
+    pub fn reasons(&mut self) {
+        self.trace.reasons();
+    }
+
     /// Counts an event's output, and returns it if it is a chunk.
-    pub fn count(&mut self, kind: Option<Kind>, tokens: Tokens) -> Option<Chunk> {
+    pub fn count(&mut self, content: Content, tokens: Tokens) -> Option<Chunk> {
+        self.latest_event_was_chunk = false;
         let stated = match tokens {
             Tokens::Unstated => None,
+            Tokens::New(new) if self.lists_earlier_tokens(content, new.into()) => {
+                self.restate(new.into());
+                return None;
+            }
             Tokens::New(new) => Some(u64::from(new)),
             Tokens::Total(total) => {
-                self.has_unstated = false;
+                self.unstated = 0;
                 Some(u64::from(total).saturating_sub(self.tokens))
             }
         };
-        // A token without text is of the same kind as those before it.
-        let unseen_kind = match self.first_answer {
-            None if self.streamed_reasoning => Kind::Reasoning,
-            _ => Kind::Answer,
+        let (sort, size) = match (content, stated) {
+            (Content::Shown(sort, size), _) => (Some(sort), size),
+            (Content::Ids, Some(1..)) => (Some(Sort::Text), TextSize::default()),
+            (_, Some(1..)) => (None, TextSize::default()),
+            (Content::Blank, None) => {
+                self.trace.blank();
+                return None;
+            }
+            _ => return None,
         };
-        let kind = kind.or((stated > Some(0)).then_some(unseen_kind))?;
-        self.tokens = self.tokens.saturating_add(stated.unwrap_or(1));
-        self.has_unstated |= stated.is_none();
-        Some(Chunk { kind, stated })
+        let chunk = Chunk { sort, size, tokens: stated.unwrap_or(1), is_stated: stated.is_some() };
+        self.tokens = self.tokens.saturating_add(chunk.tokens);
+        self.unstated += u64::from(!chunk.is_stated);
+        self.unstated_in_a_row = if chunk.is_stated { 0 } else { self.unstated_in_a_row + 1 };
+        self.trace.has_running_total = matches!(tokens, Tokens::Total(_));
+        self.latest_event_was_chunk = true;
+        Some(chunk)
+    }
+
+    /// Some servers list a step's tokens in an event of their own, after those with its text.
+    fn lists_earlier_tokens(&self, content: Content, listed: u64) -> bool {
+        let is_bare = matches!(content, Content::Nothing | Content::Blank);
+        is_bare && listed > 0 && (1..=listed.max(EVENTS_PER_STEP)).contains(&self.unstated_in_a_row)
+    }
+
+    fn restate(&mut self, stated: u64) {
+        let assumed = std::mem::take(&mut self.unstated_in_a_row);
+        self.tokens = (self.tokens - assumed).saturating_add(stated);
+        self.unstated -= assumed.min(self.unstated);
+        self.trace.restate(assumed, stated);
+        if let Some(arrival) = &mut self.latest_arrival {
+            arrival.tokens = arrival.tokens.saturating_sub(assumed) + stated;
+            arrival.all_stated = true;
+        }
     }
 
     /// Times a chunk of a stream. `at` is `None` when its arrival says nothing about the server.
     pub fn chunk(&mut self, chunk: Chunk, start: Stamp, at: Option<Stamp>) -> ChunkSamples {
         self.chunks += 1;
-        self.summary_chunks += u64::from(chunk.kind == Kind::ReasoningSummary);
-        self.streamed_reasoning |= chunk.kind == Kind::Reasoning;
         let mut samples = ChunkSamples::default();
         let Some(at) = at else { return samples };
         let at = self.latest_arrival.map_or(at, |latest| at.max(latest.at));
 
-        if chunk.kind == Kind::Answer && self.first_answer.is_none() {
-            self.first_answer = Some(at);
+        let had_answer = self.trace.answer.is_some();
+        self.trace.chunk(chunk, at);
+        if !had_answer && self.trace.answer.is_some() {
             samples.first_answer = Some(at.since(start));
         }
         let mut arrival = Arrival { at, tokens: 0, all_stated: true };
@@ -141,12 +171,9 @@ impl Sequence {
                 }
             }
         }
-        arrival.tokens = arrival.tokens.saturating_add(chunk.stated.unwrap_or(1));
-        arrival.all_stated &= chunk.stated.is_some();
+        arrival.tokens = arrival.tokens.saturating_add(chunk.tokens);
+        arrival.all_stated &= chunk.is_stated;
         self.latest_arrival = Some(arrival);
-        if self.previous_arrival.is_none() {
-            self.first_arrival = Some(arrival);
-        }
         samples
     }
 
@@ -158,60 +185,60 @@ impl Sequence {
         Some(TokenGap { each, tokens, source })
     }
 
-    pub fn finish(&mut self, reason: Option<&str>, at: Stamp) {
+    pub fn finish(&mut self, finish: Finish, at: Stamp) {
+        if self.trace.finished.is_some() {
+            return;
+        }
         // A reason is a name. Anything else might be the user's text.
         let is_name = |reason: &str| {
             reason.len() <= 40
                 && reason.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b))
         };
-        let reason = reason.map(|reason| if is_name(reason) { reason } else { "other" });
-        self.finished.get_or_insert_with(|| (at, reason.map(str::to_owned)));
+        let reason = finish.reason.map(|reason| if is_name(reason) { reason } else { "other" });
+        self.finish_reason = reason.map(str::to_owned);
+        let with_chunk = self.latest_event_was_chunk;
+        self.trace.finished = Some(Finished { at, by_model: finish.by_model, with_chunk });
     }
 
     fn output_tokens(&self, whole: &Whole) -> Option<(u64, TokenSource)> {
-        let is_counted = !self.has_unstated && !self.counts_prompt && self.tokens > 0;
+        let is_counted = self.unstated == 0 && !self.counts_prompt && self.tokens > 0;
         let followed = |count: Option<u64>| count.filter(|_| whole.is_followed);
         let stated = (whole.usage.output_tokens.or(self.final_tokens).map(u64::from))
             .or(followed(is_counted.then_some(self.tokens)));
-        let at_least = followed((self.chunks > 0).then_some(self.tokens));
+        let at_least = followed(self.has_chunks().then_some(self.tokens));
         (stated.map(|tokens| (tokens, TokenSource::Server)))
             .or(at_least.map(|tokens| (tokens, TokenSource::Chunks)))
     }
 
     pub fn close(mut self, whole: &Whole) -> Closed {
         let timed_until = whole.timed_until.filter(|_| whole.is_followed);
-        let (first, last) = (self.first_arrival, self.latest_arrival);
-        let is_unfinished = self.finished.is_none() && !whole.succeeded;
-        let silence = timed_until.zip(last).map(|(end, last)| end.since(last.at));
-        let max_gap = self.max_gap.max(silence.filter(|_| is_unfinished));
-        let span = first.zip(last).map(|(first, last)| last.at.since(first.at));
+        let is_unfinished = self.trace.finished.is_none() && !whole.succeeded;
+        let silence = timed_until.zip(self.latest_arrival).map(|(end, last)| end.since(last.at));
+        let max_gap = timed_until.and(self.max_gap.max(silence.filter(|_| is_unfinished)));
+        let ttft = self.trace.whole.map(|stretch| stretch.first.since(whole.start));
         let count = self.output_tokens(whole);
-        let all_were_streamed = count.is_some_and(|(tokens, _)| tokens <= self.tokens);
-        // Billed reasoning that was never streamed took no part in the span that we divide.
-        let unstreamed = match whole.usage.reasoning_tokens {
-            _ if self.streamed_reasoning || !whole.bills_reasoning || all_were_streamed => Some(0),
-            Some(billed) => Some(u64::from(billed).saturating_sub(self.summary_chunks)),
-            None => None,
-        };
-        let since_start = |at: Stamp| millis(at.since(whole.start));
+        let exactly = |figure: Option<Duration>| Some(Bounds::exactly(figure?).as_millis());
         Closed {
             last_token_gap: self.token_gap(),
-            decoding: span
-                .filter(|span| whole.succeeded && timed_until.is_some() && !span.is_zero()),
-            first_arrival_tokens: first.map_or(0, |first| first.tokens),
-            unstreamed_tokens: unstreamed,
+            reasoning: match whole.usage.thought_tokens() {
+                Some(tokens) => Reasoning::Tokens(tokens.into()),
+                None if whole.bills_reasoning => Reasoning::Shared,
+                None => Reasoning::Unstated,
+            },
             transcript: self.transcript.take(),
             record: SequenceRecord {
                 index: self.index,
-                ttft_ms: first.map(|first| since_start(first.at)),
-                first_answer_ms: self.first_answer.map(since_start),
-                max_gap_ms: timed_until.and(max_gap).map(millis),
+                ttft_ms: ttft.map(millis),
+                first_answer_ms: self.trace.answer.map(|it| millis(it.first.since(whole.start))),
+                max_gap_ms: max_gap.map(millis),
+                bounds_ms: ByFigure { ttft: exactly(ttft), tpot: None, max_gap: exactly(max_gap) },
                 chunks: self.chunks,
                 output_tokens: count.map(|(tokens, _)| tokens),
                 token_source: count.map(|(_, source)| source),
-                finish_reason: self.finished.and_then(|(_, reason)| reason),
+                finish_reason: self.finish_reason,
                 ..SequenceRecord::default()
             },
+            trace: (whole.succeeded && timed_until.is_some()).then_some(self.trace),
         }
     }
 }

@@ -1,12 +1,14 @@
-//! Chooses a body's decompression and framing from its headers.
+//! Chooses a body's decompression and framing from its headers and its first bytes.
+
+use std::sync::Arc;
 
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::Settings;
-use crate::dialect::{Decoder, Dialect, Fact, Facts, Request, Wire, reply_member};
+use crate::dialect::{Blame, Decoder, Dialect, Fact, Facts, Request, Wire, reply_member};
+use crate::framing::{BOM, SseEvent, SseEvents};
 use crate::framing::{Encoding, GrpcMessages, Inflater, JsonLimits, JsonValues, Parsed};
-use crate::framing::{SseEvent, SseEvents};
 use crate::unmeasured::Unmeasured;
 
 /// A request's settings are parsed in one go, so they get far less room than its prompt.
@@ -105,44 +107,50 @@ pub struct ReplyBody {
 }
 
 enum ReplyFraming {
+    /// Servers and gateways mislabel their streams, so the first byte decides.
+    Undecided {
+        label: Label,
+        settings: Arc<Settings>,
+    },
     Sse(SseEvents),
     JsonLines(JsonValues),
-    Json { values: JsonValues, is_complete: bool },
+    Json {
+        values: JsonValues,
+        is_complete: bool,
+    },
     Grpc(GrpcMessages),
+}
+
+/// What a reply's content type calls it.
+#[derive(Clone, Copy, PartialEq)]
+enum Label {
+    Sse,
+    JsonLines,
+    Json,
+    Other,
 }
 
 impl ReplyBody {
     pub fn new(
         dialect: &Dialect,
         headers: &HeaderMap,
-        settings: &Settings,
+        settings: &Arc<Settings>,
     ) -> Result<Self, Unmeasured> {
-        let event = settings.limits.event.bytes();
-        // What is skipped is not buffered, so a reply full of embeddings may be of any size.
-        let limits =
-            JsonLimits { value: usize::MAX, kept: event, aside: 0, depth: settings.limits.nesting };
-        let values = || JsonValues::new(reply_member, limits, &settings.budget);
-        let framing = match (&dialect.wire, &*media_type(headers)) {
-            (Wire::Grpc, _) => ReplyFraming::Grpc(grpc_messages(headers, event, settings)?),
-            (_, b"text/event-stream") => ReplyFraming::Sse(SseEvents::new(event, &settings.budget)),
-            (_, b"application/x-ndjson" | b"application/ndjson" | b"application/jsonl") => {
-                ReplyFraming::JsonLines(values())
+        let label = match &*media_type(headers) {
+            b"text/event-stream" => Label::Sse,
+            b"application/x-ndjson" | b"application/ndjson" | b"application/jsonl" => {
+                Label::JsonLines
             }
-            (_, media) if media == b"application/json" || media.ends_with(b"+json") => {
-                ReplyFraming::Json { values: values(), is_complete: false }
+            media if media == b"application/json" || media.ends_with(b"+json") => Label::Json,
+            _ => Label::Other,
+        };
+        let framing = match dialect.wire {
+            Wire::Grpc => {
+                ReplyFraming::Grpc(grpc_messages(headers, settings.limits.event.bytes(), settings)?)
             }
-            _ => return Err(Unmeasured::UnsupportedFormat),
+            Wire::Json(_) => ReplyFraming::Undecided { label, settings: Arc::clone(settings) },
         };
         Ok(Self { plain: Plain::new(headers, settings)?, framing })
-    }
-
-    /// gRPC frames both kinds of reply alike.
-    pub fn is_stream(&self) -> Option<bool> {
-        match self.framing {
-            ReplyFraming::Sse(_) | ReplyFraming::JsonLines(_) => Some(true),
-            ReplyFraming::Json { .. } => Some(false),
-            ReplyFraming::Grpc(_) => None,
-        }
     }
 
     pub fn push(
@@ -151,35 +159,22 @@ impl ReplyBody {
         decoder: &mut dyn Decoder,
         facts: &mut dyn Facts,
     ) -> Parsed {
-        self.plain.push(bytes, |bytes| match &mut self.framing {
-            ReplyFraming::Sse(events) => events.push(bytes, |event| {
-                match event {
-                    // An event with no data is a keep-alive.
-                    SseEvent::Data(b"") => {}
-                    SseEvent::Data(data) => read(Ok(data), decoder, facts)?,
-                    SseEvent::Junk => facts.tell(Fact::Foreign),
-                    SseEvent::Error => {
-                        decoder.end(false, facts);
-                        facts.tell(Fact::Failed);
-                    }
-                }
-                Ok(())
-            }),
-            ReplyFraming::JsonLines(values) => {
-                values.push(bytes, |line| read(Ok(line.kept), decoder, facts))
-            }
-            ReplyFraming::Json { values, is_complete } => values.push(bytes, |value| {
-                *is_complete = true;
-                decoder.whole(value.kept, facts)
-            }),
-            ReplyFraming::Grpc(messages) => messages.push(bytes, |one| read(one, decoder, facts)),
-        })
+        self.plain.push(bytes, |bytes| self.framing.push(bytes, decoder, facts))
     }
 
     /// The body ended in good order.
-    pub fn end(&mut self, facts: &mut dyn Facts) -> Parsed {
+    pub fn end(&mut self, decoder: &mut dyn Decoder, facts: &mut dyn Facts) -> Parsed {
         match &mut self.framing {
             ReplyFraming::Sse(events) if events.is_junk() => facts.tell(Fact::Foreign),
+            ReplyFraming::Sse(events) => events.end(|event| {
+                match event {
+                    // What cannot be read here was cut short, which the outcome will say.
+                    SseEvent::Data(data @ [_, ..]) => _ = decoder.event(data, facts),
+                    SseEvent::Data(_) | SseEvent::Junk => {}
+                    SseEvent::Error(data) => fail(data, decoder, facts),
+                }
+                Ok(())
+            })?,
             ReplyFraming::Json { is_complete: false, .. } => {
                 return Err(Unmeasured::MalformedReply);
             }
@@ -187,6 +182,63 @@ impl ReplyBody {
         }
         Ok(())
     }
+}
+
+impl ReplyFraming {
+    fn starting_with(first: u8, label: Label, settings: &Settings) -> Result<Self, Unmeasured> {
+        let event = settings.limits.event.bytes();
+        // What is skipped is not buffered, so a reply full of embeddings may be of any size.
+        let limits =
+            JsonLimits { value: usize::MAX, kept: event, aside: 0, depth: settings.limits.nesting };
+        let values = || JsonValues::new(reply_member, limits, &settings.budget);
+        match (first, label) {
+            (b'{' | b'[', Label::JsonLines) => Ok(Self::JsonLines(values())),
+            (b'{' | b'[', _) => Ok(Self::Json { values: values(), is_complete: false }),
+            // `data`, `event`, `id`, `retry`, or a comment.
+            (b'd' | b'e' | b'i' | b'r' | b':', _) | (_, Label::Sse) => {
+                Ok(Self::Sse(SseEvents::new(event, &settings.budget)))
+            }
+            (_, Label::Other) => Err(Unmeasured::UnsupportedFormat),
+            _ => Err(Unmeasured::MalformedReply),
+        }
+    }
+
+    fn push(&mut self, bytes: &[u8], decoder: &mut dyn Decoder, facts: &mut dyn Facts) -> Parsed {
+        match self {
+            Self::Undecided { label, settings } => {
+                let is_padding = |byte: &u8| byte.is_ascii_whitespace() || BOM.contains(byte);
+                let Some(start) = bytes.iter().position(|byte| !is_padding(byte)) else {
+                    return Ok(());
+                };
+                *self = Self::starting_with(bytes[start], *label, settings)?;
+                facts.tell(Fact::IsStream(!matches!(self, Self::Json { .. })));
+                self.push(&bytes[start..], decoder, facts)
+            }
+            Self::Sse(events) => events.push(bytes, |event| {
+                match event {
+                    // An event with no data is a keep-alive.
+                    SseEvent::Data(b"") => {}
+                    SseEvent::Data(data) => read(Ok(data), decoder, facts)?,
+                    SseEvent::Junk => facts.tell(Fact::Foreign),
+                    SseEvent::Error(data) => fail(data, decoder, facts),
+                }
+                Ok(())
+            }),
+            Self::JsonLines(values) => {
+                values.push(bytes, |line| read(Ok(line.kept), decoder, facts))
+            }
+            Self::Json { values, is_complete } => values.push(bytes, |value| {
+                *is_complete = true;
+                decoder.whole(value.kept, facts)
+            }),
+            Self::Grpc(messages) => messages.push(bytes, |one| read(one, decoder, facts)),
+        }
+    }
+}
+
+fn fail(error: &[u8], decoder: &mut dyn Decoder, facts: &mut dyn Facts) {
+    decoder.end(false, facts);
+    facts.tell(Fact::Failed(Blame::of_error(&String::from_utf8_lossy(error))));
 }
 
 /// Reading goes on after an event that cannot be read, because a later one may give the outcome.

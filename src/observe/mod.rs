@@ -7,6 +7,7 @@ mod by_key;
 mod open;
 mod recorder;
 mod requests;
+mod status;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
@@ -24,7 +25,7 @@ use crate::budget::Budget;
 use crate::clock::Stamp;
 use crate::config::{Config, Limits};
 use crate::dialect::{Decoder, Dialect, Routes, Scope};
-use crate::meter::{Ending, Outcome};
+use crate::meter::{Ending, Outcome, Tolerance};
 use crate::unmeasured::Unmeasured;
 
 /// What the observers of one process share.
@@ -38,6 +39,7 @@ pub struct Settings {
     pub label_headers: Vec<(String, HeaderName)>,
     pub wants_prompts: bool,
     pub evict_after: Duration,
+    pub tolerance: Tolerance,
 }
 
 impl Settings {
@@ -51,6 +53,10 @@ impl Settings {
             label_headers: config.labels.headers.iter().filter_map(header).collect(),
             wants_prompts,
             evict_after: config.timeouts.evict.0,
+            tolerance: Tolerance {
+                relative: config.tolerance.relative,
+                absolute: config.tolerance.absolute.0,
+            },
         }
     }
 }
@@ -59,6 +65,8 @@ impl Settings {
 pub struct Observer {
     recorder: Rc<dyn Recorder>,
     is_grpc: bool,
+    /// When a gRPC client stops waiting.
+    deadline: Option<Stamp>,
     /// `None` for other traffic, and once the exchange has ended.
     reading: Option<Reading>,
     has_ended: bool,
@@ -69,6 +77,7 @@ struct Reading {
     decoder: Box<dyn Decoder>,
     request: Option<Box<RequestBody>>,
     reply: Option<ReplyBody>,
+    latest_reply_data: Stamp,
     requests: Requests,
 }
 
@@ -95,7 +104,9 @@ impl Observer {
         let begin = || Some(Reading::new(dialect?, settings, recorder, head, start));
         let reading = catch_unwind(AssertUnwindSafe(begin)).unwrap_or(None);
         let is_grpc = is_grpc(&head.headers);
-        Self { recorder: Rc::clone(recorder), is_grpc, reading, has_ended: false }
+        let deadline =
+            status::grpc_patience(&head.headers).filter(|_| is_grpc).map(|wait| start + wait);
+        Self { recorder: Rc::clone(recorder), is_grpc, deadline, reading, has_ended: false }
     }
 
     pub fn request_data(&mut self, bytes: &[u8], at: Stamp) {
@@ -113,8 +124,8 @@ impl Observer {
 
     pub fn reply_head(&mut self, status: StatusCode, headers: &HeaderMap, at: Stamp) {
         self.read(|reading| reading.requests.exchange.status = Some(status.as_u16()));
-        if let Some(failure) = Ending::of_http_status(status.as_u16()) {
-            self.end(failure, at);
+        if let Some(ending) = status::of_http(status) {
+            self.end(ending, at);
         } else if self.is_grpc && headers.contains_key("grpc-status") {
             self.reply_end(Some(headers), at);
         } else {
@@ -132,7 +143,7 @@ impl Observer {
         }
         let status = trailers.and_then(|map| map.get("grpc-status")?.to_str().ok()?.parse().ok());
         self.read(|reading| reading.requests.exchange.grpc_status = status);
-        self.end(Ending::of_grpc_status(status), at);
+        self.end(status::of_grpc(status), at);
     }
 
     /// Notes the reply that we gave in the upstream's place.
@@ -163,6 +174,10 @@ impl Observer {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
+        let blames_upstream =
+            matches!(ending.outcome(), Outcome::UpstreamError | Outcome::Truncated);
+        let is_overdue = self.deadline.is_some_and(|deadline| at >= deadline);
+        let ending = if blames_upstream && is_overdue { Ending::ClientLeft } else { ending };
         self.read(|reading| reading.settle(ending, at));
         let mut had_requests = false;
         self.read(|reading| had_requests = reading.requests.end_all(ending, at));
@@ -207,7 +222,14 @@ impl Reading {
             .ok()
             .map(Box::new);
         let decoder = (dialect.decoder)(head.uri.path());
-        Self { settings: Arc::clone(settings), decoder, request, reply: None, requests }
+        Self {
+            settings: Arc::clone(settings),
+            decoder,
+            request,
+            reply: None,
+            latest_reply_data: start,
+            requests,
+        }
     }
 
     fn request_data(&mut self, bytes: &[u8], at: Stamp) {
@@ -237,9 +259,6 @@ impl Reading {
     fn reply_head(&mut self, headers: &HeaderMap, at: Stamp) {
         match ReplyBody::new(self.requests.dialect(), headers, &self.settings) {
             Ok(body) => {
-                if let Some(is_stream) = body.is_stream() {
-                    self.requests.reply_is_stream(is_stream);
-                }
                 self.decoder.headers(headers, &mut self.requests.at(at));
                 self.reply = Some(body);
             }
@@ -249,6 +268,7 @@ impl Reading {
 
     fn reply_data(&mut self, bytes: &[u8], at: Stamp) {
         let Some(body) = &mut self.reply else { return };
+        self.latest_reply_data = at;
         let pushed = body.push(bytes, &mut *self.decoder, &mut self.requests.at(at));
         match pushed {
             Err(reason) => self.give_up(reason),
@@ -261,7 +281,11 @@ impl Reading {
     fn settle(&mut self, ending: Ending, at: Stamp) {
         let Some(mut body) = self.reply.take() else { return };
         let complete = ending == Ending::BodyEnded;
-        match if complete { body.end(&mut self.requests.at(at)) } else { Ok(()) } {
+        let ended = match complete {
+            true => body.end(&mut *self.decoder, &mut self.requests.at(self.latest_reply_data)),
+            false => Ok(()),
+        };
+        match ended {
             Ok(()) => self.decoder.end(complete, &mut self.requests.at(at)),
             Err(reason) => self.give_up(reason),
         }

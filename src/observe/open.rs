@@ -5,13 +5,14 @@ use std::time::Duration;
 use super::{Description, Origin, Recorder, Settings, Tracker};
 use crate::clock::Stamp;
 use crate::dialect::{Ask, Dialect, Fact};
-use crate::meter::{Ending, LOG_VERSION, Meter, Record, Step, clip, millis};
+use crate::meter::{Ending, LOG_VERSION, Meter, Record, Step, Tolerance, clip, millis};
 use crate::unmeasured::Unmeasured;
 
 /// What the requests of one exchange have in common.
 pub struct Exchange {
     pub origin: Origin,
     pub start: Stamp,
+    pub tolerance: Tolerance,
     pub sent: Option<Stamp>,
     pub status: Option<u16>,
     pub grpc_status: Option<u32>,
@@ -78,7 +79,7 @@ impl Open {
         let stream = is_stream && (self.description.stream || !self.always_framed_as_stream);
         if stream != self.description.stream {
             self.description.stream = stream;
-            self.meter.set_stream(stream);
+            self.meter.apply(Fact::IsStream(stream), self.start);
             self.tracker.describe(&self.description);
         }
     }
@@ -161,6 +162,11 @@ impl Open {
             upstream_wait_ms: exchange.sent.map(|sent| millis(sent.since(self.start))),
             ..Record::default()
         };
-        self.tracker.close(self.meter.finish(ending, at, record));
+        let measurement = self.meter.finish(ending, at, record, exchange.tolerance);
+        if ending == Ending::Acknowledged {
+            self.tracker.dismiss(measurement);
+        } else {
+            self.tracker.close(measurement);
+        }
     }
 }

@@ -10,7 +10,7 @@ use crate::dialect::{Dialect, Prompt};
 use crate::meter::{ChunkSamples, Measurement, Outcome, clip};
 
 pub trait Recorder {
-    /// A request has started. Its tracker gets exactly one `close`.
+    /// A request has started. Its tracker gets exactly one `close` or `dismiss`.
     fn open(&self, origin: &Origin, description: &Description, start: Stamp) -> Box<dyn Tracker>;
 
     /// An exchange that held no generation has ended.
@@ -33,6 +33,11 @@ pub trait Tracker {
     fn excuse_silence(&mut self) {}
 
     fn close(self: Box<Self>, measurement: Measurement);
+
+    /// It turned out to be no generation. Whoever needed one takes that for a refusal.
+    fn dismiss(self: Box<Self>, measurement: Measurement) {
+        self.close(measurement);
+    }
 }
 
 pub struct Description {

@@ -42,7 +42,14 @@ impl Requests {
             dialect,
             settings: Arc::clone(settings),
             recorder: Rc::clone(recorder),
-            exchange: Exchange { origin, start, sent: None, status: None, grpc_status: None },
+            exchange: Exchange {
+                origin,
+                start,
+                tolerance: settings.tolerance,
+                sent: None,
+                status: None,
+                grpc_status: None,
+            },
             by_key: ByKey::default(),
             open: 0,
             opened_any: false,
@@ -193,7 +200,7 @@ impl Requests {
         self.each().for_each(|open| open.lose_track(reason));
     }
 
-    pub fn reply_is_stream(&mut self, is_stream: bool) {
+    fn reply_is_stream(&mut self, is_stream: bool) {
         self.reply_is_stream = Some(is_stream);
         self.each().for_each(|open| open.reply_is_stream(is_stream));
     }
@@ -262,6 +269,9 @@ impl Facts for Arrival<'_> {
     }
 
     fn about(&mut self, key: &[u8], fact: Fact) {
+        if let Fact::IsStream(is_stream) = fact {
+            return self.requests.reply_is_stream(is_stream);
+        }
         // Replies to requests that we do not know, or no longer know, are passed over.
         let Some(open) = self.requests.by_key.get_mut(key).and_then(Twins::newest_mut) else {
             return;

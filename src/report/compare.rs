@@ -83,6 +83,9 @@ fn figures(summary: &Summary) -> Vec<(String, bool, Option<f64>)> {
     }
     figures.extend([
         count("Unmeasured", Some(summary.unmeasured.values().sum())),
+        count("Withheld", Some(summary.withheld.values().flat_map(|doubts| doubts.values()).sum())),
+        count("TPOTs that are per chunk", Some(summary.tpots_per_chunk())),
+        measure("Tokens per chunk", summary.tokens_per_chunk),
         count("Input tokens", summary.input_tokens),
         count("Output tokens", summary.output_tokens),
         measure("Time, s", summary.seconds),

@@ -81,6 +81,8 @@ impl Counts {
             record.sequences.iter_mut().filter(|sequence| is_unwanted(sequence.token_source))
         {
             (sequence.output_tokens, sequence.token_source, sequence.tpot_ms) = (None, None, None);
+            (sequence.bounds_ms.tpot, sequence.withheld.tpot, sequence.tokens_per_chunk) =
+                (None, None, None);
         }
         record
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::input;
-use crate::meter::{LOG_VERSION, Record};
+use crate::meter::{LOG_VERSION, Record, SequenceRecord};
 
 /// More than a record with the most sequences that can be configured.
 const LONGEST_LINE: u64 = 32 << 20;
@@ -62,8 +62,10 @@ fn parse(line: &[u8]) -> Result<Record> {
         "format version {} needs another release of tokenclock",
         record.v
     );
-    let sequences =
-        record.sequences.iter().flat_map(|each| [each.ttft_ms, each.tpot_ms, each.max_gap_ms]);
+    let figures = |each: &SequenceRecord| {
+        [each.ttft_ms, each.tpot_ms, each.max_gap_ms, each.tokens_per_chunk]
+    };
+    let sequences = record.sequences.iter().flat_map(figures);
     // A year is longer than any request.
     let is_possible =
         sequences.chain([record.duration_ms]).flatten().all(|ms| (0.0..3.2e10).contains(&ms));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::meter::{Outcome, TokenSource};
+use crate::meter::{Doubt, Figure, Outcome, TokenSource};
 use crate::unmeasured::Unmeasured;
 
 #[derive(Serialize)]
@@ -24,6 +24,8 @@ pub struct Summary {
     pub requests: u64,
     pub outcomes: BTreeMap<Outcome, u64>,
     pub unmeasured: BTreeMap<Unmeasured, u64>,
+    /// Figures of sequences that were too uncertain to publish.
+    pub withheld: BTreeMap<Figure, BTreeMap<Doubt, u64>>,
     pub start: Option<String>,
     /// From the first start to the last end. Every rate is over this.
     pub seconds: Option<f64>,
@@ -37,6 +39,10 @@ pub struct Summary {
     pub output_tokens_per_second: Option<f64>,
     pub ttft_ms: Option<Percentiles>,
     pub tpot_ms: Option<Percentiles>,
+    /// What the samples in `tpot_ms` were divided by.
+    pub tpot_samples_by_source: BTreeMap<TokenSource, u64>,
+    /// The mean, over the sequences whose tokens were counted.
+    pub tokens_per_chunk: Option<f64>,
     pub max_gap_ms: Option<Percentiles>,
     pub duration_ms: Option<Percentiles>,
     pub goodput: Option<Goodput>,
@@ -45,6 +51,11 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// How many of the TPOT samples are really the time of a chunk.
+    pub fn tpots_per_chunk(&self) -> u64 {
+        self.tpot_samples_by_source.get(&TokenSource::Chunks).copied().unwrap_or(0)
+    }
+
     pub fn latencies(&self) -> [(&'static str, Option<Percentiles>); 4] {
         [
             ("TTFT", self.ttft_ms),
@@ -78,6 +89,8 @@ impl Percentiles {
 pub struct Goodput {
     pub met: u64,
     pub missed: u64,
+    /// Requests that say nothing about the targets, or whose bounds lie on both sides of one.
+    pub not_counted: u64,
     pub share: Option<f64>,
     pub per_second: Option<f64>,
 }

@@ -59,9 +59,16 @@ fn summary(summary: &Summary) -> String {
             goodput.met + goodput.missed,
             number(goodput.share.map(|share| share * 100.0)),
         );
+        let others = match goodput.not_counted {
+            0 => String::new(),
+            count => format!(", {count} not counted"),
+        };
         lines.push([
             "Goodput".into(),
-            format!("{}; {met} of {judged} met the targets ({share}%)", rate(goodput.per_second)),
+            format!(
+                "{}; {met} of {judged} met the targets ({share}%){others}",
+                rate(goodput.per_second)
+            ),
         ]);
     }
     if !summary.unmeasured.is_empty() {
@@ -72,6 +79,15 @@ fn summary(summary: &Summary) -> String {
             format!("{}{reasons}", summary.unmeasured.values().sum::<u64>()),
         ]);
     }
+    for (figure, doubts) in &summary.withheld {
+        for (doubt, count) in doubts {
+            let (figure, reason, remedy) = (figure.name(), doubt.name(), doubt.remedy());
+            lines.push(["Withheld".into(), format!("{count} {figure} ({reason}): {remedy}")]);
+        }
+    }
+    if let Some(tokens) = summary.tokens_per_chunk {
+        lines.push(["Tokens per chunk".into(), number(Some(tokens))]);
+    }
 
     let headings = ["Successes, ms", "count", "mean", "p50", "p90", "p95", "p99", "max"];
     let mut latencies = vec![headings.map(String::from).to_vec()];
@@ -81,7 +97,18 @@ fn summary(summary: &Summary) -> String {
         let count = found.map_or(0, |found| found.count).to_string();
         latencies.push([name.into(), count].into_iter().chain(values).collect());
     }
-    format!("{}\n{}", columns(&lines, 2), columns(&latencies, 1))
+    format!("{}\n{}", columns(&lines, 2), columns(&latencies, 1)) + &chunk_note(summary)
+}
+
+/// Says so where a TPOT is the time of a chunk.
+fn chunk_note(summary: &Summary) -> String {
+    match (summary.tpots_per_chunk(), summary.tpot_ms) {
+        (per_chunk @ 1.., Some(all)) => format!(
+            "TPOT is per chunk for {per_chunk} of {} sequences, whose tokens per chunk are unknown.\n",
+            all.count
+        ),
+        _ => String::new(),
+    }
 }
 
 fn comparison(found: TokenComparison) -> String {

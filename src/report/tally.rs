@@ -81,6 +81,7 @@ struct Group {
     times: Option<[SystemTime; 3]>,
     ttft: Distribution,
     tpot: Distribution,
+    tokens_per_chunk: Distribution,
     max_gap: Distribution,
     duration: Distribution,
 }
@@ -117,6 +118,11 @@ impl Group {
                 (summary.goodput.get_or_insert_default(), slo::verdict(targets, record));
             goodput.met += u64::from(verdict == Some(true));
             goodput.missed += u64::from(verdict == Some(false));
+            goodput.not_counted += u64::from(verdict.is_none());
+        }
+        for (figure, doubt) in record.sequences.iter().flat_map(|sequence| sequence.withheld.each())
+        {
+            *summary.withheld.entry(figure).or_default().entry(doubt).or_default() += 1;
         }
         self.compare_counts(record);
         self.rank(record);
@@ -125,6 +131,10 @@ impl Group {
             for sequence in &record.sequences {
                 self.ttft.add(sequence.ttft_ms)?;
                 self.tpot.add(sequence.tpot_ms)?;
+                if let Some(source) = sequence.tpot_ms.and(sequence.token_source) {
+                    *self.summary.tpot_samples_by_source.entry(source).or_default() += 1;
+                }
+                self.tokens_per_chunk.add(sequence.tokens_per_chunk)?;
                 self.max_gap.add(sequence.max_gap_ms)?;
             }
         }
@@ -182,11 +192,10 @@ impl Group {
             per_second(summary.outcomes.get(&Outcome::Ok).map_or(0, |count| *count));
         summary.input_tokens_per_second = summary.input_tokens.and_then(per_second);
         summary.output_tokens_per_second = summary.output_tokens.and_then(per_second);
-        summary.goodput = summary.goodput.map(|Goodput { met, missed, .. }| Goodput {
-            met,
-            missed,
-            share: ratio(met, (met + missed) as f64),
-            per_second: per_second(met),
+        summary.goodput = summary.goodput.map(|goodput| Goodput {
+            share: ratio(goodput.met, (goodput.met + goodput.missed) as f64),
+            per_second: per_second(goodput.met),
+            ..goodput
         });
         let comparison = &mut summary.token_comparison;
         comparison.coverage =
@@ -195,6 +204,7 @@ impl Group {
         Summary {
             ttft_ms: self.ttft.percentiles(),
             tpot_ms: self.tpot.percentiles(),
+            tokens_per_chunk: self.tokens_per_chunk.percentiles().map(|found| found.mean),
             max_gap_ms: self.max_gap.percentiles(),
             duration_ms: self.duration.percentiles(),
             ..summary

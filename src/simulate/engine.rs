@@ -13,7 +13,8 @@ use tokio::time::Instant;
 use crate::config::Span;
 use crate::load::Gauge;
 
-/// A request with this header gets the fault that it names: `refuse`, `fail` or `stall`.
+/// A request with this header gets what it names: the fault `refuse`, `fail` or `stall`, or the
+/// ending `eos` or `tool`.
 pub const FORCE_HEADER: &str = "x-simulate";
 
 const WORDS: [&str; 12] = [
@@ -38,13 +39,19 @@ pub struct Pace {
     /// The share of requests that fail: half before any token, half in mid-stream
     #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
     pub failure_rate: f64,
+    /// The share of replies that end on an end-of-sequence token, at 3/4 of their limit
+    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
+    pub eos_rate: f64,
+    /// The share of chat requests with `tools` that get a call, unless `tool_choice` decides
+    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
+    pub tool_call_rate: f64,
     /// How long a request with the header `x-simulate: stall` falls silent in mid-stream
     #[arg(long, default_value = "30s", value_name = "DURATION")]
     pub stall: Span,
     /// Tokens in a reply to a request that sets no limit
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
     pub tokens: u32,
-    /// Seeds the jitter and the failures
+    /// Seeds the jitter, the failures and the endings
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
 }
@@ -71,8 +78,30 @@ pub enum Fault {
     Stall,
 }
 
+/// What a request allows its reply to be.
+#[derive(Clone, Copy, Default)]
+pub struct Wish {
+    pub limit: Option<u32>,
+    pub ignores_eos: bool,
+    pub tool: ToolWish,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum ToolWish {
+    #[default]
+    Never,
+    Maybe,
+    Always,
+}
+
+#[derive(Clone, Copy)]
 pub enum Step {
-    Token { text: &'static str, is_last: bool },
+    /// An end-of-sequence token has no text.
+    Token {
+        position: u32,
+        text: &'static str,
+        is_last: bool,
+    },
     Failed,
 }
 
@@ -82,6 +111,9 @@ pub struct Plan {
     pub number: u64,
     pub tokens: u32,
     pub fault: Option<Fault>,
+    /// Its last token is an end-of-sequence token.
+    pub ends_on_eos: bool,
+    pub calls_tool: bool,
     start: Instant,
     factor: f64,
 }
@@ -95,21 +127,31 @@ impl Engine {
         StdRng::seed_from_u64(self.pace.seed.rotate_left(48) ^ number ^ (u64::from(sequence) << 32))
     }
 
-    pub fn plan(&self, headers: &HeaderMap, model: &str, tokens: Option<u32>) -> Plan {
+    pub fn plan(&self, headers: &HeaderMap, model: &str, wish: Wish) -> Plan {
         let number = self.requests.fetch_add(1, Relaxed);
-        let roll = self.random(number, u32::MAX).random::<f64>();
-        let fault = match headers.get(FORCE_HEADER).map(|value| value.as_bytes()) {
+        let mut random = self.random(number, u32::MAX);
+        let roll = random.random::<f64>();
+        let forced = headers.get(FORCE_HEADER).map(|value| value.as_bytes());
+        let fault = match forced {
             Some(b"refuse") => Some(Fault::Refuse),
             Some(b"fail") => Some(Fault::Fail),
             Some(b"stall") => Some(Fault::Stall),
             _ if roll < self.pace.failure_rate / 2.0 => Some(Fault::Refuse),
             _ => (roll < self.pace.failure_rate).then_some(Fault::Fail),
         };
+        let calls_tool = forced == Some(b"tool")
+            || wish.tool == ToolWish::Always
+            || (wish.tool == ToolWish::Maybe && random.random_bool(self.pace.tool_call_rate));
+        let may_end = calls_tool || random.random_bool(self.pace.eos_rate);
+        let ends_on_eos = forced == Some(b"eos") || (may_end && !wish.ignores_eos);
+        let limit = wish.limit.unwrap_or(self.pace.tokens);
         let factor =
             self.factors.iter().find(|(name, _)| *name == model).map_or(1.0, |found| found.1);
         Plan {
             number,
-            tokens: tokens.unwrap_or(self.pace.tokens),
+            tokens: if ends_on_eos { limit - limit / 4 } else { limit },
+            ends_on_eos,
+            calls_tool,
             fault,
             start: Instant::now(),
             factor,
@@ -145,11 +187,10 @@ impl Engine {
             if fault == Some(Fault::Fail) {
                 return Some((Step::Failed, (plan.tokens, state)));
             }
-            let text = WORDS[(position as usize + sequence as usize) % WORDS.len()];
-            Some((
-                Step::Token { text, is_last: position + 1 == plan.tokens },
-                (position + 1, state),
-            ))
+            let is_last = position + 1 == plan.tokens;
+            let word = WORDS[(position as usize + sequence as usize) % WORDS.len()];
+            let text = if is_last && plan.ends_on_eos { "" } else { word };
+            Some((Step::Token { position, text, is_last }, (position + 1, state)))
         })
     }
 
@@ -174,6 +215,8 @@ mod tests {
             jitter: 0.0,
             slowdown,
             failure_rate,
+            eos_rate: 0.0,
+            tool_call_rate: 0.0,
             stall,
             tokens: 3,
             seed: 1,
@@ -185,7 +228,7 @@ mod tests {
     async fn tokens_keep_the_pace_and_slow_down_in_company() {
         for (others, expected) in [(0, [200, 220, 240]), (2, [400, 440, 480])] {
             let engine = engine(0.5, 0.0);
-            let plan = engine.plan(&HeaderMap::new(), "", None);
+            let plan = engine.plan(&HeaderMap::new(), "", Wish::default());
             let _others: Vec<_> = (0..others).map(|_| engine.running.enter()).collect();
             let times = engine.generate(plan, 0).map(|_| plan.start.elapsed().as_millis());
             assert_eq!(times.collect::<Vec<_>>().await, expected);
@@ -195,8 +238,8 @@ mod tests {
     #[test]
     fn about_the_set_share_of_requests_fails() {
         let engine = engine(0.0, 0.2);
-        let failures =
-            (0..2000).filter(|_| engine.plan(&HeaderMap::new(), "", None).fault.is_some());
+        let failures = (0..2000)
+            .filter(|_| engine.plan(&HeaderMap::new(), "", Wish::default()).fault.is_some());
         assert!((340..460).contains(&failures.count()));
     }
 }

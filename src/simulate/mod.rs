@@ -3,6 +3,7 @@
 mod engine;
 mod openai;
 mod ppl;
+mod wording;
 
 use std::convert::Infallible;
 use std::net::TcpListener;

@@ -14,7 +14,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::body::Body;
 
-use super::engine::{Engine, Fault, Plan, Step};
+use super::engine::{Engine, Fault, Plan, Step, ToolWish, Wish};
+use super::wording::Wording;
 
 pub const LARGEST_BODY: usize = 64 << 20;
 const MOST_CHOICES: u32 = 128;
@@ -31,6 +32,19 @@ struct Asked {
     max_completion_tokens: Option<u32>,
     messages: Vec<Value>,
     prompt: Value,
+    ignore_eos: Value,
+    tools: Value,
+    tool_choice: Value,
+}
+
+impl Asked {
+    fn tool_wish(&self) -> ToolWish {
+        match &self.tool_choice {
+            _ if self.tools.get(0).is_none() || self.tool_choice == "none" => ToolWish::Never,
+            choice if choice == "required" || choice.is_object() => ToolWish::Always,
+            _ => ToolWish::Maybe,
+        }
+    }
 }
 
 pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Response<Body> {
@@ -56,8 +70,9 @@ pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Respons
     if !(1..=MOST_CHOICES).contains(&choices) || !(1..=MOST_TOKENS).contains(&limit.unwrap_or(1)) {
         return error(StatusCode::BAD_REQUEST, "n or max_tokens is out of range");
     }
+    let wish = Wish { limit, ignores_eos: asked.ignore_eos == true, tool: asked.tool_wish() };
     let model = asked.model.unwrap_or_else(|| "simulated".into());
-    let plan = engine.plan(&head.headers, &model, limit);
+    let plan = engine.plan(&head.headers, &model, wish);
     if plan.fault == Some(Fault::Refuse) {
         return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
     }
@@ -66,7 +81,9 @@ pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Respons
     let input = texts.filter_map(Value::as_str).flat_map(str::split_whitespace).count();
     let reply = Reply { is_chat, model, plan, choices, input };
     if asked.stream == Some(true) {
-        reply.streamed(engine, asked.stream_options["include_usage"] == true)
+        let has_usage = asked.stream_options["include_usage"] == true;
+        let keeps_count = has_usage && asked.stream_options["continuous_usage_stats"] == true;
+        reply.streamed(engine, has_usage, keeps_count)
     } else {
         reply.unary(engine).await
     }
@@ -90,44 +107,49 @@ impl Reply {
         stream::select_all((0..self.choices).map(choice))
     }
 
-    fn object(&self, is_chunk: bool, choices: Vec<Value>, has_usage: bool) -> Value {
+    fn object(&self, is_chunk: bool, choices: Vec<Value>, output: Option<u32>) -> Value {
         let object = match (self.is_chat, is_chunk) {
             (true, true) => "chat.completion.chunk",
             (true, false) => "chat.completion",
             (false, _) => "text_completion",
         };
-        let output = self.plan.tokens as usize * self.choices as usize;
-        let usage = has_usage.then(|| {
+        let usage = output.map(|output| {
+            let output = output as usize;
             json!({"prompt_tokens": self.input, "completion_tokens": output, "total_tokens": self.input + output})
         });
         let id = format!("sim-{}", self.plan.number);
         json!({"id": id, "object": object, "created": 0, "model": self.model, "choices": choices, "usage": usage})
     }
 
-    fn choice(&self, index: u32, member: &str, text: &str, is_last: bool) -> Value {
-        let reason = is_last.then_some("length");
-        match self.is_chat {
-            true => {
-                json!({"index": index, member: {"role": "assistant", "content": text}, "finish_reason": reason})
-            }
-            false => json!({"index": index, "text": text, "finish_reason": reason}),
-        }
+    fn wording(&self) -> Wording {
+        Wording { is_chat: self.is_chat, plan: self.plan }
+    }
+
+    fn billed(&self) -> u32 {
+        self.plan.tokens.saturating_mul(self.choices)
     }
 
     /// Like vLLM, it opens each chat choice with a role frame, and ends a failure with `[DONE]`.
-    fn streamed(self, engine: &Arc<Engine>, has_usage: bool) -> Response<Body> {
+    fn streamed(self, engine: &Arc<Engine>, has_usage: bool, keeps_count: bool) -> Response<Body> {
         let event = |data: Value| format!("data: {data}\n\n");
-        let role =
-            |index| event(self.object(true, vec![self.choice(index, "delta", "", false)], false));
+        let role = |index| event(self.object(true, vec![self.wording().opening(index)], None));
         let opening: Vec<_> = (0..self.choices).filter(|_| self.is_chat).map(role).collect();
         let has_usage = has_usage && self.plan.fault != Some(Fault::Fail);
-        let usage = has_usage.then(|| event(self.object(true, Vec::new(), true)));
+        let usage = has_usage.then(|| event(self.object(true, Vec::new(), Some(self.billed()))));
         let closing = usage.into_iter().chain(["data: [DONE]\n\n".to_owned()]);
-        let tokens = self.steps(engine).map(move |(index, step)| match step {
-            Step::Token { text, is_last } => {
-                event(self.object(true, vec![self.choice(index, "delta", text, is_last)], false))
-            }
-            Step::Failed => event(json!({"error": {"message": "simulated failure", "code": 500}})),
+        let tokens = self.steps(engine).filter_map(move |(index, step)| {
+            let data = match step {
+                Step::Token { position, text, is_last } => {
+                    self.wording().text(position, text).map(|text| {
+                        let choice = self.wording().chunk(index, position, &text, is_last);
+                        self.object(true, vec![choice], keeps_count.then_some(position + 1))
+                    })
+                }
+                Step::Failed => {
+                    Some(json!({"error": {"message": "simulated failure", "code": 500}}))
+                }
+            };
+            std::future::ready(data.map(event))
         });
         let events = stream::iter(opening).chain(tokens).chain(stream::iter(closing));
         let frames = events.map(|event| Ok::<_, Infallible>(Frame::data(Bytes::from(event))));
@@ -139,15 +161,16 @@ impl Reply {
             (vec![String::new(); self.choices as usize], self.steps(engine));
         while let Some((index, step)) = steps.next().await {
             match step {
-                Step::Token { text, .. } => texts[index as usize].push_str(text),
+                Step::Token { position, text, .. } => {
+                    texts[index as usize].extend(self.wording().text(position, text))
+                }
                 Step::Failed => {
                     return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
                 }
             }
         }
-        let choices =
-            (0..).zip(&texts).map(|(index, text)| self.choice(index, "message", text, true));
-        whole(StatusCode::OK, &self.object(false, choices.collect(), true))
+        let choices = (0..).zip(&texts).map(|(index, text)| self.wording().whole(index, text));
+        whole(StatusCode::OK, &self.object(false, choices.collect(), Some(self.billed())))
     }
 }
 

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 
-use super::engine::{Engine, Fault, Step};
+use super::engine::{Engine, Fault, Step, Wish};
 use crate::ppl::llm_service_server::LlmService;
-use crate::ppl::{BatchedRequest, BatchedResponse, Detail, Request, Response, Status, Tokens};
+use crate::ppl::{
+    BatchedRequest, BatchedResponse, Detail, FinishReason, Request, Response, Status, Tokens,
+};
 
 pub struct Service(pub Arc<Engine>);
 
@@ -21,8 +23,10 @@ impl LlmService for Service {
         let (metadata, _, batch) = call.into_parts();
         let headers = metadata.into_headers();
         let generate = |request: Request| {
-            let limit = request.stopping_parameters.map_or(0, |stopping| stopping.max_new_tokens);
-            let mut plan = self.0.plan(&headers, "", Some(limit.max(1)));
+            let stopping = request.stopping_parameters.unwrap_or_default();
+            let (limit, ignores_eos) = (stopping.max_new_tokens, stopping.ignore_eos_token);
+            let wish = Wish { limit: Some(limit.max(1)), ignores_eos, ..Wish::default() };
+            let mut plan = self.0.plan(&headers, "", wish);
             if limit == 0 {
                 // As the real server does.
                 plan.fault = Some(Fault::Refuse);
@@ -37,14 +41,15 @@ impl LlmService for Service {
 }
 
 fn response(id: u64, answers_in_ids: bool, step: &Step) -> Response {
-    let Step::Token { text, is_last } = *step else {
+    let Step::Token { text, is_last, .. } = *step else {
         return Response { id, status: Status::Failed.into(), ..Response::default() };
     };
+    let reason = if text.is_empty() { FinishReason::EosToken } else { FinishReason::Length };
     Response {
         id,
         status: if is_last { Status::Finished } else { Status::Processing }.into(),
         generated: if answers_in_ids { "" } else { text }.into(),
         tokens: answers_in_ids.then(|| Tokens { ids: vec![text.bytes().map(u32::from).sum()] }),
-        detail: Some(Detail::default()),
+        detail: Some(Detail { finish_reason: reason.into(), ..Detail::default() }),
     }
 }

@@ -175,8 +175,8 @@ fn submit(queue: &SyncSender<Job>, job: Job) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::dialect::{Ask, Fact, Kind, Text, Tokens};
-    use crate::meter::{Ending, Meter};
+    use crate::dialect::{Ask, Content, Fact, Sort, Text, TextSize, Tokens};
+    use crate::meter::{Ending, Meter, Tolerance};
 
     const WORDS: &str = r#"{"pre_tokenizer":{"type":"Whitespace"},
         "model":{"type":"WordLevel","vocab":{"?":0},"unk_token":"?"}}"#;
@@ -187,8 +187,15 @@ mod tests {
         meter.asked(&Ask { stream: true, ..Ask::default() });
         meter.keep_text(100, budget);
         meter.apply(Fact::Text { index, text: Text::Plain(b"one two three") }, at);
-        meter.apply(Fact::Output { index, kind: Some(Kind::Answer), tokens: Tokens::Unstated }, at);
-        meter.finish(Ending::Marked, at, Record::default())
+        meter.apply(
+            Fact::Output {
+                index,
+                content: Content::Shown(Sort::Text, TextSize::default()),
+                tokens: Tokens::Unstated,
+            },
+            at,
+        );
+        meter.finish(Ending::Marked, at, Record::default(), Tolerance::default())
     }
 
     #[test]

@@ -1,12 +1,14 @@
-//! Replies recorded from llama.cpp b9222 and Ollama 0.24.0, serving SmolLM2-135M-Instruct.
+//! Replies recorded from real servers, which each file names. The model is SmolLM2-135M-Instruct.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::json;
-use tokenclock::meter::{Outcome, TokenSource};
+use tokenclock::meter::{Ending, Outcome, TokenSource};
 
+use crate::engine_captures;
 use crate::rig::{Found, Setup, at};
+use crate::wire::frame;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures");
 
@@ -14,6 +16,7 @@ const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures");
 pub struct Capture {
     pub request: Asked,
     status: u16,
+    grpc_status: Option<u32>,
     headers: BTreeMap<String, String>,
     pub chunks: Vec<Chunk>,
 }
@@ -23,12 +26,22 @@ pub struct Asked {
     method: String,
     pub path: String,
     pub body: Option<String>,
+    #[serde(default)]
+    messages_hex: Vec<String>,
 }
 
 #[derive(Deserialize)]
 pub struct Chunk {
     pub t_ms: f64,
+    #[serde(default)]
     pub text: String,
+    hex: Option<String>,
+}
+
+/// A gRPC message, with the prefix that captures leave out.
+fn framed(hex: &str) -> Vec<u8> {
+    let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+    frame(0, &(0..hex.len()).step_by(2).map(byte).collect::<Vec<_>>())
 }
 
 impl Capture {
@@ -37,23 +50,48 @@ impl Capture {
     }
 
     /// Replays both bodies, cut at each offset for which `is_cut` holds.
-    pub fn replay(&self, mut is_cut: impl FnMut(usize) -> bool) -> Found {
-        let mut pieces = |text: &'_ str| -> Vec<Vec<u8>> {
-            let mut ends: Vec<_> = (1..text.len()).filter(|offset| is_cut(*offset)).collect();
-            ends.push(text.len());
+    pub fn replay(&self, is_cut: impl FnMut(usize) -> bool) -> Found {
+        self.replay_on(Setup::with_tokenizer(), is_cut)
+    }
+
+    pub fn without_tokenizer(&self) -> Found {
+        self.replay_on(Setup::default(), |_| false)
+    }
+
+    fn replay_on(&self, mut setup: Setup, mut is_cut: impl FnMut(usize) -> bool) -> Found {
+        let mut pieces = |bytes: &[u8]| -> Vec<Vec<u8>> {
+            let mut ends: Vec<_> = (1..bytes.len()).filter(|offset| is_cut(*offset)).collect();
+            ends.push(bytes.len());
             let starts = [0].into_iter().chain(ends.iter().copied());
-            starts.zip(&ends).map(|(start, end)| text.as_bytes()[start..*end].to_vec()).collect()
+            starts.zip(&ends).map(|(start, end)| bytes[start..*end].to_vec()).collect()
         };
-        let mut rig = Setup::with_tokenizer().open(&self.request.method, &self.request.path);
-        for piece in pieces(self.request.body.as_deref().unwrap_or_default()) {
+        let mut request = Vec::new();
+        let mut headers: Vec<_> = self.headers.iter().map(|(k, v)| (&**k, &**v)).collect();
+        if self.is_grpc() {
+            setup.headers.push(("content-type", "application/grpc"));
+            headers = setup.headers.clone();
+            request.extend(self.request.messages_hex.iter().flat_map(|hex| framed(hex)));
+        }
+        request.extend(self.request.body.iter().flat_map(|body| body.bytes()));
+        let mut rig = setup.open(&self.request.method, &self.request.path);
+        for piece in pieces(&request) {
             rig.observer.request_data(&piece, at(0));
         }
         rig.observer.request_end();
-        rig.head(self.status, &self.headers.iter().map(|(k, v)| (&**k, &**v)).collect::<Vec<_>>());
+        rig.head(self.status, &headers);
         for chunk in &self.chunks {
-            pieces(&chunk.text).iter().for_each(|piece| _ = rig.bytes(chunk.t_ms, piece));
+            let bytes = chunk.hex.as_deref().map_or_else(|| chunk.text.clone().into(), framed);
+            pieces(&bytes).iter().for_each(|piece| _ = rig.bytes(chunk.t_ms, piece));
         }
-        rig.end()
+        match self.grpc_status {
+            // The recording client's own word for having left.
+            Some(1) => rig.stop(3000, Ending::ClientLeft),
+            status => rig.end_call(status.unwrap_or(0)),
+        }
+    }
+
+    pub fn is_grpc(&self) -> bool {
+        self.grpc_status.is_some()
     }
 
     pub fn whole(&self) -> Found {
@@ -123,7 +161,7 @@ const OTHER_TRAFFIC: &[&str] = &["llamacpp-models", "ollama-models"];
 
 pub fn names() -> Vec<&'static str> {
     let names = SUCCESSES.iter().map(|row| row.0).chain(FAILURES.iter().map(|row| row.0));
-    names.chain(OTHER_TRAFFIC.iter().copied()).collect()
+    names.chain(OTHER_TRAFFIC.iter().copied()).chain(engine_captures::names()).collect()
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn each_servers_way_of_failing_in_mid_stream_is_an_error() {
     for (path, request, event) in [
         (CHAT, STREAM, r#"{"object":"error","message":"x"}"#),
         (CHAT, STREAM, r#"{"choices":[{"index":0,"delta":{}}],"error":{"code":502}}"#),
-        (CHAT, STREAM, r#"{"choices":[],"x_groq":{"error":"over capacity"}}"#),
+        (CHAT, STREAM, r#"{"choices":[],"x_groq":{"error":"x"}}"#),
         (CHAT, STREAM, r#"{"choices":[{"index":0,"delta":{},"finish_reason":"abort"}]}"#),
         ("/v1/responses", STREAM, r#"{"type":"error","code":"x"}"#),
         (
@@ -40,10 +40,10 @@ fn each_servers_way_of_failing_in_mid_stream_is_an_error() {
             STREAM,
             r#"{"type":"response.failed","response":{"error":{"code":"x"}}}"#,
         ),
-        ("/v1/messages", STREAM, r#"{"type":"error","error":{"type":"overloaded_error"}}"#),
+        ("/v1/messages", STREAM, r#"{"type":"error","error":{"type":"api_error"}}"#),
         ("/api/chat", "{}", r#"{"error":"x"}"#),
         ("/completion", STREAM, r#"{"error":{"code":500}}"#),
-        ("/generate_stream", r#"{"inputs":"a"}"#, r#"{"error":"x","error_type":"validation"}"#),
+        ("/generate_stream", r#"{"inputs":"a"}"#, r#"{"error":"x","error_type":"generation"}"#),
         (
             "/generate",
             r#"{"text":"a","stream":true}"#,

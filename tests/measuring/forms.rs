@@ -69,7 +69,7 @@ fn line_ends_marks_comments_and_json_styles_change_nothing() {
         ("pretty, multi-line", |text| each_value(text, pretty)),
         ("unknown and null members", |text| each_value(text, padded)),
     ];
-    for name in captures::names() {
+    for name in captures::names().into_iter().filter(|name| !Capture::load(name).is_grpc()) {
         let clean = Capture::load(name).whole();
         for (form, rewrite) in forms {
             let mut capture = Capture::load(name);

@@ -4,13 +4,18 @@
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod captures;
+mod engine_captures;
 mod engines;
 mod field_cases;
 mod forms;
 mod grpc;
 mod limits;
+mod outcomes;
+mod output;
+mod pace;
 mod repeats;
 mod rig;
 mod sequences;
 mod triton;
+mod usage;
 mod wire;

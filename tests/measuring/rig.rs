@@ -118,6 +118,10 @@ impl Tracker for Collector {
         self.found.borrow_mut().excused = true;
     }
 
+    fn dismiss(self: Box<Self>, _: Measurement) {
+        self.other_traffic(Outcome::Ok);
+    }
+
     fn close(self: Box<Self>, mut measurement: Measurement) {
         measurement.last_token_gaps().for_each(|gap| self.found.borrow_mut().add_token_gap(gap));
         measurement.tokenize(|text| {

@@ -14,6 +14,7 @@ mod metrics;
 mod pooling;
 mod report;
 mod rollout;
+mod simulator;
 mod soak;
 #[path = "../support/mod.rs"]
 mod support;

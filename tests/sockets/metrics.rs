@@ -59,10 +59,33 @@ async fn metric_names_and_log_keys_are_the_published_ones() {
         [&record, &record["usage"], &record["sequences"][0]]
             .map(|part| part.as_object().unwrap().keys().cloned().collect::<Vec<_>>())
     };
-    assert_eq!(
-        keys(&std::fs::read_to_string(&sidecar.log).unwrap()),
-        keys(include_str!("../samples/requests-v1.jsonl"))
+    let written = keys(&std::fs::read_to_string(&sidecar.log).unwrap());
+    assert_eq!(written, keys(include_str!("../samples/requests-v1-bounds.jsonl")));
+    let released = keys(include_str!("../samples/requests-v1.jsonl"));
+    assert!(
+        released.iter().zip(&written).all(|(old, new)| old.iter().all(|key| new.contains(key)))
     );
+}
+
+#[tokio::test]
+async fn a_series_says_when_it_was_zero() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+    let before = now();
+    complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN]).await;
+    sidecar.record().await;
+    let scrape =
+        text(&get(sidecar.admin, "/metrics", "accept: application/openmetrics-text\r\n").1);
+    for family in [
+        "gen_ai_server_time_to_first_token_seconds",
+        "gen_ai_server_request_duration_seconds",
+        "tokenclock_output_chunks",
+    ] {
+        let line = scrape.lines().find(|line| line.starts_with(&format!("{family}_created{{")));
+        let created: f64 = line.unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+        assert!((before - 0.003..now()).contains(&created), "{family}");
+    }
 }
 
 #[tokio::test]
@@ -75,7 +98,9 @@ async fn counters_are_born_at_zero_and_a_total_counts_once() {
     {
         assert_eq!(sidecar.scrape().sum(&format!("tokenclock_{family}")), 0.0);
     }
-    let (mut client, mut upstream) = server.streaming(sidecar.address).await;
+    let two = post("/v1/chat/completions", "", r#"{"model":"m","stream":true,"n":2}"#);
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &two).await;
+    upstream.pass(&mut client, &format!("{SSE_HEAD}{}", chunk(TOKEN))).await;
     let open = sidecar.scrape();
     assert_eq!(
         open.sum("gen_ai_server_time_to_first_token_seconds_count gen_ai_request_model=m"),

@@ -20,7 +20,7 @@ async fn a_server_that_closes_after_each_stream_loses_no_request_and_every_reply
         let mut upstream = server.accept().await;
         upstream.message().await;
         // The end comes apart from the data, which is the order in which hyper once left it unflushed.
-        upstream.pass(&mut client, &format!("{SSE_HEAD}{}", chunk(DONE))).await;
+        upstream.pass(&mut client, &format!("{SSE_HEAD}{}{}", chunk(TOKEN), chunk(DONE))).await;
         upstream.pass(&mut client, LAST_CHUNK).await;
     }
     sidecar.reaches("tokenclock_requests_total outcome=ok", 500).await;

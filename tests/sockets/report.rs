@@ -35,7 +35,7 @@ fn a_version_1_log_gives_its_known_summary() {
     assert_eq!(report["output_tokens_by_source"], json!({"server": 53, "chunks": 7}));
     assert_eq!(
         report["goodput"],
-        json!({"met": 1, "missed": 2, "share": 1.0 / 3.0, "per_second": 0.2})
+        json!({"met": 1, "missed": 2, "not_counted": 1, "share": 1.0 / 3.0, "per_second": 0.2})
     );
     // The failed request is in no latency, and the summed usage is in no pair.
     assert_eq!(

@@ -2,7 +2,8 @@
 // Draws live.json. Text from traffic only ever becomes a text node, never markup.
 
 /**
- * @typedef {{time: number, ttft_ms: number[] | null, itl_ms: number[] | null, tokens_per_second: number,
+ * @typedef {{time: number, ttft_ms: number[] | null, itl_ms: number[] | null, itl_chunk_share: number | null,
+ *   tokens_per_chunk: number | null, tokens_per_second: number,
  *   chunks_per_second: number, in_flight: number, waiting: number, stalled: number}} Point
  * @typedef {{model: string | null, protocol: string, phase: string, age_ms: number, silent_ms: number,
  *   stalled: boolean}} OpenRow
@@ -115,6 +116,14 @@ function notify(text) {
   Object.assign(byId("notice"), { textContent: text, hidden: text === "" });
 }
 
+/** Says so where the gaps are between chunks, which may hold several tokens. @param {Point[]} points */
+function labelGaps(points) {
+  const hasChunks = points.some((point) => (point.itl_chunk_share ?? 0) > 0);
+  const size = points.flatMap((point) => point.tokens_per_chunk ?? []).at(-1);
+  const sized = size === undefined ? "tokens per chunk unknown" : `${amount(size)} tokens per chunk`;
+  byId("itl").children[0].textContent = hasChunks ? `Gap between chunks (${sized})` : "Inter-token latency";
+}
+
 /** @param {Overview} data */
 function draw(data) {
   byId("upstream").textContent = `${data.version}, in front of ${data.upstream}`;
@@ -123,6 +132,7 @@ function draw(data) {
   else notify(models.length + data.oldest.length > 0 ? "" : "No requests yet. Point a client at tokenclock's traffic port, and they will show here.");
 
   plot("ttft", data, percentiles("ttft_ms"), duration);
+  labelGaps(data.points);
   plot("itl", data, percentiles("itl_ms"), duration);
   plot("throughput", data, [["tokens", (p) => p.tokens_per_second], ["chunks", (p) => p.chunks_per_second]], amount);
   plot("in-flight", data, [["all", (p) => p.in_flight], ["waiting", (p) => p.waiting], ["stalled", (p) => p.stalled]], amount);

@@ -2,8 +2,8 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::Api;
-use crate::dialect::{Prompt, Text};
+use crate::dialect::json::Text;
+use crate::dialect::prompt::Prompt;
 use crate::unmeasured::Unmeasured;
 
 /// Longer prompts would have to be parsed in one go on a forwarding thread.
@@ -18,10 +18,14 @@ pub struct Echo {
 }
 
 impl Echo {
-    pub fn new(prompt: Option<&Prompt>, api: Api, per_prompt: u32) -> Result<Self, Unmeasured> {
+    pub fn new(
+        prompt: Option<&Prompt>,
+        is_chat: bool,
+        per_prompt: u32,
+    ) -> Result<Self, Unmeasured> {
         let prompt = prompt.filter(|prompt| prompt.size() <= LONGEST_PROMPT);
         let mut texts = prompt.and_then(Prompt::texts).ok_or(Unmeasured::EchoedPrompt)?;
-        if api == Api::Chat {
+        if is_chat {
             // Only the last message is repeated.
             texts.drain(..texts.len() - 1);
         }

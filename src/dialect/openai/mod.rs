@@ -1,19 +1,21 @@
 //! OpenAI chat completions, legacy completions and embeddings, as many servers speak them.
 
-mod delta;
+mod choice;
 mod echo;
+mod indexes;
 mod template;
-mod usage;
 
-pub(super) use delta::arguments;
-pub(super) use usage::{Ledger, read_timings};
-
-use self::delta::Choice;
+use self::choice::Choice;
 use self::echo::Echo;
+use self::indexes::{Act, Indexes};
 use self::template::{Frame, Hole, Template};
-use super::json::{self, List, Raw, members};
-use super::vocabulary::{Pieces, finished};
-use super::{Asks, Decoder, Dialect, Fact, Facts, Repeats, Request, Scope, Tokens, Usage, Wire};
+use super::blame::Blame;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, Scope, Wire, segment_after};
+use super::json::{self, List, Raw, Text, members};
+use super::ledger::Ledger;
+use super::output::Pieces;
+use super::usage::{Stated, Usage};
+use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 
 pub static CHAT: Dialect = Dialect {
@@ -40,14 +42,14 @@ pub static EMBEDDINGS: Dialect = Dialect {
 
 fn member(name: &[u8]) -> Keep {
     match name {
-        b"model" | b"stream" | b"n" | b"best_of" | b"echo" => Keep::All,
+        b"model" | b"stream" | b"n" | b"n_cmpl" | b"best_of" | b"echo" | b"stop" => Keep::All,
         b"messages" | b"prompt" | b"input" => Keep::Aside,
         _ => Keep::Nothing,
     }
 }
 
 members! {
-    struct Settings<'a> { n: Raw<'a>, best_of: Raw<'a>, echo: Raw<'a> }
+    struct Settings<'a> { n: Raw<'a>, n_cmpl: Raw<'a>, best_of: Raw<'a>, echo: Raw<'a> }
 }
 
 members! {
@@ -69,6 +71,27 @@ members! {
     struct Groq<'a> { usage: Raw<'a>, error: Raw<'a> }
 }
 
+impl<'a> Event<'a> {
+    fn choices(&self) -> &[Choice<'a>] {
+        self.choices.as_ref().map_or(&[], |list| &list.0)
+    }
+
+    /// llama.cpp's progress frames can carry the timings of the slot's previous request.
+    fn timings(&self) -> Raw<'a> {
+        if self.prompt_progress.is_present() { Raw::default() } else { self.timings }
+    }
+
+    /// `text` is the event's own.
+    fn failure(&self, text: &str) -> Option<Blame> {
+        if self.error.is_set() || self.object.word() == Some("error") {
+            return Some(Blame::of_error(text));
+        }
+        let groq = self.x_groq.object::<Groq>().map(|groq| groq.error);
+        let mut errors = self.choices().iter().map(|choice| choice.error).chain(groq);
+        errors.find(|error| error.is_set()).map(|error| Blame::of_error(error.json()))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Api {
     Chat,
@@ -81,17 +104,19 @@ pub(super) struct OpenAi {
     /// Azure names the model in the path.
     deployment: Option<String>,
     ledger: Ledger,
+    indexes: Indexes,
     echo: Option<Box<Echo>>,
     template: Template,
 }
 
 impl OpenAi {
     pub(super) fn new(api: Api, path: &str) -> Self {
-        let deployment = super::routes::segment_after(path, "deployments");
+        let deployment = segment_after(path, "deployments");
         Self {
             api,
             deployment,
             ledger: Ledger::new(1, 1),
+            indexes: Indexes::Undecided(None),
             echo: None,
             template: Template::default(),
         }
@@ -103,79 +128,95 @@ impl OpenAi {
         if let Some(List(choices)) = event.choices.as_mut().filter(|_| !streamed) {
             choices.iter_mut().for_each(Choice::prefer_message);
         }
-        let groq: Groq = event.x_groq.object().unwrap_or_default();
-        event.id.tell_id(facts);
-        // llama.cpp's progress frames can carry the timings of the slot's previous request.
-        let timings =
-            if event.prompt_progress.is_present() { Raw::default() } else { event.timings };
-        let mut stated = usage::read(event.usage)
-            .or_else(|| usage::read(groq.usage))
-            .or_else(|| usage::read_timings(timings));
-        if let Some(usage) = stated.as_mut().filter(|_| self.api == Api::Embeddings) {
-            usage.output_tokens = None;
+        facts.tell_id(event.id.word());
+        let choices = event.choices();
+        if choices.len() > 1 || !streamed {
+            self.indexes = Indexes::NameSequences;
         }
-        let choices = event.choices.as_ref().map_or(&[][..], |list| &list.0);
-        let mut failed =
-            event.error.is_set() || groq.error.is_set() || event.object.word() == Some("error");
-        let is_bare = streamed
-            && self.api != Api::Embeddings
-            && choices.len() == 1
-            && !failed
-            && self.echo.is_none()
-            && !event.timings.is_present()
-            && !event.x_groq.is_present();
-        self.ledger.start_event(timings.is_present());
-        // Usage beside one unfinished choice is about that choice. Any other is the ledger's to place.
-        let own_usage = match choices {
-            [only]
-                if streamed
-                    && stated.is_some()
-                    && self.ledger.is_about(only.index(0), only.is_placeholder()) =>
-            {
-                stated.take()
-            }
-            _ => None,
-        };
+        let mut failure = event.failure(&text);
+        let mut stated = self.stated_usage(&event);
+        self.ledger.start_event(event.timings().is_present());
         for (position, choice) in choices.iter().enumerate() {
-            let index = choice.index(position);
-            let reason = choice.finish_reason.word();
-            let running = self.ledger.choice(index, own_usage, reason.is_some());
-            let has_output = self.read_output(choice, index, running, facts);
-            if has_output
-                && is_bare
+            let index = self.sequence_of(choice, position, facts);
+            let is_only = streamed && choices.len() == 1;
+            // Usage beside one unfinished choice is about that choice. Any other is the ledger's to place.
+            let own_usage = stated
+                .take_if(|usage| is_only && self.is_own_usage(*usage, choice, index))
+                .or_else(|| Usage::read(choice.usage).filter(|_| !event.usage.is_set()));
+            let running = self.ledger.choice(index, own_usage, choice.finishes());
+            let only_text = self.read_output(choice, index, running, facts);
+            if let Some((sort, quoted)) = only_text
+                && is_only
                 && stated.is_none()
-                && let Some((kind, quoted)) = choice.only_text()
+                && failure.is_none()
             {
-                self.learn(&text, &event, choice, quoted, Frame { index, kind, usage: own_usage });
+                let frame = Frame { index: choice.index(0), sort, usage: own_usage };
+                self.learn(&text, &event, choice, quoted, frame);
             }
-            match reason.map(|reason| finished(index, reason)) {
-                Some(Fact::Failed) => failed = true,
+            match choice.finish_reason.word().map(|reason| Fact::finished(index, reason)) {
+                Some(Fact::Failed(blame)) => _ = failure.get_or_insert(blame),
                 Some(fact) => facts.tell(fact),
                 None => {}
             }
         }
         if let Some(usage) = stated {
             self.ledger.unattached(usage, choices.len());
-        } else if event.choices.is_none() && !failed && self.api != Api::Embeddings {
+        } else if event.choices.is_none() && failure.is_none() && self.api != Api::Embeddings {
             facts.tell(Fact::Foreign);
         }
-        if failed {
+        if let Some(blame) = failure {
             self.ledger.settle(facts);
-            facts.tell(Fact::Failed);
+            facts.tell(Fact::Failed(blame));
         }
         Ok(())
     }
 
-    /// Remembers an event whose one choice holds the text `quoted` and nothing else.
+    fn stated_usage(&self, event: &Event) -> Option<Usage> {
+        if self.api == Api::Embeddings {
+            return Usage::read_input(event.usage);
+        }
+        Usage::read(event.usage)
+            .or_else(|| Usage::read(event.x_groq.object::<Groq>()?.usage))
+            .or_else(|| Usage::read_timings(event.timings()))
+    }
+
+    fn is_own_usage(&self, usage: Usage, choice: &Choice, index: u32) -> bool {
+        let is_placeholder = choice.is_placeholder();
+        // Gateways to Anthropic put its placeholder count on the opening event.
+        let is_opener = is_placeholder && choice.has_role() && usage.output_tokens > Some(0);
+        self.ledger.is_about(index, is_placeholder) && !is_opener
+    }
+
+    fn sequence_of(&mut self, choice: &Choice, position: usize, facts: &mut dyn Facts) -> u32 {
+        let act = match self.indexes {
+            Indexes::NameSequences => Act::Nothing,
+            _ if choice.finishes() => Act::Finishes,
+            _ if choice.has_output() => Act::Outputs,
+            _ if choice.has_role() => Act::Opens,
+            _ => Act::Nothing,
+        };
+        self.indexes.sequence(choice.index(position), act).unwrap_or_else(|| {
+            facts.tell(Fact::Tangled);
+            0
+        })
+    }
+
+    /// Remembers an event whose one choice holds the text `quoted`, if it holds nothing else.
     fn learn(&mut self, text: &str, event: &Event, choice: &Choice, quoted: &str, frame: Frame) {
+        let stated = Stated::read(event.usage).unwrap_or_default();
+        let says_more = [event.timings, event.x_groq, choice.usage].iter().any(|raw| raw.is_set());
+        let is_unusual = self.api == Api::Embeddings || self.echo.is_some();
+        if says_more || is_unusual || choice.finishes() || stated.needs_total() {
+            return;
+        }
         // A hole costs a little for each event, so there is none for what is not expected to change.
         let index = if self.ledger.has_several() { choice.index } else { Raw::default() };
-        let [output, total] = frame.usage.map(|_| usage::growing(event.usage)).unwrap_or_default();
+        let [output, total] = frame.usage.map(|_| stated.growing).unwrap_or_default();
         let mut values = [
             (quoted, Hole::Text),
             (index.json(), Hole::Index),
             (output.json(), Hole::OutputTokens),
-            (total.json(), Hole::UnreadNumber),
+            (total.json(), Hole::TotalTokens),
             (event.created.json(), Hole::UnreadNumber),
             (event.obfuscation.json(), Hole::UnreadString),
         ];
@@ -184,15 +225,17 @@ impl OpenAi {
 
     /// Does what `read` would, if the event repeats the one that was learnt.
     fn read_repeat(&mut self, event: &[u8], facts: &mut dyn Facts) -> Option<()> {
-        let (Frame { index, kind, usage }, text) = self.template.read(event)?;
+        let (Frame { index, sort, usage }, text) = self.template.read(event)?;
         let usage = usage.and_then(Usage::unless_blank);
-        if usage.is_some() && !self.ledger.is_about(index, false) {
+        if self.indexes != Indexes::NameSequences
+            || (usage.is_some() && !self.ledger.is_about(index, false))
+        {
             return None;
         }
         self.ledger.start_event(false);
         let running = self.ledger.choice(index, usage, false);
         let mut pieces = Pieces::new(facts, index);
-        pieces.text(kind, Some(text));
+        pieces.text(sort, Some(text));
         pieces.emit(running);
         if running == Tokens::Unstated {
             self.ledger.uncounted_output();
@@ -200,54 +243,63 @@ impl OpenAi {
         Some(())
     }
 
-    /// Returns whether the choice held visible output.
-    fn read_output(
+    /// Returns the choice's output if that is one string, and no tokens are listed beside it.
+    fn read_output<'a>(
         &mut self,
-        choice: &Choice,
+        choice: &Choice<'a>,
         index: u32,
         running: Tokens,
         facts: &mut dyn Facts,
-    ) -> bool {
-        let mut pieces = Pieces::new(facts, index);
+    ) -> Option<(Sort, &'a str)> {
         let after_prompt = self.echo.as_mut().and_then(|echo| echo.strip(index, choice.text()));
-        let tokens = match &after_prompt {
+        let (has_output, only_text) = match &after_prompt {
             Some(rest) => {
-                pieces.text(super::Kind::Answer, Some(super::Text::Plain(rest)));
+                let mut pieces = Pieces::new(facts, index);
+                pieces.text(Sort::Text, Some(Text::Plain(rest)));
                 // Beside an echo, ids and logprobs cover the prompt too.
-                running
+                pieces.emit(running);
+                (!rest.is_empty(), None)
             }
             None => {
+                let (mut pieces, listed) = (Pieces::new(facts, index), choice.listed_tokens());
                 choice.gather(&mut pieces);
-                if running == Tokens::Unstated { choice.listed_tokens() } else { running }
+                let found = (
+                    pieces.has_output(),
+                    pieces.only_text().filter(|_| listed == Tokens::Unstated),
+                );
+                pieces.emit(if running == Tokens::Unstated { listed } else { running });
+                found
             }
         };
-        let has_output = pieces.emit(tokens);
-        if has_output && running == Tokens::Unstated && !choice.finish_reason.is_set() {
+        if has_output && running == Tokens::Unstated && !choice.finishes() {
             self.ledger.uncounted_output();
         }
-        has_output
+        only_text
     }
 }
 
 impl Decoder for OpenAi {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
-        let mut ask = json::plain_ask(&mut request, false)?;
+        let mut ask = Ask::plain(&mut request, false)?;
         ask.model = ask.model.or(self.deployment.take());
         let text = json::utf8(request.kept);
         let settings: Settings = json::parse(&text)?;
-        let per_prompt = settings.n.count().unwrap_or(1).max(1);
+        let per_prompt = settings.n.count().or(settings.n_cmpl.count()).unwrap_or(1).max(1);
         // An array of token ids has no items, and so is one prompt.
         let prompts = if self.api == Api::Completions { request.shape.items.max(1) } else { 1 };
         ask.sequences = per_prompt.saturating_mul(prompts);
         ask.hidden_candidates = settings.best_of.count() > Some(per_prompt);
         self.ledger = Ledger::new(prompts, per_prompt);
+        if ask.sequences > 1 {
+            self.indexes = Indexes::NameSequences;
+        }
         if self.api == Api::Embeddings {
             (ask.stream, ask.sequences) = (false, 0);
         } else if settings.echo.is_set() && !ask.stream {
             ask.repeats = Repeats::TextAndTokens;
         } else if settings.echo.is_set() {
-            match Echo::new(ask.prompt.as_ref(), self.api, per_prompt) {
+            match Echo::new(ask.prompt.as_ref(), self.api == Api::Chat, per_prompt) {
                 Ok(echo) => self.echo = Some(Box::new(echo)),
                 Err(reason) => ask.unmeasured = Some(reason),
             }

@@ -3,7 +3,9 @@
 
 use smallvec::SmallVec;
 
-use crate::dialect::{Kind, Text, Usage};
+use crate::dialect::json::Text;
+use crate::dialect::usage::Usage;
+use crate::dialect::vocabulary::Sort;
 
 /// Longer events are not worth a copy for each stream.
 const LONGEST_EVENT: usize = 1024;
@@ -14,6 +16,8 @@ pub enum Hole {
     Text,
     Index,
     OutputTokens,
+    /// It must be the sum of the two counts, since a surplus has a meaning.
+    TotalTokens,
     UnreadString,
     UnreadNumber,
 }
@@ -22,7 +26,7 @@ pub enum Hole {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frame {
     pub index: u32,
-    pub kind: Kind,
+    pub sort: Sort,
     pub usage: Option<Usage>,
 }
 
@@ -65,6 +69,7 @@ impl Template {
     /// What a parser would find in the event, if it differs only in the holes and has text.
     pub fn read<'a>(&self, mut event: &'a [u8]) -> Option<(Frame, Text<'a>)> {
         let (mut frame, mut around, mut text) = (self.frame?, &self.around[..], None);
+        let mut total = None;
         for (lead, hole) in &self.holes {
             event = event.strip_prefix(around.split_off(..usize::from(*lead))?)?;
             let value = event.split_off(..hole.length(event)?)?;
@@ -73,10 +78,13 @@ impl Template {
                 Hole::Text => text = Some(Text::Json(str::from_utf8(value).ok()?)),
                 Hole::Index => frame.index = number(value)?,
                 Hole::OutputTokens => frame.usage.as_mut()?.output_tokens = Some(number(value)?),
+                Hole::TotalTokens => total = Some(number(value)?),
                 Hole::UnreadString | Hole::UnreadNumber => {}
             }
         }
-        Some((frame, text?)).filter(|_| event == around)
+        let sum =
+            frame.usage.and_then(|usage| usage.input_tokens?.checked_add(usage.output_tokens?));
+        Some((frame, text?)).filter(|_| event == around && (total.is_none() || total == sum))
     }
 }
 
@@ -85,11 +93,15 @@ impl Hole {
     fn length(self, bytes: &[u8]) -> Option<usize> {
         match self {
             Self::Text | Self::UnreadString => string_length(bytes),
-            Self::Index | Self::OutputTokens | Self::UnreadNumber => match bytes.first()? {
-                b'0' => Some(1),
-                b'1'..=b'9' => Some(bytes.iter().take_while(|byte| byte.is_ascii_digit()).count()),
-                _ => None,
-            },
+            Self::Index | Self::OutputTokens | Self::TotalTokens | Self::UnreadNumber => {
+                match bytes.first()? {
+                    b'0' => Some(1),
+                    b'1'..=b'9' => {
+                        Some(bytes.iter().take_while(|byte| byte.is_ascii_digit()).count())
+                    }
+                    _ => None,
+                }
+            }
         }
     }
 }
@@ -121,7 +133,7 @@ fn string_length(bytes: &[u8]) -> Option<usize> {
 mod tests {
     use super::*;
 
-    const FRAME: Frame = Frame { index: 3, kind: Kind::Answer, usage: None };
+    const FRAME: Frame = Frame { index: 3, sort: Sort::Text, usage: None };
 
     #[test]
     fn only_other_text_fits() {

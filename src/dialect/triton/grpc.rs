@@ -1,10 +1,12 @@
 //! Triton's `ModelInfer` and `ModelStreamInfer`.
 
-use super::{List, Tensors};
+use super::tensors::{self, List, Tensors};
+use crate::dialect::blame::Blame;
+use crate::dialect::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use crate::dialect::json::{self, Text};
+use crate::dialect::prompt::Prompt;
 use crate::dialect::protobuf::Message;
-use crate::dialect::{
-    Ask, Asks, Decoder, Dialect, Fact, Facts, Prompt, Request, Scope, Text, Wire,
-};
+use crate::dialect::vocabulary::{Fact, Facts};
 use crate::framing::Parsed;
 use crate::unmeasured::Unmeasured;
 
@@ -37,7 +39,7 @@ impl Decoder for Infer {
         if is_other || (texts.is_empty() && !by_ids) {
             return Ok(Vec::new());
         }
-        let ask = super::ask(&inputs, u32::try_from(texts.len()).unwrap_or(u32::MAX), by_ids);
+        let ask = tensors::ask(&inputs, u32::try_from(texts.len()).unwrap_or(u32::MAX), by_ids);
         let texts: Vec<_> = texts.iter().map(|text| text.bytes().into_owned()).collect();
         // That backend always flags its last reply.
         let is_vllm_backend = inputs.find("sampling_parameters").is_some();
@@ -58,21 +60,27 @@ impl Decoder for Infer {
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         let message = Message::new(event)?;
         if !self.two_way {
-            let is_known = super::read(&TensorList::new(message, 6)?, b"", facts);
+            let is_known = tensors::read(&TensorList::new(message, 6)?, b"", facts);
             facts.tell(if is_known { Fact::End } else { Fact::Foreign });
             return Ok(());
         }
         let response = message.message(2)?;
         let key = response.bytes(3)?;
-        if !message.bytes(1)?.is_empty() {
-            facts.about(key, Fact::Failed);
+        let error = message.bytes(1)?;
+        if !error.is_empty() {
+            facts.about(key, Fact::Failed(Blame::of_triton_message(&json::utf8(error))));
             return Ok(());
         }
         let outputs = TensorList::new(response, 6)?;
-        if !super::read(&outputs, key, facts) && !outputs.0.is_empty() {
+        let is_known = tensors::read(&outputs, key, facts);
+        if !is_known && !outputs.0.is_empty() {
             facts.about(key, Fact::Foreign);
         }
         if flag(response, "triton_final_response")? {
+            if is_known {
+                // An answer that is empty and final is finished, though it names no reason.
+                facts.about(key, Fact::finished(0, ""));
+            }
             facts.about(key, Fact::End);
         }
         Ok(())

@@ -1,9 +1,10 @@
 //! Triton's `generate` and `generate_stream` routes, where tensors are JSON members.
 
-use super::{List, Tensors};
-use crate::dialect::json::{self, Raw, members};
-use crate::dialect::routes::segment_after;
-use crate::dialect::{Ask, Asks, Decoder, Dialect, Fact, Facts, Request, Scope, Text, Wire};
+use super::tensors::{self, List, Tensors};
+use crate::dialect::blame::Blame;
+use crate::dialect::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire, segment_after};
+use crate::dialect::json::{self, Raw, Text, members};
+use crate::dialect::vocabulary::{Fact, Facts};
 use crate::framing::{Keep, Parsed};
 
 pub static GENERATE: Dialect = Dialect {
@@ -80,10 +81,10 @@ struct Generate {
 impl Decoder for Generate {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
-        let plain = json::plain_ask(&mut request, false)?;
+        let plain = Ask::plain(&mut request, false)?;
         let text = json::utf8(request.kept);
         let inputs: Object = json::parse(&text)?;
-        let ask = super::ask(&inputs, request.shape.items, plain.input_ids.is_some());
+        let ask = tensors::ask(&inputs, request.shape.items, plain.input_ids.is_some());
         Ok(vec![Ask {
             id: inputs.id.string(),
             model: self.model.take(),
@@ -99,8 +100,8 @@ impl Decoder for Generate {
         let text = json::utf8(event);
         let outputs: Object = json::parse(&text)?;
         if outputs.error.is_set() {
-            facts.tell(Fact::Failed);
-        } else if super::read(&outputs, b"", facts) {
+            facts.tell(Fact::Failed(Blame::of_triton_message(outputs.error.json())));
+        } else if tensors::read(&outputs, b"", facts) {
             self.saw_output = true;
         } else {
             facts.tell(Fact::Foreign);

@@ -1,6 +1,6 @@
 //! A histogram that takes weighted observations and keeps classic and native buckets together.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// Native buckets are 2^(1/16) wide, 4.4%, so any quantile is within 5% of the true one.
 pub const SCHEMA: i32 = 4;
@@ -28,6 +28,7 @@ pub struct Histogram {
     native: Vec<u64>,
     /// The latest for each classic bucket that has one.
     exemplars: Vec<(usize, Exemplar)>,
+    created: Option<SystemTime>,
 }
 
 impl Histogram {
@@ -35,13 +36,21 @@ impl Histogram {
     pub fn observe(&mut self, bounds: &[f64], value: f64, weight: u64) {
         self.count += weight;
         self.sum += value * weight as f64;
-        self.classic.resize(bounds.len() + 1, 0);
+        if self.classic.is_empty() {
+            self.classic.resize(bounds.len() + 1, 0);
+            self.created = Some(just_before_now());
+        }
         self.classic[classic_bucket(bounds, value)] += weight;
         if value <= ZERO_THRESHOLD {
             self.zero += weight;
         } else {
             *self.native_bucket((value.log2() * BUCKETS_PER_DOUBLING).ceil() as i32) += weight;
         }
+    }
+
+    /// A moment before its first sample.
+    pub fn created(&self) -> Option<SystemTime> {
+        self.created
     }
 
     pub fn attach(&mut self, bounds: &[f64], exemplar: Exemplar) {
@@ -74,6 +83,7 @@ impl Histogram {
         self.count += other.count;
         self.sum += other.sum;
         self.zero += other.zero;
+        self.created = self.created.into_iter().chain(other.created).min();
         self.classic.resize(self.classic.len().max(other.classic.len()), 0);
         self.classic.iter_mut().zip(&other.classic).for_each(|(ours, theirs)| *ours += theirs);
         for (index, count) in other.native_buckets() {
@@ -120,6 +130,11 @@ impl Histogram {
     }
 }
 
+/// Prometheus keeps time in milliseconds, and takes a creation time only if it is before a sample's.
+pub fn just_before_now() -> SystemTime {
+    SystemTime::now() - Duration::from_millis(1)
+}
+
 fn classic_bucket(bounds: &[f64], value: f64) -> usize {
     // Chunks that arrive together have gaps of zero, and come when the proxy is busiest.
     if bounds.first().is_some_and(|first| value <= *first) {
@@ -137,6 +152,7 @@ mod tests {
         let (mut weighted, mut repeated) = (Histogram::default(), Histogram::default());
         weighted.observe(&[0.25, 1.0], 0.25, 4);
         (0..4).for_each(|_| repeated.observe(&[0.25, 1.0], 0.25, 1));
+        repeated.created = weighted.created;
         assert_eq!(weighted, repeated);
         // Upper bounds are inclusive in both kinds of bucket.
         assert_eq!(weighted.classic_buckets(&[0.25, 1.0])[0], (0.25, 4, None));

@@ -3,15 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::encode::{Family, Kind, Labels, Value};
-use super::histogram::Histogram;
-use super::labels::{OTHER, UNKNOWN};
-use super::open_requests::Phase;
-use super::series::{Series, SetLabels};
-use super::{Exporter, FORWARD_DELAY_BUCKETS, lock, slo};
+use super::family::{Family, FamilyType, SeriesId, Value};
+use super::process;
 use crate::clock::Stamp;
 use crate::config::Config;
-use crate::meter::{Outcome, TokenSource};
+use crate::export::exporter::{Exporter, FORWARD_DELAY_BUCKETS};
+use crate::export::slo;
+use crate::export::store::histogram::Histogram;
+use crate::export::store::labels::{OTHER, UNKNOWN};
+use crate::export::store::lock;
+use crate::export::store::open_requests::Phase;
+use crate::export::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
+use crate::meter::{Doubt, Figure, Outcome, TokenSource};
 use crate::unmeasured::Unmeasured;
 
 const MODEL: &str = "gen_ai_request_model";
@@ -21,24 +24,25 @@ pub fn gather(exporter: &Exporter, now: Stamp) -> Vec<Family> {
     let sets = lock(&exporter.sets).all();
     for set in sets {
         crate::threads::breathe();
-        per_request.add(&exporter.config, &set.labels, set.merged());
+        per_request.add(&exporter.config, &set);
     }
     let mut families = per_request.into_families();
     families.extend(in_flight(exporter, now));
     families.extend(process_wide(exporter));
+    families.extend(process::families());
     families
 }
 
 /// Declares the families that every label set has.
 macro_rules! per_request {
-    ($($field:ident: $name:literal, $kind:ident $(($buckets:ident))?, $help:literal;)+) => {
+    (|$config:ident| $($field:ident: $name:literal, $kind:ident $(($buckets:expr))?, $help:literal;)+) => {
         struct PerRequest {
             $($field: Family,)+
         }
 
         impl PerRequest {
-            fn new(config: &Config) -> Self {
-                Self { $($field: Family::new($name, Kind::$kind $((config.buckets.$buckets.clone()))?, $help),)+ }
+            fn new($config: &Config) -> Self {
+                Self { $($field: Family::new($name, FamilyType::$kind $(($buckets.to_vec()))?, $help),)+ }
             }
 
             fn into_families(self) -> Vec<Family> {
@@ -49,22 +53,25 @@ macro_rules! per_request {
 }
 
 per_request! {
-    first_token: "gen_ai_server_time_to_first_token_seconds", Histogram(first_token),
+    |config|
+    first_token: "gen_ai_server_time_to_first_token_seconds", Histogram(config.buckets.first_token),
         "From a streamed request's arrival to each sequence's first chunk.";
-    per_output_token: "gen_ai_server_time_per_output_token_seconds", Histogram(token_gap),
-        "First to last chunk of a successful sequence, over the tokens after its first arrival.";
-    duration: "gen_ai_server_request_duration_seconds", Histogram(duration),
+    per_output_token: "gen_ai_server_time_per_output_token_seconds", Histogram(config.buckets.token_gap),
+        "A span of a successful sequence, over the tokens that lie in it.";
+    duration: "gen_ai_server_request_duration_seconds", Histogram(config.buckets.duration),
         "From a request's arrival to its end.";
-    token_gap: "tokenclock_inter_token_latency_seconds", Histogram(token_gap),
-        "The gap before each arrival, shared among the tokens that it brought.";
-    chunk_gap: "tokenclock_inter_chunk_latency_seconds", Histogram(token_gap),
+    token_gap: "tokenclock_inter_token_latency_seconds", Histogram(config.buckets.token_gap),
+        "The gap before each arrival, shared among its tokens, or its chunks if that is the token_source.";
+    chunk_gap: "tokenclock_inter_chunk_latency_seconds", Histogram(config.buckets.token_gap),
         "The gap between consecutive chunks of a sequence.";
-    first_answer: "tokenclock_time_to_first_answer_token_seconds", Histogram(first_token),
+    first_answer: "tokenclock_time_to_first_answer_token_seconds", Histogram(config.buckets.first_token),
         "From a streamed request's arrival to each sequence's first chunk that is not reasoning.";
-    abandoned_wait: "tokenclock_abandoned_wait_seconds", Histogram(first_token),
+    abandoned_wait: "tokenclock_abandoned_wait_seconds", Histogram(config.buckets.first_token),
         "The wait of streamed requests that were cancelled or timed out before any chunk.";
-    input_sizes: "tokenclock_request_input_tokens", Histogram(tokens), "Input tokens per request.";
-    output_sizes: "tokenclock_request_output_tokens", Histogram(tokens), "Output tokens per request.";
+    input_sizes: "tokenclock_request_input_tokens", Histogram(config.buckets.tokens), "Input tokens per request.";
+    output_sizes: "tokenclock_request_output_tokens", Histogram(config.buckets.tokens), "Output tokens per request.";
+    tokens_per_chunk: "tokenclock_tokens_per_chunk", Histogram(TOKENS_PER_CHUNK_BUCKETS),
+        "The mean size of the chunks of each successful sequence whose tokens were counted.";
     requests: "tokenclock_requests_total", Counter, "Requests that have ended.";
     chunks: "tokenclock_output_chunks_total", Counter, "Streamed chunks, counted as they arrive.";
     input_tokens: "tokenclock_input_tokens_total", Counter,
@@ -79,8 +86,10 @@ per_request! {
 }
 
 impl PerRequest {
-    fn add(&mut self, config: &Config, set: &SetLabels, mut series: Series) {
-        let mut base = Labels::default()
+    fn add(&mut self, config: &Config, set: &SeriesSet) {
+        let (mut series, created) = (set.merged(), Some(set.created));
+        let set = &set.labels;
+        let mut base = SeriesId { created, ..SeriesId::default() }
             .with("gen_ai_operation_name", set.operation)
             .with("gen_ai_provider_name", &config.provider)
             .with(MODEL, set.model())
@@ -106,7 +115,7 @@ impl PerRequest {
         }
     }
 
-    fn add_outcomes(&mut self, base: &Labels, series: &mut Series) {
+    fn add_outcomes(&mut self, base: &SeriesId, series: &mut Series) {
         for (stream, name) in ["false", "true"].into_iter().enumerate() {
             let base = base.with("stream", name);
             for outcome in Outcome::ALL {
@@ -114,15 +123,16 @@ impl PerRequest {
                 self.requests.add(base.with("outcome", outcome.name()), count);
                 let durations = std::mem::take(&mut series.duration[stream][outcome as usize]);
                 match outcome {
-                    _ if durations.count == 0 => {}
-                    Outcome::Ok => self.duration.add(base.clone(), durations),
-                    _ => self.duration.add(base.with("error_type", outcome.name()), durations),
+                    Outcome::Ok => self.duration.add_if_used(base.clone(), durations),
+                    _ => self
+                        .duration
+                        .add_if_used(base.with("error_type", outcome.name()), durations),
                 }
             }
         }
     }
 
-    fn add_output(&mut self, config: &Config, base: &Labels, mut series: Series) {
+    fn add_output(&mut self, config: &Config, base: &SeriesId, mut series: Series) {
         let sizes = &config.labels.prompt_sizes;
         series.first_token.resize(sizes.len() + 1, Histogram::default());
         for (class, histogram) in series.first_token.into_iter().enumerate() {
@@ -136,18 +146,15 @@ impl PerRequest {
         let by_source = series.token_gap.into_iter().zip(series.per_output_token);
         for (source, (token_gap, per_output_token)) in TokenSource::ALL.into_iter().zip(by_source) {
             let labels = base.with("token_source", source.name());
-            if token_gap.count > 0 {
-                self.token_gap.add(labels.clone(), token_gap);
-            }
-            if per_output_token.count > 0 {
-                self.per_output_token.add(labels.clone(), per_output_token);
-            }
+            self.token_gap.add_if_used(labels.clone(), token_gap);
+            self.per_output_token.add_if_used(labels.clone(), per_output_token);
             self.output_tokens.add(labels, series.output_tokens[source as usize]);
         }
         self.first_answer.add(base.clone(), series.first_answer);
         self.abandoned_wait.add(base.clone(), series.abandoned_wait);
         self.chunk_gap.add(base.clone(), series.chunk_gap);
         self.output_sizes.add(base.clone(), series.output_sizes);
+        self.tokens_per_chunk.add(base.clone(), series.tokens_per_chunk);
         self.chunks.add(base.clone(), series.chunks);
         self.reasoning_tokens.add(base.clone(), series.reasoning_tokens);
     }
@@ -188,9 +195,9 @@ fn in_flight(exporter: &Exporter, now: Stamp) -> [Family; 3] {
             "The age of the oldest stream that has had no chunk.",
         ),
     ]
-    .map(|(name, help)| Family::new(name, Kind::Gauge, help));
+    .map(|(name, help)| Family::new(name, FamilyType::Gauge, help));
     for (model, gauges) in by_model {
-        let base = Labels::default().with(MODEL, &model);
+        let base = SeriesId::default().with(MODEL, &model);
         for phase in Phase::ALL {
             open.add(base.with("phase", phase.name()), gauges.open[phase as usize]);
             stalled.add(base.with("phase", phase.name()), gauges.stalled[phase as usize]);
@@ -200,22 +207,34 @@ fn in_flight(exporter: &Exporter, now: Stamp) -> [Family; 3] {
     [open, stalled, oldest]
 }
 
+fn withheld(exporter: &Exporter) -> Family {
+    let help = "Samples that are left out because their bounds are wider than the tolerance.";
+    let mut family = Family::new("tokenclock_withheld_samples_total", FamilyType::Counter, help);
+    for (figure, counts) in Figure::ALL.into_iter().zip(&exporter.withheld) {
+        let base = SeriesId::default().with("figure", figure.name());
+        for (doubt, count) in Doubt::ALL.into_iter().zip(counts) {
+            family.add(base.with("reason", doubt.name()), count.load(Relaxed));
+        }
+    }
+    family
+}
+
 fn process_wide(exporter: &Exporter) -> Vec<Family> {
     let single = |name, kind, help, value: Value| {
         let mut family = Family::new(name, kind, help);
-        family.add(Labels::default(), value);
+        family.add(SeriesId::default(), value);
         family
     };
     let by_label = |name, help, label, counts: Vec<(&str, &AtomicU64)>| {
-        let mut family = Family::new(name, Kind::Counter, help);
+        let mut family = Family::new(name, FamilyType::Counter, help);
         for (value, count) in counts {
-            family.add(Labels::default().with(label, value), count.load(Relaxed));
+            family.add(SeriesId::default().with(label, value), count.load(Relaxed));
         }
         family
     };
     let info = |name, help, label, value| {
-        let mut family = Family::new(name, Kind::Gauge, help);
-        family.add(Labels::default().with(label, value), 1);
+        let mut family = Family::new(name, FamilyType::Gauge, help);
+        family.add(SeriesId::default().with(label, value), 1);
         family
     };
     let mut forward_delay = Histogram::default();
@@ -224,7 +243,7 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
     vec![
         single(
             "tokenclock_forward_delay_seconds",
-            Kind::Histogram(FORWARD_DELAY_BUCKETS.into()),
+            FamilyType::Histogram(FORWARD_DELAY_BUCKETS.into()),
             "From the arrival of reply bytes to their hand-over to the client's connection.",
             forward_delay.into(),
         ),
@@ -234,6 +253,7 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
             "reason",
             Unmeasured::ALL.map(Unmeasured::name).into_iter().zip(&exporter.unmeasured).collect(),
         ),
+        withheld(exporter),
         by_label(
             "tokenclock_passthrough_requests_total",
             "Forwarded exchanges that held no generation.",
@@ -248,31 +268,31 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
         ),
         single(
             "tokenclock_requests_started_total",
-            Kind::Counter,
+            FamilyType::Counter,
             "Requests that have started.",
             exporter.started.load(Relaxed).into(),
         ),
         single(
             "tokenclock_log_records_lost_total",
-            Kind::Counter,
+            FamilyType::Counter,
             "Records that the request log could not take.",
             exporter.log.as_ref().map_or(0, |log| log.lost()).into(),
         ),
         single(
             "tokenclock_tokenizer_skipped_total",
-            Kind::Counter,
+            FamilyType::Counter,
             "Texts that the tokenizer had no room or time for.",
             exporter.counter.as_ref().map_or(0, |counter| counter.skipped()).into(),
         ),
         single(
             "tokenclock_client_connections",
-            Kind::Gauge,
+            FamilyType::Gauge,
             "Open connections on the traffic listener.",
             (load.connections.get() as u64).into(),
         ),
         single(
             "tokenclock_held_bytes",
-            Kind::Gauge,
+            FamilyType::Gauge,
             "Bytes that are charged to the memory budget.",
             (exporter.budget.held() as u64).into(),
         ),

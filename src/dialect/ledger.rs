@@ -6,58 +6,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::dialect::json::{Raw, members};
-use crate::dialect::{Fact, Facts, Tokens, Usage};
-
-members! {
-    struct Stated<'a> {
-        prompt_tokens: Raw<'a>,
-        completion_tokens: Raw<'a>,
-        reasoning_tokens: Raw<'a>,
-        prompt_tokens_details: Option<Details<'a>>,
-        completion_tokens_details: Option<Details<'a>>,
-    }
-}
-
-members! {
-    struct Details<'a> { cached_tokens: Raw<'a>, reasoning_tokens: Raw<'a> }
-}
-
-members! {
-    struct Timings<'a> { cache_n: Raw<'a>, prompt_n: Raw<'a>, predicted_n: Raw<'a> }
-}
-
-members! {
-    struct Growing<'a> { completion_tokens: Raw<'a>, total_tokens: Raw<'a> }
-}
-
-/// The two figures of a running usage that change with each token: the output's, and the sum.
-pub fn growing(usage: Raw) -> [Raw; 2] {
-    let growing: Growing = usage.object().unwrap_or_default();
-    [growing.completion_tokens, growing.total_tokens]
-}
-
-pub fn read(usage: Raw) -> Option<Usage> {
-    let stated: Stated = usage.object()?;
-    let reasoning = stated.completion_tokens_details.unwrap_or_default().reasoning_tokens;
-    Usage {
-        input_tokens: stated.prompt_tokens.count(),
-        output_tokens: stated.completion_tokens.count(),
-        cached_tokens: stated.prompt_tokens_details.unwrap_or_default().cached_tokens.count(),
-        reasoning_tokens: reasoning.count().or(stated.reasoning_tokens.count()),
-    }
-    .unless_blank()
-}
-
-/// llama.cpp's `timings` hold a choice's counts even when usage was not asked for.
-pub fn read_timings(timings: Raw) -> Option<Usage> {
-    let timings: Timings = timings.object()?;
-    let cached_tokens = timings.cache_n.count();
-    // Builds that do not say how much was cached give no prompt size.
-    let input =
-        timings.prompt_n.count().zip(cached_tokens).map(|(new, old)| new.saturating_add(old));
-    Usage { cached_tokens, ..Usage::of(input, timings.predicted_n.count()) }.unless_blank()
-}
+use super::json::LARGEST_BATCH;
+use super::usage::Usage;
+use super::vocabulary::{Fact, Facts, Tokens};
 
 #[derive(Default)]
 pub struct Ledger {
@@ -73,6 +24,7 @@ pub struct Ledger {
     /// The server has shown that its usage is about single choices.
     counts_per_choice: bool,
     keeps_running_totals: bool,
+    has_uncounted_output: bool,
     /// Usage that came with or right after a choice's finish.
     shares: Vec<(u32, Usage)>,
     total: Option<Usage>,
@@ -97,7 +49,9 @@ impl Ledger {
 
     /// Whether usage beside this choice counts that choice, and not the whole request.
     pub fn is_about(&self, index: u32, is_placeholder: bool) -> bool {
-        !self.is_finished(index) && (self.keeps_running_totals || !is_placeholder)
+        // A server that keeps running totals does so from its first token, which may have no text.
+        let may_be_running = self.keeps_running_totals || !self.has_uncounted_output;
+        !self.is_finished(index) && (may_be_running || !is_placeholder)
     }
 
     pub fn is_finished(&self, index: u32) -> bool {
@@ -107,9 +61,9 @@ impl Ledger {
     /// Notes a choice and the usage beside it. Returns that choice's running total, if it is one.
     pub fn choice(&mut self, index: u32, usage: Option<Usage>, finishes: bool) -> Tokens {
         self.saw_several |= index > 0;
-        self.latest = usage.or(self.latest);
+        usage.inspect(|usage| self.note_latest(*usage));
         let output = usage.and_then(|usage| usage.output_tokens).filter(|count| *count > 0);
-        if finishes && self.finished.len() < crate::dialect::LARGEST_BATCH {
+        if finishes && self.finished.len() < LARGEST_BATCH {
             self.indexes_repeat |= !self.finished.insert(index);
             match usage {
                 Some(usage) => self.add_share(index, usage),
@@ -124,7 +78,7 @@ impl Ledger {
 
     /// Notes usage that stands beside no choice, a finished one, or several.
     pub fn unattached(&mut self, usage: Usage, choices: usize) {
-        self.latest = Some(usage);
+        self.note_latest(usage);
         let just_finished = self.awaiting_usage[1].take().or(self.awaiting_usage[0]);
         match just_finished.filter(|_| choices <= 1 && !self.keeps_running_totals) {
             Some(index) => self.add_share(index, usage),
@@ -136,6 +90,11 @@ impl Ledger {
         }
     }
 
+    fn note_latest(&mut self, usage: Usage) {
+        let earlier = self.latest.filter(|_| !self.has_several());
+        self.latest = Some(usage.or(earlier.unwrap_or_default()));
+    }
+
     fn add_share(&mut self, index: u32, usage: Usage) {
         // Bounds the list, whatever the server repeats.
         if self.shares.len() < self.expected().max(self.finished.len()) {
@@ -145,6 +104,7 @@ impl Ledger {
 
     /// Output that arrives after a count makes that count out of date.
     pub fn uncounted_output(&mut self) {
+        self.has_uncounted_output = true;
         for usage in [&mut self.latest, &mut self.total].into_iter().flatten() {
             usage.output_tokens = None;
         }
@@ -196,6 +156,7 @@ impl Ledger {
             cached_tokens: sum(prompts.values().map(|usage| usage.cached_tokens)),
             output_tokens: sum(choices().map(|usage| usage.output_tokens)),
             reasoning_tokens: sum(choices().map(|usage| usage.reasoning_tokens)),
+            unlabelled_reasoning: sum(choices().map(|usage| usage.unlabelled_reasoning)),
         }
         .unless_blank()
     }

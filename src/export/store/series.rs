@@ -4,12 +4,14 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use super::histogram::{Exemplar, Histogram};
+use super::histogram::{Exemplar, Histogram, just_before_now};
 use super::lock;
 use crate::clock::Stamp;
 use crate::config::Buckets;
 use crate::dialect::Dialect;
 use crate::meter::{ChunkSamples, Outcome, Record, TokenGap, TokenSource};
+
+pub const TOKENS_PER_CHUNK_BUCKETS: [f64; 6] = [1.0, 1.5, 2.0, 4.0, 8.0, 16.0];
 
 const SOURCES: usize = TokenSource::ALL.len();
 const OUTCOMES: usize = Outcome::ALL.len();
@@ -35,6 +37,7 @@ impl SetLabels {
 /// Each worker writes to a shard of its own, so only a scrape ever contends for its lock.
 pub struct SeriesSet {
     pub labels: SetLabels,
+    pub created: SystemTime,
     shards: Box<[Shard]>,
     last_used: AtomicU64,
 }
@@ -46,7 +49,12 @@ struct Shard(Mutex<Option<Box<Series>>>);
 impl SeriesSet {
     pub fn new(labels: SetLabels, shards: usize, now: Stamp) -> Self {
         let shards = (0..shards).map(|_| Shard::default()).collect();
-        Self { labels, shards, last_used: AtomicU64::new(now.as_nanos()) }
+        Self {
+            labels,
+            created: just_before_now(),
+            shards,
+            last_used: AtomicU64::new(now.as_nanos()),
+        }
     }
 
     pub fn update(&self, shard: usize, change: impl FnOnce(&mut Series)) {
@@ -89,6 +97,7 @@ pub struct Series {
     pub duration: [[Histogram; OUTCOMES]; 2],
     pub input_sizes: Histogram,
     pub output_sizes: Histogram,
+    pub tokens_per_chunk: Histogram,
     pub requests: [[u64; OUTCOMES]; 2],
     pub chunks: u64,
     pub input_tokens: [u64; SOURCES],
@@ -151,6 +160,9 @@ impl Series {
             }
         }
         for sequence in &record.sequences {
+            if let Some(tokens) = sequence.tokens_per_chunk {
+                self.tokens_per_chunk.observe(&TOKENS_PER_CHUNK_BUCKETS, tokens, 1);
+            }
             if let Some((millis, source)) = sequence.tpot_ms.zip(sequence.token_source) {
                 let histogram = &mut self.per_output_token[source as usize];
                 filing.observe(histogram, &buckets.token_gap, millis / 1e3);
@@ -193,6 +205,7 @@ impl Series {
         self.chunk_gap.merge(&other.chunk_gap);
         self.input_sizes.merge(&other.input_sizes);
         self.output_sizes.merge(&other.output_sizes);
+        self.tokens_per_chunk.merge(&other.tokens_per_chunk);
         merge_each(&mut self.token_gap, &other.token_gap);
         merge_each(&mut self.per_output_token, &other.per_output_token);
         merge_each(self.duration.as_flattened_mut(), other.duration.as_flattened());

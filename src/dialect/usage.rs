@@ -1,0 +1,158 @@
+//! Token counts as servers state them.
+
+use serde::{Deserialize, Serialize};
+
+use super::json::{Members, Raw, members};
+
+/// What the server stated for a whole request. Input includes cached tokens, and output includes
+/// reasoning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub input_tokens: Option<u32>,
+    pub output_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
+    pub reasoning_tokens: Option<u32>,
+    /// Output that is no part of the answer, but that the server does not call reasoning.
+    #[serde(skip)]
+    pub unlabelled_reasoning: Option<u32>,
+}
+
+members! {
+    struct Timings<'a> { cache_n: Raw<'a>, prompt_n: Raw<'a>, predicted_n: Raw<'a> }
+}
+
+impl Usage {
+    pub fn of(input_tokens: Option<u32>, output_tokens: Option<u32>) -> Self {
+        Self { input_tokens, output_tokens, ..Self::default() }
+    }
+
+    /// Fills the gaps in `self` from `earlier`. Counts never fall, so a zero after one is a filler.
+    pub fn or(self, earlier: Self) -> Self {
+        let latest = |later: Option<u32>, earlier| later.filter(|n| *n > 0).or(earlier).or(later);
+        Self {
+            input_tokens: latest(self.input_tokens, earlier.input_tokens),
+            output_tokens: latest(self.output_tokens, earlier.output_tokens),
+            cached_tokens: latest(self.cached_tokens, earlier.cached_tokens),
+            reasoning_tokens: latest(self.reasoning_tokens, earlier.reasoning_tokens),
+            unlabelled_reasoning: latest(self.unlabelled_reasoning, earlier.unlabelled_reasoning),
+        }
+    }
+
+    /// The output tokens that are no part of the answer, if the server tells.
+    pub fn thought_tokens(self) -> Option<u32> {
+        [self.reasoning_tokens, self.unlabelled_reasoning]
+            .into_iter()
+            .flatten()
+            .reduce(u32::saturating_add)
+    }
+
+    /// Some servers send zeros where they have nothing to say.
+    pub(super) fn unless_blank(self) -> Option<Self> {
+        (self.input_tokens > Some(0) || self.output_tokens > Some(0)).then_some(self)
+    }
+
+    /// Reads a `usage` object of any vendor.
+    pub(super) fn read(usage: Raw) -> Option<Self> {
+        Stated::read(usage)?.reconciled().unless_blank()
+    }
+
+    /// Reads the `usage` of a request that has no output, where a total is the input.
+    pub(super) fn read_input(usage: Raw) -> Option<Self> {
+        let Stated { usage, total, .. } = Stated::read(usage)?;
+        let input_tokens = usage.input_tokens.filter(|count| *count > 0).or(total);
+        Self { input_tokens, output_tokens: None, ..usage }.unless_blank()
+    }
+
+    /// llama.cpp's `timings` hold a choice's counts even when usage was not asked for.
+    pub(super) fn read_timings(timings: Raw) -> Option<Self> {
+        let timings: Timings = timings.object()?;
+        let cached_tokens = timings.cache_n.count();
+        // Builds that do not say how much was cached give no prompt size.
+        let input =
+            timings.prompt_n.count().zip(cached_tokens).map(|(new, old)| new.saturating_add(old));
+        Self { cached_tokens, ..Self::of(input, timings.predicted_n.count()) }.unless_blank()
+    }
+}
+
+/// The members of a `usage` object, by what their names mean.
+#[derive(Default)]
+pub(super) struct Stated<'a> {
+    pub usage: Usage,
+    total: Option<u32>,
+    /// It speaks of input that is not text, which some servers count only in the total.
+    has_media: bool,
+    /// The two figures of a running usage that change with each token: the output's, and the total.
+    pub growing: [Raw<'a>; 2],
+}
+
+impl<'a> Stated<'a> {
+    pub fn read(usage: Raw<'a>) -> Option<Self> {
+        let mut stated = Self::default();
+        for (name, value) in usage.object::<Members>()?.0 {
+            match name {
+                "prompt_tokens" | "input_tokens" => {
+                    stated.usage.input_tokens = stated.usage.input_tokens.max(value.count());
+                }
+                "completion_tokens" | "output_tokens"
+                    if value.count() >= stated.usage.output_tokens =>
+                {
+                    (stated.usage.output_tokens, stated.growing[0]) = (value.count(), value);
+                }
+                "total_tokens" => (stated.total, stated.growing[1]) = (value.count(), value),
+                _ if name.ends_with("_details") => {
+                    let details = value.object::<Members>().unwrap_or_default();
+                    details.0.into_iter().for_each(|(name, value)| stated.note_part(name, value));
+                }
+                _ => stated.note_part(name, value),
+            }
+        }
+        Some(stated)
+    }
+
+    /// Parts of the two counts go by many names, which share a word.
+    fn note_part(&mut self, name: &str, value: Raw) {
+        let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+        if has(&["audio", "image", "video"]) {
+            self.has_media = true;
+        } else if !has(&["token"]) || has(&["cost"]) {
+            // A price, a time or a number of requests.
+        } else if has(&["cached", "cache_hit", "cache_read"]) && !has(&["uncached", "non_cached"]) {
+            self.usage.cached_tokens = self.usage.cached_tokens.max(value.count());
+        } else if has(&["reasoning", "thinking", "thought"]) {
+            self.usage.reasoning_tokens = self.usage.reasoning_tokens.max(value.count());
+        }
+    }
+
+    /// Whether the counts mean something else than they say by themselves.
+    pub fn needs_total(&self) -> bool {
+        self.reconciled() != self.usage
+    }
+
+    /// Takes from the total what the two counts leave out.
+    fn reconciled(&self) -> Usage {
+        let mut usage = self.usage;
+        let less = |part: u32| self.total?.checked_sub(part).filter(|rest| *rest > 0);
+        match (usage.input_tokens, usage.output_tokens) {
+            (Some(input), None) => usage.output_tokens = less(input),
+            (None, Some(output)) => usage.input_tokens = less(output),
+            (None, None) => {}
+            (Some(input), Some(output)) => {
+                let beside = match (less(input.saturating_add(output)), usage.reasoning_tokens) {
+                    // xAI bills reasoning beside the completion count.
+                    (Some(surplus), Some(reasoning)) if surplus == reasoning => surplus,
+                    (None, Some(reasoning)) if self.total.is_none() && reasoning > output => {
+                        reasoning
+                    }
+                    // So does Gemini, without naming it.
+                    (Some(surplus), None) if !self.has_media && input > 0 => {
+                        usage.unlabelled_reasoning = Some(surplus);
+                        surplus
+                    }
+                    _ => 0,
+                };
+                usage.output_tokens = Some(output.saturating_add(beside));
+            }
+        }
+        usage
+    }
+}

@@ -1,0 +1,93 @@
+//! Everything that the process has measured, and where it goes.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::request_log::RequestLog;
+use super::slowest::Slowest;
+use super::store::histogram::Histogram;
+use super::store::labels::LabelSets;
+use super::store::open_requests::OpenRequests;
+use crate::budget::Budget;
+use crate::config::Config;
+use crate::load::Load;
+use crate::meter::{Doubt, Figure, Outcome};
+use crate::tokenizer::Counter;
+use crate::unmeasured::Unmeasured;
+
+pub const FORWARD_DELAY_BUCKETS: [f64; 13] =
+    [25e-6, 50e-6, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 1.0, 10.0];
+
+pub struct Exporter {
+    pub(super) config: Arc<Config>,
+    pub(super) load: Arc<Load>,
+    pub(super) budget: Arc<Budget>,
+    /// Locked once per request, never per chunk.
+    pub(super) sets: Mutex<LabelSets>,
+    pub(super) open: OpenRequests,
+    pub(super) slowest: Mutex<Slowest>,
+    pub(super) forward_delays: Box<[ForwardDelay]>,
+    pub(super) started: AtomicU64,
+    pub(super) unmeasured: [AtomicU64; Unmeasured::ALL.len()],
+    pub(super) withheld: [[AtomicU64; Doubt::ALL.len()]; Figure::ALL.len()],
+    pub(super) other_traffic: [AtomicU64; Outcome::ALL.len()],
+    pub(super) counter: Option<Counter>,
+    pub(super) log: Option<RequestLog>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+pub struct ForwardDelay(pub Mutex<Histogram>);
+
+impl Exporter {
+    /// Loads the tokenizers and opens the log.
+    pub fn new(
+        config: &Arc<Config>,
+        workers: usize,
+        load: &Arc<Load>,
+        budget: &Arc<Budget>,
+    ) -> Result<Arc<Self>> {
+        let counter = Counter::for_config(config, budget)?;
+        let open_log = |path| RequestLog::open(path, config.limits.log_queue);
+        Ok(Arc::new(Self {
+            config: Arc::clone(config),
+            load: Arc::clone(load),
+            budget: Arc::clone(budget),
+            // The last shard is the tokenizer thread's.
+            sets: Mutex::new(LabelSets::new(config, workers + 1)),
+            open: OpenRequests::new(workers),
+            slowest: Mutex::default(),
+            forward_delays: (0..workers).map(|_| ForwardDelay::default()).collect(),
+            started: AtomicU64::default(),
+            unmeasured: Default::default(),
+            withheld: Default::default(),
+            other_traffic: Default::default(),
+            counter,
+            log: config.request_log.as_deref().map(open_log).transpose()?,
+        }))
+    }
+
+    pub fn has_tokenizer(&self) -> bool {
+        self.counter.is_some()
+    }
+
+    pub fn reopen_log(&self) {
+        self.log.iter().for_each(RequestLog::reopen);
+    }
+
+    /// Waits, for a bounded time, until every request that has ended is in the log.
+    pub fn flush(&self) {
+        let patience = Duration::from_secs(2);
+        self.counter.iter().for_each(|counter| counter.flush(patience));
+        if self.log.as_ref().is_some_and(|log| !log.flush(patience)) {
+            tracing::warn!("the request log did not take its last records in time");
+        }
+    }
+}
+
+pub fn increment(counter: &AtomicU64) {
+    counter.fetch_add(1, Relaxed);
+}

@@ -1,0 +1,12 @@
+//! A scrape: which families there are, and the three formats in which they are written.
+
+mod families;
+mod family;
+mod format;
+mod openmetrics;
+mod process;
+mod protobuf;
+mod text;
+
+pub use families::gather;
+pub use format::Format;

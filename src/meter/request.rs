@@ -1,0 +1,299 @@
+//! Follows the sequences of one request, and decides its outcome.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::bounds::{Tolerance, millis};
+use super::measurement::Measurement;
+use super::outcome::{Ending, Outcome};
+use super::record::{Record, TokenSource, clip};
+use super::samples::ChunkSamples;
+use super::sequence::{self, Sequence};
+use super::transcript::Transcript;
+use crate::budget::Budget;
+use crate::clock::Stamp;
+use crate::dialect::{Ask, Fact, Repeats, Usage};
+use crate::unmeasured::Unmeasured;
+
+/// What a fact led to.
+pub enum Step {
+    Nothing,
+    Chunk(ChunkSamples),
+    Ended(Ending),
+}
+
+/// Measures one request.
+pub struct Meter {
+    start: Stamp,
+    stream: bool,
+    requested: u32,
+    hidden_candidates: bool,
+    longest_stop: u32,
+    repeats: Repeats,
+    input_ids: Option<u32>,
+    max_sequences: usize,
+    /// The limit and budget for each sequence's text, if a tokenizer wants it.
+    transcripts: Option<(usize, Arc<Budget>)>,
+    /// Ordered by index.
+    sequences: SmallVec<[Sequence; 1]>,
+    id: Option<String>,
+    usage: Usage,
+    usage_is_partial: bool,
+    saw_foreign: bool,
+    unmeasured: Option<Unmeasured>,
+    /// Cleared once arrival times no longer show the server's pace.
+    is_timed: bool,
+    /// Cleared once output can no longer be followed. Totals and end markers still count.
+    follows_output: bool,
+}
+
+impl Meter {
+    pub fn new(start: Stamp, max_sequences: usize) -> Self {
+        Self {
+            start,
+            stream: false,
+            requested: 1,
+            hidden_candidates: false,
+            longest_stop: 0,
+            repeats: Repeats::Nothing,
+            input_ids: None,
+            max_sequences,
+            transcripts: None,
+            sequences: SmallVec::new(),
+            id: None,
+            usage: Usage::default(),
+            usage_is_partial: false,
+            saw_foreign: false,
+            unmeasured: None,
+            is_timed: true,
+            follows_output: true,
+        }
+    }
+
+    pub fn asked(&mut self, ask: &Ask) {
+        self.stream = ask.stream;
+        self.requested = ask.sequences;
+        self.hidden_candidates = ask.hidden_candidates;
+        self.longest_stop = ask.longest_stop;
+        self.repeats = ask.repeats;
+        self.input_ids = ask.input_ids;
+        self.id = ask.id.as_deref().map(clip);
+        if let Some(reason) = ask.unmeasured {
+            self.lose_track(reason);
+        } else if ask.sequences as usize > self.max_sequences {
+            self.lose_track(Unmeasured::TooManySequences);
+        }
+    }
+
+    pub fn keep_text(&mut self, limit: usize, budget: &Arc<Budget>) {
+        if self.repeats == Repeats::Nothing {
+            self.transcripts = Some((limit, Arc::clone(budget)));
+        }
+    }
+
+    pub fn unmeasured(&self) -> Option<Unmeasured> {
+        self.unmeasured
+    }
+
+    /// From here on, times are left out. Counts and the outcome still hold.
+    pub fn lose_timing(&mut self, reason: Unmeasured) {
+        self.unmeasured.get_or_insert(reason);
+        self.is_timed = false;
+    }
+
+    /// From here on, output is not followed. Samples that were taken stay.
+    pub fn lose_track(&mut self, reason: Unmeasured) {
+        self.unmeasured.get_or_insert(reason);
+        self.follows_output = false;
+        // A running total that stops here is no total.
+        self.usage.output_tokens = None;
+        self.sequences.iter_mut().for_each(|sequence| sequence.transcript = None);
+    }
+
+    pub fn apply(&mut self, fact: Fact, at: Stamp) -> Step {
+        match fact {
+            Fact::Output { index, content, tokens } => {
+                let (start, stream, is_timed) = (self.start, self.stream, self.is_timed);
+                let counts_prompt = self.repeats == Repeats::TextAndTokens;
+                let Some(sequence) = self.sequence(index, at) else { return Step::Nothing };
+                let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
+                    sequence.counts_prompt = counts_prompt;
+                    return Step::Nothing;
+                };
+                return Step::Chunk(sequence.chunk(chunk, start, is_timed.then_some(at)));
+            }
+            Fact::Text { index, text } => {
+                self.transcribe(index, at, |transcript| transcript.append(&text.bytes()));
+            }
+            Fact::Snapshot { index, text } => {
+                self.transcribe(index, at, |transcript| transcript.snapshot(&text.bytes()));
+            }
+            Fact::Sequence { index } => {
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.open(at);
+                }
+            }
+            Fact::Reasons { index } => {
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.reasons();
+                }
+            }
+            Fact::SequenceTokens { index, tokens } => {
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.final_tokens = Some(tokens);
+                }
+            }
+            Fact::Finished { index, finish } => {
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.finish(finish, at);
+                }
+            }
+            Fact::Unindexed { listed } if listed < self.requested as usize => {
+                self.lose_track(Unmeasured::AmbiguousSequence);
+            }
+            Fact::Tangled => self.lose_track(Unmeasured::AmbiguousSequence),
+            Fact::IsStream(stream) => self.stream = stream,
+            Fact::Id(id) if self.id.is_none() => self.id = Some(clip(id)),
+            Fact::Id(_) | Fact::Unindexed { .. } => {}
+            Fact::Usage(usage) => self.usage = usage.or(self.usage),
+            Fact::UsageIsPartial => self.usage_is_partial = true,
+            Fact::PromptWasText => self.input_ids = None,
+            Fact::Foreign => self.saw_foreign = true,
+            Fact::Acknowledged => return Step::Ended(Ending::Acknowledged),
+            Fact::Failed(blame) => {
+                return Step::Ended(Ending::Reported(blame, "the reply reported an error"));
+            }
+            Fact::End => return Step::Ended(Ending::Marked),
+        }
+        Step::Nothing
+    }
+
+    fn transcribe(
+        &mut self,
+        index: u32,
+        at: Stamp,
+        write: impl FnOnce(&mut Transcript) -> Option<()>,
+    ) {
+        if self.transcripts.is_some()
+            && let Some(sequence) = self.sequence(index, at)
+            && sequence.transcript.as_deref_mut().and_then(write).is_none()
+        {
+            // Part of a text would give a wrong count, so the count falls back.
+            sequence.transcript = None;
+        }
+    }
+
+    fn sequence(&mut self, index: u32, at: Stamp) -> Option<&mut Sequence> {
+        if !self.follows_output {
+            return None;
+        }
+        let position = match self.sequences.binary_search_by_key(&index, Sequence::index) {
+            Ok(position) => position,
+            Err(_) if self.sequences.len() >= self.max_sequences => {
+                self.lose_track(Unmeasured::TooManySequences);
+                return None;
+            }
+            Err(position) => {
+                let text = self.transcripts.as_ref();
+                let transcript =
+                    text.map(|(limit, budget)| Box::new(Transcript::new(*limit, budget)));
+                self.sequences.insert(position, Sequence::new(index, at, transcript));
+                position
+            }
+        };
+        self.sequences.get_mut(position)
+    }
+
+    /// When the last sequence finished, if all that were asked for did.
+    pub fn all_finished_at(&self) -> Option<Stamp> {
+        let mut finishes = self.sequences.iter().map(Sequence::finished_at);
+        let last = finishes.try_fold(Stamp::default(), |last, at| Some(last.max(at?)))?;
+        let has_all = self.sequences.len() >= self.requested.max(1) as usize;
+        (has_all && self.follows_output).then_some(last)
+    }
+
+    fn did_nothing(&self) -> bool {
+        let did_something =
+            |sequence: &Sequence| sequence.has_chunks() || sequence.finished_at().is_some();
+        !self.sequences.iter().any(did_something)
+    }
+
+    /// Decides the outcome and when the request ended.
+    fn conclude(&mut self, ending: Ending, at: Stamp) -> (Outcome, Option<&'static str>, Stamp) {
+        let understood_nothing = self.sequences.is_empty() && self.usage == Usage::default();
+        let has_failed = matches!(ending, Ending::Failed(..) | Ending::Reported(..));
+        if self.saw_foreign && understood_nothing && !has_failed {
+            self.lose_track(Unmeasured::MalformedReply);
+        }
+        let has_chunks = self.sequences.iter().any(Sequence::has_chunks);
+        match (ending, self.all_finished_at()) {
+            // A request that has had output was accepted, whatever the error calls itself.
+            (Ending::Reported(_, cause), _) if has_chunks => {
+                (Outcome::UpstreamError, Some(cause), at)
+            }
+            (Ending::Reported(_, cause), _) => (ending.outcome(), Some(cause), at),
+            (Ending::Acknowledged, _) => {
+                (Outcome::Rejected, Some("the upstream only acknowledged the request"), at)
+            }
+            (Ending::Marked, None) if self.stream && self.follows_output && self.did_nothing() => {
+                (Outcome::Truncated, Some("the reply ended without output"), at)
+            }
+            (Ending::Failed(outcome, cause), _) => (outcome, Some(cause), at),
+            (Ending::ClientLeft, Some(finished)) => (Outcome::Ok, None, finished),
+            (Ending::ClientLeft, None) => (Outcome::Cancelled, Some("the client left"), at),
+            (Ending::BodyEnded, None) if self.follows_output => {
+                (Outcome::Truncated, Some("the reply ended without finishing"), at)
+            }
+            (Ending::BodyEnded | Ending::Marked, _) => (Outcome::Ok, None, at),
+            (Ending::Evicted(reason), _) => {
+                self.lose_timing(reason);
+                (Outcome::Ok, None, at)
+            }
+        }
+    }
+
+    /// Ends the request. `record` holds what the exchange knows, and the figures are added to it.
+    pub fn finish(
+        mut self,
+        ending: Ending,
+        at: Stamp,
+        mut record: Record,
+        tolerance: Tolerance,
+    ) -> Measurement {
+        let (outcome, cause, end) = self.conclude(ending, at);
+        let accepted = record.status.is_some_and(|status| (200..300).contains(&status));
+        if !accepted && self.unmeasured == Some(Unmeasured::MalformedRequest) {
+            // The server could not read it either, so no figure is missing.
+            self.unmeasured = None;
+        }
+        let lower_bound: u64 = self.sequences.iter().map(Sequence::lower_bound).sum();
+        let several = self.requested > 1 || self.sequences.iter().any(|s| s.index() > 0);
+        let is_below_bound = self.usage.output_tokens.is_some_and(|n| u64::from(n) < lower_bound);
+
+        record.stream = self.stream;
+        record.outcome = outcome;
+        record.error = cause.map(Into::into);
+        record.request_id = record.request_id.or(self.id.take());
+        record.duration_ms = self.is_timed.then(|| millis(end.since(self.start)));
+        record.unmeasured = self.unmeasured;
+        let stated = Usage { unlabelled_reasoning: None, ..self.usage };
+        record.usage = (stated != Usage::default()).then_some(stated);
+        record.usage_partial = self.usage_is_partial || (several && is_below_bound);
+        record.sequences_requested = self.requested;
+        record.input_tokens = self.usage.input_tokens.or(self.input_ids);
+        record.input_token_source = record.input_tokens.map(|_| TokenSource::Server);
+
+        let whole = sequence::Whole {
+            start: self.start,
+            // A total is a sequence's count only where there can be no other sequence.
+            usage: if several || self.hidden_candidates { Usage::default() } else { self.usage },
+            bills_reasoning: self.usage.thought_tokens() > Some(0),
+            succeeded: outcome == Outcome::Ok,
+            timed_until: self.is_timed.then_some(end),
+            is_followed: self.follows_output,
+        };
+        let sequences = self.sequences.into_iter().map(|sequence| sequence.close(&whole)).collect();
+        Measurement { record, sequences, longest_stop: self.longest_stop, tolerance }
+    }
+}

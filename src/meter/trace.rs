@@ -1,0 +1,175 @@
+//! What a stream showed of where its tokens lie. `pace` draws the conclusions.
+
+use std::time::Duration;
+
+use crate::clock::Stamp;
+use crate::dialect::{Sort, TextSize};
+
+/// An event with new output.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    /// `None` for a token that has no text.
+    pub sort: Option<Sort>,
+    pub size: TextSize,
+    /// What the server states, or else one.
+    pub tokens: u64,
+    pub is_stated: bool,
+}
+
+/// The chunks from one arrival to another.
+#[derive(Clone, Copy)]
+pub struct Stretch {
+    pub first: Stamp,
+    pub last: Stamp,
+    /// The fewest tokens that they can hold.
+    pub tokens: u64,
+    pub bytes: u64,
+    pub chunks_after_first_arrival: u64,
+    pub first_arrival: FirstArrival,
+    pub last_sort: Option<Sort>,
+    pub ends_multibyte: bool,
+}
+
+/// Its tokens were made before the span begins.
+#[derive(Clone, Copy)]
+pub struct FirstArrival {
+    pub tokens: u64,
+    pub words: u64,
+    pub is_stated: bool,
+    pub sort: Option<Sort>,
+    pub is_multibyte: bool,
+}
+
+impl Stretch {
+    fn extend(stretch: &mut Option<Self>, chunk: Chunk, at: Stamp) {
+        let Chunk { sort, size, tokens, is_stated } = chunk;
+        let is_multibyte = size.is_multibyte;
+        let stretch = stretch.get_or_insert(Self {
+            first: at,
+            last: at,
+            tokens: 0,
+            bytes: 0,
+            chunks_after_first_arrival: 0,
+            first_arrival: FirstArrival { tokens: 0, words: 0, is_stated, sort, is_multibyte },
+            last_sort: sort,
+            ends_multibyte: false,
+        });
+        stretch.last = at;
+        stretch.tokens = stretch.tokens.saturating_add(tokens);
+        stretch.bytes += u64::from(size.bytes);
+        stretch.last_sort = sort.or(stretch.last_sort);
+        stretch.ends_multibyte = is_multibyte;
+        if at == stretch.first {
+            let first = &mut stretch.first_arrival;
+            first.tokens = stretch.tokens;
+            first.words += if is_stated { tokens } else { u64::from(size.words.max(1)) };
+            first.is_stated &= is_stated;
+            first.sort = if sort > first.sort { sort } else { first.sort };
+        } else {
+            stretch.chunks_after_first_arrival += 1;
+        }
+    }
+
+    /// The server has now stated `stated` tokens for chunks that were taken to hold `assumed`.
+    fn restate(&mut self, assumed: u64, stated: u64) {
+        self.tokens = self.tokens.saturating_sub(assumed).saturating_add(stated);
+        if self.first == self.last {
+            let first = &mut self.first_arrival;
+            (first.tokens, first.words, first.is_stated) = (self.tokens, self.tokens, true);
+        }
+    }
+
+    pub fn span(&self) -> Duration {
+        self.last.since(self.first)
+    }
+}
+
+/// The reasoning that was shown, or that the stream said took place.
+#[derive(Clone, Copy, Default)]
+pub struct Thought {
+    /// Not counting what is encrypted.
+    pub tokens: u64,
+    pub bytes: u64,
+    first_text: Option<Stamp>,
+    /// Its text came in more than one arrival.
+    pub was_streamed: bool,
+    followed_answer: bool,
+    /// The answer went on after some of it.
+    pub interrupted_answer: bool,
+}
+
+/// Events with an empty text, by where they lie among the chunks.
+#[derive(Clone, Copy, Default)]
+pub struct Blanks {
+    pub before: u32,
+    pub between: u32,
+    pub after: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Finished {
+    pub at: Stamp,
+    pub by_model: bool,
+    /// The event that said so also had the last chunk.
+    pub with_chunk: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Trace {
+    /// The event that began the sequence, such as a role frame.
+    pub opened: Stamp,
+    pub whole: Option<Stretch>,
+    /// From the first chunk that is not reasoning to the last.
+    pub answer: Option<Stretch>,
+    pub thought: Option<Thought>,
+    pub blanks: Blanks,
+    /// The last chunk came with a running total.
+    pub has_running_total: bool,
+    pub finished: Option<Finished>,
+}
+
+impl Trace {
+    pub fn chunk(&mut self, chunk: Chunk, at: Stamp) {
+        let blanks = std::mem::take(&mut self.blanks.after);
+        let side =
+            if self.whole.is_some() { &mut self.blanks.between } else { &mut self.blanks.before };
+        *side = side.saturating_add(blanks);
+        Stretch::extend(&mut self.whole, chunk, at);
+        match chunk.sort {
+            Some(Sort::Reasoning) => {
+                let thought = self.reasons();
+                if chunk.size.bytes > 0 {
+                    thought.tokens = thought.tokens.saturating_add(chunk.tokens);
+                    thought.bytes += u64::from(chunk.size.bytes);
+                    thought.was_streamed |= *thought.first_text.get_or_insert(at) != at;
+                }
+            }
+            None if self.answer.is_none() => {}
+            _ => {
+                Stretch::extend(&mut self.answer, chunk, at);
+                if let Some(thought) = &mut self.thought {
+                    thought.interrupted_answer = thought.followed_answer;
+                }
+            }
+        }
+    }
+
+    pub fn reasons(&mut self) -> &mut Thought {
+        let thought = self.thought.get_or_insert_default();
+        thought.followed_answer = self.answer.is_some();
+        thought
+    }
+
+    pub fn blank(&mut self) {
+        self.blanks.after = self.blanks.after.saturating_add(1);
+    }
+
+    pub fn restate(&mut self, assumed: u64, stated: u64) {
+        let last = self.whole.map(|whole| whole.last);
+        for stretch in [&mut self.whole, &mut self.answer].into_iter().flatten() {
+            if Some(stretch.last) == last {
+                stretch.restate(assumed, stated);
+            }
+        }
+    }
+}
