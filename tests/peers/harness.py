@@ -35,6 +35,21 @@ def get(url: str) -> bytes:
         return bytes(reply.read())
 
 
+def post(url: str, body: Json, headers: dict[str, str] | None = None) -> tuple[int, bytes]:
+    """The status and the body, whatever the status is."""
+    sent = {"Content-Type": "application/json"} | (headers or {})
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), sent), timeout=300) as reply:
+            return reply.status, bytes(reply.read())
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+
+
+def events(body: bytes) -> list[Json]:
+    """The JSON events of an SSE body."""
+    return [json.loads(line[5:]) for line in body.splitlines() if line.startswith(b"data: {")]
+
+
 def wait_for(what: str, holds: Callable[[], object], seconds: float = 90) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -56,12 +71,23 @@ def close(what: str, ours: float, theirs: float, share: float) -> None:
 
 
 @contextlib.contextmanager
-def running(*command: str | Path, ready: str, env: dict[str, str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a program until the block ends. Its output is shown only if the block fails."""
-    with tempfile.TemporaryFile() as output:
+def running(
+    *command: str | Path, ready: str, env: dict[str, str] | None = None, seconds: float = 90
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program until the block ends. Its output is shown only if the block fails.
+
+    `ready` is a URL that answers, or words that the program prints, once it has started.
+    """
+    with tempfile.NamedTemporaryFile() as output:
+
+        def is_ready() -> bool:
+            if ready.startswith("http://"):
+                return get(ready) is not None
+            return ready.encode() in Path(output.name).read_bytes()
+
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}))
         try:
-            wait_for(str(command[0]), lambda: process.poll() is not None or get(ready))
+            wait_for(str(command[0]), lambda: process.poll() is not None or is_ready(), seconds)
             if process.poll() is not None:
                 raise RuntimeError(f"{command[0]} exited at start")
             yield process
