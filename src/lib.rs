@@ -4,27 +4,17 @@
 //! configuration, the metrics and the request log.
 
 pub mod admin;
-pub mod bench;
-pub mod budget;
+pub mod base;
 pub mod cli;
-pub mod clock;
 pub mod config;
-pub mod demo;
-pub mod diagnostics;
 pub mod dialect;
 pub mod export;
 pub mod framing;
-pub mod input;
-pub mod load;
 pub mod meter;
-mod names;
 pub mod net;
 pub mod observe;
-pub mod ppl;
 pub mod proxy;
-pub mod report;
+pub mod record;
 pub mod server;
-pub mod simulate;
-pub mod threads;
 pub mod tokenizer;
-pub mod unmeasured;
+pub mod tools;

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokenclock::clock::Stamp;
+use tokenclock::base::clock::Stamp;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 

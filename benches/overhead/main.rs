@@ -52,7 +52,7 @@ fn main() -> std::process::ExitCode {
 
     let mut bench =
         sections::Bench { cores: peers::Cores::choose(), rounds, peers, missed: Vec::new() };
-    tokenclock::threads::runtime().unwrap().block_on(async {
+    tokenclock::base::threads::runtime().unwrap().block_on(async {
         for section in SECTIONS
             .into_iter()
             .filter(|name| chosen.is_empty() || chosen.iter().any(|one| one == name))

@@ -5,8 +5,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
-use tokenclock::clock::Stamp;
-use tokenclock::meter::Record;
+use tokenclock::base::clock::Stamp;
+use tokenclock::record::Record;
 
 use crate::load::{Load, Run, Stream};
 use crate::peers::{Cores, Peer, Running};

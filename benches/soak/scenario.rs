@@ -18,7 +18,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use tokenclock::ppl;
+use tokenclock::tools::ppl;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 

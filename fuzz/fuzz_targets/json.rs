@@ -1,7 +1,7 @@
 #![no_main]
 
 use serde_json::{Map, Value};
-use tokenclock::budget::Budget;
+use tokenclock::base::budget::Budget;
 use tokenclock::framing::{JsonLimits, JsonValues, Keep};
 use tokenclock_fuzz::{LIMIT, however_cut};
 

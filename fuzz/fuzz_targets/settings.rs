@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tokenclock::config::{ListenAddress, Size, Span, UpstreamUrl};
+use tokenclock::config::{ListenAddress, Size, Period, UpstreamUrl};
 use tokenclock::export::Format;
 use tokenclock::observe::Origin;
 
@@ -16,7 +16,7 @@ fn round_trips<T: std::str::FromStr + ToString + PartialEq>(text: &str) {
 libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trips::<UpstreamUrl>(text);
     round_trips::<ListenAddress>(text);
-    round_trips::<Span>(text);
+    round_trips::<Period>(text);
     round_trips::<Size>(text);
     Format::negotiate(text);
     if let Ok(request) =

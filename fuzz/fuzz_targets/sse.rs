@@ -1,6 +1,6 @@
 #![no_main]
 
-use tokenclock::budget::Budget;
+use tokenclock::base::budget::Budget;
 use tokenclock::framing::SseEvents;
 use tokenclock_fuzz::{LIMIT, however_cut};
 

@@ -17,11 +17,12 @@ use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::{Semaphore, watch};
 
-use crate::clock::Stamp;
-use crate::config::Span;
+use crate::base::clock::Stamp;
+use crate::base::threads;
+use crate::config::Period;
 use crate::export::{self, Exporter, Format, History, Overview};
+use crate::net;
 use crate::proxy::{self, Shared, Stage};
-use crate::{net, threads};
 
 const MOST_CONNECTIONS: usize = 64;
 const READINESS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -186,7 +187,7 @@ impl Admin {
             .filter(|query| !query.is_empty())
             .map(|query| query.strip_prefix("delay=")?.parse().ok())
         {
-            None => Span::secs(0),
+            None => Period::secs(0),
             Some(Some(delay)) => delay,
             Some(None) => {
                 return text(

@@ -7,9 +7,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
+use crate::base::{diagnostics, threads};
 use crate::config::ListenAddress;
+use crate::net;
 use crate::server::Signals;
-use crate::{bench, demo, diagnostics, net, report, simulate, threads};
+use crate::tools::{bench, demo, report, simulate};
 
 #[derive(Parser)]
 #[command(name = "tokenclock", version, about)]

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::budget::Budget;
+use crate::base::budget::Budget;
 use crate::config::{self, Config, Override};
 use crate::observe::Settings;
 use crate::proxy::Shared;
 use crate::server::{self, Server, Signals};
-use crate::tokenizer::Counter;
+use crate::tokenizer::TokenizerQueues;
 
 #[derive(clap::Args)]
 #[command(
@@ -109,9 +109,9 @@ pub fn check(options: Check) -> Result<()> {
         return Ok(());
     }
     let (config, budget) = (Arc::new(options.flags.load()?), Budget::new(0));
-    Shared::new(&config, Settings::new(&config, &budget, false), &Arc::default())?;
+    Shared::new(&config, Settings::new(&config, &budget, false)?, &Arc::default())?;
     crate::net::tls::acceptor(&config.tls)?;
-    Counter::for_config(&config, &budget)?;
+    TokenizerQueues::for_config(&config, &budget)?;
     if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {
         check_writable(log)
             .with_context(|| format!("cannot open the request log {}", log.display()))?;

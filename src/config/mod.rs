@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 
 pub use load::{Override, load};
 pub use upstream::UpstreamUrl;
-pub use values::{ListenAddress, Size, Span};
+pub use values::{ListenAddress, Period, Size};
 
-use crate::names::named_enum;
+use crate::base::named_enum;
 
 /// Declares a table of settings, each with its default beside it.
 macro_rules! settings {
@@ -54,10 +54,10 @@ settings! {
         timeouts: Timeouts = Timeouts::default(),
         shutdown: Shutdown = Shutdown::default(),
         limits: Limits = Limits::default(),
-        labels: Labels = Labels::default(),
+        labels: LabelSettings = LabelSettings::default(),
         buckets: Buckets = Buckets::default(),
         stall: Stall = Stall::default(),
-        tolerance: Tolerance = Tolerance::default(),
+        tolerance: ToleranceSettings = ToleranceSettings::default(),
         routes: BTreeMap<String, String> = BTreeMap::new(),
         tokenizers: BTreeMap<String, String> = BTreeMap::new(),
         slo: Vec<Slo> = Vec::new(),
@@ -109,25 +109,25 @@ settings! {
 
 settings! {
     pub struct Timeouts {
-        connect: Span = Span::secs(10),
-        header_read: Span = Span::secs(30),
+        connect: Period = Period::secs(10),
+        header_read: Period = Period::secs(30),
         /// Longer than load balancers keep their own, so that they close first.
-        client_idle: Span = Span::secs(15 * 60),
+        client_idle: Period = Period::secs(15 * 60),
         /// Below the 5 s of vLLM and llama.cpp, so that we close first.
-        upstream_idle: Span = Span::secs(4),
-        flush: Span = Span::secs(10),
-        evict: Span = Span::secs(60),
-        response_head: Option<Span> = None,
-        silence: Option<Span> = None,
-        total: Option<Span> = None,
+        upstream_idle: Period = Period::secs(4),
+        flush: Period = Period::secs(10),
+        evict: Period = Period::secs(60),
+        response_head: Option<Period> = None,
+        silence: Option<Period> = None,
+        total: Option<Period> = None,
     }
 }
 
 settings! {
     pub struct Shutdown {
-        delay: Span = Span::secs(0),
+        delay: Period = Period::secs(0),
         /// Within Kubernetes' default of 30 s, which leaves time to flush the log.
-        grace: Span = Span::secs(25),
+        grace: Period = Period::secs(25),
     }
 }
 
@@ -150,14 +150,19 @@ settings! {
     }
 }
 
+impl Limits {
+    /// No more requests, prompts or members than this are read from one message.
+    pub const LARGEST_BATCH: usize = 65_536;
+}
+
 settings! {
-    pub struct Labels {
+    pub struct LabelSettings {
         models: Vec<String> = Vec::new(),
         max_models: usize = 100,
         max_length: usize = 128,
         max_header_values: usize = 50,
         max_sets: usize = 1000,
-        expire_after: Span = Span::secs(3600),
+        expire_after: Period = Period::secs(3600),
         prompt_sizes: Vec<Size> = Vec::new(),
         headers: BTreeMap<String, String> = BTreeMap::new(),
     }
@@ -188,17 +193,17 @@ settings! {
 settings! {
     /// How long a request may be silent in each phase before it counts as stalled.
     pub struct Stall {
-        waiting: Span = Span::secs(60),
-        streaming: Span = Span::secs(15),
-        unary: Span = Span::secs(600),
+        waiting: Period = Period::secs(60),
+        streaming: Period = Period::secs(15),
+        unary: Period = Period::secs(600),
     }
 }
 
 settings! {
     /// A figure is withheld if its bounds are wider than both of these.
-    pub struct Tolerance {
+    pub struct ToleranceSettings {
         relative: f64 = 0.05,
-        absolute: Span = Span(std::time::Duration::from_micros(500)),
+        absolute: Period = Period(std::time::Duration::from_micros(500)),
     }
 }
 
@@ -206,10 +211,10 @@ settings! {
     pub struct Slo {
         name: String = String::new(),
         model: Option<String> = None,
-        ttft: Option<Span> = None,
-        tpot: Option<Span> = None,
-        max_gap: Option<Span> = None,
-        duration: Option<Span> = None,
+        ttft: Option<Period> = None,
+        tpot: Option<Period> = None,
+        max_gap: Option<Period> = None,
+        duration: Option<Period> = None,
     }
 }
 

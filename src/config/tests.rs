@@ -36,7 +36,7 @@ fn flags_beat_variables_which_beat_the_file() {
     let config = try_load(&file, &variables, &flags).unwrap();
     assert_eq!((config.model.as_deref(), &*config.provider), (Some("7"), "file"));
     assert_eq!((config.workers, config.measure), (Some(2), false));
-    assert_eq!(config.timeouts.silence, Some(Span::secs(90)));
+    assert_eq!(config.timeouts.silence, Some(Period::secs(90)));
     assert_eq!(config.labels.models, ["a", "b"]);
     assert_eq!(config.tokenizers["llama-3.1"], "t.json");
     assert_eq!(config.labels.headers["team"], "x-team");
@@ -76,7 +76,6 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("grpc_upstream = \"ftp://h\"", "must start with http://"),
         ("workers = 0", "workers must be from 1"),
         ("[tls]\ncert_file = \"c\"", "set both cert_file and key_file"),
-        ("[routes]\n\"/x\" = \"gpt\"", "\"gpt\" is not a protocol"),
         ("[labels.headers]\nuser = \"Authorization\"", "looks like a credential"),
         ("[labels.headers]\nuser = \"x-api-key\"", "looks like a credential"),
         ("[labels.headers]\noutcome = \"x-team\"", "already in use"),

@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 use http::HeaderName;
 
-use super::{Config, Size, UpstreamUrl};
-use crate::dialect::{self, LARGEST_BATCH, Routes};
+use super::{Config, Limits, Size, UpstreamUrl};
 
 /// Labels that we or Prometheus set.
 const TAKEN_LABELS: [&str; 14] = [
@@ -52,15 +51,6 @@ impl Config {
             (0.0..=1.0).contains(&self.tolerance.relative),
             "tolerance.relative must be a share from 0 to 1, such as 0.05"
         );
-        for (path, name) in &self.routes {
-            ensure!(path.starts_with('/'), "routes: the path {path:?} must start with a slash");
-            ensure!(
-                name == Routes::NONE || dialect::by_name(name).is_some(),
-                "routes: {name:?} is not a protocol; choose from {}, or {}",
-                dialect::names().join(", "),
-                Routes::NONE,
-            );
-        }
         Ok(())
     }
 
@@ -113,8 +103,8 @@ impl Config {
             ("limits.connections", limits.connections, 16 * million),
             ("limits.streams", limits.streams, 16 * million),
             ("limits.nesting", limits.nesting, million),
-            ("limits.sequences", limits.sequences, LARGEST_BATCH),
-            ("limits.batch", limits.batch, LARGEST_BATCH),
+            ("limits.sequences", limits.sequences, Limits::LARGEST_BATCH),
+            ("limits.batch", limits.batch, Limits::LARGEST_BATCH),
             ("limits.log_queue", limits.log_queue, 16 * million),
             ("limits.tokenizer_queue", limits.tokenizer_queue, 16 * million),
             ("labels.max_length", self.labels.max_length, 500),

@@ -30,9 +30,9 @@ macro_rules! as_text {
 pub(super) use as_text;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Span(pub Duration);
+pub struct Period(pub Duration);
 
-impl Span {
+impl Period {
     /// Longer than any use, and short enough to add to any instant.
     const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -45,7 +45,7 @@ impl Span {
     }
 }
 
-impl FromStr for Span {
+impl FromStr for Period {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -59,7 +59,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for Period {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         humantime::format_duration(self.0).fmt(formatter)
     }
@@ -130,6 +130,6 @@ impl fmt::Display for ListenAddress {
     }
 }
 
-as_text!(Span);
+as_text!(Period);
 as_text!(Size);
 as_text!(ListenAddress);

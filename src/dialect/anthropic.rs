@@ -1,17 +1,18 @@
 //! Anthropic Messages. Content blocks are parts of one sequence.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Members, Raw, members};
 use super::output::{Pieces, sort_of_type};
-use super::usage::{Stated, Usage};
+use super::usage::Stated;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
+use crate::record::Usage;
 
 pub static MESSAGES: Dialect = Dialect {
     name: "anthropic_messages",
     operation: "chat",
-    wire: Wire::Json(|name| match name {
+    format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"stop_sequences" => Keep::All,
         b"messages" | b"system" => Keep::Aside,
         _ => Keep::Nothing,

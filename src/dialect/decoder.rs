@@ -5,7 +5,7 @@ use super::prompt::Prompt;
 use super::protobuf;
 use super::vocabulary::{Fact, Facts};
 use crate::framing::{JsonValue, Keep, Parsed};
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 #[derive(Debug)]
 pub struct Dialect {
@@ -13,14 +13,14 @@ pub struct Dialect {
     pub name: &'static str,
     /// OpenTelemetry's `gen_ai.operation.name`.
     pub operation: &'static str,
-    pub wire: Wire,
+    pub format: RequestFormat,
     pub scope: Scope,
     /// Makes the decoder for one exchange, given its path.
     pub decoder: fn(&str) -> Box<dyn Decoder>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Wire {
+pub enum RequestFormat {
     /// A JSON request. Says which members are settings to keep, and which are the prompt.
     Json(fn(&[u8]) -> Keep),
     Grpc,

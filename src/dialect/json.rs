@@ -7,10 +7,10 @@ use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
-use crate::unmeasured::Unmeasured;
+use crate::config::Limits;
+use crate::record::Unmeasured;
 
-/// No more requests, prompts or members than this are read from one message, whatever the settings.
-pub const LARGEST_BATCH: usize = 65_536;
+pub const LARGEST_BATCH: usize = Limits::LARGEST_BATCH;
 
 /// Declares a struct of optional members that borrows from the JSON text.
 macro_rules! members {

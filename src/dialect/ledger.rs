@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::json::LARGEST_BATCH;
-use super::usage::Usage;
 use super::vocabulary::{Fact, Facts, Tokens};
+use crate::record::Usage;
 
 #[derive(Default)]
 pub struct Ledger {

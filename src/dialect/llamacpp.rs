@@ -1,18 +1,18 @@
 //! llama.cpp's `/completion`. Every frame has its sequence's running total.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Raw, members};
 use super::ledger::Ledger;
 use super::output::Pieces;
-use super::usage::Usage;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
+use crate::record::Usage;
 
 pub static COMPLETION: Dialect = Dialect {
     name: "llamacpp",
     operation: "text_completion",
-    wire: Wire::Json(|name| match name {
+    format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"n" | b"n_cmpl" => Keep::All,
         b"prompt" => Keep::Aside,
         _ => Keep::Nothing,

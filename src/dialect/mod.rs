@@ -28,9 +28,10 @@ mod tgis;
 mod triton;
 
 pub use blame::Blame;
-pub use decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, Scope, Wire, reply_member};
-pub use json::{LARGEST_BATCH, Text};
+pub use decoder::{
+    Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, reply_member,
+};
+pub use json::Text;
 pub use prompt::Prompt;
 pub use routes::{Routes, by_name, names};
-pub use usage::Usage;
 pub use vocabulary::{Content, Fact, Facts, Finish, Sort, TextSize, Tokens};

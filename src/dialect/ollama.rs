@@ -1,17 +1,17 @@
 //! Ollama's own API: `/api/chat`, `/api/generate` and `/api/embed`.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Members, Raw, members};
 use super::output::Pieces;
-use super::usage::Usage;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
+use crate::record::Usage;
 
 pub static CHAT: Dialect = Dialect {
     name: "ollama_chat",
     operation: "chat",
-    wire: Wire::Json(|name| match name {
+    format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"options" => Keep::All,
         b"messages" | b"prompt" | b"system" | b"input" => Keep::Aside,
         _ => Keep::Nothing,

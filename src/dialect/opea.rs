@@ -1,7 +1,7 @@
 //! OPEA megaservices. A frame is a Python bytes literal, an OpenAI chunk, a LangChain log patch
 //! or bare text, depending on the service.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Raw, Text, members};
 use super::openai::{Api, OpenAi};
 use super::output::Pieces;
@@ -12,7 +12,7 @@ use crate::framing::{Keep, Parsed};
 pub static OPEA: Dialect = Dialect {
     name: "opea",
     operation: "chat",
-    wire: Wire::Json(|name| match name {
+    format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" => Keep::All,
         _ => Keep::Nothing,
     }),

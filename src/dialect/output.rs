@@ -195,7 +195,7 @@ pub fn has_output(members: &Members) -> bool {
     impl Facts for Nobody {
         fn about(&mut self, _: &[u8], _: Fact) {}
 
-        fn missed(&mut self, _: crate::unmeasured::Unmeasured) {}
+        fn missed(&mut self, _: crate::record::Unmeasured) {}
     }
 
     let mut nobody = Nobody;

@@ -4,18 +4,18 @@
 //! numbers throughout, so those servers are measured too; only their prompts are not read.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{LARGEST_BATCH, Text};
 use super::prompt::Prompt;
 use super::protobuf::{Message, Value};
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 pub static PPL: Dialect = Dialect {
     name: "ppl",
     operation: "text_completion",
-    wire: Wire::Grpc,
+    format: RequestFormat::Grpc,
     scope: Scope::Exchange,
     decoder: |_| Box::new(Ppl),
 };

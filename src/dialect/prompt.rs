@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::budget::Held;
+use crate::framing::Held;
 
 #[derive(Debug)]
 pub enum Prompt {

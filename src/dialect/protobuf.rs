@@ -3,7 +3,7 @@
 
 use prost::encoding::decode_varint;
 
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 const MALFORMED: Unmeasured = Unmeasured::MalformedReply;
 

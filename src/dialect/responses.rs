@@ -1,18 +1,18 @@
 //! OpenAI's Responses API. Its output items are parts of one sequence.
 
 use super::blame::{Blame, is_failure};
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Members, Raw, members};
 use super::output::{Pieces, sort_of_type};
-use super::usage::Usage;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::Usage;
 
 pub static RESPONSES: Dialect = Dialect {
     name: "openai_responses",
     operation: "chat",
-    wire: Wire::Json(|name| match name {
+    format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" => Keep::All,
         b"input" | b"instructions" => Keep::Aside,
         _ => Keep::Nothing,

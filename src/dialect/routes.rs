@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use http::Method;
 
-use super::decoder::{Dialect, Wire};
+use super::decoder::{Dialect, RequestFormat};
 use super::{
     anthropic, llamacpp, ollama, opea, openai, ppl, responses, sglang, smg, tgi, tgis, triton,
 };
@@ -76,11 +77,20 @@ impl Routes {
     /// The name that takes a path out of measuring.
     pub const NONE: &str = "none";
 
-    pub fn new(configured: &BTreeMap<String, String>) -> Self {
-        let route = |(path, name): (&String, &String)| (path.clone(), by_name(name));
-        let mut configured: Vec<_> = configured.iter().map(route).collect();
+    pub fn new(table: &BTreeMap<String, String>) -> Result<Self> {
+        let mut configured = Vec::new();
+        for (path, name) in table {
+            ensure!(path.starts_with('/'), "routes: the path {path:?} must start with a slash");
+            ensure!(
+                name == Self::NONE || by_name(name).is_some(),
+                "routes: {name:?} is not a protocol; choose from {}, or {}",
+                names().join(", "),
+                Self::NONE,
+            );
+            configured.push((path.clone(), by_name(name)));
+        }
         configured.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
-        Self { configured }
+        Ok(Self { configured })
     }
 
     pub fn find(&self, method: &Method, path: &str, is_grpc: bool) -> Option<&'static Dialect> {
@@ -91,7 +101,7 @@ impl Routes {
         let mut routes = configured.chain(built_in).chain(root);
         let dialect = routes.find(|(pattern, _)| ends_with(path, pattern))?.1?;
         let is_sglang_put = method == Method::PUT && path.ends_with("/generate");
-        let fits = matches!(dialect.wire, Wire::Grpc) == is_grpc;
+        let fits = matches!(dialect.format, RequestFormat::Grpc) == is_grpc;
         (fits && (method == Method::POST || is_sglang_put)).then_some(dialect)
     }
 }
@@ -145,9 +155,16 @@ mod tests {
     }
 
     #[test]
+    fn a_route_to_no_protocol_is_refused_with_the_choices() {
+        let error = Routes::new(&[("/ask".into(), "gemini".into())].into()).unwrap_err();
+        assert!(error.to_string().contains("is not a protocol; choose from anthropic"), "{error}");
+    }
+
+    #[test]
     fn configured_routes_come_first() {
         let table = [("/ask", "sglang"), ("/slow/v1/completions", Routes::NONE)];
-        let routes = Routes::new(&table.map(|(path, name)| (path.into(), name.into())).into());
+        let routes =
+            Routes::new(&table.map(|(path, name)| (path.into(), name.into())).into()).unwrap();
         assert_eq!(protocol(&routes, Method::POST, "/a/ask"), Some("sglang"));
         assert_eq!(protocol(&routes, Method::POST, "/slow/v1/completions"), None);
         assert_eq!(protocol(&routes, Method::POST, "/v1/completions"), Some("openai_completions"));

@@ -1,17 +1,17 @@
 //! SGLang's `/generate`. Text may be cumulative, so only the running total shows what is new.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Raw, members};
 use super::ledger::Ledger;
-use super::usage::Usage;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::{Keep, Parsed};
+use crate::record::Usage;
 
 pub static SGLANG: Dialect = Dialect {
     name: "sglang",
     operation: "text_completion",
-    wire: Wire::Json(member),
+    format: RequestFormat::Json(member),
     scope: Scope::Exchange,
     decoder: |_| Box::new(Sglang::default()),
 };

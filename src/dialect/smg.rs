@@ -2,18 +2,18 @@
 //! They have one shape, with different field numbers and different meanings of the final count.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::prompt::Prompt;
 use super::protobuf::Message;
-use super::usage::Usage;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::Usage;
 
 pub static VLLM: Dialect = Dialect {
     name: "vllm_grpc",
     operation: "text_completion",
-    wire: Wire::Grpc,
+    format: RequestFormat::Grpc,
     scope: Scope::Exchange,
     decoder: |_| Box::new(Generate::new(&VLLM_FIELDS)),
 };

@@ -1,19 +1,19 @@
 //! Text Generation Inference's own API. Every streamed frame holds exactly one token.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope};
 use super::json::{self, Raw, members};
 use super::output::Pieces;
 use super::sglang::{SGLANG, Sglang};
-use super::usage::Usage;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
+use crate::record::Usage;
 
 /// `/generate` is also SGLang's route, and `/` is anyone's, so the body decides.
 pub static TGI: Dialect = Dialect {
     name: "tgi",
     operation: "text_completion",
-    wire: Wire::Json(|name| match name {
+    format: RequestFormat::Json(|name| match name {
         b"parameters" => Keep::All,
         b"inputs" => Keep::Aside,
         other => super::sglang::member(other),

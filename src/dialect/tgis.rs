@@ -1,18 +1,18 @@
 //! TGIS (`fmaas.GenerationService`). Messages carry new text and a running total.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, Scope, Wire};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope};
 use super::json::{LARGEST_BATCH, Text};
 use super::prompt::Prompt;
 use super::protobuf::Message;
-use super::usage::Usage;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::Usage;
 
 pub static TGIS: Dialect = Dialect {
     name: "tgis",
     operation: "text_completion",
-    wire: Wire::Grpc,
+    format: RequestFormat::Grpc,
     scope: Scope::Exchange,
     decoder: |path| Box::new(Tgis { stream: path.ends_with("Stream") }),
 };

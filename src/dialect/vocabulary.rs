@@ -2,8 +2,8 @@
 
 use super::blame::{self, Blame};
 use super::json::{Raw, Text};
-use super::usage::Usage;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::Usage;
 
 /// Something that an event says about one request. `index` names a sequence.
 #[derive(Clone, Copy, Debug)]

@@ -11,12 +11,12 @@ use super::slowest::Slowest;
 use super::store::histogram::Histogram;
 use super::store::labels::LabelSets;
 use super::store::open_requests::OpenRequests;
-use crate::budget::Budget;
+use crate::base::budget::Budget;
+use crate::base::gauge::Load;
 use crate::config::Config;
-use crate::load::Load;
-use crate::meter::{Doubt, Figure, Outcome};
-use crate::tokenizer::Counter;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::{Doubt, Figure, Outcome};
+use crate::tokenizer::TokenizerQueues;
 
 pub const FORWARD_DELAY_BUCKETS: [f64; 13] =
     [25e-6, 50e-6, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 1.0, 10.0];
@@ -34,7 +34,7 @@ pub struct Exporter {
     pub(super) unmeasured: [AtomicU64; Unmeasured::ALL.len()],
     pub(super) withheld: [[AtomicU64; Doubt::ALL.len()]; Figure::ALL.len()],
     pub(super) other_traffic: [AtomicU64; Outcome::ALL.len()],
-    pub(super) counter: Option<Counter>,
+    pub(super) tokenizers: Option<TokenizerQueues>,
     pub(super) log: Option<RequestLog>,
 }
 
@@ -50,7 +50,7 @@ impl Exporter {
         load: &Arc<Load>,
         budget: &Arc<Budget>,
     ) -> Result<Arc<Self>> {
-        let counter = Counter::for_config(config, budget)?;
+        let tokenizers = TokenizerQueues::for_config(config, budget)?;
         let open_log = |path| RequestLog::open(path, config.limits.log_queue);
         Ok(Arc::new(Self {
             config: Arc::clone(config),
@@ -65,23 +65,27 @@ impl Exporter {
             unmeasured: Default::default(),
             withheld: Default::default(),
             other_traffic: Default::default(),
-            counter,
+            tokenizers,
             log: config.request_log.as_deref().map(open_log).transpose()?,
         }))
     }
 
     pub fn has_tokenizer(&self) -> bool {
-        self.counter.is_some()
+        self.tokenizers.is_some()
     }
 
     pub fn reopen_log(&self) {
-        self.log.iter().for_each(RequestLog::reopen);
+        if let Some(log) = &self.log {
+            log.reopen();
+        }
     }
 
     /// Waits, for a bounded time, until every request that has ended is in the log.
     pub fn flush(&self) {
         let patience = Duration::from_secs(2);
-        self.counter.iter().for_each(|counter| counter.flush(patience));
+        if let Some(tokenizers) = &self.tokenizers {
+            tokenizers.flush(patience);
+        }
         if self.log.as_ref().is_some_and(|log| !log.flush(patience)) {
             tracing::warn!("the request log did not take its last records in time");
         }

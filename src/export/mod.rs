@@ -4,7 +4,6 @@ mod exporter;
 mod overview;
 mod prometheus;
 mod request_log;
-pub mod slo;
 mod slowest;
 mod store;
 mod tracker;

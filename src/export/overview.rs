@@ -10,8 +10,8 @@ use super::slowest::{KEPT, ROWS, SlowRow};
 use super::store::histogram::Histogram;
 use super::store::lock;
 use super::store::open_requests::Phase;
-use crate::clock::Stamp;
-use crate::meter::{Outcome, TokenSource, millis};
+use crate::base::clock::Stamp;
+use crate::record::{Outcome, TokenSource, millis};
 
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
 const WINDOW_TICKS: usize = 5;
@@ -86,7 +86,7 @@ impl History {
         let sets = lock(&exporter.sets).all();
         let mut totals = Totals { at: now, ..Totals::default() };
         for set in sets {
-            crate::threads::breathe();
+            crate::base::threads::breathe();
             set.visit(|series| {
                 series.first_token.iter().for_each(|class| totals.first_token.merge(class));
                 series.token_gap.iter().for_each(|source| totals.token_gap.merge(source));

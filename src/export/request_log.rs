@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::diagnostics::warn_rarely;
-use crate::meter::Record;
+use crate::base::diagnostics::warn_rarely;
+use crate::record::Record;
 
 /// A batch is written once it reaches this size, or as soon as no record is waiting.
 const BATCH_BYTES: usize = 64 * 1024;
@@ -26,7 +26,7 @@ enum Message {
 }
 
 #[derive(Default)]
-struct Shared {
+struct Backlog {
     /// Counted by hand: a bounded channel would take the memory of a full queue from the start.
     queued: AtomicUsize,
     lost: AtomicU64,
@@ -36,7 +36,7 @@ struct Shared {
 pub struct RequestLog {
     sender: Sender<Message>,
     capacity: usize,
-    shared: Arc<Shared>,
+    shared: Arc<Backlog>,
 }
 
 impl RequestLog {
@@ -50,7 +50,7 @@ impl RequestLog {
 
     fn start(output: Output, path: PathBuf, capacity: usize) -> Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(Backlog::default());
         let writer = Writer { output, path, shared: Arc::clone(&shared), batch: Vec::new() };
         std::thread::Builder::new().name("request-log".into()).spawn(|| writer.run(receiver))?;
         Ok(Self { sender, capacity, shared })
@@ -130,13 +130,13 @@ fn last_byte(path: &Path) -> io::Result<u8> {
 struct Writer {
     output: Output,
     path: PathBuf,
-    shared: Arc<Shared>,
+    shared: Arc<Backlog>,
     batch: Vec<u8>,
 }
 
 impl Writer {
     fn run(mut self, receiver: Receiver<Message>) {
-        crate::threads::yield_to_traffic();
+        crate::base::threads::yield_to_traffic();
         while let Ok(first) = receiver.recv() {
             std::thread::sleep(GATHER);
             for message in [first].into_iter().chain(receiver.try_iter()) {
@@ -153,7 +153,7 @@ impl Writer {
     }
 
     fn add(&mut self, record: &Record) {
-        crate::threads::breathe();
+        crate::base::threads::breathe();
         self.shared.queued.fetch_sub(1, Relaxed);
         match serde_json::to_writer(&mut self.batch, record) {
             Ok(()) => self.batch.push(b'\n'),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::clock::Stamp;
-use crate::meter::{Outcome, Record};
+use crate::base::clock::Stamp;
+use crate::record::{Outcome, Record};
 
 /// How far back the live page looks, and how many requests each of its tables lists.
 pub const KEPT: Duration = Duration::from_secs(300);

@@ -5,15 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::exporter::{Exporter, FORWARD_DELAY_BUCKETS, increment};
-use super::slo;
 use super::store::labels::{Claim, UNKNOWN};
 use super::store::lock;
 use super::store::open_requests::{Identity, OpenRequest};
 use super::store::series::{Filing, SeriesSet};
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::dialect::{Dialect, Prompt};
-use crate::meter::{ChunkSamples, Measurement, Outcome, Record};
+use crate::meter::{ChunkSamples, Measurement};
 use crate::observe::{Description, Origin, Recorder, Tracker};
+use crate::record::slo;
+use crate::record::{Outcome, Record};
 use crate::tokenizer::Counting;
 
 #[derive(Clone)]
@@ -105,8 +106,9 @@ impl Tracker for RequestTracker {
     }
 
     fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool {
-        let counter = self.home.exporter.counter.as_ref();
-        self.counting = counter.and_then(|counter| counter.begin(self.model.as_deref(), prompt));
+        let tokenizers = self.home.exporter.tokenizers.as_ref();
+        self.counting =
+            tokenizers.and_then(|tokenizers| tokenizers.begin(self.model.as_deref(), prompt));
         self.counting.is_some()
     }
 
@@ -140,11 +142,13 @@ impl Tracker for RequestTracker {
             measurement.last_token_gaps().for_each(|gap| series.add_token_gap(gap, buckets));
         });
         let exporter = Arc::clone(&self.home.exporter);
-        match self.counting.take().zip(self.home.exporter.counter.as_ref()) {
+        match self.counting.take().zip(self.home.exporter.tokenizers.as_ref()) {
             None => exporter.publish(&set, worker, trace_id, measurement.into_record()),
-            Some((counting, counter)) => counter.finish(counting, measurement, move |record| {
-                exporter.publish(&set, exporter.forward_delays.len(), trace_id, record);
-            }),
+            Some((counting, tokenizers)) => {
+                tokenizers.finish(counting, measurement, move |record| {
+                    exporter.publish(&set, exporter.forward_delays.len(), trace_id, record);
+                })
+            }
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::held::Held;
 use super::inflate::LARGEST_BURST;
 use super::{Encoding, Inflater, Parsed};
-use crate::budget::{Budget, Held};
-use crate::unmeasured::Unmeasured;
+use crate::base::budget::Budget;
+use crate::record::Unmeasured;
 
 const PREFIX: usize = 5;
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use flate2::write::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 
 use super::Parsed;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Encoding {
@@ -33,7 +33,7 @@ pub const LARGEST_BURST: usize = 2 << 20;
 pub struct Inflater {
     encoding: Encoding,
     /// Made at the first byte, which tells zlib from raw deflate.
-    decoder: Option<Box<dyn Decoder>>,
+    decoder: Option<Box<dyn Decompressor>>,
     /// Plain bytes that may still be produced.
     allowance: usize,
 }
@@ -73,7 +73,7 @@ impl Inflater {
     }
 }
 
-fn decoder_for(encoding: Encoding, first_byte: u8) -> Box<dyn Decoder> {
+fn decoder_for(encoding: Encoding, first_byte: u8) -> Box<dyn Decompressor> {
     // `deflate` should mean zlib, but some servers leave out the wrapper.
     let has_zlib_header = first_byte & 0x8F == 0x08;
     match encoding {
@@ -83,23 +83,23 @@ fn decoder_for(encoding: Encoding, first_byte: u8) -> Box<dyn Decoder> {
     }
 }
 
-trait Decoder: Write {
+trait Decompressor: Write {
     fn output(&mut self) -> &mut Vec<u8>;
 }
 
-impl Decoder for MultiGzDecoder<Vec<u8>> {
+impl Decompressor for MultiGzDecoder<Vec<u8>> {
     fn output(&mut self) -> &mut Vec<u8> {
         self.get_mut()
     }
 }
 
-impl Decoder for ZlibDecoder<Vec<u8>> {
+impl Decompressor for ZlibDecoder<Vec<u8>> {
     fn output(&mut self) -> &mut Vec<u8> {
         self.get_mut()
     }
 }
 
-impl Decoder for DeflateDecoder<Vec<u8>> {
+impl Decompressor for DeflateDecoder<Vec<u8>> {
     fn output(&mut self) -> &mut Vec<u8> {
         self.get_mut()
     }

@@ -6,9 +6,10 @@
 
 use std::sync::Arc;
 
+use super::held::Held;
 use super::{BOM, Parsed};
-use crate::budget::{Budget, Held};
-use crate::unmeasured::Unmeasured;
+use crate::base::budget::Budget;
+use crate::record::Unmeasured;
 
 /// What to do with the value of a top-level member.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,17 +1,19 @@
 //! Turns bytes into whole events, wherever the bytes were cut. Knows no meaning and no time.
 
 mod grpc;
+mod held;
 mod inflate;
 mod json;
 mod sse;
 
 pub use grpc::GrpcMessages;
+pub use held::Held;
 pub use inflate::{Encoding, Inflater};
 pub use json::{JsonLimits, JsonValue, JsonValues, Keep, Shape};
 pub use sse::{SseEvent, SseEvents};
 
 /// Parsing stops for good at the first fault.
-pub type Parsed = Result<(), crate::unmeasured::Unmeasured>;
+pub type Parsed = Result<(), crate::record::Unmeasured>;
 
 pub const BOM: &[u8] = b"\xEF\xBB\xBF";
 

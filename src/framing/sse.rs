@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::held::Held;
 use super::{BOM, Parsed};
-use crate::budget::{Budget, Held};
+use crate::base::budget::Budget;
 
 #[derive(Debug, PartialEq)]
 pub enum SseEvent<'a> {

@@ -4,8 +4,8 @@ use flate2::Compression;
 use flate2::write::{DeflateEncoder, GzEncoder, ZlibEncoder};
 
 use super::*;
-use crate::budget::Budget;
-use crate::unmeasured::Unmeasured;
+use crate::base::budget::Budget;
+use crate::record::Unmeasured;
 
 const LIMIT: usize = 200;
 

@@ -1,11 +1,12 @@
 //! A request that has ended, before a tokenizer has had its say.
 
-use super::bounds::{Doubt, Tolerance, millis};
+use super::bounds::Tolerance;
 use super::pace::{self, Bill, Reasoning};
-use super::record::{Record, SequenceRecord, TokenSource};
 use super::samples::TokenGap;
 use super::trace::Trace;
 use super::transcript::Transcript;
+use crate::record::{Doubt, millis};
+use crate::record::{Record, SequenceRecord, TokenSource};
 
 pub struct Closed {
     pub record: SequenceRecord,

@@ -2,19 +2,17 @@
 //! It reads no clock and knows no wire format. `docs/metrics.md` defines each figure.
 
 mod bounds;
+mod ending;
 mod measurement;
-mod outcome;
 mod pace;
-mod record;
 mod request;
 mod samples;
 mod sequence;
 mod trace;
 mod transcript;
 
-pub use bounds::{ByFigure, Doubt, Figure, Tolerance, millis};
+pub use bounds::Tolerance;
+pub use ending::Ending;
 pub use measurement::Measurement;
-pub use outcome::{Ending, Outcome};
-pub use record::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
 pub use request::{Meter, Step};
 pub use samples::{ChunkSamples, TokenGap};

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::bounds::{Tolerance, millis};
+use super::bounds::Tolerance;
+use super::ending::Ending;
 use super::measurement::Measurement;
-use super::outcome::{Ending, Outcome};
-use super::record::{Record, TokenSource, clip};
 use super::samples::ChunkSamples;
 use super::sequence::{self, Sequence};
 use super::transcript::Transcript;
-use crate::budget::Budget;
-use crate::clock::Stamp;
-use crate::dialect::{Ask, Fact, Repeats, Usage};
-use crate::unmeasured::Unmeasured;
+use crate::base::budget::Budget;
+use crate::base::clock::Stamp;
+use crate::dialect::{Ask, Fact, Repeats};
+use crate::record::Outcome;
+use crate::record::Unmeasured;
+use crate::record::Usage;
+use crate::record::millis;
+use crate::record::{Record, TokenSource, clip};
 
 /// What a fact led to.
 pub enum Step {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::record::TokenSource;
+use crate::record::TokenSource;
 
 /// What one chunk adds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use super::bounds::{Bounds, ByFigure, millis};
+use super::bounds::Bounds;
 use super::measurement::Closed;
 use super::pace::{Reasoning, per_token};
-use super::record::{SequenceRecord, TokenSource};
 use super::samples::{ChunkSamples, TokenGap};
 use super::trace::{Chunk, Finished, Trace};
 use super::transcript::Transcript;
-use crate::clock::Stamp;
-use crate::dialect::{Content, Finish, Sort, TextSize, Tokens, Usage};
+use crate::base::clock::Stamp;
+use crate::dialect::{Content, Finish, Sort, TextSize, Tokens};
+use crate::record::Usage;
+use crate::record::{ByFigure, millis};
+use crate::record::{SequenceRecord, TokenSource};
 
 /// One step of an engine makes at most this many events: text, a tool's name, its arguments.
 const EVENTS_PER_STEP: u64 = 3;

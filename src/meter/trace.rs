@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::dialect::{Sort, TextSize};
 
 /// An event with new output.

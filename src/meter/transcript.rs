@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::budget::{Budget, Held};
+use crate::base::budget::Budget;
+use crate::framing::Held;
 
 /// After this many snapshots that each extend the last, the stream is surely cumulative.
 const PROOF: usize = 16;

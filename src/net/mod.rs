@@ -44,7 +44,7 @@ pub async fn accept(listener: &tokio::net::TcpListener) -> tokio::net::TcpStream
             Ok((stream, _)) => return stream,
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
-                crate::diagnostics::warn_rarely("cannot accept connections", &error);
+                crate::base::diagnostics::warn_rarely("cannot accept connections", &error);
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }

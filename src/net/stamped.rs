@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::Wire;
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 
 /// The most that one read takes, and so the most that one stream parses before others get a turn.
 const READ_BYTES: usize = 64 * 1024;
@@ -186,7 +186,7 @@ fn receive(stream: &TcpStream, buffer: &mut [u8]) -> io::Result<(usize, Option<S
         recvmsg::<()>(stream.as_raw_fd(), &mut slices, Some(&mut control.0), MsgFlags::empty())?;
     let stamp = match message.cmsgs().ok().and_then(|mut controls| controls.next()) {
         Some(ControlMessageOwned::ScmTimestampns(time)) => {
-            Some(crate::clock::from_kernel(time.num_nanoseconds()))
+            Some(crate::base::clock::from_kernel(time.num_nanoseconds()))
         }
         _ => None,
     };

@@ -10,7 +10,7 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 
 #[derive(Default)]
 pub struct Wire {

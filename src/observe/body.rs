@@ -6,10 +6,10 @@ use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::Settings;
-use crate::dialect::{Blame, Decoder, Dialect, Fact, Facts, Request, Wire, reply_member};
+use crate::dialect::{Blame, Decoder, Dialect, Fact, Facts, Request, RequestFormat, reply_member};
 use crate::framing::{BOM, SseEvent, SseEvents};
 use crate::framing::{Encoding, GrpcMessages, Inflater, JsonLimits, JsonValues, Parsed};
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 /// A request's settings are parsed in one go, so they get far less room than its prompt.
 const SETTINGS_BYTES: usize = 256 * 1024;
@@ -81,9 +81,9 @@ impl RequestBody {
         settings: &Settings,
     ) -> Result<Self, Unmeasured> {
         let value = settings.limits.request_body.bytes();
-        let framing = match dialect.wire {
-            Wire::Grpc => RequestFraming::Grpc(grpc_messages(headers, value, settings)?),
-            Wire::Json(members) => {
+        let framing = match dialect.format {
+            RequestFormat::Grpc => RequestFraming::Grpc(grpc_messages(headers, value, settings)?),
+            RequestFormat::Json(members) => {
                 let aside = if settings.wants_prompts { value } else { ECHO_BYTES };
                 let depth = settings.limits.nesting;
                 let limits = JsonLimits { value, kept: SETTINGS_BYTES, aside, depth };
@@ -144,11 +144,13 @@ impl ReplyBody {
             media if media == b"application/json" || media.ends_with(b"+json") => Label::Json,
             _ => Label::Other,
         };
-        let framing = match dialect.wire {
-            Wire::Grpc => {
+        let framing = match dialect.format {
+            RequestFormat::Grpc => {
                 ReplyFraming::Grpc(grpc_messages(headers, settings.limits.event.bytes(), settings)?)
             }
-            Wire::Json(_) => ReplyFraming::Undecided { label, settings: Arc::clone(settings) },
+            RequestFormat::Json(_) => {
+                ReplyFraming::Undecided { label, settings: Arc::clone(settings) }
+            }
         };
         Ok(Self { plain: Plain::new(headers, settings)?, framing })
     }

@@ -21,12 +21,13 @@ pub use recorder::{Description, Origin, Recorder, Tracker};
 
 use self::body::{ReplyBody, RequestBody};
 use self::requests::Requests;
-use crate::budget::Budget;
-use crate::clock::Stamp;
+use crate::base::budget::Budget;
+use crate::base::clock::Stamp;
 use crate::config::{Config, Limits};
 use crate::dialect::{Decoder, Dialect, Routes, Scope};
-use crate::meter::{Ending, Outcome, Tolerance};
-use crate::unmeasured::Unmeasured;
+use crate::meter::{Ending, Tolerance};
+use crate::record::Outcome;
+use crate::record::Unmeasured;
 
 /// What the observers of one process share.
 pub struct Settings {
@@ -43,10 +44,10 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn new(config: &Config, budget: &Arc<Budget>, wants_prompts: bool) -> Self {
+    pub fn new(config: &Config, budget: &Arc<Budget>, wants_prompts: bool) -> anyhow::Result<Self> {
         let header = |(label, name): (&String, &String)| Some((label.clone(), name.parse().ok()?));
-        Self {
-            routes: config.measure.then(|| Routes::new(&config.routes)),
+        Ok(Self {
+            routes: Some(Routes::new(&config.routes)?).filter(|_| config.measure),
             limits: config.limits.clone(),
             budget: Arc::clone(budget),
             default_model: config.model.clone(),
@@ -57,7 +58,7 @@ impl Settings {
                 relative: config.tolerance.relative,
                 absolute: config.tolerance.absolute.0,
             },
-        }
+        })
     }
 }
 

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use super::{Description, Origin, Recorder, Settings, Tracker};
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::dialect::{Ask, Dialect, Fact};
-use crate::meter::{Ending, LOG_VERSION, Meter, Record, Step, Tolerance, clip, millis};
-use crate::unmeasured::Unmeasured;
+use crate::meter::{Ending, Meter, Step, Tolerance};
+use crate::record::Unmeasured;
+use crate::record::{LOG_VERSION, Record, clip, millis};
 
 /// What the requests of one exchange have in common.
-pub struct Exchange {
+pub struct Common {
     pub origin: Origin,
     pub start: Stamp,
     pub tolerance: Tolerance,
@@ -130,7 +131,7 @@ impl Open {
     }
 
     /// Ends it along with its exchange. One that may have ended unannounced is not blamed.
-    pub fn end_with_exchange(self, ending: Ending, at: Stamp, exchange: &Exchange) {
+    pub fn end_with_exchange(self, ending: Ending, at: Stamp, exchange: &Common) {
         let may_be_over = match ending {
             Ending::BodyEnded => !self.end_is_marked,
             Ending::ClientLeft => self.unmarked_silence(at).is_some(),
@@ -139,11 +140,11 @@ impl Open {
         if may_be_over { self.evict(at, exchange) } else { self.close(ending, at, exchange) }
     }
 
-    pub fn evict(self, at: Stamp, exchange: &Exchange) {
+    pub fn evict(self, at: Stamp, exchange: &Common) {
         self.close(Ending::Evicted(Unmeasured::NoFinalMessage), at, exchange);
     }
 
-    pub fn close(self, ending: Ending, at: Stamp, exchange: &Exchange) {
+    pub fn close(self, ending: Ending, at: Stamp, exchange: &Common) {
         let utc = |time| humantime::format_rfc3339_micros(time).to_string();
         let start = self.start.wall_time();
         let origin = exchange.origin.clone();

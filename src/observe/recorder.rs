@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, request};
 
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::dialect::{Dialect, Prompt};
-use crate::meter::{ChunkSamples, Measurement, Outcome, clip};
+use crate::meter::{ChunkSamples, Measurement};
+use crate::record::{Outcome, clip};
 
 pub trait Recorder {
     /// A request has started. Its tracker gets exactly one `close` or `dismiss`.

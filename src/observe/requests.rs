@@ -4,13 +4,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::by_key::{ByKey, Twins};
-use super::open::{Exchange, Open};
+use super::open::{Common, Open};
 use super::{Origin, Recorder, Settings};
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::dialect::{Ask, Dialect, Fact, Facts, Scope};
 use crate::framing::Parsed;
 use crate::meter::Ending;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 /// How many models one stream remembers as marking their ends.
 const MARKING_MODELS: usize = 16;
@@ -19,7 +19,7 @@ pub struct Requests {
     dialect: &'static Dialect,
     settings: Arc<Settings>,
     recorder: Rc<dyn Recorder>,
-    pub exchange: Exchange,
+    pub exchange: Common,
     by_key: ByKey,
     open: usize,
     opened_any: bool,
@@ -42,7 +42,7 @@ impl Requests {
             dialect,
             settings: Arc::clone(settings),
             recorder: Rc::clone(recorder),
-            exchange: Exchange {
+            exchange: Common {
                 origin,
                 start,
                 tolerance: settings.tolerance,

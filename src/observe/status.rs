@@ -5,7 +5,8 @@ use std::time::Duration;
 use http::{HeaderMap, StatusCode};
 
 use crate::dialect::Blame;
-use crate::meter::{Ending, Outcome};
+use crate::meter::Ending;
+use crate::record::Outcome;
 
 /// The ending that an HTTP status amounts to, unless a generation may follow.
 pub fn of_http(status: StatusCode) -> Option<Ending> {

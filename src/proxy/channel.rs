@@ -11,8 +11,8 @@ use std::task::{Context, Poll, Waker};
 use bytes::{Bytes, BytesMut};
 
 use super::inbound::{Piece, Tail};
-use crate::budget::{Budget, Lease};
-use crate::clock::Stamp;
+use crate::base::budget::{Budget, Lease};
+use crate::base::clock::Stamp;
 use crate::observe::Recorder;
 
 /// Smaller pieces are copied. Otherwise each would pin the whole buffer that it was read into.

@@ -13,8 +13,8 @@ use tokio_rustls::TlsAcceptor;
 use super::failure::Failure;
 use super::timer::Timer;
 use super::{Proxy, Stage, http1, http2};
-use crate::clock::Stamp;
-use crate::load::Entered;
+use crate::base::clock::Stamp;
+use crate::base::gauge::Entered;
 use crate::net::{Connection, Stamped, Wire};
 
 /// How long a connection that is over the limit, or new during a drain, has to send its request.

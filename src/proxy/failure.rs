@@ -9,9 +9,10 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode, response};
 use nix::errno::Errno;
 
-use crate::diagnostics::warn_rarely;
-use crate::meter::{Ending, Outcome};
+use crate::base::diagnostics::warn_rarely;
+use crate::meter::Ending;
 use crate::net::DialError;
+use crate::record::Outcome;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Failure {

@@ -32,9 +32,9 @@ pub use upstream::Target;
 use self::exchange::{Client, Exchange};
 use self::inbound::Inbound;
 use self::upstream::Upstream;
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
+use crate::base::gauge::Load;
 use crate::config::Config;
-use crate::load::Load;
 use crate::observe::{Recorder, Settings};
 
 /// What the workers of one process share.

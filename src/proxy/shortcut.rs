@@ -13,7 +13,7 @@ use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{Version, response};
 
 use super::channel::Channel;
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::net::Wire;
 
 /// The most that one write holds, and so the most that can be left over from one.
@@ -117,7 +117,7 @@ mod tests {
     use tokio::net::{TcpListener, TcpStream};
 
     use super::*;
-    use crate::budget::Budget;
+    use crate::base::budget::Budget;
     use crate::net::Stamped;
 
     #[derive(Default)]

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::time::Sleep;
 
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 
 /// Costs nothing until it is used, and is not reset each time its deadline moves later.
 #[derive(Default)]

@@ -13,10 +13,10 @@ use tokio::sync::watch;
 pub use signals::Signals;
 
 use crate::admin::Admin;
-use crate::budget::Budget;
+use crate::base::budget::Budget;
+use crate::base::gauge::Load;
 use crate::config::Config;
 use crate::export::Exporter;
-use crate::load::Load;
 use crate::net;
 use crate::observe::Settings;
 use crate::proxy::{Shared, Stage};
@@ -45,7 +45,7 @@ impl Server {
         let workers = config.workers.unwrap_or_else(allowance);
         let (load, budget) = (Arc::new(Load::default()), Budget::new(config.limits.memory.bytes()));
         let exporter = Exporter::new(&config, workers, &load, &budget)?;
-        let settings = Settings::new(&config, &budget, exporter.has_tokenizer());
+        let settings = Settings::new(&config, &budget, exporter.has_tokenizer())?;
         let shared = Shared::new(&config, settings, &load)?;
         let tls = net::tls::acceptor(&config.tls)?;
         let (listener, admin_listener) = bind(&config)?;

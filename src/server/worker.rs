@@ -12,10 +12,11 @@ use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 use tokio_rustls::TlsAcceptor;
 
+use crate::base::gauge::{Entered, Gauge};
+use crate::base::threads;
 use crate::export::{Exporter, WorkerExporter};
-use crate::load::{Entered, Gauge};
+use crate::net;
 use crate::proxy::{self, Proxy, Shared, Stage};
-use crate::{net, threads};
 
 /// Connections past the limit that are kept long enough to be told so. Any more are closed unread.
 const MOST_REFUSALS: usize = 64;

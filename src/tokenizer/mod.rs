@@ -1,14 +1,14 @@
 //! Counts the tokens that a server does not state.
 
-mod counter;
 mod hub;
+mod queues;
 mod sentencepiece;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-pub use counter::{Counter, Counting};
+pub use queues::{Counting, TokenizerQueues};
 
 use self::sentencepiece::SentencePiece;
 

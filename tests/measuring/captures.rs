@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::json;
-use tokenclock::meter::{Ending, Outcome, TokenSource};
+use tokenclock::meter::Ending;
+use tokenclock::record::{Outcome, TokenSource};
 
 use crate::engine_captures;
 use crate::rig::{Found, Setup, at};

@@ -1,7 +1,8 @@
 //! Wrong measurements that users of similar tools have reported, and the definitions behind them.
 
 use serde_json::json;
-use tokenclock::meter::{Ending, Outcome};
+use tokenclock::meter::Ending;
+use tokenclock::record::Outcome;
 
 use crate::rig::*;
 

@@ -1,7 +1,8 @@
 //! Who is blamed when a request fails, and what is no generation at all.
 
 use serde_json::json;
-use tokenclock::meter::{Ending, Outcome};
+use tokenclock::meter::Ending;
+use tokenclock::record::Outcome;
 
 use crate::rig::{CHAT, DONE, STREAM, Setup, content, post, streamed, unary};
 

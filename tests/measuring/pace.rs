@@ -1,7 +1,7 @@
 //! A span is divided only by tokens that lie in it.
 
 use serde_json::{Value, json};
-use tokenclock::meter::SequenceRecord;
+use tokenclock::record::SequenceRecord;
 
 use crate::rig::{CHAT, DONE, STREAM, content, delta, streamed, usage};
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use http::{HeaderMap, Request, StatusCode};
 use serde_json::{Value, json};
-use tokenclock::budget::Budget;
-use tokenclock::clock::Stamp;
+use tokenclock::base::budget::Budget;
+use tokenclock::base::clock::Stamp;
 use tokenclock::config::Config;
 use tokenclock::dialect::{Dialect, Prompt};
-use tokenclock::meter::{ChunkSamples, Ending, Measurement, Outcome, Record, TokenGap, millis};
+use tokenclock::meter::{ChunkSamples, Ending, Measurement, TokenGap};
 use tokenclock::observe::{Description, Observer, Origin, Recorder, Settings, Tracker};
+use tokenclock::record::{Outcome, Record, millis};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
@@ -150,7 +151,7 @@ impl Setup {
 
     pub fn open(&self, method: &str, path: &str) -> Rig {
         let budget = Budget::new(self.config.limits.memory.bytes());
-        let settings = Arc::new(Settings::new(&self.config, &budget, self.tokenizes));
+        let settings = Arc::new(Settings::new(&self.config, &budget, self.tokenizes).unwrap());
         let collector = Collector { found: Rc::default(), tokenizes: self.tokenizes };
         let (found, recorder) =
             (Rc::clone(&collector.found), Rc::new(collector) as Rc<dyn Recorder>);

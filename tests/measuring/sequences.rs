@@ -1,7 +1,8 @@
 //! Requests with several sequences. A total is never any one sequence's count.
 
 use serde_json::{Value, json};
-use tokenclock::meter::{Ending, TokenSource};
+use tokenclock::meter::Ending;
+use tokenclock::record::TokenSource;
 
 use crate::rig::*;
 

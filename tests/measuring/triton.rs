@@ -1,7 +1,8 @@
 //! Triton over gRPC, where one long-lived stream carries many requests.
 
 use serde_json::json;
-use tokenclock::meter::{Ending, Outcome};
+use tokenclock::meter::Ending;
+use tokenclock::record::Outcome;
 
 use crate::rig::*;
 use crate::wire::{Proto, proto};

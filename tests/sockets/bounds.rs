@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use tokenclock::meter::Outcome;
+use tokenclock::record::Outcome;
 
 use crate::frames::*;
 use crate::support::raw::*;

@@ -4,8 +4,8 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use h2::Reason;
-use tokenclock::meter::Outcome;
-use tokenclock::unmeasured::Unmeasured;
+use tokenclock::record::Outcome;
+use tokenclock::record::Unmeasured;
 
 use crate::frames::*;
 use crate::support::Sidecar;

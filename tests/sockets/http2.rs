@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use h2::Reason;
-use tokenclock::meter::Outcome;
+use tokenclock::record::Outcome;
 
 use self::Frame::*;
 use self::Side::*;

@@ -1,7 +1,7 @@
 //! Health, readiness, signals, and a drain that cuts no stream.
 
 use nix::sys::signal::Signal;
-use tokenclock::meter::Outcome;
+use tokenclock::record::Outcome;
 
 use crate::frames::*;
 use crate::support::raw::*;

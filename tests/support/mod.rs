@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
-use tokenclock::meter::Record;
+use tokenclock::record::Record;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_tokenclock");
 pub const ANY_PORT: &str = "127.0.0.1:0";

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use crate::dialect::json::Text;
 use crate::dialect::prompt::Prompt;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 /// Longer prompts would have to be parsed in one go on a forwarding thread.
 const LONGEST_PROMPT: usize = 64 * 1024;

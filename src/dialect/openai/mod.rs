@@ -10,18 +10,21 @@ use self::echo::Echo;
 use self::indexes::{Act, Indexes};
 use self::template::{Frame, Hole, Template};
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, Scope, Wire, segment_after};
+use super::decoder::{
+    Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, segment_after,
+};
 use super::json::{self, List, Raw, Text, members};
 use super::ledger::Ledger;
 use super::output::Pieces;
-use super::usage::{Stated, Usage};
+use super::usage::Stated;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
+use crate::record::Usage;
 
 pub static CHAT: Dialect = Dialect {
     name: "openai_chat",
     operation: "chat",
-    wire: Wire::Json(member),
+    format: RequestFormat::Json(member),
     scope: Scope::Exchange,
     decoder: |path| Box::new(OpenAi::new(Api::Chat, path)),
 };

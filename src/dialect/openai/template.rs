@@ -4,8 +4,8 @@
 use smallvec::SmallVec;
 
 use crate::dialect::json::Text;
-use crate::dialect::usage::Usage;
 use crate::dialect::vocabulary::Sort;
+use crate::record::Usage;
 
 /// Longer events are not worth a copy for each stream.
 const LONGEST_EVENT: usize = 1024;

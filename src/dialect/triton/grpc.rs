@@ -2,18 +2,18 @@
 
 use super::tensors::{self, List, Tensors};
 use crate::dialect::blame::Blame;
-use crate::dialect::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire};
+use crate::dialect::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use crate::dialect::json::{self, Text};
 use crate::dialect::prompt::Prompt;
 use crate::dialect::protobuf::Message;
 use crate::dialect::vocabulary::{Fact, Facts};
 use crate::framing::Parsed;
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
 
 pub static INFER: Dialect = Dialect {
     name: "triton_grpc",
     operation: "text_completion",
-    wire: Wire::Grpc,
+    format: RequestFormat::Grpc,
     scope: Scope::Body,
     decoder: |_| Box::new(Infer { two_way: false }),
 };

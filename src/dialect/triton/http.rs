@@ -2,7 +2,9 @@
 
 use super::tensors::{self, List, Tensors};
 use crate::dialect::blame::Blame;
-use crate::dialect::decoder::{Ask, Asks, Decoder, Dialect, Request, Scope, Wire, segment_after};
+use crate::dialect::decoder::{
+    Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after,
+};
 use crate::dialect::json::{self, Raw, Text, members};
 use crate::dialect::vocabulary::{Fact, Facts};
 use crate::framing::{Keep, Parsed};
@@ -10,7 +12,7 @@ use crate::framing::{Keep, Parsed};
 pub static GENERATE: Dialect = Dialect {
     name: "triton_generate",
     operation: "text_completion",
-    wire: Wire::Json(|name| match name {
+    format: RequestFormat::Json(|name| match name {
         b"text_input" | b"input_ids" => Keep::Aside,
         b"id" | b"parameters" => Keep::All,
         name if TENSORS.iter().any(|tensor| tensor.as_bytes() == name) => Keep::All,

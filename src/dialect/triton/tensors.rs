@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use crate::dialect::decoder::{Ask, Repeats};
 use crate::dialect::json::{self, Raw, Text, members};
-use crate::dialect::usage::Usage;
 use crate::dialect::vocabulary::{Content, Fact, Facts, Sort, TextSize, Tokens};
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::Usage;
 
 pub type List<T> = SmallVec<[T; 2]>;
 

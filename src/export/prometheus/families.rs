@@ -5,17 +5,17 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::family::{Family, FamilyType, SeriesId, Value};
 use super::process;
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::config::Config;
 use crate::export::exporter::{Exporter, FORWARD_DELAY_BUCKETS};
-use crate::export::slo;
 use crate::export::store::histogram::Histogram;
 use crate::export::store::labels::{OTHER, UNKNOWN};
 use crate::export::store::lock;
 use crate::export::store::open_requests::Phase;
 use crate::export::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
-use crate::meter::{Doubt, Figure, Outcome, TokenSource};
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::slo;
+use crate::record::{Doubt, Figure, Outcome, TokenSource};
 
 const MODEL: &str = "gen_ai_request_model";
 
@@ -23,7 +23,7 @@ pub fn gather(exporter: &Exporter, now: Stamp) -> Vec<Family> {
     let mut per_request = PerRequest::new(&exporter.config);
     let sets = lock(&exporter.sets).all();
     for set in sets {
-        crate::threads::breathe();
+        crate::base::threads::breathe();
         per_request.add(&exporter.config, &set);
     }
     let mut families = per_request.into_families();
@@ -282,7 +282,7 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
             "tokenclock_tokenizer_skipped_total",
             FamilyType::Counter,
             "Texts that the tokenizer had no room or time for.",
-            exporter.counter.as_ref().map_or(0, |counter| counter.skipped()).into(),
+            exporter.tokenizers.as_ref().map_or(0, |queues| queues.skipped()).into(),
         ),
         single(
             "tokenclock_client_connections",

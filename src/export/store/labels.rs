@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::series::{SeriesSet, SetLabels};
-use crate::clock::Stamp;
-use crate::config::{Config, Labels};
+use crate::base::clock::Stamp;
+use crate::config::{Config, LabelSettings};
 use crate::dialect::Dialect;
 
 /// Stands for every value that has no slot.
@@ -51,7 +51,7 @@ impl Slots {
 }
 
 pub struct LabelSets {
-    limits: Labels,
+    limits: LabelSettings,
     shards: usize,
     /// The model's, then each header's.
     slots: Vec<Slots>,

@@ -7,9 +7,9 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::lock;
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
+use crate::base::named_enum;
 use crate::config::Stall;
-use crate::names::named_enum;
 
 named_enum! {
     pub enum Phase {

@@ -6,10 +6,11 @@ use std::time::SystemTime;
 
 use super::histogram::{Exemplar, Histogram, just_before_now};
 use super::lock;
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::config::Buckets;
 use crate::dialect::Dialect;
-use crate::meter::{ChunkSamples, Outcome, Record, TokenGap, TokenSource};
+use crate::meter::{ChunkSamples, TokenGap};
+use crate::record::{Outcome, Record, TokenSource};
 
 pub const TOKENS_PER_CHUNK_BUCKETS: [f64; 6] = [1.0, 1.5, 2.0, 4.0, 8.0, 16.0];
 

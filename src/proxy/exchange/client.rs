@@ -10,8 +10,8 @@ use h2::server::SendResponse;
 use http::{Response, StatusCode, response};
 use tokio::sync::oneshot;
 
-use crate::budget::Budget;
-use crate::clock::Stamp;
+use crate::base::budget::Budget;
+use crate::base::clock::Stamp;
 use crate::net::{Connection, Wire};
 use crate::proxy::Proxy;
 use crate::proxy::channel::Channel;

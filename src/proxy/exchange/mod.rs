@@ -21,7 +21,7 @@ use super::inbound::{Inbound, Tail};
 use super::timer::Timer;
 use super::upstream::{Link, Progress};
 use super::{Proxy, headers, poll_once};
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::meter::Ending;
 use crate::observe::{Observer, is_grpc};
 

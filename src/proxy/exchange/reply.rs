@@ -7,7 +7,7 @@ use http::header::CONTENT_LENGTH;
 use http::{Response, StatusCode};
 
 use super::{Exchange, MOMENT, Stop, TURN_BYTES};
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::meter::Ending;
 use crate::proxy::failure::Failure;
 use crate::proxy::headers;

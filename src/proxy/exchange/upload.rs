@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use h2::Reason;
 
 use super::{Client, TURN_BYTES};
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::observe::Observer;
 use crate::proxy::channel::Channel;
 use crate::proxy::inbound::{Inbound, Piece, Tail};

@@ -16,7 +16,7 @@ use hyper::client::conn::http1 as hyper1;
 use hyper_util::rt::TokioIo;
 
 use super::{Progress, SendError, Sent, Target};
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::net::{Connection, Wire};
 use crate::proxy::channel::Channel;
 use crate::proxy::failure::Failure;

@@ -5,7 +5,7 @@ use std::io;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 
 /// A single-threaded runtime, whose tasks need no locks and never move.
 pub fn runtime() -> io::Result<tokio::runtime::LocalRuntime> {

@@ -10,11 +10,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Tokenizer;
-use crate::budget::{Budget, Lease};
-use crate::clock::Stamp;
+use crate::base::budget::{Budget, Lease};
+use crate::base::clock::Stamp;
 use crate::config::Config;
 use crate::dialect::Prompt;
-use crate::meter::{Measurement, Record, TokenSource};
+use crate::meter::Measurement;
+use crate::record::{Record, TokenSource};
 
 /// A record is due in the log within a second, so a count that would start later is skipped.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -22,7 +23,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 /// Is told whether it runs on its queue's thread. If not, the queue was full and it must be quick.
 type Job = Box<dyn FnOnce(bool) + Send>;
 
-pub struct Counter {
+pub struct TokenizerQueues {
     default: Option<Arc<Tokenizer>>,
     by_model: HashMap<String, Arc<Tokenizer>>,
     budget: Arc<Budget>,
@@ -39,7 +40,7 @@ pub struct Counting {
     input: Option<(Receiver<u64>, Arc<()>)>,
 }
 
-impl Counter {
+impl TokenizerQueues {
     pub fn for_config(config: &Config, budget: &Arc<Budget>) -> Result<Option<Self>> {
         let mut loaded: HashMap<&str, Arc<Tokenizer>> = HashMap::new();
         for source in config.tokenizer.iter().chain(config.tokenizers.values()) {
@@ -158,7 +159,7 @@ fn count_safely(tokenizer: &Tokenizer, text: &str) -> Option<u64> {
 fn queue(name: &str, capacity: usize) -> Result<SyncSender<Job>> {
     let (sender, receiver) = mpsc::sync_channel::<Job>(capacity);
     std::thread::Builder::new().name(name.into()).spawn(|| {
-        crate::threads::yield_to_traffic();
+        crate::base::threads::yield_to_traffic();
         for job in receiver {
             _ = catch_unwind(AssertUnwindSafe(|| job(true)));
         }
@@ -202,19 +203,19 @@ mod tests {
     fn a_full_queue_falls_back_to_chunks_without_waiting() {
         let budget = Budget::new(0);
         let tokenizer = Arc::new(Tokenizer::parse(WORDS.as_bytes()).unwrap());
-        let counter = Counter::new(Some(tokenizer), HashMap::new(), 1, &budget).unwrap();
+        let queues = TokenizerQueues::new(Some(tokenizer), HashMap::new(), 1, &budget).unwrap();
         let (release, held) = mpsc::channel::<()>();
         // One job keeps the thread busy, and the next fills the queue.
-        counter.outputs.send(Box::new(move |_| _ = held.recv())).unwrap();
-        counter.outputs.send(Box::new(|_| {})).unwrap();
+        queues.outputs.send(Box::new(move |_| _ = held.recv())).unwrap();
+        queues.outputs.send(Box::new(|_| {})).unwrap();
 
         let (publish, published) = mpsc::channel();
-        let counting = counter.begin(None, None).unwrap();
-        counter
+        let counting = queues.begin(None, None).unwrap();
+        queues
             .finish(counting, one_chunk_of_three_words(&budget), move |r| publish.send(r).unwrap());
         let record = published.try_recv().unwrap();
         assert_eq!(record.output_tokens(), [(TokenSource::Chunks, 1)]);
-        assert_eq!(counter.skipped(), 1);
+        assert_eq!(queues.skipped(), 1);
         drop(release);
     }
 }

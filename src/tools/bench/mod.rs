@@ -30,22 +30,22 @@ use self::collector::{Collector, Finished};
 use self::legacy::Legacy;
 use self::schedule::Lateness;
 use self::workload::Workload;
-use crate::budget::Budget;
-use crate::clock::Stamp;
+use crate::base::budget::Budget;
+use crate::base::clock::Stamp;
 use crate::config::{Config, UpstreamUrl};
-use crate::meter::{Outcome, TokenSource};
 use crate::observe::Settings;
 use crate::proxy::{Proxy, Shared};
-use crate::report::{Counts, Tally};
+use crate::record::{Outcome, TokenSource};
 use crate::server::Signals;
 use crate::tokenizer::Tokenizer;
+use crate::tools::report::{Counts, Tally};
 
 /// The shell's convention for a process that was interrupted.
 const INTERRUPTED: u8 = 130;
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let tokenizer = || options.tokenizer.as_deref().map(Tokenizer::load).transpose();
-    let (client, tokenizer) = (Client::new(options)?, tokenizer()?);
+    let (sender, tokenizer) = (Sender::new(options)?, tokenizer()?);
     let workload = Workload::new(options, tokenizer.as_ref())?;
     let create = |path: &std::path::Path| {
         File::create(path).with_context(|| format!("cannot write {}", path.display()))
@@ -57,7 +57,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let progress = ProgressBar::new((options.warmup + workload.requests) as u64)
         .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {elapsed}")?);
     let collector = Collector::new(tokenizer.is_some(), progress.clone());
-    let mut run = crate::threads::runtime()?.block_on(client.run(&workload, &collector))?;
+    let mut run = crate::base::threads::runtime()?.block_on(sender.run(&workload, &collector))?;
     progress.finish_and_clear();
 
     run.finished.retain(|finished| finished.number < workload.requests);
@@ -73,7 +73,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(if unfinished > 0 { INTERRUPTED } else { u8::from(failures > 0) }.into())
 }
 
-struct Client<'a> {
+struct Sender<'a> {
     options: &'a Options,
     protocol: Protocol,
     path: Uri,
@@ -87,7 +87,7 @@ struct Run {
     lateness: Lateness,
 }
 
-impl<'a> Client<'a> {
+impl<'a> Sender<'a> {
     fn new(options: &'a Options) -> Result<Self> {
         let (url, path) = UpstreamUrl::with_path(&options.target)
             .map_err(|cause| anyhow!("--target: {cause}"))?;
@@ -122,7 +122,7 @@ impl<'a> Client<'a> {
         let mut config =
             Config { upstream: Some(url), model: options.model.clone(), ..Config::default() };
         config.limits.sequences = config.limits.sequences.max(options.n.get() as usize);
-        let settings = Settings::new(&config, &Budget::new(usize::MAX), false);
+        let settings = Settings::new(&config, &Budget::new(usize::MAX), false)?;
         let shared = Shared::new(&Arc::new(config), settings, &Arc::default())?;
         Ok(Self { options, protocol, path: protocol.path(&path).parse()?, authorization, shared })
     }

@@ -16,15 +16,16 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::admin::Admin;
-use crate::bench::{Generation, Protocol};
-use crate::budget::Budget;
-use crate::config::{Config, ListenAddress, Slo, Span};
-use crate::meter::Outcome;
+use crate::base::budget::Budget;
+use crate::base::threads;
+use crate::config::{Config, ListenAddress, Period, Slo};
+use crate::net;
 use crate::observe::Settings;
 use crate::proxy::{Proxy, Shared};
+use crate::record::Outcome;
 use crate::server::{Server, Signals};
-use crate::simulate::{self, Engine, FORCE_HEADER, Pace};
-use crate::{net, threads};
+use crate::tools::bench::{Generation, Protocol};
+use crate::tools::simulate::{self, Engine, FORCE_HEADER, Pace};
 
 /// Each model, and how much slower than the base pace it runs.
 const MODELS: &[(&str, f64)] = &[("demo-small", 0.6), ("demo-medium", 1.0), ("demo-large", 1.8)];
@@ -70,14 +71,14 @@ Ctrl-C stops it. Each line covers the last ten seconds, and requests count from 
 
 fn start_simulator() -> Result<SocketAddr> {
     let pace = Pace {
-        first_token: Span::millis(180),
-        token_gap: Span::millis(20),
+        first_token: Period::millis(180),
+        token_gap: Period::millis(20),
         jitter: 0.4,
         slowdown: 0.01,
         failure_rate: 0.0,
         eos_rate: 0.7,
         tool_call_rate: 0.0,
-        stall: Span::secs(12),
+        stall: Period::secs(12),
         tokens: 64,
         seed: 0,
     };
@@ -96,8 +97,8 @@ fn config(options: Options, simulator: SocketAddr) -> Result<Config> {
     let Options { listen, admin_listen, request_log } = options;
     let slo = Slo {
         name: "interactive".into(),
-        ttft: Some(Span::millis(550)),
-        max_gap: Some(Span::secs(1)),
+        ttft: Some(Period::millis(550)),
+        max_gap: Some(Period::secs(1)),
         ..Slo::default()
     };
     let model = Some("demo-grpc".into());
@@ -110,7 +111,7 @@ fn config(options: Options, simulator: SocketAddr) -> Result<Config> {
         ..in_front_of(simulator)?
     };
     config.provider = "demo".into();
-    config.stall.streaming = Span::secs(3);
+    config.stall.streaming = Period::secs(3);
     config.validate().map(|()| config)
 }
 
@@ -123,7 +124,7 @@ fn client_of(proxy: SocketAddr) -> Result<Rc<Proxy>> {
     let config = Arc::new(Config { measure: false, ..in_front_of(proxy)? });
     let (load, budget) = (Arc::default(), Budget::new(usize::MAX));
     let exporter = crate::export::Exporter::new(&config, 1, &load, &budget)?;
-    let shared = Shared::new(&config, Settings::new(&config, &budget, false), &load)?;
+    let shared = Shared::new(&config, Settings::new(&config, &budget, false)?, &load)?;
     Ok(Proxy::new(&shared, Rc::new(crate::export::WorkerExporter::new(&exporter, 0))))
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::summary::{Report, Summary};
 use super::table::{columns, emptiness, number, printable};
-use crate::meter::Outcome;
+use crate::record::Outcome;
 
 /// Both reports, and a tree of the same shape with the change in every number that both have.
 pub fn json(base: &Report, other: &Report) -> Result<Value> {

@@ -1,6 +1,6 @@
 //! Why some of a request's figures are missing. Its traffic flows all the same.
 
-use crate::names::named_enum;
+use crate::base::named_enum;
 
 named_enum! {
     pub enum Unmeasured {

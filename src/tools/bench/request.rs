@@ -6,7 +6,7 @@ use http::{HeaderValue, Method, Request, Uri, Version};
 use prost::Message;
 use serde_json::json;
 
-use crate::ppl;
+use crate::tools::ppl;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Protocol {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::meter::{Doubt, Figure, Outcome, TokenSource};
-use crate::unmeasured::Unmeasured;
+use crate::record::Unmeasured;
+use crate::record::{Doubt, Figure, Outcome, TokenSource};
 
 #[derive(Serialize)]
 pub struct Report {

@@ -9,8 +9,8 @@ use hdrhistogram::Histogram;
 use super::Presentation;
 use super::summary::{Goodput, Percentiles, Report, Slow, Summary};
 use crate::config::Slo;
-use crate::export::slo;
-use crate::meter::{Outcome, Record, TokenSource};
+use crate::record::slo;
+use crate::record::{Outcome, Record, TokenSource};
 
 const REPORT_VERSION: u32 = 1;
 const MOST_MODELS: usize = 100;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::meter::{Record, TokenGap, millis};
+use crate::meter::TokenGap;
+use crate::record::{Record, millis};
 
 /// Sums over the successful requests.
 #[derive(Default)]
@@ -77,11 +78,17 @@ impl Legacy {
         self.input_tokens += input_tokens.unwrap_or(0);
         self.output_tokens += record.total_output_tokens().unwrap_or(0);
         self.expected_tokens += u64::from(limit) * u64::from(record.sequences_requested);
-        record.duration_ms.into_iter().for_each(|ms| self.durations.add(ms, 1));
+        if let Some(ms) = record.duration_ms {
+            self.durations.add(ms, 1);
+        }
         for sequence in &record.sequences {
-            sequence.ttft_ms.into_iter().for_each(|ms| self.prefill.add(ms, 1));
+            if let Some(ms) = sequence.ttft_ms {
+                self.prefill.add(ms, 1);
+            }
             let of_one_token = (sequence.output_tokens == Some(1)).then_some(0.0);
-            sequence.tpot_ms.or(of_one_token).into_iter().for_each(|ms| self.decoding.add(ms, 1));
+            if let Some(ms) = sequence.tpot_ms.or(of_one_token) {
+                self.decoding.add(ms, 1);
+            }
         }
         gaps.iter().for_each(|gap| self.token_gaps.add(millis(gap.each), gap.tokens));
     }
@@ -127,7 +134,7 @@ impl fmt::Display for Legacy {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::meter::{SequenceRecord, TokenSource};
+    use crate::record::{SequenceRecord, TokenSource};
 
     #[test]
     fn the_lines_are_the_originals() {

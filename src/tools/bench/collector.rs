@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use indicatif::ProgressBar;
 
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 use crate::dialect::Prompt;
 use crate::meter::{ChunkSamples, Measurement, TokenGap};
 use crate::observe::{Description, Origin, Recorder, Tracker};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::engine::{Engine, Fault, Step, Wish};
-use crate::ppl::llm_service_server::LlmService;
-use crate::ppl::{
+use crate::tools::ppl::llm_service_server::LlmService;
+use crate::tools::ppl::{
     BatchedRequest, BatchedResponse, Detail, FinishReason, Request, Response, Status, Tokens,
 };
 

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::clock::Stamp;
+use crate::base::clock::Stamp;
 
 pub fn install() {
     tracing_subscriber::fmt()

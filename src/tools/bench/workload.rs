@@ -9,8 +9,8 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
 use super::{Options, dataset};
-use crate::input;
 use crate::tokenizer::Tokenizer;
+use crate::tools::input;
 
 const DEFAULT_REQUESTS: usize = 100;
 const DEFAULT_OUTPUT_TOKENS: u32 = 128;

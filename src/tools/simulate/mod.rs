@@ -18,7 +18,7 @@ pub use engine::{Engine, FORCE_HEADER, Pace};
 
 use crate::net;
 use crate::observe::is_grpc;
-use crate::ppl::llm_service_server::LlmServiceServer;
+use crate::tools::ppl::llm_service_server::LlmServiceServer;
 
 /// Serves until its runtime ends.
 pub fn serve(listener: TcpListener, engine: Engine) -> std::io::Result<impl Future<Output = ()>> {

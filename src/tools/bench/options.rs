@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use super::Protocol;
-use crate::report::Presentation;
+use crate::tools::report::Presentation;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -1,24 +1,8 @@
-//! How a request ends.
+//! What ends a request.
 
 use crate::dialect::Blame;
-use crate::names::named_enum;
-use crate::unmeasured::Unmeasured;
-
-named_enum! {
-    #[derive(Default)]
-    pub enum Outcome {
-        #[default]
-        Ok = "ok",
-        Rejected = "rejected",
-        Overloaded = "overloaded",
-        UpstreamError = "upstream_error",
-        Truncated = "truncated",
-        Cancelled = "cancelled",
-        Unreachable = "unreachable",
-        Timeout = "timeout",
-        ProxyError = "proxy_error",
-    }
-}
+use crate::record::Outcome;
+use crate::record::Unmeasured;
 
 /// The first terminal fact about a request. The meter turns it into an outcome.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,7 +1,9 @@
 //! Whether a request met an SLO. `docs/metrics.md` gives the rules in words.
 
-use crate::config::{Slo, Span};
-use crate::meter::{Figure, Outcome, Record, SequenceRecord, millis};
+use super::figures::{Figure, millis};
+use super::outcome::Outcome;
+use super::request::{Record, SequenceRecord};
+use crate::config::{Period, Slo};
 
 const MOST_TOKENS_PER_CHUNK: f64 = 8.0;
 
@@ -38,7 +40,7 @@ enum End {
 }
 
 fn passes_a_target(slo: &Slo, record: &Record, end: End) -> bool {
-    let above = |figure: Option<f64>, target: Option<Span>| {
+    let above = |figure: Option<f64>, target: Option<Period>| {
         figure.zip(target).is_some_and(|(figure, target)| figure > millis(target.0))
     };
     // Whoever got no first token waited for one as long as the request lasted.
@@ -71,8 +73,7 @@ fn pace_of_hang(record: &Record, sequence: &SequenceRecord) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::meter::SequenceRecord;
-    use crate::unmeasured::Unmeasured;
+    use crate::record::Unmeasured;
 
     fn stream(outcome: Outcome, duration: f64, sequences: &[(f64, f64)]) -> Record {
         let sequence = |(ttft, gap): &(f64, f64)| SequenceRecord {
@@ -92,8 +93,11 @@ mod tests {
 
     #[test]
     fn each_kind_of_request_gets_its_verdict() {
-        let slo =
-            Slo { ttft: Some(Span::millis(500)), max_gap: Some(Span::secs(1)), ..Slo::default() };
+        let slo = Slo {
+            ttft: Some(Period::millis(500)),
+            max_gap: Some(Period::secs(1)),
+            ..Slo::default()
+        };
         let good = stream(Outcome::Ok, 900.0, &[(500.0, 20.0)]);
         for (record, expected) in [
             (good.clone(), Some(true)),
@@ -112,7 +116,7 @@ mod tests {
             assert_eq!(verdict(&slo, &record), expected, "{record:?}");
         }
         let unary = Record { stream: false, ..stream(Outcome::Ok, 900.0, &[]) };
-        assert_eq!(verdict(&Slo { duration: Some(Span::secs(1)), ..slo }, &unary), Some(true));
+        assert_eq!(verdict(&Slo { duration: Some(Period::secs(1)), ..slo }, &unary), Some(true));
     }
 
     #[test]
@@ -120,14 +124,15 @@ mod tests {
         let mut record = stream(Outcome::Ok, 900.0, &[(100.0, 20.0)]);
         record.sequences[0].bounds_ms.tpot = Some([23.0, 48.0]);
         for (target, expected) in [(22, Some(false)), (23, None), (47, None), (48, Some(true))] {
-            let slo = Slo { tpot: Some(Span::millis(target)), ..Slo::default() };
+            let slo = Slo { tpot: Some(Period::millis(target)), ..Slo::default() };
             assert_eq!(verdict(&slo, &record), expected, "{target}");
         }
     }
 
     #[test]
     fn a_hang_misses_a_target_for_the_pace_and_leaving_a_healthy_stream_does_not() {
-        let slo = Slo { ttft: Some(Span::secs(1)), tpot: Some(Span::millis(50)), ..Slo::default() };
+        let slo =
+            Slo { ttft: Some(Period::secs(1)), tpot: Some(Period::millis(50)), ..Slo::default() };
         for (duration, longest_gap, chunks, expected) in [
             (4000.0, 3700.0, 10, Some(false)),
             (320.0, 20.0, 10, None),

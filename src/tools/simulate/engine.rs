@@ -10,8 +10,8 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
 
-use crate::config::Span;
-use crate::load::Gauge;
+use crate::base::gauge::Gauge;
+use crate::config::Period;
 
 /// A request with this header gets what it names: the fault `refuse`, `fail` or `stall`, or the
 /// ending `eos` or `tool`.
@@ -26,10 +26,10 @@ const WORDS: [&str; 12] = [
 pub struct Pace {
     /// Time to the first token
     #[arg(long, default_value = "200ms", value_name = "DURATION")]
-    pub first_token: Span,
+    pub first_token: Period,
     /// Time between tokens
     #[arg(long, default_value = "25ms", value_name = "DURATION")]
-    pub token_gap: Span,
+    pub token_gap: Period,
     /// Each delay varies evenly by up to this fraction, either way
     #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
     pub jitter: f64,
@@ -47,7 +47,7 @@ pub struct Pace {
     pub tool_call_rate: f64,
     /// How long a request with the header `x-simulate: stall` falls silent in mid-stream
     #[arg(long, default_value = "30s", value_name = "DURATION")]
-    pub stall: Span,
+    pub stall: Period,
     /// Tokens in a reply to a request that sets no limit
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
     pub tokens: u32,
@@ -208,7 +208,8 @@ mod tests {
     use super::*;
 
     fn engine(slowdown: f64, failure_rate: f64) -> Arc<Engine> {
-        let (first_token, token_gap, stall) = (Span::millis(200), Span::millis(20), Span::secs(1));
+        let (first_token, token_gap, stall) =
+            (Period::millis(200), Period::millis(20), Period::secs(1));
         let pace = Pace {
             first_token,
             token_gap,

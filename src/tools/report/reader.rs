@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::input;
-use crate::meter::{LOG_VERSION, Record, SequenceRecord};
+use crate::record::{LOG_VERSION, Record, SequenceRecord};
+use crate::tools::input;
 
 /// More than a record with the most sequences that can be configured.
 const LONGEST_LINE: u64 = 32 << 20;

@@ -1,65 +1,9 @@
-//! The process-wide bound on bytes that are held for measuring and read-ahead.
+//! Bytes that wait for the rest of their event.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::unmeasured::Unmeasured;
-
-/// Leases grow in steps of this size and the first step is free, so ordinary token events never
-/// touch the counter that all workers share.
-const STEP: usize = 16 * 1024;
-
-#[derive(Debug)]
-pub struct Budget {
-    limit: usize,
-    held: AtomicUsize,
-}
-
-impl Budget {
-    pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, held: AtomicUsize::new(0) })
-    }
-
-    pub fn held(&self) -> usize {
-        self.held.load(Relaxed)
-    }
-}
-
-/// A share of the budget, given back on drop.
-#[derive(Debug)]
-pub struct Lease {
-    budget: Arc<Budget>,
-    charged: usize,
-}
-
-impl Lease {
-    pub fn new(budget: &Arc<Budget>) -> Self {
-        Self { budget: Arc::clone(budget), charged: 0 }
-    }
-
-    /// Covers `bytes` from now on. Changes nothing and returns false if the budget cannot.
-    pub fn cover(&mut self, bytes: usize) -> bool {
-        let wanted = bytes / STEP * STEP;
-        if wanted > self.charged {
-            let grow = |held: usize| {
-                held.checked_add(wanted - self.charged).filter(|sum| *sum <= self.budget.limit)
-            };
-            if self.budget.held.fetch_update(Relaxed, Relaxed, grow).is_err() {
-                return false;
-            }
-        } else if wanted < self.charged {
-            self.budget.held.fetch_sub(self.charged - wanted, Relaxed);
-        }
-        self.charged = wanted;
-        true
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.cover(0);
-    }
-}
+use crate::base::budget::{Budget, Lease, STEP};
+use crate::record::Unmeasured;
 
 /// A byte buffer with a size limit, charged to the budget.
 #[derive(Debug)]
@@ -100,7 +44,7 @@ impl Held {
 
     /// Moves the bytes and their charge out, leaving an empty buffer with the same limit.
     pub fn take(&mut self) -> Self {
-        let empty = Self::new(self.limit, &self.lease.budget);
+        let empty = Self::new(self.limit, self.lease.budget());
         std::mem::replace(self, empty)
     }
 }

@@ -15,8 +15,8 @@ use anyhow::{Result, ensure};
 pub use tally::Tally;
 
 use self::summary::Report;
-use crate::config::{Slo, Span};
-use crate::meter::{Record, TokenSource};
+use crate::config::{Period, Slo};
+use crate::record::{Record, TokenSource};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -49,16 +49,16 @@ pub struct Presentation {
     pub token_source: Counts,
     /// Goodput target for the time to first token
     #[arg(long, alias = "slo_ttft", value_name = "DURATION")]
-    slo_ttft: Option<Span>,
+    slo_ttft: Option<Period>,
     /// Goodput target for the time per output token
     #[arg(long, alias = "slo_tpot", value_name = "DURATION")]
-    slo_tpot: Option<Span>,
+    slo_tpot: Option<Period>,
     /// Goodput target for the longest gap between chunks
     #[arg(long, alias = "slo_max_gap", value_name = "DURATION")]
-    slo_max_gap: Option<Span>,
+    slo_max_gap: Option<Period>,
     /// Goodput target for a request's duration
     #[arg(long, alias = "slo_duration", value_name = "DURATION")]
-    slo_duration: Option<Span>,
+    slo_duration: Option<Period>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -109,7 +109,7 @@ impl Presentation {
 fn moment(text: &str) -> Result<SystemTime, &'static str> {
     let time = humantime::parse_rfc3339_weak(text)
         .or_else(|_| humantime::parse_rfc3339_weak(&format!("{text} 00:00:00")));
-    let ago = || SystemTime::now().checked_sub(text.parse::<Span>().ok()?.0);
+    let ago = || SystemTime::now().checked_sub(text.parse::<Period>().ok()?.0);
     time.ok()
         .or_else(ago)
         .ok_or("write a UTC time such as 2026-01-02T03:04:05Z, a date, or a duration such as 15m")

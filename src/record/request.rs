@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::bounds::{ByFigure, Doubt, Figure};
+use super::figures::{ByFigure, Doubt, Figure};
 use super::outcome::Outcome;
-use crate::dialect::Usage;
-use crate::names::named_enum;
-use crate::unmeasured::Unmeasured;
+use super::unmeasured::Unmeasured;
+use super::usage::Usage;
+use crate::base::named_enum;
 
 pub const LOG_VERSION: u32 = 1;
 

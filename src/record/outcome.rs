@@ -1,0 +1,19 @@
+//! How a request ended.
+
+use crate::base::named_enum;
+
+named_enum! {
+    #[derive(Default)]
+    pub enum Outcome {
+        #[default]
+        Ok = "ok",
+        Rejected = "rejected",
+        Overloaded = "overloaded",
+        UpstreamError = "upstream_error",
+        Truncated = "truncated",
+        Cancelled = "cancelled",
+        Unreachable = "unreachable",
+        Timeout = "timeout",
+        ProxyError = "proxy_error",
+    }
+}

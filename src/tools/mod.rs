@@ -1,0 +1,8 @@
+//! The commands beside `serve`.
+
+pub mod bench;
+pub mod demo;
+mod input;
+pub mod ppl;
+pub mod report;
+pub mod simulate;
