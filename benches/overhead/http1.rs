@@ -117,12 +117,12 @@ async fn client(address: SocketAddr, run: Rc<Run>, number: usize) {
     let request = post(PATH, &format!("x-request-id: {number}\r\n"), &request_body(&run, number));
     let mut connection = connect(address).await;
     let (wire, mut buffer, mut tail) =
-        (connection.wire(), Vec::with_capacity(16 * 1024), Vec::new());
+        (connection.clone(), Vec::with_capacity(16 * 1024), Vec::new());
     run.streams[number].requested.set(Stamp::now());
     _ = connection.write_all(request.as_bytes()).await;
     drop(request);
     while connection.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
-        run.deliver(number, &buffer, wire.arrival());
+        run.deliver(number, &buffer, wire.end_arrival().latest);
         tail.extend(&buffer[buffer.len().saturating_sub(8)..]);
         tail.drain(..tail.len().saturating_sub(8));
         if tail.ends_with(b"\r\n0\r\n\r\n") {

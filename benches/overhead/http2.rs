@@ -142,7 +142,7 @@ fn request(run: &Run, number: usize, id: u32) -> Vec<u8> {
 
 pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
     let connection = connect(address).await;
-    let (wire, withholds) = (connection.wire(), run.load.transport == Transport::SseWithheld);
+    let (wire, withholds) = (connection.clone(), run.load.transport == Transport::SseWithheld);
     let (reader, writer) = tokio::io::split(connection);
     let (mut reader, writer) =
         (BufReader::with_capacity(1 << 16, reader), Writer(Mutex::new(writer)));
@@ -174,7 +174,7 @@ pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
         {
             let number = id as usize / 2;
             match kind {
-                DATA => run.deliver(number, &payload, wire.arrival()),
+                DATA => run.deliver(number, &payload, wire.end_arrival().latest),
                 WINDOW_UPDATE if id == 0 => send_window
                     .update(|w| w + u32::from_be_bytes(payload[..].try_into().unwrap()) as usize),
                 RST_STREAM if !run.streams[number].is_complete.get() => open -= 1,

@@ -39,7 +39,7 @@ fn main() -> std::process::ExitCode {
         "the sections are {SECTIONS:?}"
     );
     assert!(
-        tokenclock::net::raise_descriptor_limit().unwrap() > 18_100,
+        tokenclock::net::descriptors::raise_limit().unwrap() > 18_100,
         "raise the hard limit on open files to 20,000"
     );
 

@@ -1,7 +1,7 @@
 //! Instants on the monotonic clock, and the conversion of kernel receive times to them.
 
 use std::cell::RefCell;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -47,11 +47,37 @@ impl Add<Duration> for Stamp {
     }
 }
 
-/// Converts a kernel receive time (wall-clock nanoseconds) that was read just now.
-pub fn from_kernel(received: i64) -> Stamp {
+impl Sub<Duration> for Stamp {
+    type Output = Self;
+
+    fn sub(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)))
+    }
+}
+
+/// The window in which some bytes arrived. It is a point unless they waited unread behind others.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Arrival {
+    pub earliest: Stamp,
+    pub latest: Stamp,
+}
+
+impl Arrival {
+    pub fn width(self) -> Duration {
+        self.latest.since(self.earliest)
+    }
+}
+
+impl From<Stamp> for Arrival {
+    fn from(at: Stamp) -> Self {
+        Self { earliest: at, latest: at }
+    }
+}
+
+/// Converts a kernel receive time (wall-clock nanoseconds) that was read just `now`.
+pub fn from_kernel(received: i64, now: Stamp) -> Stamp {
     thread_local!(static OFFSETS: RefCell<Offsets> = RefCell::new(Offsets::new(sample_offset())));
     OFFSETS.with_borrow_mut(|offsets| {
-        let now = Stamp::now();
         if offsets.differs_from(wall_nanos() - now.0.cast_signed()) {
             // Most often the thread was preempted between the two readings, so measure with care.
             offsets.update(sample_offset(), now);

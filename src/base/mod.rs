@@ -4,7 +4,9 @@ pub mod budget;
 pub mod clock;
 pub mod diagnostics;
 pub mod gauge;
+pub mod memory;
 mod named_enum;
 pub mod threads;
+pub mod wakeups;
 
 pub(crate) use named_enum::named_enum;

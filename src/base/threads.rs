@@ -2,14 +2,21 @@
 
 use std::cell::Cell;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::base::clock::Stamp;
+use super::clock::Stamp;
+use super::memory;
 
 /// A single-threaded runtime, whose tasks need no locks and never move.
 pub fn runtime() -> io::Result<tokio::runtime::LocalRuntime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_unpark(super::wakeups::note_waking)
+        .build_local(Default::default())
 }
 
 /// Lowers this thread's priority, so that on a shared core a token goes before a scrape or a count.
@@ -56,4 +63,28 @@ pub fn spawn<F: Future<Output = ()>>(
     })?;
     started.recv().map_err(io::Error::other)??;
     Ok(thread)
+}
+
+/// Starts a thread that runs jobs at low priority, until their sender is dropped.
+pub fn spawn_background<Job: Send + 'static>(
+    name: &str,
+    jobs: Receiver<Job>,
+    work: fn(Job),
+) -> io::Result<()> {
+    let run = move || {
+        yield_to_traffic();
+        loop {
+            match jobs.recv_timeout(memory::TIDY_EVERY) {
+                Ok(job) => _ = catch_unwind(AssertUnwindSafe(|| work(job))),
+                Err(RecvTimeoutError::Timeout) => memory::tidy_thread(),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    };
+    std::thread::Builder::new().name(name.into()).spawn(run).map(drop)
+}
+
+/// A panic elsewhere must not stop the measuring: at worst, one sample is half recorded.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

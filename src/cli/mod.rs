@@ -65,7 +65,7 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 async fn run_simulator(listen: ListenAddress, pace: simulate::Pace) -> Result<ExitCode> {
-    net::raise_descriptor_limit()?;
+    net::descriptors::raise_limit()?;
     // As a container's first process, it would otherwise ignore SIGTERM.
     let mut signals = Signals::listen()?;
     let listener = net::listen(listen.0).with_context(|| format!("cannot listen on {listen}"))?;

@@ -110,7 +110,7 @@ pub fn check(options: Check) -> Result<()> {
     }
     let (config, budget) = (Arc::new(options.flags.load()?), Budget::new(0));
     Shared::new(&config, Settings::new(&config, &budget, false)?, &Arc::default())?;
-    crate::net::tls::acceptor(&config.tls)?;
+    crate::net::tls::for_listener(&config.tls)?;
     TokenizerQueues::for_config(&config, &budget)?;
     if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {
         check_writable(log)

@@ -22,6 +22,10 @@ impl UpstreamUrl {
         self.authority.host().trim_matches(['[', ']'])
     }
 
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.host().parse::<IpAddr>().ok().map(|ip| ip.to_canonical())
+    }
+
     pub fn is_localhost(&self) -> bool {
         self.host().eq_ignore_ascii_case("localhost")
     }
@@ -29,7 +33,7 @@ impl UpstreamUrl {
     pub fn is_loopback(&self) -> bool {
         // Dialling the unspecified address reaches this machine.
         let is_local = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified();
-        self.is_localhost() || self.host().parse().is_ok_and(is_local)
+        self.is_localhost() || self.ip().is_some_and(is_local)
     }
 
     /// Splits a URL into the server and its path. No error repeats the text, which may hold a key.

@@ -68,9 +68,11 @@ impl Config {
         self.http_upstream()?;
         let listen = self.listen.0;
         for url in self.upstream.iter().chain(&self.grpc_upstream) {
-            let is_this_host = url.host().parse() == Ok(listen.ip())
+            let ip = url.ip();
+            let is_this_host = ip == Some(listen.ip().to_canonical())
                 || (url.is_loopback() && listen.ip().is_unspecified())
-                || (url.is_localhost() && listen.ip().is_loopback());
+                || ((url.is_localhost() || ip.is_some_and(|ip| ip.is_unspecified()))
+                    && listen.ip().is_loopback());
             ensure!(
                 url.port != listen.port() || !is_this_host,
                 "the upstream {url} is tokenclock's own address; choose another port with --listen"

@@ -37,7 +37,7 @@ pub enum Scope {
     Message,
 }
 
-pub trait Decoder {
+pub trait Decoder: Send {
     /// The generations that this asks for. None means that it is other traffic.
     fn request(&mut self, request: Request) -> Asks;
 

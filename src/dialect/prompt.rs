@@ -4,6 +4,9 @@ use serde_json::Value;
 
 use crate::framing::Held;
 
+const TEXT_MEMBERS: [&str; 7] =
+    ["content", "text", "thinking", "tool_calls", "function", "arguments", "output"];
+
 #[derive(Debug)]
 pub enum Prompt {
     /// An object of the request's prompt members, still unparsed.
@@ -12,6 +15,11 @@ pub enum Prompt {
 }
 
 impl Prompt {
+    /// Whether a member inside a prompt can hold its text.
+    pub fn reads_member(name: &[u8]) -> bool {
+        TEXT_MEMBERS.iter().any(|member| member.as_bytes() == name)
+    }
+
     pub fn size(&self) -> usize {
         match self {
             Self::Json(json) => json.len(),
@@ -37,8 +45,6 @@ impl Prompt {
 
 /// Recursion is bounded by serde_json's own nesting limit.
 fn collect(value: &Value, texts: &mut Vec<String>) {
-    const TEXT_MEMBERS: [&str; 7] =
-        ["content", "text", "thinking", "tool_calls", "function", "arguments", "output"];
     match value {
         Value::String(text) => texts.push(text.clone()),
         Value::Array(items) => items.iter().for_each(|item| collect(item, texts)),

@@ -12,7 +12,9 @@ use super::store::histogram::Histogram;
 use super::store::labels::LabelSets;
 use super::store::open_requests::OpenRequests;
 use crate::base::budget::Budget;
+use crate::base::clock::Stamp;
 use crate::base::gauge::Load;
+use crate::base::threads::lock;
 use crate::config::Config;
 use crate::record::Unmeasured;
 use crate::record::{Doubt, Figure, Outcome};
@@ -30,6 +32,8 @@ pub struct Exporter {
     pub(super) open: OpenRequests,
     pub(super) slowest: Mutex<Slowest>,
     pub(super) forward_delays: Box<[ForwardDelay]>,
+    /// How often label sets have been removed, and their counts with them.
+    pub(super) expiries: AtomicU64,
     pub(super) started: AtomicU64,
     pub(super) unmeasured: [AtomicU64; Unmeasured::ALL.len()],
     pub(super) withheld: [[AtomicU64; Doubt::ALL.len()]; Figure::ALL.len()],
@@ -61,6 +65,7 @@ impl Exporter {
             open: OpenRequests::new(workers),
             slowest: Mutex::default(),
             forward_delays: (0..workers).map(|_| ForwardDelay::default()).collect(),
+            expiries: AtomicU64::default(),
             started: AtomicU64::default(),
             unmeasured: Default::default(),
             withheld: Default::default(),
@@ -72,6 +77,13 @@ impl Exporter {
 
     pub fn has_tokenizer(&self) -> bool {
         self.tokenizers.is_some()
+    }
+
+    /// Frees the series of label values that have been idle too long.
+    pub fn expire_labels(&self, now: Stamp) {
+        if lock(&self.sets).expire(now) {
+            increment(&self.expiries);
+        }
     }
 
     pub fn reopen_log(&self) {

@@ -8,9 +8,9 @@ use serde::Serialize;
 use super::exporter::Exporter;
 use super::slowest::{KEPT, ROWS, SlowRow};
 use super::store::histogram::Histogram;
-use super::store::lock;
 use super::store::open_requests::Phase;
 use crate::base::clock::Stamp;
+use crate::base::threads::lock;
 use crate::record::{Outcome, TokenSource, millis};
 
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
@@ -72,14 +72,16 @@ struct Totals {
 pub struct History {
     window: VecDeque<Totals>,
     points: VecDeque<Point>,
+    expiries_seen: u64,
 }
 
 impl History {
     pub const TICK: Duration = Duration::from_secs(2);
 
-    /// Adds a point, and lets idle label values expire.
+    /// Adds a point.
     pub fn tick(&mut self, exporter: &Exporter, now: Stamp) {
-        if lock(&exporter.sets).expire(now) {
+        let expiries = exporter.expiries.load(std::sync::atomic::Ordering::Relaxed);
+        if std::mem::replace(&mut self.expiries_seen, expiries) != expiries {
             // The totals have fallen, so no window may span this moment.
             self.window.clear();
         }

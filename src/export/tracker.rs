@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::exporter::{Exporter, FORWARD_DELAY_BUCKETS, increment};
 use super::store::labels::{Claim, UNKNOWN};
-use super::store::lock;
 use super::store::open_requests::{Identity, OpenRequest};
 use super::store::series::{Filing, SeriesSet};
 use crate::base::clock::Stamp;
+use crate::base::threads::lock;
 use crate::dialect::{Dialect, Prompt};
 use crate::meter::{ChunkSamples, Measurement};
 use crate::observe::{Description, Origin, Recorder, Tracker};

@@ -39,6 +39,15 @@ impl GrpcMessages {
         }
     }
 
+    /// The bytes that wait for the end of their message.
+    pub fn pending(&self) -> usize {
+        self.message.len()
+    }
+
+    pub fn may_be_compressed(&self) -> bool {
+        self.encoding != Encoding::Identity
+    }
+
     /// Emits each message, or the reason why it is skipped.
     pub fn push(
         &mut self,

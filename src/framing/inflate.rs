@@ -83,7 +83,7 @@ fn decoder_for(encoding: Encoding, first_byte: u8) -> Box<dyn Decompressor> {
     }
 }
 
-trait Decompressor: Write {
+trait Decompressor: Write + Send {
     fn output(&mut self) -> &mut Vec<u8>;
 }
 

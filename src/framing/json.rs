@@ -50,6 +50,7 @@ pub struct JsonLimits {
 
 pub struct JsonValues {
     policy: fn(&[u8]) -> Keep,
+    is_wanted_aside: fn(&[u8]) -> bool,
     limits: JsonLimits,
     kept: Held,
     aside: Held,
@@ -70,12 +71,24 @@ struct State {
     leaving_out: Option<(Keep, Shape)>,
     shape: Shape,
     aside_overflowed: bool,
+    /// The depth of the member whose value is being left out of what is set aside.
+    unwanted_at: Option<usize>,
 }
 
 impl JsonValues {
     pub fn new(policy: fn(&[u8]) -> Keep, limits: JsonLimits, budget: &Arc<Budget>) -> Self {
         let (kept, aside) = (Held::new(limits.kept, budget), Held::new(limits.aside, budget));
-        Self { policy, limits, kept, aside, state: State::default() }
+        Self { policy, is_wanted_aside: |_| true, limits, kept, aside, state: State::default() }
+    }
+
+    /// Inside what is set aside, other members than these, such as an image, become `null`.
+    pub fn setting_aside_only(self, is_wanted_aside: fn(&[u8]) -> bool) -> Self {
+        Self { is_wanted_aside, ..self }
+    }
+
+    /// The bytes that wait to be parsed at the end of their value.
+    pub fn pending(&self) -> usize {
+        self.kept.len()
     }
 
     pub fn push(&mut self, bytes: &[u8], mut emit: impl FnMut(JsonValue) -> Parsed) -> Parsed {
@@ -106,6 +119,12 @@ impl JsonValues {
                     self.end_value()?;
                 }
             }
+            if !between_members && self.changes_what_is_set_aside(byte) {
+                self.store(&bytes[stored..at])?;
+                stored = at;
+                self.state.unwanted_at =
+                    if byte == b':' { self.leave_out_if_unwanted() } else { None };
+            }
             self.state.step(byte);
             at += 1;
             if self.state.depth > self.limits.depth {
@@ -128,10 +147,28 @@ impl JsonValues {
         }
         match self.state.leaving_out {
             None => self.kept.extend(run)?,
-            Some((Keep::Aside, _)) => self.set_aside(run),
+            Some((Keep::Aside, _)) if self.state.unwanted_at.is_none() => self.set_aside(run),
             Some(_) => {}
         }
         Ok(())
+    }
+
+    fn changes_what_is_set_aside(&self, byte: u8) -> bool {
+        match self.state.unwanted_at {
+            None => byte == b':' && matches!(self.state.leaving_out, Some((Keep::Aside, _))),
+            Some(depth) => depth == self.state.depth && matches!(byte, b',' | b'}' | b']'),
+        }
+    }
+
+    /// What is set aside ends with a member's name.
+    fn leave_out_if_unwanted(&mut self) -> Option<usize> {
+        let unquoted = self.aside.trim_ascii_end().strip_suffix(b"\"")?;
+        let name = &unquoted[memchr::memrchr(b'"', unquoted)? + 1..];
+        if (self.is_wanted_aside)(name) {
+            return None;
+        }
+        self.set_aside(b":null");
+        Some(self.state.depth)
     }
 
     fn set_aside(&mut self, run: &[u8]) {

@@ -36,6 +36,11 @@ impl SseEvents {
         Self { line: Held::new(limit, budget), event, past_first_line: false, after_cr: false }
     }
 
+    /// The bytes that wait for the end of their event.
+    pub fn pending(&self) -> usize {
+        self.line.len() + self.event.data.len()
+    }
+
     pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(SseEvent) -> Parsed) -> Parsed {
         while !bytes.is_empty() {
             if std::mem::take(&mut self.after_cr) && bytes[0] == b'\n' {

@@ -7,8 +7,10 @@ use std::time::Duration;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::net::{TcpSocket, TcpStream};
 
+use super::connection::Connection;
+use super::descriptors::{self, Scarcity};
+use super::listen::prepare;
 use super::tls::ClientTls;
-use super::{Connection, Stamped, stamped};
 use crate::config::UpstreamUrl;
 
 /// How long one address may stay silent before the next is tried beside it (RFC 8305).
@@ -27,11 +29,11 @@ pub enum DialError {
 pub async fn dial(url: &UpstreamUrl, tls: Option<&ClientTls>) -> Result<Connection, DialError> {
     let addresses = resolve(url).await.map_err(DialError::Resolve)?;
     let stream = connect_any(addresses).await.map_err(DialError::Connect)?;
-    let stream = Stamped::new(stream).read_past_write_errors();
-    match tls {
-        None => Ok(Connection::plain(stream)),
-        Some(tls) => Box::pin(tls.connect(stream)).await.map_err(DialError::Tls),
+    let connection = Connection::new(stream);
+    if let Some(tls) = tls {
+        connection.secure(tls.session().map_err(DialError::Tls)?).await.map_err(DialError::Tls)?;
     }
+    Ok(connection)
 }
 
 async fn resolve(url: &UpstreamUrl) -> io::Result<Vec<SocketAddr>> {
@@ -63,7 +65,10 @@ async fn connect_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
 
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    stamped::prepare(&socket, !address.ip().is_loopback());
+    if descriptors::scarcity(&socket) > Scarcity::None {
+        return Err(nix::errno::Errno::EMFILE.into());
+    }
+    prepare(&socket, !address.ip().is_loopback());
     let stream = socket.connect(address).await?;
     // With nothing listening on a local port, TCP can connect a socket to itself.
     if stream.local_addr()? == address {

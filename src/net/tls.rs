@@ -1,6 +1,6 @@
 //! TLS for the listener and the upstream. It runs above the stamped socket, so stamps are kept.
 
-use std::io;
+use std::io::{self, BufRead, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,10 +8,8 @@ use anyhow::{Context, Result, ensure};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig};
 
-use super::{Connection, Stamped};
 use crate::config::{ListenerTls, UpstreamTls};
 
 pub const HTTP1: &[u8] = b"http/1.1";
@@ -21,7 +19,7 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-pub fn acceptor(files: &ListenerTls) -> Result<Option<TlsAcceptor>> {
+pub fn for_listener(files: &ListenerTls) -> Result<Option<Arc<ServerConfig>>> {
     let (Some(cert), Some(key)) = (&files.cert_file, &files.key_file) else { return Ok(None) };
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
@@ -29,7 +27,7 @@ pub fn acceptor(files: &ListenerTls) -> Result<Option<TlsAcceptor>> {
         .with_single_cert(certificates(cert)?, private_key(key)?)
         .with_context(|| format!("{} is not the key of {}", key.display(), cert.display()))?;
     config.alpn_protocols = vec![HTTP2.into(), HTTP1.into()];
-    Ok(Some(Arc::new(config).into()))
+    Ok(Some(Arc::new(config)))
 }
 
 #[derive(Clone)]
@@ -68,9 +66,70 @@ impl ClientTls {
         Self { config: Arc::new(config), name: self.name.clone() }
     }
 
-    pub(super) async fn connect(&self, stream: Stamped) -> io::Result<Connection> {
-        let connector = TlsConnector::from(Arc::clone(&self.config));
-        connector.connect(self.name.clone(), stream).await.map(Connection::tls)
+    pub(super) fn session(&self) -> io::Result<ClientConnection> {
+        ClientConnection::new(Arc::clone(&self.config), self.name.clone()).map_err(io::Error::other)
+    }
+}
+
+/// One connection's TLS. It is fed a read at a time, so that its bytes keep that read's stamp.
+pub(super) struct Session(rustls::Connection);
+
+impl Session {
+    pub fn new(mut tls: rustls::Connection) -> Self {
+        // The outbox bounds what it is given.
+        tls.set_buffer_limit(None);
+        Self(tls)
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.0.is_handshaking()
+    }
+
+    pub fn chose_http2(&self) -> bool {
+        self.0.alpn_protocol() == Some(HTTP2)
+    }
+
+    pub fn failure(&mut self) -> Option<io::Error> {
+        self.0.process_new_packets().err().map(io::Error::other)
+    }
+
+    /// Returns how the session has ended, if it has.
+    pub fn decrypt(
+        &mut self,
+        mut received: &[u8],
+        plain: &mut Vec<u8>,
+    ) -> Option<Result<(), io::ErrorKind>> {
+        while !received.is_empty() {
+            let is_sound =
+                self.0.read_tls(&mut received).is_ok() && self.0.process_new_packets().is_ok();
+            let mut reader = self.0.reader();
+            while let Ok(bytes) = reader.fill_buf() {
+                let count = bytes.len();
+                if count == 0 {
+                    return Some(Ok(()));
+                }
+                plain.extend_from_slice(bytes);
+                reader.consume(count);
+            }
+            if !is_sound {
+                return Some(Err(io::ErrorKind::InvalidData));
+            }
+        }
+        None
+    }
+
+    pub fn owes_bytes(&self) -> bool {
+        self.0.wants_write()
+    }
+
+    /// Takes all of `plain`, and writes once.
+    pub fn send(&mut self, plain: Vec<u8>, socket: &mut impl Write) -> io::Result<usize> {
+        self.0.writer().write_all(&plain)?;
+        self.0.write_tls(socket)
+    }
+
+    pub fn close(&mut self) {
+        self.0.send_close_notify();
     }
 }
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
-use super::Settings;
-use crate::dialect::{Blame, Decoder, Dialect, Fact, Facts, Request, RequestFormat, reply_member};
+use super::settings::Settings;
+use crate::dialect::{
+    Blame, Decoder, Dialect, Fact, Facts, Prompt, Request, RequestFormat, reply_member,
+};
 use crate::framing::{BOM, SseEvent, SseEvents};
 use crate::framing::{Encoding, GrpcMessages, Inflater, JsonLimits, JsonValues, Parsed};
 use crate::record::Unmeasured;
@@ -15,6 +17,8 @@ use crate::record::Unmeasured;
 const SETTINGS_BYTES: usize = 256 * 1024;
 /// Without a tokenizer, a prompt is set aside only in case the reply echoes it.
 const ECHO_BYTES: usize = 64 * 1024;
+/// What a compressed byte is taken to expand to. Text comes to a tenth of that.
+const INFLATION: usize = 128;
 
 fn media_type(headers: &HeaderMap) -> Vec<u8> {
     let value = headers.get(CONTENT_TYPE).map_or(&b""[..], |value| value.as_bytes());
@@ -46,6 +50,10 @@ fn grpc_messages(
     Ok(GrpcMessages::new(encoding(headers, "grpc-encoding"), limit, &settings.budget))
 }
 
+fn grpc_weight(messages: &GrpcMessages, more: usize) -> usize {
+    messages.pending() + if messages.may_be_compressed() { more * INFLATION } else { more }
+}
+
 /// Passes a body on as plain bytes.
 struct Plain(Option<Inflater>);
 
@@ -53,6 +61,10 @@ impl Plain {
     fn new(headers: &HeaderMap, settings: &Settings) -> Result<Self, Unmeasured> {
         let limit = settings.limits.decompressed.bytes();
         Inflater::new(encoding(headers, CONTENT_ENCODING.as_str()), limit).map(Self)
+    }
+
+    fn expanded(&self, bytes: usize) -> usize {
+        if self.0.is_some() { bytes * INFLATION } else { bytes }
     }
 
     fn push(&mut self, bytes: &[u8], mut emit: impl FnMut(&[u8]) -> Parsed) -> Parsed {
@@ -87,10 +99,22 @@ impl RequestBody {
                 let aside = if settings.wants_prompts { value } else { ECHO_BYTES };
                 let depth = settings.limits.nesting;
                 let limits = JsonLimits { value, kept: SETTINGS_BYTES, aside, depth };
-                RequestFraming::Json(JsonValues::new(members, limits, &settings.budget))
+                RequestFraming::Json(
+                    JsonValues::new(members, limits, &settings.budget)
+                        .setting_aside_only(Prompt::reads_member),
+                )
             }
         };
         Ok(Self { plain: Plain::new(headers, settings)?, framing })
+    }
+
+    /// About how many bytes may have to be parsed in one go, if this many more came.
+    pub fn weight(&self, more: usize) -> usize {
+        let more = self.plain.expanded(more);
+        match &self.framing {
+            RequestFraming::Json(values) => values.pending() + more,
+            RequestFraming::Grpc(messages) => grpc_weight(messages, more),
+        }
     }
 
     pub fn push(&mut self, bytes: &[u8], mut emit: impl FnMut(Request) -> Parsed) -> Parsed {
@@ -153,6 +177,19 @@ impl ReplyBody {
             }
         };
         Ok(Self { plain: Plain::new(headers, settings)?, framing })
+    }
+
+    /// About how many bytes may have to be parsed in one go, if this many more came.
+    pub fn weight(&self, more: usize) -> usize {
+        let more = self.plain.expanded(more);
+        match &self.framing {
+            ReplyFraming::Undecided { .. } => more,
+            ReplyFraming::Sse(events) => events.pending() + more,
+            ReplyFraming::JsonLines(values) | ReplyFraming::Json { values, .. } => {
+                values.pending() + more
+            }
+            ReplyFraming::Grpc(messages) => grpc_weight(messages, more),
+        }
     }
 
     pub fn push(

@@ -57,6 +57,10 @@ impl ByKey {
         if key.is_empty() { Some(&self.unkeyed) } else { self.keyed.get(key).map(Box::as_ref) }
     }
 
+    pub fn any(&self) -> Option<&Open> {
+        self.unkeyed.newest().or_else(|| self.keyed.values().next()?.newest())
+    }
+
     pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut Twins> {
         if key.is_empty() {
             Some(&mut self.unkeyed)

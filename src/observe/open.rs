@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Description, Origin, Recorder, Settings, Tracker};
+use super::recorder::{Description, Origin, Recorder, Tracker};
+use super::settings::Settings;
 use crate::base::clock::Stamp;
 use crate::dialect::{Ask, Dialect, Fact};
 use crate::meter::{Ending, Meter, Step, Tolerance};
@@ -70,6 +71,10 @@ impl Open {
             self.meter.keep_text(settings.limits.event.bytes(), &settings.budget);
         }
         self.excuse_if_unmeasured();
+    }
+
+    pub fn awaits_first_token(&self) -> bool {
+        self.last_output.is_none() && self.meter.unmeasured().is_none()
     }
 
     pub fn model(&self) -> &Option<String> {

@@ -10,7 +10,7 @@ use crate::dialect::{Dialect, Prompt};
 use crate::meter::{ChunkSamples, Measurement};
 use crate::record::{Outcome, clip};
 
-pub trait Recorder {
+pub trait Recorder: Send + Sync {
     /// A request has started. Its tracker gets exactly one `close` or `dismiss`.
     fn open(&self, origin: &Origin, description: &Description, start: Stamp) -> Box<dyn Tracker>;
 
@@ -21,7 +21,7 @@ pub trait Recorder {
     fn forwarded(&self, _delay: Duration, _pieces: u64) {}
 }
 
-pub trait Tracker {
+pub trait Tracker: Send {
     /// Called whenever more is known.
     fn describe(&mut self, description: &Description);
 

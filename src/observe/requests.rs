@@ -1,11 +1,11 @@
 //! Opens, feeds and closes the requests of one exchange.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use super::by_key::{ByKey, Twins};
 use super::open::{Common, Open};
-use super::{Origin, Recorder, Settings};
+use super::recorder::{Origin, Recorder};
+use super::settings::Settings;
 use crate::base::clock::Stamp;
 use crate::dialect::{Ask, Dialect, Fact, Facts, Scope};
 use crate::framing::Parsed;
@@ -18,7 +18,7 @@ const MARKING_MODELS: usize = 16;
 pub struct Requests {
     dialect: &'static Dialect,
     settings: Arc<Settings>,
-    recorder: Rc<dyn Recorder>,
+    recorder: Arc<dyn Recorder>,
     pub exchange: Common,
     by_key: ByKey,
     open: usize,
@@ -34,14 +34,14 @@ impl Requests {
     pub fn new(
         dialect: &'static Dialect,
         settings: &Arc<Settings>,
-        recorder: &Rc<dyn Recorder>,
+        recorder: &Arc<dyn Recorder>,
         origin: Origin,
         start: Stamp,
     ) -> Self {
         let mut requests = Self {
             dialect,
             settings: Arc::clone(settings),
-            recorder: Rc::clone(recorder),
+            recorder: Arc::clone(recorder),
             exchange: Common {
                 origin,
                 start,
@@ -77,6 +77,12 @@ impl Requests {
 
     pub fn expects_request(&self) -> bool {
         self.expects_request
+    }
+
+    pub fn awaits_first_token(&self) -> bool {
+        let is_whole_reply = self.reply_is_stream == Some(false);
+        !is_whole_reply
+            && (self.expects_request || self.by_key.any().is_some_and(Open::awaits_first_token))
     }
 
     pub fn needs_reply(&self) -> bool {

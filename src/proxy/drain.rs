@@ -1,7 +1,7 @@
 //! Tells one worker's connections that the process is stopping.
 
 use std::cell::{Cell, RefCell};
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 use slab::Slab;
 
@@ -34,7 +34,7 @@ impl Drain {
 
     /// Wakes the calling task at each new stage, until the returned value is dropped.
     pub async fn watch(&self) -> Watch<'_> {
-        let waker = super::this_task().await;
+        let waker = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         Watch { drain: self, key: self.connections.borrow_mut().insert(waker) }
     }
 }

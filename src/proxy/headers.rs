@@ -4,7 +4,14 @@ use http::header::{self, HeaderName, HeaderValue};
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, StatusCode, Uri, Version, request, response};
 
-use super::Target;
+use crate::config::UpstreamUrl;
+
+/// The upstream, and whether its name replaces the client's `Host`.
+#[derive(Clone, Copy)]
+pub struct Host<'a> {
+    pub url: &'a UpstreamUrl,
+    pub is_rewritten: bool,
+}
 
 const HOP_BY_HOP: [HeaderName; 5] = [
     header::CONNECTION,
@@ -32,8 +39,19 @@ pub fn wants_upgrade(head: &request::Parts) -> bool {
         && has_token(&head.headers, &header::CONNECTION, "upgrade")
 }
 
-pub fn expects_continue(headers: &HeaderMap) -> bool {
-    has_token(headers, &header::EXPECT, "100-continue")
+pub fn expects_continue(head: &request::Parts) -> bool {
+    head.version != Version::HTTP_10 && has_token(&head.headers, &header::EXPECT, "100-continue")
+}
+
+pub fn keeps_alive(version: Version, headers: &HeaderMap) -> bool {
+    version == Version::HTTP_11 && !has_token(headers, &header::CONNECTION, "close")
+}
+
+/// Chunking frames a body only if it is the last of its codings.
+pub fn is_chunked(headers: &HeaderMap) -> bool {
+    let last_field = headers.get_all(header::TRANSFER_ENCODING).iter().next_back();
+    let last = last_field.and_then(|field| field.to_str().ok()?.rsplit(',').next());
+    last.is_some_and(|coding| coding.trim().eq_ignore_ascii_case("chunked"))
 }
 
 /// `HeaderMap::remove` moves the last header into the gap, which would change the order.
@@ -51,7 +69,7 @@ fn remove_hop_by_hop(headers: &mut HeaderMap, next_hop_chunks: bool) {
     let takes_trailers = has_token(headers, &header::TE, "trailers");
     let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
     remove(headers, |name| match *name {
-        // hyper undoes only the chunking, so any other coding must stay declared.
+        // We undo at most the chunking, so any other coding must stay declared.
         header::TRANSFER_ENCODING => !next_hop_chunks,
         header::CONTENT_LENGTH => is_chunked,
         header::HOST => false,
@@ -71,20 +89,18 @@ fn path(uri: &Uri) -> PathAndQuery {
         .unwrap_or(PathAndQuery::from_static("/"))
 }
 
-fn host(head: &request::Parts, target: &Target) -> Option<HeaderValue> {
+fn host(head: &request::Parts, target: Host) -> Option<HeaderValue> {
     let in_target = || HeaderValue::from_str(head.uri.authority()?.as_str()).ok();
     let theirs = || head.headers.get(header::HOST).cloned().or_else(in_target);
     let ours = || HeaderValue::from_str(target.url.authority.as_str()).ok();
-    if target.rewrites_host { ours() } else { theirs().or_else(ours) }
+    if target.is_rewritten { ours() } else { theirs().or_else(ours) }
 }
 
-pub fn request_for_http1(
-    mut head: request::Parts,
-    target: &Target,
-    has_body: bool,
-) -> request::Parts {
+pub fn request_for_http1(mut head: request::Parts, target: Host, has_body: bool) -> request::Parts {
     if !wants_upgrade(&head) {
         remove_hop_by_hop(&mut head.headers, true);
+    } else if head.headers.contains_key(header::TRANSFER_ENCODING) {
+        remove(&mut head.headers, |name| name == header::CONTENT_LENGTH);
     }
     if let Some(host) = host(&head, target) {
         head.headers.insert(header::HOST, host);
@@ -112,7 +128,7 @@ fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-pub fn request_for_http2(mut head: request::Parts, target: &Target) -> request::Parts {
+pub fn request_for_http2(mut head: request::Parts, target: Host) -> request::Parts {
     let authority = host(&head, target).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let uri = Uri::builder()
         .scheme(if target.url.is_tls { Scheme::HTTPS } else { Scheme::HTTP })

@@ -1,7 +1,8 @@
-//! One timer that serves a deadline which keeps moving.
+//! Timers for deadlines that keep moving.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::time::Sleep;
 
@@ -24,5 +25,19 @@ impl Timer {
             sleep.as_mut().reset(deadline.deadline());
         }
         sleep.as_mut().poll(cx)
+    }
+}
+
+/// Times how long a condition has held without a break.
+#[derive(Default)]
+pub struct Lull {
+    since: Option<Stamp>,
+    timer: Timer,
+}
+
+impl Lull {
+    pub fn has_lasted(&mut self, holds: bool, span: Duration, cx: &mut Context) -> bool {
+        self.since = holds.then(|| self.since.unwrap_or_else(Stamp::now));
+        self.since.is_some_and(|since| self.timer.poll_until(since + span, cx).is_ready())
     }
 }

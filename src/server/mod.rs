@@ -18,11 +18,8 @@ use crate::base::gauge::Load;
 use crate::config::Config;
 use crate::export::Exporter;
 use crate::net;
-use crate::observe::Settings;
+use crate::observe::{Helper, Settings};
 use crate::proxy::{Shared, Stage};
-
-/// Descriptors that are kept free for the admin listener, the log and refusals.
-const SPARE_DESCRIPTORS: u64 = 128;
 
 pub struct Server {
     pub address: SocketAddr,
@@ -30,6 +27,7 @@ pub struct Server {
     pub admin: Arc<Admin>,
     config: Arc<Config>,
     exporter: Arc<Exporter>,
+    helper: Arc<Helper>,
     stage: watch::Sender<Stage>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -47,14 +45,24 @@ impl Server {
         let exporter = Exporter::new(&config, workers, &load, &budget)?;
         let settings = Settings::new(&config, &budget, exporter.has_tokenizer())?;
         let shared = Shared::new(&config, settings, &load)?;
-        let tls = net::tls::acceptor(&config.tls)?;
+        let tls = net::tls::for_listener(&config.tls)?;
         let (listener, admin_listener) = bind(&config)?;
         let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
 
+        // Accepted sockets inherit this, so that the parts of a request keep their own stamps.
+        net::delay_acknowledgements(&listener, true);
+        crate::base::memory::take_charge();
+        let helper = Helper::start(&budget)?;
         let (stage, _) = watch::channel(Stage::Serving);
-        let admin = Admin::start(admin_listener, &shared, &exporter, stage.subscribe())?;
-        let setup =
-            worker::Setup { shared, exporter: Arc::clone(&exporter), tls, most_connections };
+        let admin = Admin::new(&shared, &exporter, stage.subscribe());
+        crate::admin::start(admin_listener, Arc::clone(&admin))?;
+        let setup = worker::Setup {
+            shared,
+            exporter: Arc::clone(&exporter),
+            helper: Arc::clone(&helper),
+            tls,
+            most_connections,
+        };
         let workers = worker::start(workers, listener, setup, &stage)?;
         // Said last, so that a start that fails says only why.
         if most_connections < config.limits.connections {
@@ -62,7 +70,7 @@ impl Server {
                 "the limit on open files leaves room for {most_connections} client connections"
             );
         }
-        Ok(Self { address, admin_address, admin, config, exporter, stage, workers })
+        Ok(Self { address, admin_address, admin, config, exporter, helper, stage, workers })
     }
 
     pub fn reopen_log(&self) {
@@ -75,6 +83,7 @@ impl Server {
         std::thread::sleep(self.config.shutdown.delay.0);
         self.stage.send_replace(Stage::Closing);
         self.workers.into_iter().for_each(|worker| _ = worker.join());
+        self.helper.flush(std::time::Duration::from_secs(2));
         self.exporter.flush();
     }
 }
@@ -90,9 +99,9 @@ pub fn bind(config: &Config) -> Result<(TcpListener, TcpListener)> {
 /// An HTTP/1 request takes two descriptors. Keeping within them turns exhaustion into a quick 503.
 fn connection_limit(config: &Config) -> Result<usize> {
     let descriptors =
-        net::raise_descriptor_limit().context("cannot read the limit on open files")?;
-    let room = (descriptors.saturating_sub(SPARE_DESCRIPTORS) / 2).max(descriptors / 4);
+        net::descriptors::raise_limit().context("cannot read the limit on open files")?;
+    let room = (descriptors.saturating_sub(net::descriptors::RESERVED) / 2).max(descriptors / 4);
     let limit = config.limits.connections.min(room.try_into().unwrap_or(usize::MAX));
-    net::reserve_descriptors(2 * limit);
+    net::descriptors::grow_table(2 * limit);
     Ok(limit)
 }

@@ -10,12 +10,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::{mpsc, watch};
-use tokio_rustls::TlsAcceptor;
 
+use crate::base::diagnostics::warn_rarely;
 use crate::base::gauge::{Entered, Gauge};
+use crate::base::memory;
 use crate::base::threads;
 use crate::export::{Exporter, WorkerExporter};
 use crate::net;
+use crate::net::descriptors::{self, Scarcity};
+use crate::observe::Helper;
 use crate::proxy::{self, Proxy, Shared, Stage};
 
 /// Connections past the limit that are kept long enough to be told so. Any more are closed unread.
@@ -25,7 +28,8 @@ const MOST_REFUSALS: usize = 64;
 pub struct Setup {
     pub shared: Arc<Shared>,
     pub exporter: Arc<Exporter>,
-    pub tls: Option<TlsAcceptor>,
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    pub helper: Arc<Helper>,
     pub most_connections: usize,
 }
 
@@ -98,10 +102,13 @@ async fn work(
     connections: Gauge,
     mut stage: watch::Receiver<Stage>,
 ) {
-    let proxy = Proxy::new(&setup.shared, Rc::new(WorkerExporter::new(&setup.exporter, index)));
+    let recorder = Arc::new(WorkerExporter::new(&setup.exporter, index));
+    let proxy = Rc::new(Proxy::new(&setup.shared, recorder, Some(Arc::clone(&setup.helper))));
+    let mut tidying = tokio::time::interval(memory::TIDY_EVERY);
     loop {
         tokio::select! {
             Ok(()) = stage.changed() => proxy.drain.advance(*stage.borrow()),
+            _ = tidying.tick() => memory::tidy_thread(),
             accepted = inbox.recv() => match accepted {
                 Some(accepted) => serve(&proxy, &setup, accepted),
                 // The acceptor has stopped.
@@ -124,13 +131,13 @@ async fn work(
 
 fn serve(proxy: &Rc<Proxy>, setup: &Setup, accepted: Accepted) {
     let Accepted { stream, is_over_limit, counted } = accepted;
-    let (proxy, tls) = (Rc::clone(proxy), setup.tls.clone());
-    tokio::task::spawn_local(async move {
-        let _counted = counted;
-        if let Ok(stream) = stream.register() {
+    if let Ok(stream) = stream.register() {
+        let (proxy, tls) = (Rc::clone(proxy), setup.tls.clone());
+        tokio::task::spawn_local(async move {
             proxy::serve(proxy, stream, tls, is_over_limit).await;
-        }
-    });
+            drop(counted);
+        });
+    }
 }
 
 struct Acceptor {
@@ -159,9 +166,20 @@ impl Acceptor {
 
     fn dispatch(&self, stream: Stream) {
         let load = &self.setup.shared.load;
-        let is_over_limit = load.connections.get() >= self.setup.most_connections;
+        let scarcity = match &stream {
+            Stream::Registered(stream) => descriptors::scarcity(stream),
+            Stream::Loose(stream) => descriptors::scarcity(stream),
+        };
+        let is_over_limit =
+            load.connections.get() >= self.setup.most_connections || scarcity > Scarcity::None;
         if is_over_limit {
             load.refused_connections.fetch_add(1, Relaxed);
+        }
+        if scarcity == Scarcity::Spent {
+            return warn_rarely(
+                "cannot accept connections",
+                &"the limit on open files is nearly reached",
+            );
         }
         let place = if is_over_limit { &self.refused } else { &load.connections }.enter();
         let least_busy =

@@ -158,12 +158,7 @@ fn count_safely(tokenizer: &Tokenizer, text: &str) -> Option<u64> {
 
 fn queue(name: &str, capacity: usize) -> Result<SyncSender<Job>> {
     let (sender, receiver) = mpsc::sync_channel::<Job>(capacity);
-    std::thread::Builder::new().name(name.into()).spawn(|| {
-        crate::base::threads::yield_to_traffic();
-        for job in receiver {
-            _ = catch_unwind(AssertUnwindSafe(|| job(true)));
-        }
-    })?;
+    crate::base::threads::spawn_background(name, receiver, |job| job(true))?;
     Ok(sender)
 }
 

@@ -125,7 +125,11 @@ fn client_of(proxy: SocketAddr) -> Result<Rc<Proxy>> {
     let (load, budget) = (Arc::default(), Budget::new(usize::MAX));
     let exporter = crate::export::Exporter::new(&config, 1, &load, &budget)?;
     let shared = Shared::new(&config, Settings::new(&config, &budget, false)?, &load)?;
-    Ok(Proxy::new(&shared, Rc::new(crate::export::WorkerExporter::new(&exporter, 0))))
+    Ok(Rc::new(Proxy::new(
+        &shared,
+        Arc::new(crate::export::WorkerExporter::new(&exporter, 0)),
+        None,
+    )))
 }
 
 async fn send_traffic(client: Rc<Proxy>) {
@@ -138,7 +142,10 @@ async fn send_traffic(client: Rc<Proxy>) {
             _ => 60_000,
         });
         if let Ok(request) = request(number, &mut random) {
-            open.spawn_local(tokio::time::timeout(patience, Rc::clone(&client).originate(request)));
+            open.spawn_local(tokio::time::timeout(
+                patience,
+                crate::proxy::originate(Rc::clone(&client), request),
+            ));
         }
         while open.try_join_next().is_some() {}
         let tide = 1.0 + 0.5 * (number as f64 / 120.0).sin();

@@ -1,8 +1,6 @@
 //! Feeds an observer by hand, and collects what it finds.
 
-use std::cell::RefCell;
-use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::{HeaderMap, Request, StatusCode};
@@ -84,7 +82,7 @@ fn assert_like(found: &impl serde::Serialize, expected: &Value) {
 
 #[derive(Clone)]
 struct Collector {
-    found: Rc<RefCell<Found>>,
+    found: Arc<Mutex<Found>>,
     tokenizes: bool,
 }
 
@@ -94,7 +92,7 @@ impl Recorder for Collector {
     }
 
     fn other_traffic(&self, outcome: Outcome) {
-        self.found.borrow_mut().other_traffic.push(outcome);
+        self.found.lock().unwrap().other_traffic.push(outcome);
     }
 }
 
@@ -103,12 +101,12 @@ impl Tracker for Collector {
 
     fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool {
         let texts = prompt.filter(|_| self.tokenizes).and_then(|prompt| prompt.texts());
-        self.found.borrow_mut().prompts.extend(texts.into_iter().flatten());
+        self.found.lock().unwrap().prompts.extend(texts.into_iter().flatten());
         self.tokenizes
     }
 
     fn chunk(&mut self, samples: ChunkSamples, _: Stamp) {
-        let mut found = self.found.borrow_mut();
+        let mut found = self.found.lock().unwrap();
         found.first_tokens.extend(samples.first_token.map(millis));
         found.first_answers.extend(samples.first_answer.map(millis));
         found.gaps.extend(samples.gap.map(millis));
@@ -116,7 +114,7 @@ impl Tracker for Collector {
     }
 
     fn excuse_silence(&mut self) {
-        self.found.borrow_mut().excused = true;
+        self.found.lock().unwrap().excused = true;
     }
 
     fn dismiss(self: Box<Self>, _: Measurement) {
@@ -124,14 +122,14 @@ impl Tracker for Collector {
     }
 
     fn close(self: Box<Self>, mut measurement: Measurement) {
-        measurement.last_token_gaps().for_each(|gap| self.found.borrow_mut().add_token_gap(gap));
+        measurement.last_token_gaps().for_each(|gap| self.found.lock().unwrap().add_token_gap(gap));
         measurement.tokenize(|text| {
-            self.found.borrow_mut().texts.push(text.into());
+            self.found.lock().unwrap().texts.push(text.into());
             Some(text.split_whitespace().count() as u64)
         });
         // The start is on the wall clock, which is not ours to assert.
         let record = Record { start: String::new(), end: None, ..measurement.into_record() };
-        self.found.borrow_mut().records.push(record);
+        self.found.lock().unwrap().records.push(record);
     }
 }
 
@@ -152,15 +150,15 @@ impl Setup {
     pub fn open(&self, method: &str, path: &str) -> Rig {
         let budget = Budget::new(self.config.limits.memory.bytes());
         let settings = Arc::new(Settings::new(&self.config, &budget, self.tokenizes).unwrap());
-        let collector = Collector { found: Rc::default(), tokenizes: self.tokenizes };
+        let collector = Collector { found: Arc::default(), tokenizes: self.tokenizes };
         let (found, recorder) =
-            (Rc::clone(&collector.found), Rc::new(collector) as Rc<dyn Recorder>);
+            (Arc::clone(&collector.found), Arc::new(collector) as Arc<dyn Recorder>);
         let (mut head, ()) =
             Request::builder().method(method).uri(path).body(()).unwrap().into_parts();
         head.headers = header_map(&self.headers);
         let observer = match self.dialect {
-            None => Observer::new(&settings, &recorder, &head, at(0)),
-            dialect => Observer::with_dialect(dialect, &settings, &recorder, &head, at(0)),
+            None => Observer::new(&settings, &recorder, &head, at(0).into()),
+            dialect => Observer::with_dialect(dialect, &settings, &recorder, &head, at(0).into()),
         };
         Rig { observer, found, budget, now: at(0) }
     }
@@ -188,7 +186,7 @@ pub fn header_map(headers: &[(&str, &str)]) -> HeaderMap {
 pub struct Rig {
     pub observer: Observer,
     pub budget: Arc<Budget>,
-    found: Rc<RefCell<Found>>,
+    found: Arc<Mutex<Found>>,
     now: Stamp,
 }
 
@@ -222,7 +220,7 @@ impl Rig {
     }
 
     pub fn so_far(&self) -> Found {
-        self.found.borrow().clone()
+        self.found.lock().unwrap().clone()
     }
 
     /// Ends the body in good order, at the time of its last bytes.

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::lock;
 use crate::base::clock::Stamp;
 use crate::base::named_enum;
+use crate::base::threads::lock;
 use crate::config::Stall;
 
 named_enum! {

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use super::histogram::{Exemplar, Histogram, just_before_now};
-use super::lock;
 use crate::base::clock::Stamp;
+use crate::base::threads::lock;
 use crate::config::Buckets;
 use crate::dialect::Dialect;
 use crate::meter::{ChunkSamples, TokenGap};

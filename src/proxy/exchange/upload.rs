@@ -1,80 +1,122 @@
 //! The request's body on its way from the client to the upstream.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use h2::Reason;
 
-use super::{Client, TURN_BYTES};
+use super::responder::Responder;
+use crate::base::budget::Budget;
 use crate::base::clock::Stamp;
 use crate::observe::Observer;
-use crate::proxy::channel::Channel;
-use crate::proxy::inbound::{Inbound, Piece, Tail};
+use crate::proxy::body::{Outflow, Piece, Step, Tail};
+use crate::proxy::limits::TURN_BYTES;
+
+/// How far an upload is read ahead of the upstream.
+const READ_AHEAD: usize = 256 * 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Body {
+    Coming,
+    Ended,
+    Broken,
+}
 
 pub struct Upload {
-    /// `None` once the body has ended or broken.
-    body: Option<Inbound>,
-    pub channel: Channel,
-    pub is_broken: bool,
-    pub last_moved: Stamp,
+    body: Body,
+    pub outflow: Outflow,
+    /// When a piece last came or left the queue. `None` before the first.
+    pub last_moved: Option<Stamp>,
+    /// When the reply ended, if that was first.
+    pub answered: Option<Stamp>,
+    /// The client has asked whether to send its body, and has neither been told nor begun.
+    pub awaits_continue: bool,
 }
 
 impl Upload {
-    pub fn new(body: Inbound, channel: Channel, observer: &mut Observer) -> Self {
-        let mut upload =
-            Self { body: Some(body), channel, is_broken: false, last_moved: Stamp::default() };
-        upload.close_if_ended(observer);
+    pub fn new(has_body: bool, budget: &Arc<Budget>, observer: &mut Observer) -> Self {
+        let outflow = Outflow::new(READ_AHEAD, budget);
+        let mut upload = Self {
+            body: Body::Coming,
+            outflow,
+            last_moved: None,
+            answered: None,
+            awaits_continue: false,
+        };
+        if !has_body {
+            upload.close(Tail::End(None), observer);
+        }
         upload
     }
 
-    pub fn is_open(&self) -> bool {
-        self.body.is_some()
+    pub fn is_broken(&self) -> bool {
+        self.body == Body::Broken
     }
 
-    /// Moves what has arrived into the channel.
-    pub fn pump(&mut self, client: &Client, observer: &mut Observer, cx: &mut Context) {
+    /// Whether waiting a little would bring more of it.
+    pub fn is_arriving(&self) -> bool {
+        self.body == Body::Coming && !self.awaits_continue && self.outflow.has_room()
+    }
+
+    /// Ready once the upstream takes no more, with whether it got the request up to its end.
+    pub fn poll_move(
+        &mut self,
+        client: &mut impl Responder,
+        observer: &mut Observer,
+        cx: &mut Context,
+    ) -> Poll<bool> {
+        self.read(client, observer, cx);
+        if self.outflow.poll_gone(cx).is_ready() {
+            return Poll::Ready(false);
+        }
+        let was_full = !self.outflow.has_room();
+        let sent = self.outflow.poll_send(cx, |_| self.last_moved = Some(Stamp::now()));
+        if was_full && self.outflow.has_room() {
+            cx.waker().wake_by_ref();
+        }
+        sent.map(|sent| sent.is_ok() && self.body == Body::Ended)
+    }
+
+    fn read(&mut self, client: &mut impl Responder, observer: &mut Observer, cx: &mut Context) {
         let mut moved = 0;
-        while let Some(body) = &mut self.body
-            && self.channel.has_room(cx)
-        {
+        while self.body == Body::Coming {
             if moved >= TURN_BYTES {
                 return cx.waker().wake_by_ref();
             }
-            match body.poll_piece(cx) {
+            let has_room = self.outflow.has_room();
+            let take = |piece: Piece| {
+                moved += piece.payload.len();
+                self.last_moved = Some(piece.arrival.latest);
+                self.awaits_continue = false;
+                observer.request_data(piece.payload, piece.arrival);
+                self.outflow.push(piece.payload, piece.arrival.latest, piece.is_last);
+            };
+            match client.poll_request(cx, has_room, take) {
                 Poll::Pending => return,
-                Poll::Ready(Piece::Tail(tail)) => self.close(tail, observer),
-                Poll::Ready(Piece::Data(bytes)) => {
-                    let arrival = client.arrival();
-                    moved += bytes.len();
-                    self.last_moved = arrival;
-                    observer.request_data(&bytes, arrival);
-                    self.channel.push(bytes, arrival);
-                    self.close_if_ended(observer);
-                }
+                Poll::Ready(Step::More) => {}
+                Poll::Ready(Step::Tail(tail)) => self.close(tail, observer),
             }
         }
     }
 
-    /// The client has left, so what it has not sent will never come.
-    pub fn cut(&mut self) {
-        if self.body.take().is_some() {
-            self.is_broken = true;
-            self.channel.close(Tail::Broken(Some(Reason::CANCEL)));
+    /// The client has left, so what it has not sent will never come. Returns whether the upstream
+    /// has yet to hear of such a break.
+    pub fn cut(&mut self) -> bool {
+        if self.body == Body::Coming {
+            self.body = Body::Broken;
+            self.outflow.close(Tail::Broken(Some(Reason::CANCEL)));
         }
-    }
-
-    fn close_if_ended(&mut self, observer: &mut Observer) {
-        if self.body.as_ref().is_some_and(Inbound::has_ended) {
-            self.close(Tail::End(None), observer);
-        }
+        self.is_broken() && self.outflow.is_attached()
     }
 
     fn close(&mut self, tail: Tail, observer: &mut Observer) {
-        match tail {
-            Tail::End(_) => observer.request_end(),
-            Tail::Broken(None) => return self.cut(),
-            Tail::Broken(Some(_)) => self.is_broken = true,
+        self.body = match tail {
+            Tail::End(_) => Body::Ended,
+            Tail::Broken(_) => Body::Broken,
+        };
+        if self.body == Body::Ended {
+            observer.request_end();
         }
-        self.body = None;
-        self.channel.close(tail);
+        self.outflow.close(tail);
     }
 }

@@ -6,23 +6,22 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
+use futures_util::FutureExt;
 use h2::Reason;
 use h2::client::SendRequest;
-use http::{Request, StatusCode, request};
+use http::{Request, request};
 use tokio::sync::SetOnce;
 
-use super::{Offer, Progress, SendError, Sent, Target};
-use crate::net::{Connection, Wire};
-use crate::proxy::channel::Channel;
-use crate::proxy::client::Lull;
+use super::link::{Continued, Link, SendError, Sent};
+use super::target::{Offer, Target};
+use crate::net::Connection;
+use crate::proxy::body::{Http2Body, Http2Sink, Sink, Tracked, reset_code};
 use crate::proxy::failure::Failure;
-use crate::proxy::http2::{RESET_STREAMS, STREAM_WINDOW};
-use crate::proxy::inbound::{Inbound, reset_code};
-use crate::proxy::outbound::{Http2Sender, Tracked};
-use crate::proxy::{headers, this_task};
+use crate::proxy::http2_io::{self, Http2Io};
+use crate::proxy::limits::{RESET_STREAMS, STREAM_WINDOW, http2_head};
+use crate::proxy::timer::Lull;
 
 const LARGEST_WINDOW: u32 = (1 << 31) - 1;
 /// Even if every one of them stalls, they cannot use up the connection's window.
@@ -35,7 +34,7 @@ pub struct Pool {
     expected_limit: Cell<usize>,
 }
 
-type Opened = Result<(SendRequest<Tracked>, Rc<Wire>), Failure>;
+type Opened = Result<(SendRequest<Tracked>, Connection), Failure>;
 
 #[derive(Default)]
 struct Session {
@@ -134,23 +133,33 @@ async fn run(
     session: &Session,
     connection: Option<Connection>,
 ) -> Result<(), Failure> {
-    let config = &target.config;
     let connection = match connection {
         Some(connection) => connection,
         None => Box::pin(target.dial(Offer::Http2)).await?,
     };
-    let wire = connection.wire();
+    http2_io::drive(&connection, async |io| carry(pool, target, session, &connection, io).await)
+        .await
+}
+
+async fn carry(
+    pool: &Weak<Pool>,
+    target: &Target,
+    session: &Session,
+    connection: &Connection,
+    io: Http2Io,
+) -> Result<(), Failure> {
+    let config = &target.config;
     let handshake = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(LARGEST_WINDOW)
         // One small frame per token is the normal shape here, and the windows bound them already.
         .data_frame_budget(usize::MAX / 2)
-        .max_header_list_size(config.limits.header_size.bytes().try_into().unwrap_or(u32::MAX))
+        .max_header_list_size(http2_head(config))
         .max_concurrent_reset_streams(RESET_STREAMS)
         .max_local_error_reset_streams(None)
         .initial_max_send_streams(0)
         .enable_push(false)
-        .handshake::<_, Tracked>(connection);
+        .handshake::<_, Tracked>(io);
     let (sender, driver) = handshake.await.map_err(|_| Failure::NO_HTTP2.reported(&target.url))?;
     let mut driver = pin!(driver);
 
@@ -164,13 +173,13 @@ async fn run(
     settled
         .unwrap_or(Err(Failure::CONNECT_TIMED_OUT))
         .map_err(|failure| failure.reported(&target.url))?;
-    _ = session.opened.set(Ok((sender, Rc::clone(&wire))));
+    _ = session.opened.set(Ok((sender, connection.clone())));
     if let Some((pool, limit)) = pool.upgrade().zip(session.limit()) {
         pool.expected_limit.set(limit);
     }
 
     let mut idle = Lull::default();
-    _ = session.task.set(this_task().await);
+    _ = session.task.set(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
     poll_fn(|cx| {
         let is_closed = driver.as_mut().poll(cx).is_ready();
         let is_idle = session.reserved.get() == 0;
@@ -191,68 +200,46 @@ impl Slot {
         Ok(slot.is_running.then_some(slot))
     }
 
-    pub async fn send(self, head: request::Parts, body: &Channel, progress: &Progress) -> Sent {
-        let unsent = |failure| {
+    pub fn send(
+        self,
+        head: request::Parts,
+        has_body: bool,
+        continued: Option<Continued>,
+    ) -> Result<Sent, SendError> {
+        let opened = self.session.opened.get().and_then(|opened| opened.as_ref().ok());
+        let sent = opened.and_then(|(sender, connection)| {
+            Some((
+                sender.clone().send_request(Request::from_parts(head, ()), !has_body).ok()?,
+                connection.clone(),
+            ))
+        });
+        let Some(((mut reply, stream), connection)) = sent else {
             // Most often after a GOAWAY. The streams that run on it go on.
             self.session.is_retired.set(true);
-            SendError { failure, is_unprocessed: true }
+            return Err(SendError { failure: Failure::NO_REPLY, is_unprocessed: true });
         };
-        let Some(Ok((sender, wire))) = self.session.opened.get() else {
-            return Err(unsent(Failure::NO_REPLY));
-        };
-        let (has_no_body, expects_continue) =
-            (body.is_at_plain_end(), headers::expects_continue(&head.headers));
-        let sent = sender.clone().send_request(Request::from_parts(head, ()), has_no_body);
-        let (mut reply, stream) = sent.map_err(|_| unsent(Failure::NO_REPLY))?;
-        progress.sending();
-        let sender = Http2Sender::new(stream, has_no_body);
-        let mut link = Link { sender, wire: Rc::clone(wire), is_complete: false, slot: self };
-        let reply = poll_fn(|cx| {
-            _ = link.poll_upload(body, cx);
-            while expects_continue
+        let reply = poll_fn(move |cx| {
+            while let Some(continued) = &continued
                 && let Poll::Ready(Some(Ok(interim))) = reply.poll_informational(cx)
             {
-                progress.continued.fetch_or(interim.status() == StatusCode::CONTINUE, Relaxed);
+                continued.note(interim.status());
             }
             Pin::new(&mut reply).poll(cx)
         });
-        match reply.await {
-            Ok(reply) => Ok((super::Link::Http2(link), reply.map(Inbound::Http2))),
+        let reply = reply.map(move |reply| match reply {
+            Ok(reply) => Ok(reply.map(|body| Link::Http2 {
+                body: Http2Body::new(body, &connection),
+                _slot: Box::new(self),
+            })),
             Err(error) => {
                 // h2 gives a remote GOAWAY only to the streams that lie beyond its last id.
                 let was_turned_away = error.is_go_away() && error.is_remote();
+                self.session.is_retired.update(|is_retired| is_retired || was_turned_away);
                 let reset = reset_code(&error);
                 let is_unprocessed = was_turned_away || reset == Some(Reason::REFUSED_STREAM);
-                if is_unprocessed {
-                    link.slot.session.is_retired.set(true);
-                }
                 Err(SendError { failure: Failure::broken(reset), is_unprocessed })
             }
-        }
-    }
-}
-
-pub struct Link {
-    sender: Http2Sender,
-    pub wire: Rc<Wire>,
-    is_complete: bool,
-    slot: Slot,
-}
-
-impl Link {
-    pub fn poll_upload(&mut self, body: &Channel, cx: &mut Context) -> Poll<()> {
-        self.sender.poll_send(body, cx)
-    }
-
-    pub fn release(mut self, request_is_complete: bool) {
-        self.is_complete = request_is_complete;
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        if !self.is_complete {
-            self.sender.reset(Reason::CANCEL);
-        }
+        });
+        Ok((Sink::Http2(Http2Sink::new(stream, !has_body, Reason::CANCEL)), reply.boxed_local()))
     }
 }

@@ -1,11 +1,12 @@
 //! Takes the meter's findings for the load generator's own requests.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use indicatif::ProgressBar;
 
 use crate::base::clock::Stamp;
+use crate::base::threads::lock;
 use crate::dialect::Prompt;
 use crate::meter::{ChunkSamples, Measurement, TokenGap};
 use crate::observe::{Description, Origin, Recorder, Tracker};
@@ -19,17 +20,17 @@ pub struct Finished {
 
 /// Texts are tokenized after the run, so that counting them disturbs no timing.
 pub struct Collector {
-    pub finished: RefCell<Vec<Finished>>,
-    in_flight: Cell<u64>,
+    pub finished: Mutex<Vec<Finished>>,
+    in_flight: AtomicU64,
     keeps_text: bool,
     progress: ProgressBar,
 }
 
 impl Collector {
-    pub fn new(keeps_text: bool, progress: ProgressBar) -> Rc<Self> {
-        Rc::new(Self {
-            finished: RefCell::default(),
-            in_flight: Cell::new(0),
+    pub fn new(keeps_text: bool, progress: ProgressBar) -> Arc<Self> {
+        Arc::new(Self {
+            finished: Mutex::default(),
+            in_flight: AtomicU64::new(0),
             keeps_text,
             progress,
         })
@@ -41,21 +42,21 @@ pub fn request_id(number: usize) -> String {
     format!("bench-{number}")
 }
 
-impl Recorder for Rc<Collector> {
+impl Recorder for Arc<Collector> {
     fn open(&self, origin: &Origin, _: &Description, _: Stamp) -> Box<dyn Tracker> {
         let number =
             origin.request_id.as_deref().and_then(|id| id.strip_prefix("bench-")?.parse().ok());
         Box::new(Collecting {
-            collector: Rc::clone(self),
+            collector: Arc::clone(self),
             number: number.unwrap_or(usize::MAX),
-            in_flight_at_start: self.in_flight.replace(self.in_flight.get() + 1),
+            in_flight_at_start: self.in_flight.fetch_add(1, Relaxed),
             token_gaps: Vec::new(),
         })
     }
 }
 
 struct Collecting {
-    collector: Rc<Collector>,
+    collector: Arc<Collector>,
     number: usize,
     in_flight_at_start: u64,
     token_gaps: Vec<TokenGap>,
@@ -76,8 +77,8 @@ impl Tracker for Collecting {
         let Self { collector, number, in_flight_at_start, mut token_gaps } = *self;
         measurement.record().in_flight_at_start = in_flight_at_start;
         token_gaps.extend(measurement.last_token_gaps());
-        collector.in_flight.update(|count| count - 1);
+        collector.in_flight.fetch_sub(1, Relaxed);
         collector.progress.inc(1);
-        collector.finished.borrow_mut().push(Finished { number, measurement, token_gaps });
+        lock(&collector.finished).push(Finished { number, measurement, token_gaps });
     }
 }

@@ -51,7 +51,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         File::create(path).with_context(|| format!("cannot write {}", path.display()))
     };
     let log = options.request_log.as_deref().map(create).transpose()?;
-    crate::net::raise_descriptor_limit()?;
+    crate::net::descriptors::raise_limit()?;
 
     // The bar hides itself where standard error is no terminal.
     let progress = ProgressBar::new((options.warmup + workload.requests) as u64)
@@ -127,9 +127,9 @@ impl<'a> Sender<'a> {
         Ok(Self { options, protocol, path: protocol.path(&path).parse()?, authorization, shared })
     }
 
-    async fn run(&self, workload: &Workload, collector: &Rc<Collector>) -> Result<Run> {
+    async fn run(&self, workload: &Workload, collector: &Arc<Collector>) -> Result<Run> {
         let mut signals = Signals::listen()?;
-        let proxy = Proxy::new(&self.shared, Rc::new(Rc::clone(collector)));
+        let proxy = Rc::new(Proxy::new(&self.shared, Arc::new(Arc::clone(collector)), None));
         let (mut start, mut lateness, mut open) =
             (Stamp::now(), Lateness::default(), JoinSet::new());
         let send_all = async {
@@ -144,7 +144,7 @@ impl<'a> Sender<'a> {
         }
         // Taken before the open requests are dropped, which would record them as our own failures.
         Ok(Run {
-            finished: collector.finished.take(),
+            finished: std::mem::take(&mut crate::base::threads::lock(&collector.finished)),
             elapsed: Stamp::now().since(start),
             lateness,
         })
@@ -173,7 +173,7 @@ impl<'a> Sender<'a> {
             if options.request_rate.is_finite() {
                 lateness.note(Stamp::now().since(start + offset));
             }
-            open.spawn_local(Rc::clone(proxy).originate(request));
+            open.spawn_local(crate::proxy::originate(Rc::clone(proxy), request));
             // Lets it connect and send now. Otherwise its clock would run while we prepare others.
             tokio::task::yield_now().await;
         }

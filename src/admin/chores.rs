@@ -1,0 +1,25 @@
+//! What is done every few seconds, whether or not anyone asks.
+
+use std::sync::Arc;
+
+use super::state::{Admin, in_background};
+use crate::base::clock::Stamp;
+use crate::base::memory;
+use crate::base::threads::lock;
+use crate::export::History;
+
+pub async fn run(admin: Arc<Admin>) {
+    let mut ticks = tokio::time::interval(History::TICK);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        memory::tidy_thread();
+        let admin = Arc::clone(&admin);
+        _ = in_background(move || {
+            admin.exporter.expire_labels(Stamp::now());
+            lock(&admin.history).tick(&admin.exporter, Stamp::now());
+            memory::give_back();
+        })
+        .await;
+    }
+}

@@ -1,0 +1,146 @@
+//! What each path answers, and the limits on those that take time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, StatusCode, request};
+use tokio::sync::Semaphore;
+use tower::load_shed::error::Overloaded;
+use tower::timeout::error::Elapsed;
+use tower::util::BoxCloneService;
+use tower::{BoxError, ServiceBuilder, ServiceExt};
+
+use super::reply::{Reply, reply, text};
+use super::scrape;
+use super::state::{Admin, in_background};
+use crate::config::Period;
+use crate::proxy::Stage;
+
+pub const DRAINED: &str = "/drained";
+
+/// No one route can take all of the listener's connections.
+const MOST_AT_ONCE: usize = 24;
+const READINESS_TIMEOUT: Duration = Duration::from_secs(2);
+/// Prometheus has given up by then.
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(60);
+
+type Route = BoxCloneService<request::Parts, Reply, BoxError>;
+
+#[derive(Clone)]
+pub struct Router {
+    metrics: Route,
+    overview: Route,
+    readiness: Route,
+    drained: Route,
+}
+
+fn limited<F>(
+    admin: &Arc<Admin>,
+    timeout: Duration,
+    answer: impl Fn(Arc<Admin>, request::Parts) -> F + Clone + Send + 'static,
+) -> Route
+where
+    F: Future<Output = anyhow::Result<Reply>> + Send + 'static,
+{
+    let admin = Arc::clone(admin);
+    ServiceBuilder::new()
+        .boxed_clone()
+        .load_shed()
+        .concurrency_limit(MOST_AT_ONCE)
+        .timeout(timeout)
+        .service_fn(move |head| answer(Arc::clone(&admin), head))
+}
+
+impl Router {
+    pub fn new(admin: &Arc<Admin>) -> Self {
+        let turns = Arc::new(Semaphore::new(1));
+        let page_turns = Arc::new(Semaphore::new(1));
+        Self {
+            metrics: limited(admin, SCRAPE_TIMEOUT, move |admin, head| {
+                scrape::metrics(Arc::clone(&admin.exporter), Arc::clone(&turns), head.headers)
+            }),
+            overview: limited(admin, SCRAPE_TIMEOUT, move |admin, _| {
+                overview(admin, Arc::clone(&page_turns))
+            }),
+            readiness: limited(admin, READINESS_TIMEOUT, |admin, _| readiness(admin)),
+            // Its caller decides how long a drain may take.
+            drained: limited(admin, Duration::MAX, drained),
+        }
+    }
+
+    pub async fn route(self, head: request::Parts) -> Reply {
+        if !matches!(head.method, Method::GET | Method::HEAD) {
+            return text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served");
+        }
+        let file =
+            |content_type, content: &'static str| reply(StatusCode::OK, content_type, content);
+        let (route, on_timeout) = match head.uri.path() {
+            "/metrics" => (self.metrics, "the scrape took too long"),
+            "/live.json" => (self.overview, "the overview took too long"),
+            "/readyz" => (self.readiness, "the upstream did not answer in time"),
+            DRAINED => (self.drained, ""),
+            "/healthz" => return text(StatusCode::OK, "ok"),
+            "/" => return file("text/html; charset=utf-8", include_str!("page/index.html")),
+            "/live.css" => return file("text/css; charset=utf-8", include_str!("page/live.css")),
+            "/live.js" => {
+                return file("text/javascript; charset=utf-8", include_str!("page/live.js"));
+            }
+            _ => {
+                return text(
+                    StatusCode::NOT_FOUND,
+                    "try /, /metrics, /healthz, /readyz or /drained",
+                );
+            }
+        };
+        route.oneshot(head).await.unwrap_or_else(|error| match error {
+            _ if error.is::<Elapsed>() => text(StatusCode::SERVICE_UNAVAILABLE, on_timeout),
+            _ if error.is::<Overloaded>() => {
+                text(StatusCode::SERVICE_UNAVAILABLE, "too many such requests at once")
+            }
+            _ => text(StatusCode::INTERNAL_SERVER_ERROR, "cannot build the reply"),
+        })
+    }
+}
+
+async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> anyhow::Result<Reply> {
+    let turn = turns.acquire_owned().await?;
+    let json = in_background(move || {
+        let _turn = turn;
+        serde_json::to_vec(&admin.overview())
+    });
+    Ok(reply(StatusCode::OK, "application/json", json.await??))
+}
+
+async fn readiness(admin: Arc<Admin>) -> anyhow::Result<Reply> {
+    if *admin.stage.borrow() != Stage::Serving {
+        return Ok(text(StatusCode::SERVICE_UNAVAILABLE, "draining"));
+    }
+    // Connections stay on their thread, and so the check gets a task that ends with this one.
+    let mut check = tokio::task::JoinSet::new();
+    check.spawn_local(async move { admin.shared.check_upstreams().await });
+    Ok(match check.join_all().await.pop() {
+        Some(Err(cause)) => text(StatusCode::SERVICE_UNAVAILABLE, &cause),
+        _ => text(StatusCode::OK, "ok"),
+    })
+}
+
+/// Answers once nothing is in flight. `delay` first covers the time in which a load balancer still
+/// sends new requests.
+async fn drained(admin: Arc<Admin>, head: request::Parts) -> anyhow::Result<Reply> {
+    let query = head.uri.query().filter(|query| !query.is_empty());
+    let delay = match query.map(|query| query.strip_prefix("delay=")?.parse().ok()) {
+        None => Period::secs(0),
+        Some(Some(delay)) => delay,
+        Some(None) => {
+            return Ok(text(
+                StatusCode::BAD_REQUEST,
+                "the only parameter is a duration, as in ?delay=10s",
+            ));
+        }
+    };
+    tokio::time::sleep(delay.0).await;
+    while admin.shared.load.work.get() > 0 {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(text(StatusCode::OK, "nothing is in flight"))
+}

@@ -1,0 +1,96 @@
+//! The bytes that a connection has yet to write.
+
+use std::io::{self, Write};
+use std::task::{Context, Poll, ready};
+
+use socket2::SockRef;
+use tokio::net::TcpStream;
+
+use super::tls::Session;
+
+/// About the most that one write holds, and so the most that can be left over from one.
+const BATCH_BYTES: usize = 32 * 1024;
+
+#[derive(Default)]
+pub struct Outbox {
+    /// Freed once it is written, so that all streams go through the same warm memory.
+    staged: Vec<u8>,
+    is_blocked: bool,
+    pub written: u64,
+    pub failure: Option<io::ErrorKind>,
+}
+
+impl Outbox {
+    pub fn stage(&mut self, bytes: &[u8]) {
+        self.staged.extend_from_slice(bytes);
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.is_blocked && self.staged.len() < BATCH_BYTES
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        !self.is_blocked && self.staged.is_empty()
+    }
+
+    pub fn poll_flush(
+        &mut self,
+        cx: &mut Context,
+        stream: &TcpStream,
+        mut tls: Option<&mut Session>,
+    ) -> Poll<io::Result<()>> {
+        while self.failure.is_none()
+            && (!self.staged.is_empty() || tls.as_ref().is_some_and(|tls| tls.owes_bytes()))
+        {
+            if self.is_blocked {
+                _ = ready!(stream.poll_write_ready(cx));
+            }
+            let mut socket = Writer { stream, was_blocked: self.is_blocked };
+            let written = match &mut tls {
+                Some(tls) => tls.send(std::mem::take(&mut self.staged), &mut socket),
+                None => socket.write(&self.staged).inspect(|count| self.discard(*count)),
+            };
+            self.is_blocked =
+                matches!(&written, Err(error) if error.kind() == io::ErrorKind::WouldBlock);
+            match written {
+                Ok(count) => self.written += count as u64,
+                Err(_) if self.is_blocked => {}
+                Err(error) => self.failure = Some(error.kind()),
+            }
+        }
+        self.staged = Vec::new();
+        Poll::Ready(self.failure.map_or(Ok(()), |kind| Err(kind.into())))
+    }
+
+    fn discard(&mut self, count: usize) {
+        self.staged.drain(..count);
+    }
+}
+
+/// Goes through the runtime only once the socket has been full, which it hardly ever is.
+struct Writer<'a> {
+    stream: &'a TcpStream,
+    was_blocked: bool,
+}
+
+impl Write for Writer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.was_blocked {
+            self.stream.try_write(bytes)
+        } else {
+            SockRef::from(self.stream).send(bytes)
+        }
+    }
+
+    fn write_vectored(&mut self, slices: &[io::IoSlice]) -> io::Result<usize> {
+        match slices {
+            [only] => self.write(only),
+            _ if self.was_blocked => self.stream.try_write_vectored(slices),
+            _ => SockRef::from(self.stream).send_vectored(slices),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,36 @@
+//! What reading a body yields.
+
+use h2::Reason;
+use http::HeaderMap;
+
+use crate::base::clock::Arrival;
+
+/// A chunk or a frame, or as much of one as has arrived.
+pub struct Piece<'a> {
+    pub payload: &'a [u8],
+    /// The payload with the chunk framing that came with it, if any did.
+    pub coded: &'a [u8],
+    pub arrival: Arrival,
+    /// Nothing follows, not even trailers.
+    pub is_last: bool,
+}
+
+impl<'a> Piece<'a> {
+    pub fn bare(payload: &'a [u8], arrival: Arrival, is_last: bool) -> Self {
+        Self { payload, coded: payload, arrival, is_last }
+    }
+}
+
+/// What came of one read, beside its pieces.
+pub enum Step {
+    More,
+    Tail(Tail),
+}
+
+/// How a body ends.
+#[derive(Clone, Debug)]
+pub enum Tail {
+    End(Option<Box<HeaderMap>>),
+    /// With the peer's code, if it reset an HTTP/2 stream.
+    Broken(Option<Reason>),
+}

@@ -1,0 +1,74 @@
+//! A new connection: TLS, and which HTTP version it speaks.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+
+use http::Version;
+use rustls::{ServerConfig, ServerConnection};
+use tokio::net::TcpStream;
+
+use super::presence::BRIEFLY;
+use super::{http1, http2};
+use crate::net::Connection;
+use crate::proxy::drain::Stage;
+use crate::proxy::timer::Lull;
+use crate::proxy::worker::Proxy;
+
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+/// Serves one accepted connection. If it is over the limit, its requests are refused.
+pub async fn serve(
+    proxy: Rc<Proxy>,
+    stream: TcpStream,
+    tls: Option<Arc<ServerConfig>>,
+    is_over_limit: bool,
+) {
+    let _watch = proxy.drain.watch().await;
+    let connection = Connection::new(stream);
+    // Boxed, so that neither kind of connection pays for the other's state.
+    match Box::pin(greet(&proxy, &connection, tls, is_over_limit)).await {
+        Some(Version::HTTP_2) => Box::pin(http2::serve(&proxy, connection, is_over_limit)).await,
+        Some(_) => http1::serve(&proxy, connection, is_over_limit).await,
+        None => {}
+    }
+}
+
+async fn greet(
+    proxy: &Proxy,
+    connection: &Connection,
+    tls: Option<Arc<ServerConfig>>,
+    is_over_limit: bool,
+) -> Option<Version> {
+    let mut greeting = pin!(version(connection, tls));
+    let (mut silent, mut unwanted) = (Lull::default(), Lull::default());
+    poll_fn(|cx| {
+        let greeted = greeting.as_mut().poll(cx);
+        let is_unwanted = is_over_limit || proxy.drain.stage() == Stage::Closing;
+        let has_waited_enough = greeted.is_pending()
+            && (silent.has_lasted(true, proxy.shared.config.timeouts.header_read.0, cx)
+                || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
+        if has_waited_enough { Poll::Ready(None) } else { greeted }
+    })
+    .await
+}
+
+async fn version(connection: &Connection, tls: Option<Arc<ServerConfig>>) -> Option<Version> {
+    connection.set_vigilant(true);
+    if let Some(tls) = tls {
+        connection.secure(ServerConnection::new(tls).ok()?).await.ok()?;
+    }
+    loop {
+        let start = connection.peek(HTTP2_PREFACE.len());
+        if start == HTTP2_PREFACE {
+            connection.set_vigilant(false);
+            return Some(Version::HTTP_2);
+        }
+        if !HTTP2_PREFACE.starts_with(&start) {
+            return Some(Version::HTTP_11);
+        }
+        poll_fn(|cx| connection.poll_fill(cx)).await.ok()?.then_some(())?;
+    }
+}

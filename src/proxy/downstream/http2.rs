@@ -1,0 +1,172 @@
+//! Serves a client that speaks HTTP/2. Each of its exchanges is a task of its own.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use h2::server::SendResponse;
+use h2::{Reason, RecvStream};
+use http::{Request, Response, StatusCode, response};
+
+use super::presence::{BRIEFLY, Presence};
+use crate::net::Connection;
+use crate::proxy::body::{Http2Body, Http2Sink, Piece, Sink, Step, Tracked};
+use crate::proxy::drain::Stage;
+use crate::proxy::exchange::{self, Incoming, ReplyBody, Responder};
+use crate::proxy::http2_io::{self, Http2Io};
+use crate::proxy::limits::{RESET_STREAMS, STREAM_WINDOW, http2_head};
+use crate::proxy::timer::Lull;
+use crate::proxy::worker::Proxy;
+
+/// Room for a thousand stalled uploads before they hold up the client's other streams.
+const CONNECTION_WINDOW: u32 = 1024 * STREAM_WINDOW;
+
+pub async fn serve(proxy: &Rc<Proxy>, connection: Connection, is_over_limit: bool) {
+    let accept = async |io| accept_streams(proxy, &connection, io, is_over_limit).await;
+    if http2_io::drive(&connection, accept).await {
+        connection.close_gently(BRIEFLY / 2).await;
+    }
+}
+
+/// The exchanges of one connection.
+struct Streams {
+    open: Cell<usize>,
+    /// Those that a drain waits for.
+    work: Cell<usize>,
+    connection_task: Waker,
+}
+
+/// Returns whether it is we who close.
+async fn accept_streams(
+    proxy: &Rc<Proxy>,
+    connection: &Connection,
+    io: Http2Io,
+    is_over_limit: bool,
+) -> bool {
+    let config = &proxy.shared.config;
+    // No stream limit is announced: clients would queue behind it, where ours refuses at once.
+    let handshake = h2::server::Builder::new()
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_header_list_size(http2_head(config))
+        .max_concurrent_reset_streams(RESET_STREAMS)
+        .max_pending_accept_reset_streams(RESET_STREAMS)
+        .max_local_error_reset_streams(Some(RESET_STREAMS))
+        .handshake::<_, Tracked>(io);
+    let Ok(Ok(mut served)) = tokio::time::timeout(config.timeouts.header_read.0, handshake).await
+    else {
+        return false;
+    };
+    let connection_task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let streams = Rc::new(Streams { open: Cell::new(0), work: Cell::new(0), connection_task });
+    let (mut idle, mut finished) = (Lull::default(), Lull::default());
+    let (mut has_served, mut is_closing) = (false, false);
+    poll_fn(|cx| {
+        loop {
+            match served.poll_accept(cx) {
+                Poll::Ready(Some(Ok((request, respond)))) => {
+                    has_served = true;
+                    start(proxy, connection, &streams, request, respond, is_over_limit);
+                    continue;
+                }
+                Poll::Ready(_) => return Poll::Ready(is_closing),
+                Poll::Pending => {}
+            }
+            let idle_limit = if is_over_limit { BRIEFLY } else { config.timeouts.client_idle.0 };
+            let should_close = proxy.drain.stage() == Stage::Closing
+                || (is_over_limit && has_served)
+                || idle.has_lasted(streams.open.get() == 0, idle_limit, cx);
+            if should_close && !std::mem::replace(&mut is_closing, true) {
+                served.graceful_shutdown();
+                continue;
+            }
+            // An idle gRPC client can take seconds to acknowledge a GOAWAY, and one that has stopped
+            // reading never takes our last bytes.
+            let patience =
+                if connection.is_flushed() { BRIEFLY / 2 } else { config.timeouts.flush.0 };
+            let is_finished =
+                finished.has_lasted(is_closing && streams.work.get() == 0, patience, cx);
+            return if is_finished { Poll::Ready(true) } else { Poll::Pending };
+        }
+    })
+    .await
+}
+
+fn start(
+    proxy: &Rc<Proxy>,
+    connection: &Connection,
+    streams: &Rc<Streams>,
+    request: Request<RecvStream>,
+    respond: SendResponse<Tracked>,
+    is_over_limit: bool,
+) {
+    let (head, body) = request.into_parts();
+    let body = Http2Body::new(body, connection);
+    let (presence, refusal) = Presence::enter(proxy, &head, is_over_limit);
+    let request = Box::new(Incoming {
+        head,
+        arrival: connection.arrival(),
+        has_body: !body.has_ended(),
+        refusal,
+    });
+    streams.open.update(|count| count + 1);
+    streams.work.update(|count| count + usize::from(presence.is_work()));
+    let mut client =
+        Http2Client { body, respond: Some(respond), streams: Rc::clone(streams), presence };
+    let proxy = Rc::clone(proxy);
+    tokio::task::spawn_local(async move { _ = exchange::run(&proxy, &mut client, request).await });
+}
+
+struct Http2Client {
+    body: Http2Body,
+    /// Until the reply's head is sent.
+    respond: Option<SendResponse<Tracked>>,
+    streams: Rc<Streams>,
+    presence: Presence,
+}
+
+impl Drop for Http2Client {
+    fn drop(&mut self) {
+        self.streams.open.update(|count| count - 1);
+        self.streams.work.update(|count| count - usize::from(self.presence.is_work()));
+        if self.streams.work.get() == 0 {
+            self.streams.connection_task.wake_by_ref();
+        }
+    }
+}
+
+impl Responder for Http2Client {
+    fn poll_request(
+        &mut self,
+        cx: &mut Context,
+        has_room: bool,
+        take: impl FnMut(Piece),
+    ) -> Poll<Step> {
+        self.body.poll_read(cx, has_room, take)
+    }
+
+    fn poll_left(&mut self, cx: &mut Context) -> Poll<()> {
+        self.respond.as_mut().map_or(Poll::Pending, |respond| respond.poll_reset(cx).map(drop))
+    }
+
+    fn send_continue(&mut self) {
+        let mut interim = Response::new(());
+        *interim.status_mut() = StatusCode::CONTINUE;
+        if let Some(respond) = &mut self.respond {
+            _ = respond.send_informational(interim);
+        }
+    }
+
+    /// Without a body the head ends the stream, as a trailers-only gRPC reply must.
+    fn send_head(&mut self, head: response::Parts, body: ReplyBody) -> Option<Sink> {
+        let (mut respond, has_ended) = (self.respond.take()?, body == ReplyBody::None);
+        let stream = respond.send_response(Response::from_parts(head, ()), has_ended);
+        let stream = stream.inspect_err(|_| respond.send_reset(Reason::INTERNAL_ERROR)).ok()?;
+        Some(Sink::Http2(Http2Sink::new(stream, has_ended, Reason::INTERNAL_ERROR)))
+    }
+
+    fn send_reset(&mut self, reason: Reason) -> bool {
+        self.respond.take().map(|mut respond| respond.send_reset(reason)).is_some()
+    }
+}

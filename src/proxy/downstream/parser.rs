@@ -1,0 +1,128 @@
+//! hyper, for the time that it takes to parse one HTTP/1 request and write its reply's head.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::server::conn::http1 as hyper1;
+
+use crate::base::clock::Arrival;
+use crate::config::Config;
+use crate::net::Connection;
+use crate::proxy::lent::{Gate, Lent, Loan, NoBody};
+use crate::proxy::limits::{MOST_HEADERS, hyper_buffer};
+
+pub struct Parser {
+    hyper: hyper1::Connection<Lent, Mailbox>,
+    mailbox: Mailbox,
+    /// hyper will do nothing more: with false if it met a fault.
+    ending: Option<bool>,
+}
+
+/// Where hyper leaves a request and finds its reply. It needs no waker, since we poll hyper
+/// whenever we have put something there.
+#[derive(Clone)]
+struct Mailbox(Rc<Slots>);
+
+struct Slots {
+    loan: Rc<Loan>,
+    request: Cell<Option<(Request<Incoming>, Arrival)>>,
+    reply: Cell<Option<Response<NoBody>>>,
+}
+
+impl hyper::service::Service<Request<Incoming>> for Mailbox {
+    type Response = Response<NoBody>;
+    type Error = Infallible;
+    type Future = Self;
+
+    fn call(&self, request: Request<Incoming>) -> Self {
+        self.0.request.set(Some((request, self.0.loan.arrival.get())));
+        self.clone()
+    }
+}
+
+impl Future for Mailbox {
+    type Output = Result<Response<NoBody>, Infallible>;
+
+    fn poll(self: Pin<&mut Self>, _: &mut Context) -> Poll<Self::Output> {
+        self.0.reply.take().map_or(Poll::Pending, |reply| Poll::Ready(Ok(reply)))
+    }
+}
+
+impl Parser {
+    pub fn new(connection: &Connection, config: &Config) -> Box<Self> {
+        let loan = Loan::new(connection);
+        let lent = Lent(Rc::clone(&loan));
+        let mailbox =
+            Mailbox(Rc::new(Slots { loan, request: Cell::new(None), reply: Cell::new(None) }));
+        let hyper = hyper1::Builder::new()
+            .auto_date_header(false)
+            .preserve_header_case(true)
+            .header_read_timeout(None)
+            // We watch for a close ourselves, so hyper need not read on beyond a request.
+            .half_close(true)
+            .max_headers(MOST_HEADERS)
+            .max_header_size(config.limits.header_size.bytes())
+            .max_buf_size(hyper_buffer(config))
+            .writev(false)
+            .serve_connection(lent, mailbox.clone());
+        Box::new(Self { hyper, mailbox, ending: None })
+    }
+
+    /// Of the bytes that hyper read last.
+    pub fn arrival(&self) -> Arrival {
+        self.mailbox.0.loan.arrival.get()
+    }
+
+    /// Lets hyper read. It stops at a head, or at a piece of a body, until that has been taken.
+    pub fn read(&mut self, cx: &mut Context) {
+        self.mailbox.0.loan.gate.set(Gate::Open);
+        self.poll(cx);
+    }
+
+    fn poll(&mut self, cx: &mut Context) {
+        if self.ending.is_none()
+            && let Poll::Ready(result) = self.hyper.poll_without_shutdown(cx)
+        {
+            self.ending = Some(result.is_ok());
+        }
+    }
+
+    /// `None` if the client has closed, or has sent something else and the refusal is staged.
+    pub fn poll_request(&mut self, cx: &mut Context) -> Poll<Option<(Request<Incoming>, Arrival)>> {
+        self.read(cx);
+        match self.mailbox.0.request.take() {
+            None if self.ending.is_none() => Poll::Pending,
+            request => Poll::Ready(request),
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.ending == Some(false)
+    }
+
+    /// Returns whether the head was staged.
+    pub fn write_head(&mut self, reply: Response<NoBody>) -> bool {
+        self.mailbox.0.reply.set(Some(reply));
+        self.mailbox.0.loan.gate.set(Gate::Shut);
+        self.poll(&mut Context::from_waker(Waker::noop()));
+        !self.mailbox.0.loan.connection.is_flushed()
+    }
+
+    /// Gives the connection back what hyper read beyond the request. After a reply without a body,
+    /// hyper may have parsed the next request already, and then has to stay.
+    pub fn put_away(self: Box<Self>) -> Option<Box<Self>> {
+        let next = self.mailbox.0.request.take();
+        if next.is_some() || self.has_failed() {
+            self.mailbox.0.request.set(next);
+            return Some(self);
+        }
+        let loan = &self.mailbox.0.loan;
+        loan.connection.put_back(&self.hyper.into_parts().read_buf, loan.arrival.get());
+        None
+    }
+}

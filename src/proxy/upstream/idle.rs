@@ -1,0 +1,72 @@
+//! HTTP/1 connections to the upstream that wait for their next request.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use crate::base::clock::Stamp;
+use crate::net::Connection;
+
+const MOST_IDLE: usize = 256;
+/// llama.cpp closes just after each stream although it advertises keep-alive, so a connection that
+/// carried one rests until such a close would have shown.
+const REST_AFTER_STREAM: Duration = Duration::from_millis(100);
+
+struct Idle {
+    connection: Connection,
+    usable_from: Stamp,
+    expires: Stamp,
+}
+
+pub struct IdleConnections {
+    lifetime: Duration,
+    /// Oldest first.
+    idle: RefCell<VecDeque<Idle>>,
+    is_reaping: Cell<bool>,
+}
+
+impl IdleConnections {
+    pub fn new(lifetime: Duration) -> Rc<Self> {
+        Rc::new(Self { lifetime, idle: RefCell::default(), is_reaping: Cell::new(false) })
+    }
+
+    pub fn take(&self) -> Option<Connection> {
+        let mut idle = self.idle.borrow_mut();
+        while !idle.is_empty() {
+            let now = Stamp::now();
+            let newest = idle.iter().rposition(|idle| idle.usable_from <= now)?;
+            let Idle { connection, expires, .. } = idle.remove(newest)?;
+            if now < expires && connection.is_quiet() {
+                return Some(connection);
+            }
+        }
+        None
+    }
+
+    pub fn keep(self: &Rc<Self>, connection: Connection, carried_stream: bool) {
+        let rest = if carried_stream { REST_AFTER_STREAM } else { Duration::ZERO };
+        let (now, mut idle) = (Stamp::now(), self.idle.borrow_mut());
+        if idle.len() >= MOST_IDLE {
+            idle.pop_front();
+        }
+        let expires = now + self.lifetime;
+        idle.push_back(Idle { connection, usable_from: now + rest, expires });
+        if !self.is_reaping.replace(true) {
+            tokio::task::spawn_local(Self::reap(Rc::downgrade(self), expires));
+        }
+    }
+
+    async fn reap(pool: Weak<Self>, mut next: Stamp) {
+        loop {
+            tokio::time::sleep_until(next.deadline()).await;
+            let Some(pool) = pool.upgrade() else { return };
+            let mut idle = pool.idle.borrow_mut();
+            idle.retain(|idle| idle.expires > next);
+            match idle.front() {
+                Some(oldest) => next = oldest.expires,
+                None => return pool.is_reaping.set(false),
+            }
+        }
+    }
+}
