@@ -1,18 +1,17 @@
 //! What the fuzz targets share. Beyond not panicking, each checks that where its input is cut
 //! changes nothing.
 
-use std::cell::RefCell;
 use std::fmt::Debug;
-use std::rc::Rc;
 use std::slice::Chunks;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use http::{Request, StatusCode};
-use tokenclock::budget::Budget;
-use tokenclock::clock::Stamp;
+use tokenclock::base::budget::Budget;
+use tokenclock::base::clock::{Arrival, Stamp};
 use tokenclock::config::Config;
 use tokenclock::dialect::Prompt;
-use tokenclock::meter::{ChunkSamples, Measurement, Record};
+use tokenclock::meter::{ChunkSamples, Measurement};
+use tokenclock::record::Record;
 use tokenclock::observe::{Description, Observer, Origin, Recorder, Settings, Tracker};
 
 pub const LIMIT: usize = 600;
@@ -29,11 +28,11 @@ pub fn however_cut<T: PartialEq + Debug>(
 }
 
 #[derive(Clone, Default)]
-struct Records(Rc<RefCell<(usize, Vec<Record>)>>);
+struct Records(Arc<Mutex<(usize, Vec<Record>)>>);
 
 impl Recorder for Records {
     fn open(&self, _: &Origin, _: &Description, _: Stamp) -> Box<dyn Tracker> {
-        self.0.borrow_mut().0 += 1;
+        self.0.lock().expect("no panic").0 += 1;
         Box::new(self.clone())
     }
 }
@@ -46,11 +45,11 @@ impl Tracker for Records {
         true
     }
 
-    fn chunk(&mut self, _: ChunkSamples, _: Stamp) {}
+    fn chunk(&mut self, _: ChunkSamples, _: Arrival) {}
 
     fn close(self: Box<Self>, mut measurement: Measurement) {
         measurement.tokenize(|text| Some(text.len() as u64));
-        self.0.borrow_mut().1.push(Record {
+        self.0.lock().expect("no panic").1.push(Record {
             start: String::new(),
             end: None,
             ..measurement.into_record()
@@ -64,14 +63,14 @@ pub fn exchange(path: &str, content_type: &str, parts: &[(bool, Vec<u8>)], size:
         let mut config = Config::default();
         (config.limits.sequences, config.limits.batch) = (8, 4);
         let (settings, records) =
-            (Arc::new(Settings::new(&config, &Budget::new(1 << 30), true)), Records::default());
+            (Arc::new(Settings::new(&config, &Budget::new(1 << 30), true).expect("valid settings")), Records::default());
         let (head, ()) = Request::post(path)
             .header("content-type", content_type)
             .body(())
             .expect("a valid head")
             .into_parts();
         let mut observer =
-            Observer::new(&settings, &(Rc::new(records.clone()) as _), &head, Stamp::default());
+            Observer::new(&settings, &(Arc::new(records.clone()) as _), &head, Arrival::default());
         observer.reply_head(StatusCode::OK, &head.headers, Stamp::default());
         for (step, (is_request, bytes)) in (1..).zip(parts) {
             let at = Stamp::from_nanos(step * 30_000_000);
@@ -84,7 +83,7 @@ pub fn exchange(path: &str, content_type: &str, parts: &[(bool, Vec<u8>)], size:
             }
         }
         observer.reply_end(None, Stamp::from_nanos(1 << 40));
-        let (opened, records) = records.0.take();
+        let (opened, records) = std::mem::take(&mut *records.0.lock().expect("no panic"));
         assert_eq!(opened, records.len(), "every request is recorded exactly once");
         records
     };

@@ -1,4 +1,4 @@
-//! The SSE upstream and its HTTP/1 clients. Events have the shape and size of vLLM's.
+//! The SSE upstream and its HTTP/1 clients.
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -7,45 +7,8 @@ use tokenclock::base::clock::Stamp;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::load::{Extra, Load, Run, connect};
-use crate::support::raw::{DONE, End, LAST_CHUNK, SSE_HEAD, chunk, post};
-
-pub const PATH: &str = "/v1/chat/completions";
-/// Tokens differ in length, so that no two neighbouring events are the same.
-const WORDS: [&str; 4] = [" the", " river", ",", " \\\"keeps"];
-
-fn event(delta: &str, finish_reason: &str) -> String {
-    event_with(delta, "null", finish_reason, "")
-}
-
-fn event_with(delta: &str, logprobs: &str, finish_reason: &str, usage: &str) -> String {
-    format!(
-        "data: {{\"id\":\"chatcmpl-8f2c1e0b7a9d4c35b6e1f0a2d3c4b5a6\",\"object\":\"chat.completion.chunk\",\"created\":1798194346,\
-         \"model\":\"meta-llama/Llama-3.1-8B\",\"choices\":[{{\"index\":0,\"delta\":{delta},\"logprobs\":{logprobs},\"finish_reason\":{finish_reason}}}]{usage}}}\n\n"
-    )
-}
-
-fn token(position: usize, load: Load) -> String {
-    let (word, count) = (WORDS[position % WORDS.len()], position + 1);
-    let delta = format!(r#"{{"content":"{word}{}~"}}"#, "x".repeat(load.event_padding));
-    match load.extra {
-        Extra::Nothing => event(&delta, "null"),
-        Extra::RunningUsage => {
-            let total = 400 + count;
-            let usage = format!(
-                r#","usage":{{"prompt_tokens":400,"total_tokens":{total},"completion_tokens":{count}}}"#
-            );
-            event_with(&delta, "null", "null", &usage)
-        }
-        Extra::Logprobs => {
-            let (logprob, bytes) = (-1.0 / count as f64, word.as_bytes());
-            let logprobs = format!(
-                r#"{{"content":[{{"token":"{word}","logprob":{logprob},"bytes":{bytes:?},"top_logprobs":[]}}]}}"#
-            );
-            event_with(&delta, &logprobs, "null", "")
-        }
-    }
-}
+use crate::load::{Run, connect};
+use crate::support::raw::{End, LAST_CHUNK, post};
 
 pub fn request_body(run: &Run, number: usize) -> String {
     let (model, prompt) = (number % run.load.models, run.prompt(number));
@@ -54,29 +17,12 @@ pub fn request_body(run: &Run, number: usize) -> String {
     )
 }
 
-pub fn batches(load: Load) -> Vec<String> {
-    let size = load.chunks_per_write;
-    let distinct = match load.extra {
-        Extra::Nothing if load.event_padding > 0 => 1,
-        Extra::Nothing => WORDS.len(),
-        Extra::RunningUsage | Extra::Logprobs => load.chunks / size,
-    };
-    let batch = |number: usize| {
-        (number * size..(number + 1) * size).map(|position| chunk(&token(position, load))).collect()
-    };
-    (0..distinct).map(batch).collect()
-}
-
 pub async fn serve(stream: TcpStream, run: Rc<Run>) {
     let mut end = End::new(stream);
     let number = Run::number_in(end.message().await.1.as_bytes()).unwrap();
     let mut stream = end.0.into_inner();
-    _ = stream
-        .write_all(
-            format!("{SSE_HEAD}{}", chunk(&event(r#"{"role":"assistant","content":""}"#, "null")))
-                .as_bytes(),
-        )
-        .await;
+    stream.set_nodelay(!run.load.has_nagle).unwrap();
+    _ = stream.write_all(run.load.events.opening().as_bytes()).await;
 
     let mut batches = run.batches.iter().cycle();
     let write = async |_| {
@@ -97,11 +43,7 @@ pub async fn serve(stream: TcpStream, run: Rc<Run>) {
     run.generate(number, write).await;
     // Apart from the last token, whose stamp these bytes would otherwise replace.
     tokio::time::sleep(run.load.gap).await;
-    _ = stream
-        .write_all(
-            format!("{}{}{LAST_CHUNK}", chunk(&event("{}", "\"length\"")), chunk(DONE)).as_bytes(),
-        )
-        .await;
+    _ = stream.write_all((run.load.events.closing() + LAST_CHUNK).as_bytes()).await;
 }
 
 pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
@@ -114,8 +56,12 @@ pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
 }
 
 async fn client(address: SocketAddr, run: Rc<Run>, number: usize) {
-    let request = post(PATH, &format!("x-request-id: {number}\r\n"), &request_body(&run, number));
-    let mut connection = connect(address).await;
+    let request = post(
+        run.load.events.path(),
+        &format!("x-request-id: {number}\r\n"),
+        &request_body(&run, number),
+    );
+    let mut connection = connect(address, run.tls.as_ref()).await;
     let (wire, mut buffer, mut tail) =
         (connection.clone(), Vec::with_capacity(16 * 1024), Vec::new());
     run.streams[number].requested.set(Stamp::now());

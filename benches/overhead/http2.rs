@@ -125,7 +125,7 @@ fn request(run: &Run, number: usize, id: u32) -> Vec<u8> {
         };
         ("/ppl.llm.proto.LLMService/Generation", "application/grpc", framed(&batch))
     } else {
-        (http1::PATH, "application/json", http1::request_body(run, number).into())
+        (run.load.events.path(), "application/json", http1::request_body(run, number).into())
     };
     let fields = [
         (":method", "POST"),
@@ -141,7 +141,7 @@ fn request(run: &Run, number: usize, id: u32) -> Vec<u8> {
 }
 
 pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
-    let connection = connect(address).await;
+    let connection = connect(address, None).await;
     let (wire, withholds) = (connection.clone(), run.load.transport == Transport::SseWithheld);
     let (reader, writer) = tokio::io::split(connection);
     let (mut reader, writer) =

@@ -9,9 +9,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokenclock::base::clock::Stamp;
+use tokenclock::net::tls::ClientTls;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use crate::events::{self, Events};
 use crate::{http1, http2};
 
 /// Stands once in each token event, and nowhere else.
@@ -20,19 +22,12 @@ pub const MARK: u8 = b'~';
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
     Sse,
+    /// With TLS between the clients and the proxy.
+    SseTls,
     /// One HTTP/2 connection for all clients, who grant no window for their first second.
     SseWithheld,
     /// One HTTP/2 connection for all clients.
     Grpc,
-}
-
-/// What each SSE event holds beside its text.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Extra {
-    Nothing,
-    RunningUsage,
-    /// No event is then like the one before, so each has to be parsed in full.
-    Logprobs,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +44,13 @@ pub struct Load {
     /// Makes each SSE event this much larger, and sends it 1 KiB at a time.
     pub event_padding: usize,
     pub models: usize,
-    pub extra: Extra,
+    pub events: Events,
+    /// All streams send in the same instant, as those of one batch do.
+    pub is_in_step: bool,
+    /// The upstream leaves Nagle's algorithm on.
+    pub has_nagle: bool,
+    /// For tokenclock, as `key=value` words.
+    pub settings: &'static str,
 }
 
 pub const FIRST_TOKEN: Duration = Duration::from_millis(200);
@@ -72,15 +73,17 @@ pub struct Run {
     pub delivered: Cell<usize>,
     /// What the SSE upstream writes, in turn and over again.
     pub batches: Vec<String>,
+    pub tls: Option<ClientTls>,
 }
 
 impl Run {
-    pub fn new(load: Load) -> Rc<Self> {
+    pub fn new(load: Load, tls: Option<ClientTls>) -> Rc<Self> {
         Rc::new(Self {
             load,
+            tls,
             streams: (0..load.streams).map(|_| Stream::default()).collect(),
             delivered: Cell::new(0),
-            batches: http1::batches(load),
+            batches: events::batches(load),
         })
     }
 
@@ -108,6 +111,9 @@ impl Run {
         let (load, stream) = (self.load, &self.streams[number]);
         stream.received.set(Stamp::now());
         let (mut due, batches) = (Stamp::now() + FIRST_TOKEN, load.chunks / load.chunks_per_write);
+        if load.is_in_step {
+            due = Stamp::from_nanos(due.as_nanos().next_multiple_of(load.gap.as_nanos() as u64));
+        }
         for batch in 0..batches {
             if batch == 0 || !load.gap.is_zero() {
                 tokio::time::sleep_until(due.deadline()).await;
@@ -144,7 +150,7 @@ impl Run {
         });
         let clients = async {
             match self.load.transport {
-                Transport::Sse => http1::clients(address, &self).await,
+                Transport::Sse | Transport::SseTls => http1::clients(address, &self).await,
                 _ => http2::clients(address, &self).await,
             }
         };
@@ -162,6 +168,22 @@ impl Run {
 
 /// A client's socket, with the kernel's receive stamps. They keep this thread's own lag out of the
 /// delays that we attribute to a proxy.
-pub async fn connect(address: SocketAddr) -> tokenclock::net::Connection {
-    tokenclock::net::dial(&address.to_string().parse().unwrap(), None).await.unwrap()
+pub async fn connect(address: SocketAddr, tls: Option<&ClientTls>) -> tokenclock::net::Connection {
+    tokenclock::net::dial(&address.to_string().parse().unwrap(), tls).await.unwrap()
 }
+
+pub const PACED: Load = Load {
+    transport: Transport::Sse,
+    streams: 400,
+    chunks: 70,
+    gap: Duration::from_millis(25),
+    chunks_per_write: 1,
+    ramp: Duration::from_millis(400),
+    prompt_bytes: 2048,
+    event_padding: 0,
+    models: 1,
+    events: Events::Chat,
+    is_in_step: false,
+    has_nagle: false,
+    settings: "",
+};

@@ -1,4 +1,4 @@
-//! `cargo bench --bench overhead [-- ROUNDS] [SECTION...]`: our error against the truth, and our
+//! `cargo bench --bench overhead [-- ROUNDS] [SECTION...] [ROW...]`: our error against the truth, and our
 //! cost beside nginx and HAProxy. Linux only. `docs/accuracy.md` explains each figure.
 
 #![cfg_attr(
@@ -9,18 +9,25 @@
 #[cfg(target_os = "linux")]
 #[path = "."]
 mod linux {
+    pub mod burdens;
+    pub mod events;
+    #[path = "../../tests/sockets/frames.rs"]
+    #[expect(dead_code, reason = "the tests use the rest")]
+    pub mod frames;
     pub mod http1;
     pub mod http2;
+    pub mod late;
     pub mod load;
     pub mod peers;
     pub mod sections;
     #[path = "../../tests/support/mod.rs"]
     pub mod support;
+    pub mod table;
     pub mod trial;
 }
 
 #[cfg(target_os = "linux")]
-use linux::{http1, http2, load, peers, sections, support, trial};
+use linux::{events, frames, http1, http2, load, peers, support, table, trial};
 
 #[cfg(not(target_os = "linux"))]
 fn main() {
@@ -29,15 +36,15 @@ fn main() {
 
 #[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
-    const SECTIONS: [&str; 6] = ["accuracy", "paced", "saturated", "memory", "growth", "scrape"];
+    const SECTIONS: [&str; 8] =
+        ["accuracy", "late", "paced", "saturated", "memory", "burdens", "growth", "scrape"];
     let arguments: Vec<_> =
         std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let (rounds, chosen): (Vec<_>, Vec<_>) =
         arguments.iter().partition(|argument| argument.parse::<usize>().is_ok());
-    assert!(
-        chosen.iter().all(|name| SECTIONS.contains(&name.as_str())),
-        "the sections are {SECTIONS:?}"
-    );
+    let (chosen, rows): (Vec<_>, Vec<_>) =
+        chosen.into_iter().cloned().partition(|name| SECTIONS.contains(&name.as_str()));
+    assert!(rows.is_empty() || !chosen.is_empty(), "the sections are {SECTIONS:?}");
     assert!(
         tokenclock::net::descriptors::raise_limit().unwrap() > 18_100,
         "raise the hard limit on open files to 20,000"
@@ -51,7 +58,7 @@ fn main() -> std::process::ExitCode {
     absent.iter().for_each(|peer| println!("{} is not installed, so it is left out.", peer.name()));
 
     let mut bench =
-        sections::Bench { cores: peers::Cores::choose(), rounds, peers, missed: Vec::new() };
+        table::Bench { rows, cores: peers::Cores::choose(), rounds, peers, missed: Vec::new() };
     tokenclock::base::threads::runtime().unwrap().block_on(async {
         for section in SECTIONS
             .into_iter()
@@ -59,6 +66,8 @@ fn main() -> std::process::ExitCode {
         {
             match section {
                 "accuracy" => bench.accuracy().await,
+                "late" => bench.late().await,
+                "burdens" => bench.burdens().await,
                 "paced" => bench.paced().await,
                 "saturated" => bench.saturated().await,
                 "memory" => bench.memory().await,

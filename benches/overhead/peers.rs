@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+use tokenclock::config::UpstreamTls;
+use tokenclock::net::tls::ClientTls;
 
-use crate::load::Transport;
+use crate::load::{Load, Transport};
 use crate::support::{ANY_PORT, Process, Sidecar, eventually};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +68,23 @@ impl Cores {
     }
 }
 
+/// A self-signed certificate for `localhost`, in one file with its key.
+pub struct Certificate(tempfile::NamedTempFile);
+
+impl Certificate {
+    pub fn generate() -> Self {
+        let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        Self(file)
+    }
+
+    pub fn client(&self) -> ClientTls {
+        let files = UpstreamTls { ca_file: Some(self.0.path().into()), ..UpstreamTls::default() };
+        ClientTls::new(&files, "localhost").unwrap()
+    }
+}
+
 pub struct Running {
     pub address: SocketAddr,
     pub sidecar: Option<Sidecar>,
@@ -77,23 +96,29 @@ impl Running {
         peer: Peer,
         cores: Cores,
         upstream: SocketAddr,
-        transport: Transport,
+        load: Load,
+        certificate: Option<&Certificate>,
     ) -> Self {
-        let is_grpc = transport == Transport::Grpc;
+        let is_grpc = load.transport == Transport::Grpc;
         let address = std::net::TcpListener::bind(ANY_PORT).unwrap().local_addr().unwrap();
+        let pem = certificate.map(|certificate| certificate.0.path().to_str().unwrap());
         let (config, flags) = match peer {
             Peer::Direct => {
                 return cores.start(|| Self { address: upstream, sidecar: None, other: None });
             }
             Peer::Tokenclock => {
-                let sidecar = cores.start(|| Sidecar::start(upstream, ""));
+                let tls = pem
+                    .map(|pem| format!("tls.cert_file={pem} tls.key_file={pem}"))
+                    .unwrap_or_default();
+                let sidecar =
+                    cores.start(|| Sidecar::start(upstream, &format!("{} {tls}", load.settings)));
                 return Self { address: sidecar.address, sidecar: Some(sidecar), other: None };
             }
             Peer::Nginx => (
-                nginx(address, upstream, is_grpc),
+                nginx(address, upstream, is_grpc, pem),
                 &["-e", "stderr", "-p", ".", "-c", "config"][..],
             ),
-            Peer::Haproxy => (haproxy(address, upstream, is_grpc), &["-f", "config"][..]),
+            Peer::Haproxy => (haproxy(address, upstream, is_grpc, pem), &["-f", "config"][..]),
         };
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config"), config).unwrap();
@@ -133,9 +158,15 @@ impl Running {
     }
 }
 
-fn nginx(address: SocketAddr, upstream: SocketAddr, is_grpc: bool) -> String {
+fn nginx(address: SocketAddr, upstream: SocketAddr, is_grpc: bool, pem: Option<&str>) -> String {
     let (version, pass) =
         if is_grpc { ("http2", "grpc_pass grpc") } else { ("", "proxy_pass http") };
+    let ssl = if pem.is_some() { "ssl" } else { "" };
+    let tls = pem
+        .map(|pem| {
+            format!("ssl_protocols TLSv1.3; ssl_certificate {pem}; ssl_certificate_key {pem};")
+        })
+        .unwrap_or_default();
     let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|name| format!("{name}_temp_path {name};"))
         .concat();
@@ -146,16 +177,17 @@ fn nginx(address: SocketAddr, upstream: SocketAddr, is_grpc: bool) -> String {
            {folders} access_log off; client_max_body_size 0;
            keepalive_requests 1000000; http2_max_concurrent_streams 10000;
            proxy_http_version 1.1; proxy_buffering off; proxy_request_buffering off;
-           server {{ listen {address} {version} backlog=4096; location / {{ {pass}://{upstream}; }} }}
+           server {{ listen {address} {version} {ssl} backlog=4096; {tls} location / {{ {pass}://{upstream}; }} }}
          }}"
     )
 }
 
-fn haproxy(address: SocketAddr, upstream: SocketAddr, is_grpc: bool) -> String {
+fn haproxy(address: SocketAddr, upstream: SocketAddr, is_grpc: bool, pem: Option<&str>) -> String {
     let version = if is_grpc { "proto h2" } else { "" };
+    let tls = pem.map(|pem| format!("ssl crt {pem}")).unwrap_or_default();
     format!(
         "global\n nbthread 1\n maxconn 9000\n tune.h2.max-concurrent-streams 10000
          defaults\n mode http\n option http-no-delay\n timeout connect 10s\n timeout client 1m\n timeout server 1m
-         listen bench\n bind {address} {version}\n server upstream {upstream} {version}\n"
+         listen bench\n bind {address} {version} {tls}\n server upstream {upstream} {version}\n"
     )
 }

@@ -1,185 +1,68 @@
-//! The loads that are run, the tables that they fill, and the targets that they must reach.
+//! Error and cost under steady loads, and the targets that they must reach.
 
 use std::time::Duration;
 
-use crate::load::{Extra, Load, Transport};
-use crate::peers::{Cores, Peer};
+use crate::events::Events;
+use crate::load::{Load, PACED, Transport};
+use crate::peers::Peer;
+use crate::table::{Bench, Figure, Target, heading, number, spread};
 use crate::trial::{Disturbance, Trial, mean, percentile};
 
-const PACED: Load = Load {
-    transport: Transport::Sse,
-    streams: 400,
-    chunks: 100,
-    gap: Duration::from_millis(25),
-    chunks_per_write: 1,
-    ramp: Duration::from_millis(500),
-    prompt_bytes: 2048,
-    event_padding: 0,
-    models: 1,
-    extra: Extra::Nothing,
-};
 const SLOW: Load =
     Load { chunks: 30, gap: Duration::from_millis(100), ramp: Duration::from_secs(1), ..PACED };
-const BOTH: [(&str, Transport); 2] = [("SSE", Transport::Sse), ("gRPC", Transport::Grpc)];
-const COSTED: [(&str, Load); 4] = [
-    ("SSE", PACED),
-    ("SSE with running usage", Load { extra: Extra::RunningUsage, ..PACED }),
-    ("SSE with logprobs", Load { extra: Extra::Logprobs, ..PACED }),
-    ("gRPC", Load { transport: Transport::Grpc, ..PACED }),
+const GRPC: Load = Load { transport: Transport::Grpc, ..PACED };
+const PER_CALL: Load = Load { settings: "forwarding.http2_connections=per_call", ..GRPC };
+
+/// Each with the most CPU that it may take, as a share of nginx's.
+const COSTED: [(&str, Load, Option<f64>); 10] = [
+    ("OpenAI", PACED, Some(0.95)),
+    ("Running usage", Load { events: Events::RunningUsage, ..PACED }, Some(0.95)),
+    ("A changing field", Load { events: Events::ChangingField, ..PACED }, Some(1.0)),
+    ("Anthropic", Load { events: Events::Anthropic, ..PACED }, Some(1.0)),
+    ("Responses", Load { events: Events::Responses, ..PACED }, Some(1.0)),
+    ("Ollama", Load { events: Events::Ollama, ..PACED }, Some(1.0)),
+    ("Logprobs", Load { events: Events::Logprobs, ..PACED }, Some(1.1)),
+    ("TLS", Load { transport: Transport::SseTls, ..PACED }, Some(0.95)),
+    ("gRPC", GRPC, Some(0.6)),
+    ("A connection for each call", PER_CALL, None),
 ];
 
-type Figure = fn(&Trial) -> f64;
-
-#[derive(Clone, Copy)]
-enum Target {
-    None,
-    AtMost(f64),
-    AtMostTimesNginx(f64),
-    AtLeastTimesNginx(f64),
-    AtMostNginxPlus(f64),
-}
-
-impl Target {
-    /// Logprobs show the dearest kind of event, for which we promise nothing.
-    fn under(self, load: Load) -> Self {
-        if load.extra == Extra::Logprobs { Self::None } else { self }
-    }
-}
-
-pub struct Bench {
-    pub cores: Cores,
-    pub rounds: usize,
-    pub peers: Vec<Peer>,
-    pub missed: Vec<String>,
-}
-
-fn number(value: f64) -> String {
-    let decimals =
-        [1000.0, 100.0, 1.0].iter().zip([0, 0, 1]).find(|(least, _)| value.abs() >= **least);
-    format!(
-        "{value:.*}",
-        decimals.map_or(if value == 0.0 { 0 } else { 3 }, |(_, decimals)| decimals)
-    )
-}
-
-/// The median, and the range over the rounds.
-fn spread(values: &[f64]) -> String {
-    let [median, least, most] =
-        [50, 0, 100].map(|percent| number(percentile(values.to_vec(), percent)));
-    if least == most { median } else { format!("{median} ({least}–{most})") }
-}
-
-fn heading(title: &str, columns: &[&str]) {
-    println!("\n| {title} | {} |\n|---|{}", columns.join(" | "), "---|".repeat(columns.len()));
-}
-
 impl Bench {
-    /// Each round runs every peer once, starting with another each time.
-    async fn interleave(
-        &self,
-        peers: &[Peer],
-        load: Load,
-        disturbance: Disturbance,
-    ) -> Vec<(Peer, Trial)> {
-        let mut trials = Vec::new();
-        for round in 0..self.rounds {
-            for peer in peers.iter().cycle().skip(round).take(peers.len()) {
-                trials.push((*peer, Trial::run(*peer, self.cores, load, disturbance).await));
-            }
-        }
-        trials
-    }
-
-    async fn ours(&self, load: Load, disturbance: Disturbance) -> Vec<Trial> {
-        self.interleave(&[Peer::Tokenclock], load, disturbance)
-            .await
-            .into_iter()
-            .map(|(_, trial)| trial)
-            .collect()
-    }
-
-    fn judge(&mut self, name: &str, rule: String, holds: Option<bool>) -> String {
-        self.missed.extend((holds == Some(false)).then(|| name.to_owned()));
-        format!(
-            "{rule}: {}",
-            holds.map_or("not judged", |holds| if holds { "met" } else { "MISSED" })
-        )
-    }
-
-    fn compare(&mut self, name: &str, trials: &[(Peer, Trial)], figure: Figure, target: Target) {
-        let of = |peer| {
-            trials
-                .iter()
-                .filter(|trial| trial.0 == peer)
-                .map(|trial| figure(&trial.1))
-                .collect::<Vec<_>>()
-        };
-        let [ours, nginx, haproxy, direct] = Peer::ALL.map(of);
-        // Ratios and differences are taken within a round, so that the machine's drift cancels.
-        let paired = |combine: fn(f64, f64) -> f64| {
-            let pairs: Vec<_> =
-                ours.iter().zip(&nginx).map(|(ours, nginx)| combine(*ours, *nginx)).collect();
-            (!pairs.is_empty()).then(|| percentile(pairs, 50))
-        };
-        let (ratio, excess) =
-            (paired(|a, b| a / b).filter(|ratio| ratio.is_finite()), paired(|a, b| a - b));
-        let verdict = match target {
-            Target::None => String::new(),
-            Target::AtMost(most) => {
-                self.judge(name, format!("≤ {most}"), Some(ours.iter().all(|value| *value <= most)))
-            }
-            Target::AtMostTimesNginx(most) => {
-                self.judge(name, format!("≤ {most} ×"), ratio.map(|ratio| ratio <= most))
-            }
-            Target::AtLeastTimesNginx(least) => {
-                self.judge(name, format!("≥ {least} ×"), ratio.map(|ratio| ratio >= least))
-            }
-            Target::AtMostNginxPlus(most) => {
-                self.judge(name, format!("≤ nginx + {most}"), excess.map(|excess| excess <= most))
-            }
-        };
-        let direct = if direct.iter().all(|value| *value == 0.0) { Vec::new() } else { direct };
-        let cells = [ours, nginx, haproxy, direct]
-            .map(|values| if values.is_empty() { String::new() } else { spread(&values) });
-        println!(
-            "| {name} | {} | {} | {verdict} |",
-            cells.join(" | "),
-            ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default()
-        );
-    }
-
-    fn comparison_heading(title: &str) {
-        heading(title, &["tokenclock", "nginx", "HAProxy", "direct", "× nginx", "Target"]);
-    }
-
     pub async fn paced(&mut self) {
         Self::comparison_heading("400 streams, 25 ms gaps");
-        for (name, load) in COSTED {
+        for (name, load, most) in COSTED {
+            if !self.wants(name) {
+                continue;
+            }
+            let delay = most.map_or(Target::None, |_| Target::AtMostNginxPlus(0.1));
             let trials = self.interleave(&self.peers, load, Disturbance::None).await;
             self.compare(
                 &format!("{name}: CPU per chunk, µs"),
                 &trials,
                 Trial::cpu_micros_per_chunk,
-                Target::AtMostTimesNginx(1.2).under(load),
+                most.map_or(Target::None, Target::AtMostTimesNginx),
             );
             self.compare(
                 &format!("{name}: p99 delay per chunk, ms"),
                 &trials,
                 Trial::p99_chunk_delay,
-                Target::AtMostNginxPlus(0.25).under(load),
+                delay,
             );
             self.compare(
                 &format!("{name}: added TTFT, ms"),
                 &trials,
                 Trial::median_time_in_transit,
-                Target::AtMostNginxPlus(0.25).under(load),
+                delay,
             );
         }
     }
 
     pub async fn saturated(&mut self) {
         Self::comparison_heading("400 streams, no gaps");
-        for (name, paced) in COSTED {
+        for (name, paced) in [("OpenAI", PACED), ("gRPC", GRPC)] {
+            if !self.wants(name) {
+                continue;
+            }
             for (chunks_per_write, chunks) in [(1, 400), (8, 2400)] {
                 let load = Load {
                     gap: Duration::ZERO,
@@ -197,7 +80,7 @@ impl Bench {
                     &format!("{name}: 1,000 chunks/s"),
                     &trials,
                     thousands,
-                    Target::AtLeastTimesNginx(0.75).under(load),
+                    Target::AtLeastTimesNginx(0.9),
                 );
                 self.compare(
                     &format!("{name}: core busy, %"),
@@ -213,7 +96,9 @@ impl Bench {
         Self::comparison_heading("8,000 streams, 2 KB prompts");
         let proxies: Vec<_> =
             self.peers.iter().copied().filter(|peer| *peer != Peer::Direct).collect();
-        for (name, transport) in BOTH {
+        for (name, transport, most) in
+            [("SSE", Transport::Sse, 8.0), ("gRPC", Transport::Grpc, 7.0)]
+        {
             let load = Load {
                 transport,
                 streams: 8000,
@@ -230,7 +115,7 @@ impl Bench {
                 &format!("{name}: memory per stream, KiB"),
                 &trials,
                 Trial::kib_per_stream,
-                Target::AtMost(40.0),
+                Target::AtMost(most),
             );
             self.compare(
                 &format!("{name}: streams lost"),
@@ -263,22 +148,10 @@ impl Bench {
                 0.5,
             ),
             (
-                "SSE, proxy frozen 30 ms in 50",
-                Load { streams: 1000, ..SLOW },
-                Disturbance::Freeze,
-                1.0,
-            ),
-            (
                 "SSE, no HTTP/2 window for 1 s",
                 Load { transport: Transport::SseWithheld, ..brisk },
                 Disturbance::None,
                 1.0,
-            ),
-            (
-                "gRPC, proxy frozen 30 ms in 50",
-                Load { streams: 1000, transport: Transport::Grpc, ..SLOW },
-                Disturbance::Freeze,
-                f64::NAN,
             ),
         ] {
             let rounds: Vec<_> =
@@ -301,11 +174,7 @@ impl Bench {
             let above =
                 rounds.iter().flatten().filter(|[_, logged, client]| logged[0] > client[0]).count();
             let holds = ttft.max(tpot) <= most && above == 0;
-            let verdict = if most.is_nan() {
-                String::new()
-            } else {
-                self.judge(name, format!("≤ {most}"), Some(holds))
-            };
+            let verdict = self.judge(name, format!("≤ {most}"), Some(holds));
             let cells =
                 [ttft, ttft_p99, tpot, tpot_p99, above as f64, late_ttft, late_tpot].map(number);
             println!("| {name} | {} | {verdict} |", cells.join(" | "));

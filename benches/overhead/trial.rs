@@ -8,16 +8,17 @@ use nix::sys::signal::{Signal, kill};
 use tokenclock::base::clock::Stamp;
 use tokenclock::record::Record;
 
-use crate::load::{Load, Run, Stream};
-use crate::peers::{Cores, Peer, Running};
+use crate::load::{Load, Run, Stream, Transport};
+use crate::peers::{Certificate, Cores, Peer, Running};
 use crate::support::raw::Server;
+use crate::support::{Scrape, Sidecar};
 
 /// What is done to the proxy meanwhile.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Disturbance {
     None,
-    /// Stopped for 30 ms in every 50.
-    Freeze,
+    /// Stopped for this many milliseconds, after each 20 that it runs.
+    Freeze(u64),
     /// Scraped four times a second.
     Scrape,
 }
@@ -34,7 +35,8 @@ pub struct Trial {
     pub run: Rc<Run>,
     /// Before the load, at the start and the end of its steady part, and after it.
     readings: [Reading; 4],
-    records: Vec<Record>,
+    pub records: Vec<Record>,
+    pub scrape: Option<Scrape>,
 }
 
 pub fn ms(from: Stamp, to: Stamp) -> f64 {
@@ -52,8 +54,10 @@ pub fn mean(values: &[f64]) -> f64 {
 
 impl Trial {
     pub async fn run(peer: Peer, cores: Cores, load: Load, disturbance: Disturbance) -> Self {
-        let (server, run) = (Server::new().await, Run::new(load));
-        let proxy = Running::start(peer, cores, server.address, load.transport).await;
+        let certificate = (load.transport == Transport::SseTls).then(Certificate::generate);
+        let (server, run) =
+            (Server::new().await, Run::new(load, certificate.as_ref().map(Certificate::client)));
+        let proxy = Running::start(peer, cores, server.address, load, certificate.as_ref()).await;
         tokio::time::sleep(Duration::from_millis(100)).await;
         let read = || Reading {
             at: Stamp::now(),
@@ -91,7 +95,12 @@ impl Trial {
             record.unmeasured.is_none() && record.sequences[0].chunks == load.chunks as u64
         };
         assert!(records.iter().all(is_measured), "some streams were not measured whole");
-        Self { run, readings: [before, steady[0], steady[1], after], records }
+        Self {
+            run,
+            readings: [before, steady[0], steady[1], after],
+            records,
+            scrape: proxy.sidecar.as_ref().map(Sidecar::scrape),
+        }
     }
 
     fn steady(&self) -> (f64, f64, f64) {
@@ -154,21 +163,24 @@ impl Trial {
         percentile(self.run.streams.iter().map(transit).collect(), 50)
     }
 
-    /// For each request, TTFT and TPOT: true, as we logged them, and as the client's socket saw them.
+    pub fn stream_of(&self, record: &Record) -> &Stream {
+        &self.run.streams[record.request_id.as_ref().unwrap().parse::<usize>().unwrap()]
+    }
+
+    /// For each request that has both, TTFT and TPOT: true, as we logged them, and as the client's socket saw them.
     pub fn figures(&self) -> Vec<[[f64; 2]; 3]> {
         let figures = |record: &Record| {
-            let stream =
-                &self.run.streams[record.request_id.as_ref().unwrap().parse::<usize>().unwrap()];
+            let stream = self.stream_of(record);
             let from = |times: &[Stamp]| {
                 [
                     ms(stream.requested.get(), times[0]),
                     ms(times[0], times[times.len() - 1]) / (times.len() - 1) as f64,
                 ]
             };
-            let logged = [record.ttft_ms.unwrap(), record.sequences[0].tpot_ms.unwrap()];
-            [from(&stream.writes.borrow()), logged, from(&stream.arrivals.borrow())]
+            let logged = [record.ttft_ms?, record.sequences[0].tpot_ms?];
+            Some([from(&stream.writes.borrow()), logged, from(&stream.arrivals.borrow())])
         };
-        self.records.iter().map(figures).collect()
+        self.records.iter().filter_map(figures).collect()
     }
 }
 
@@ -180,9 +192,11 @@ fn disturb(proxy: &Running, disturbance: Disturbance) -> Option<impl FnOnce()> {
         stopped.recv_timeout(Duration::from_millis(ms)) == Err(mpsc::RecvTimeoutError::Timeout)
     };
     let thread = std::thread::spawn(move || {
-        while disturbance == Disturbance::Freeze && rest(20) {
+        while let Disturbance::Freeze(frozen) = disturbance
+            && rest(20)
+        {
             _ = kill(pid, Signal::SIGSTOP);
-            rest(30);
+            rest(frozen);
             _ = kill(pid, Signal::SIGCONT);
         }
         while disturbance == Disturbance::Scrape && rest(250) {

@@ -82,10 +82,19 @@ named_enum! {
     }
 }
 
+named_enum! {
+    pub enum Http2Connections {
+        Shared = "shared",
+        /// Each call has a connection to itself, so that its frames keep their own stamps.
+        PerCall = "per_call",
+    }
+}
+
 settings! {
     pub struct Forwarding {
         host_header: HostHeader = HostHeader::Auto,
         reuse_connections: Reuse = Reuse::Auto,
+        http2_connections: Http2Connections = Http2Connections::Shared,
         force_http2: bool = false,
         health_path: Option<String> = None,
     }

@@ -17,10 +17,10 @@ use crate::base::gauge::Load;
 use crate::base::threads::lock;
 use crate::config::Config;
 use crate::record::Unmeasured;
-use crate::record::{Doubt, Figure, Outcome};
+use crate::record::{Doubt, Figure, Outcome, Sample};
 use crate::tokenizer::TokenizerQueues;
 
-pub const FORWARD_DELAY_BUCKETS: [f64; 13] =
+pub const DELAY_BUCKETS: [f64; 13] =
     [25e-6, 50e-6, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 1.0, 10.0];
 
 pub struct Exporter {
@@ -31,12 +31,14 @@ pub struct Exporter {
     pub(super) sets: Mutex<LabelSets>,
     pub(super) open: OpenRequests,
     pub(super) slowest: Mutex<Slowest>,
-    pub(super) forward_delays: Box<[ForwardDelay]>,
+    /// By worker.
+    pub(super) delays: Box<[OwnDelays]>,
     /// How often label sets have been removed, and their counts with them.
     pub(super) expiries: AtomicU64,
     pub(super) started: AtomicU64,
     pub(super) unmeasured: [AtomicU64; Unmeasured::ALL.len()],
     pub(super) withheld: [[AtomicU64; Doubt::ALL.len()]; Figure::ALL.len()],
+    pub(super) read_late: [AtomicU64; Sample::ALL.len()],
     pub(super) other_traffic: [AtomicU64; Outcome::ALL.len()],
     pub(super) tokenizers: Option<TokenizerQueues>,
     pub(super) log: Option<RequestLog>,
@@ -44,7 +46,10 @@ pub struct Exporter {
 
 #[derive(Default)]
 #[repr(align(128))]
-pub struct ForwardDelay(pub Mutex<Histogram>);
+pub struct OwnDelays {
+    pub reply: Mutex<Histogram>,
+    pub request: Mutex<Histogram>,
+}
 
 impl Exporter {
     /// Loads the tokenizers and opens the log.
@@ -64,11 +69,12 @@ impl Exporter {
             sets: Mutex::new(LabelSets::new(config, workers + 1)),
             open: OpenRequests::new(workers),
             slowest: Mutex::default(),
-            forward_delays: (0..workers).map(|_| ForwardDelay::default()).collect(),
+            delays: (0..workers).map(|_| OwnDelays::default()).collect(),
             expiries: AtomicU64::default(),
             started: AtomicU64::default(),
             unmeasured: Default::default(),
             withheld: Default::default(),
+            read_late: Default::default(),
             other_traffic: Default::default(),
             tokenizers,
             log: config.request_log.as_deref().map(open_log).transpose()?,

@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::exporter::{Exporter, FORWARD_DELAY_BUCKETS, increment};
+use super::exporter::{DELAY_BUCKETS, Exporter, increment};
 use super::store::labels::{Claim, UNKNOWN};
 use super::store::open_requests::{Identity, OpenRequest};
 use super::store::series::{Filing, SeriesSet};
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::base::threads::lock;
 use crate::dialect::{Dialect, Prompt};
-use crate::meter::{ChunkSamples, Measurement};
+use crate::meter::{ChunkSamples, Measurement, Withheld};
 use crate::observe::{Description, Origin, Recorder, Tracker};
 use crate::record::slo;
-use crate::record::{Outcome, Record};
+use crate::record::{Outcome, Record, Sample};
 use crate::tokenizer::Counting;
 
 #[derive(Clone)]
@@ -55,9 +55,17 @@ impl Recorder for WorkerExporter {
         increment(&self.exporter.other_traffic[outcome as usize]);
     }
 
+    fn request_forwarded(&self, delay: Duration) {
+        lock(&self.exporter.delays[self.worker].request).observe(
+            &DELAY_BUCKETS,
+            delay.as_secs_f64(),
+            1,
+        );
+    }
+
     fn forwarded(&self, delay: Duration, pieces: u64) {
-        let histogram = &self.exporter.forward_delays[self.worker].0;
-        lock(histogram).observe(&FORWARD_DELAY_BUCKETS, delay.as_secs_f64(), pieces);
+        let histogram = &self.exporter.delays[self.worker].reply;
+        lock(histogram).observe(&DELAY_BUCKETS, delay.as_secs_f64(), pieces);
     }
 }
 
@@ -112,9 +120,14 @@ impl Tracker for RequestTracker {
         self.counting.is_some()
     }
 
-    fn chunk(&mut self, samples: ChunkSamples, at: Stamp) {
+    fn chunk(&mut self, samples: ChunkSamples, at: Arrival) {
+        let at = at.latest;
         let set = self.take_set(Claim::Served, at);
-        set.update(self.home.worker, |series| series.add_chunk(samples, self.filing()));
+        set.update(self.home.worker, |series| {
+            series.chunks += 1;
+            series.add_samples(samples, self.filing());
+        });
+        self.home.exporter.count_withheld(samples.withheld);
         self.set = Some(set);
         self.open.progress(at);
     }
@@ -137,16 +150,16 @@ impl Tracker for RequestTracker {
         };
         let set = self.take_set(claim, Stamp::now());
         let (worker, trace_id) = (self.home.worker, self.trace_id);
-        set.update(worker, |series| {
-            let buckets = self.filing().buckets;
-            measurement.last_token_gaps().for_each(|gap| series.add_token_gap(gap, buckets));
-        });
+        for samples in measurement.last_samples() {
+            set.update(worker, |series| series.add_samples(samples, self.filing()));
+            self.home.exporter.count_withheld(samples.withheld);
+        }
         let exporter = Arc::clone(&self.home.exporter);
         match self.counting.take().zip(self.home.exporter.tokenizers.as_ref()) {
             None => exporter.publish(&set, worker, trace_id, measurement.into_record()),
             Some((counting, tokenizers)) => {
                 tokenizers.finish(counting, measurement, move |record| {
-                    exporter.publish(&set, exporter.forward_delays.len(), trace_id, record);
+                    exporter.publish(&set, exporter.delays.len(), trace_id, record);
                 })
             }
         }
@@ -160,6 +173,18 @@ impl Drop for RequestTracker {
 }
 
 impl Exporter {
+    fn count_withheld(&self, withheld: Withheld) {
+        let Withheld { first_answer, gap, token_gaps } = withheld;
+        let counts = [
+            (Sample::FirstAnswer, first_answer.into()),
+            (Sample::InterChunk, gap.into()),
+            (Sample::InterToken, token_gaps),
+        ];
+        for (sample, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
+            self.read_late[sample as usize].fetch_add(count.into(), Relaxed);
+        }
+    }
+
     fn publish(&self, set: &SeriesSet, shard: usize, trace_id: Option<u128>, record: Record) {
         let now = Stamp::now();
         set.touch(now);
@@ -174,6 +199,9 @@ impl Exporter {
                 }
             }
         });
+        if record.duration_ms.is_none() && record.duration_bounds_ms.is_some() {
+            increment(&self.read_late[Sample::Duration as usize]);
+        }
         if let Some(reason) = record.unmeasured {
             increment(&self.unmeasured[reason as usize]);
         }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::base::clock::Arrival;
 use crate::record::millis;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,6 +14,15 @@ pub struct Bounds {
 impl Bounds {
     pub fn exactly(value: Duration) -> Self {
         Self { low: value, high: value }
+    }
+
+    /// From one arrival to a later one.
+    pub fn between(from: Arrival, to: Arrival) -> Self {
+        Self { low: to.earliest.since(from.latest), high: to.latest.since(from.earliest) }
+    }
+
+    pub fn max(self, other: Self) -> Self {
+        Self { low: self.low.max(other.low), high: self.high.max(other.high) }
     }
 
     pub fn as_millis(self) -> [f64; 2] {
@@ -28,11 +38,14 @@ pub struct Tolerance {
 }
 
 impl Tolerance {
-    /// The figure to publish, unless it has to be withheld. It is the end that flatters nobody.
-    pub fn admit(self, Bounds { low, high }: Bounds) -> Option<Duration> {
+    /// Whether a figure with these bounds may be published.
+    pub fn admits(self, Bounds { low, high }: Bounds) -> bool {
         let width = high.saturating_sub(low);
-        let is_narrow =
-            width <= self.absolute || width.as_secs_f64() <= high.as_secs_f64() * self.relative;
-        is_narrow.then_some(high)
+        width <= self.absolute || width.as_secs_f64() <= high.as_secs_f64() * self.relative
+    }
+
+    /// The time from one arrival to a later one, by their stamps, unless that is too uncertain.
+    pub fn span(self, from: Arrival, to: Arrival) -> Option<Duration> {
+        self.admits(Bounds::between(from, to)).then(|| to.latest.since(from.latest))
     }
 }

@@ -1,8 +1,8 @@
 //! A request that has ended, before a tokenizer has had its say.
 
-use super::bounds::Tolerance;
+use super::bounds::{Bounds, Tolerance};
 use super::pace::{self, Bill, Reasoning};
-use super::samples::TokenGap;
+use super::samples::ChunkSamples;
 use super::trace::Trace;
 use super::transcript::Transcript;
 use crate::record::{Doubt, millis};
@@ -10,7 +10,7 @@ use crate::record::{Record, SequenceRecord, TokenSource};
 
 pub struct Closed {
     pub record: SequenceRecord,
-    pub last_token_gap: Option<TokenGap>,
+    pub last_samples: ChunkSamples,
     /// Present if the sequence qualifies for a time per output token.
     pub trace: Option<Trace>,
     pub reasoning: Reasoning,
@@ -31,8 +31,8 @@ impl Measurement {
     }
 
     /// The inter-token samples of each sequence's last arrival.
-    pub fn last_token_gaps(&self) -> impl Iterator<Item = TokenGap> {
-        self.sequences.iter().filter_map(|sequence| sequence.last_token_gap)
+    pub fn last_samples(&self) -> impl Iterator<Item = ChunkSamples> {
+        self.sequences.iter().map(|sequence| sequence.last_samples)
     }
 
     /// Counts each sequence's whole text, once.
@@ -53,8 +53,10 @@ impl Measurement {
     pub fn into_record(mut self) -> Record {
         let paced = |closed: Closed| closed.into_record(self.longest_stop, self.tolerance);
         self.record.sequences = self.sequences.into_iter().map(paced).collect();
-        let first_tokens = self.record.sequences.iter().filter_map(|sequence| sequence.ttft_ms);
-        self.record.ttft_ms = first_tokens.reduce(f64::min);
+        let soonest =
+            |sequence: &&SequenceRecord| sequence.bounds_ms.ttft.map_or(f64::MAX, |[low, _]| low);
+        let first = self.record.sequences.iter().min_by(|a, b| soonest(a).total_cmp(&soonest(b)));
+        self.record.ttft_ms = first.and_then(|sequence| sequence.ttft_ms);
         self.record
     }
 }
@@ -69,15 +71,23 @@ impl Closed {
             Some((TokenSource::Tokenizer, tokens)) => Bill::Text(tokens),
             _ => Bill::Unknown,
         };
-        let Some(pace) = self.trace.and_then(|trace| pace::pace(&trace, bill, longest_stop)) else {
+        let Some(trace) = &self.trace else { return record };
+        let Some(pace) = pace::pace(trace, bill, longest_stop) else {
+            record.bounds_ms.tpot = pace::of_one_late_read(trace).map(Bounds::as_millis);
+            record.withheld.tpot = record.bounds_ms.tpot.map(|_| Doubt::LateRead);
             return record;
         };
-        record.bounds_ms.tpot = Some(pace.bounds.as_millis());
-        record.tpot_ms = tolerance.admit(pace.bounds).map(millis);
-        if record.tpot_ms.is_none() {
+        let bounds = pace.with_late_reads();
+        record.bounds_ms.tpot = Some(bounds.as_millis());
+        if !tolerance.admits(pace.bounds) {
             record.withheld.tpot = Some(Doubt::UnplacedTokens);
-        } else if !matches!(bill, Bill::Unknown) {
-            record.tokens_per_chunk = Some((pace.tokens_per_chunk * 100.0).round() / 100.0);
+        } else if !tolerance.admits(bounds) {
+            record.withheld.tpot = Some(Doubt::LateRead);
+        } else {
+            // The end that flatters nobody.
+            record.tpot_ms = Some(millis(pace.bounds.high));
+            let size = (pace.tokens_per_chunk * 100.0).round() / 100.0;
+            record.tokens_per_chunk = Some(size).filter(|_| !matches!(bill, Bill::Unknown));
         }
         record
     }

@@ -3,6 +3,7 @@
 
 mod bounds;
 mod ending;
+mod gaps;
 mod measurement;
 mod pace;
 mod request;
@@ -15,4 +16,4 @@ pub use bounds::Tolerance;
 pub use ending::Ending;
 pub use measurement::Measurement;
 pub use request::{Meter, Step};
-pub use samples::{ChunkSamples, TokenGap};
+pub use samples::{ChunkSamples, TokenGap, Withheld};

@@ -17,6 +17,9 @@ const FEWEST_BYTES_PER_TOKEN: u64 = 2;
 /// In a shorter answer, one token at either end changes the pace too much to compare it.
 const TELLING_CHUNKS: u64 = 8;
 
+/// No engine takes two steps within this time.
+const TOGETHER: Duration = Duration::from_millis(1);
+
 /// What is known of a sequence's tokens apart from its stream.
 #[derive(Clone, Copy)]
 pub enum Bill {
@@ -41,6 +44,31 @@ pub struct Pace {
     pub bounds: Bounds,
     /// The most tokens that lie in the span, over its chunks.
     pub tokens_per_chunk: f64,
+    pub stretch: Stretch,
+}
+
+impl Pace {
+    /// The bounds, with the doubt about when the span's two ends arrived.
+    pub fn with_late_reads(&self) -> Bounds {
+        let Stretch { first_doubt, last_doubt, chunks, chunks_after_first_arrival, .. } =
+            self.stretch;
+        let span = self.stretch.span();
+        // Chunks that were read with the first may have come after it, and then lie in the span.
+        let inside = if first_doubt > TOGETHER { chunks - 1 } else { chunks_after_first_arrival };
+        let share = chunks_after_first_arrival as f64 / inside as f64;
+        let scale = |changed: Duration| changed.div_duration_f64(span) * share;
+        Bounds {
+            low: self.bounds.low.mul_f64(scale(span.saturating_sub(last_doubt))),
+            high: self.bounds.high.mul_f64(scale(span + first_doubt).max(1.0)),
+        }
+    }
+}
+
+/// Several chunks that were all read at once, and may have come over some time.
+pub fn of_one_late_read(trace: &Trace) -> Option<Bounds> {
+    let whole =
+        trace.whole.filter(|whole| whole.span().is_zero() && whole.first_doubt > TOGETHER)?;
+    Some(Bounds { low: Duration::ZERO, high: per_token(whole.first_doubt, whole.chunks - 1)? })
 }
 
 /// How much of the making of spare tokens may lie beyond one end of a span.
@@ -87,7 +115,11 @@ fn between(stretch: Stretch, fewest: u64, more: u64) -> Option<Pace> {
     let most = fewest.saturating_add(more);
     let bounds =
         Bounds { low: per_token(stretch.span(), most)?, high: per_token(stretch.span(), fewest)? };
-    Some(Pace { bounds, tokens_per_chunk: most as f64 / stretch.chunks_after_first_arrival as f64 })
+    Some(Pace {
+        bounds,
+        stretch,
+        tokens_per_chunk: most as f64 / stretch.chunks_after_first_arrival as f64,
+    })
 }
 
 pub fn per_token(span: Duration, tokens: u64) -> Option<Duration> {

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::bounds::Tolerance;
+use super::bounds::{Bounds, Tolerance};
 use super::ending::Ending;
 use super::measurement::Measurement;
 use super::samples::ChunkSamples;
 use super::sequence::{self, Sequence};
 use super::transcript::Transcript;
 use crate::base::budget::Budget;
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Ask, Fact, Repeats};
 use crate::record::Outcome;
 use crate::record::Unmeasured;
@@ -26,15 +26,39 @@ pub enum Step {
     Ended(Ending),
 }
 
-/// Measures one request.
-pub struct Meter {
-    start: Stamp,
-    stream: bool,
-    requested: u32,
+/// What the request asked for.
+struct Asked {
+    sequences: u32,
     hidden_candidates: bool,
     longest_stop: u32,
     repeats: Repeats,
     input_ids: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Timing {
+    Trusted,
+    /// Arrival times no longer show the server's pace.
+    Lost,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Output {
+    Followed,
+    /// So far there may have been only events that the dialect does not know.
+    PartlyForeign,
+    /// Totals and end markers still count.
+    Lost,
+}
+
+/// Measures one request.
+pub struct Meter {
+    start: Arrival,
+    tolerance: Tolerance,
+    stream: bool,
+    timing: Timing,
+    output: Output,
+    asked: Asked,
     max_sequences: usize,
     /// The limit and budget for each sequence's text, if a tokenizer wants it.
     transcripts: Option<(usize, Arc<Budget>)>,
@@ -43,44 +67,47 @@ pub struct Meter {
     id: Option<String>,
     usage: Usage,
     usage_is_partial: bool,
-    saw_foreign: bool,
     unmeasured: Option<Unmeasured>,
-    /// Cleared once arrival times no longer show the server's pace.
-    is_timed: bool,
-    /// Cleared once output can no longer be followed. Totals and end markers still count.
-    follows_output: bool,
+}
+
+impl Asked {
+    fn of(ask: &Ask) -> Self {
+        let Ask { sequences, hidden_candidates, longest_stop, repeats, input_ids, .. } = *ask;
+        Self { sequences, hidden_candidates, longest_stop, repeats, input_ids }
+    }
 }
 
 impl Meter {
-    pub fn new(start: Stamp, max_sequences: usize) -> Self {
+    pub fn new(start: Arrival, max_sequences: usize, tolerance: Tolerance) -> Self {
         Self {
             start,
+            tolerance,
             stream: false,
-            requested: 1,
-            hidden_candidates: false,
-            longest_stop: 0,
-            repeats: Repeats::Nothing,
-            input_ids: None,
+            timing: Timing::Trusted,
+            output: Output::Followed,
+            asked: Asked::of(&Ask::default()),
             max_sequences,
             transcripts: None,
             sequences: SmallVec::new(),
             id: None,
             usage: Usage::default(),
             usage_is_partial: false,
-            saw_foreign: false,
             unmeasured: None,
-            is_timed: true,
-            follows_output: true,
         }
+    }
+
+    fn follows_output(&self) -> bool {
+        self.output != Output::Lost
+    }
+
+    /// `at`, unless times have been lost.
+    fn timed(&self, at: Arrival) -> Option<Arrival> {
+        (self.timing == Timing::Trusted).then_some(at)
     }
 
     pub fn asked(&mut self, ask: &Ask) {
         self.stream = ask.stream;
-        self.requested = ask.sequences;
-        self.hidden_candidates = ask.hidden_candidates;
-        self.longest_stop = ask.longest_stop;
-        self.repeats = ask.repeats;
-        self.input_ids = ask.input_ids;
+        self.asked = Asked::of(ask);
         self.id = ask.id.as_deref().map(clip);
         if let Some(reason) = ask.unmeasured {
             self.lose_track(reason);
@@ -90,7 +117,7 @@ impl Meter {
     }
 
     pub fn keep_text(&mut self, limit: usize, budget: &Arc<Budget>) {
-        if self.repeats == Repeats::Nothing {
+        if self.asked.repeats == Repeats::Nothing {
             self.transcripts = Some((limit, Arc::clone(budget)));
         }
     }
@@ -102,29 +129,31 @@ impl Meter {
     /// From here on, times are left out. Counts and the outcome still hold.
     pub fn lose_timing(&mut self, reason: Unmeasured) {
         self.unmeasured.get_or_insert(reason);
-        self.is_timed = false;
+        self.timing = Timing::Lost;
     }
 
     /// From here on, output is not followed. Samples that were taken stay.
     pub fn lose_track(&mut self, reason: Unmeasured) {
         self.unmeasured.get_or_insert(reason);
-        self.follows_output = false;
+        self.output = Output::Lost;
         // A running total that stops here is no total.
         self.usage.output_tokens = None;
         self.sequences.iter_mut().for_each(|sequence| sequence.transcript = None);
     }
 
-    pub fn apply(&mut self, fact: Fact, at: Stamp) -> Step {
+    pub fn apply(&mut self, fact: Fact, arrival: Arrival) -> Step {
+        let at = arrival.latest;
         match fact {
             Fact::Output { index, content, tokens } => {
-                let (start, stream, is_timed) = (self.start, self.stream, self.is_timed);
-                let counts_prompt = self.repeats == Repeats::TextAndTokens;
+                let Self { start, stream, tolerance, .. } = *self;
+                let timed = self.timed(arrival);
+                let counts_prompt = self.asked.repeats == Repeats::TextAndTokens;
                 let Some(sequence) = self.sequence(index, at) else { return Step::Nothing };
                 let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
                     sequence.counts_prompt = counts_prompt;
                     return Step::Nothing;
                 };
-                return Step::Chunk(sequence.chunk(chunk, start, is_timed.then_some(at)));
+                return Step::Chunk(sequence.chunk(chunk, start, timed, tolerance));
             }
             Fact::Text { index, text } => {
                 self.transcribe(index, at, |transcript| transcript.append(&text.bytes()));
@@ -152,7 +181,7 @@ impl Meter {
                     sequence.finish(finish, at);
                 }
             }
-            Fact::Unindexed { listed } if listed < self.requested as usize => {
+            Fact::Unindexed { listed } if listed < self.asked.sequences as usize => {
                 self.lose_track(Unmeasured::AmbiguousSequence);
             }
             Fact::Tangled => self.lose_track(Unmeasured::AmbiguousSequence),
@@ -161,8 +190,9 @@ impl Meter {
             Fact::Id(_) | Fact::Unindexed { .. } => {}
             Fact::Usage(usage) => self.usage = usage.or(self.usage),
             Fact::UsageIsPartial => self.usage_is_partial = true,
-            Fact::PromptWasText => self.input_ids = None,
-            Fact::Foreign => self.saw_foreign = true,
+            Fact::PromptWasText => self.asked.input_ids = None,
+            Fact::Foreign if self.follows_output() => self.output = Output::PartlyForeign,
+            Fact::Foreign => {}
             Fact::Acknowledged => return Step::Ended(Ending::Acknowledged),
             Fact::Failed(blame) => {
                 return Step::Ended(Ending::Reported(blame, "the reply reported an error"));
@@ -188,7 +218,7 @@ impl Meter {
     }
 
     fn sequence(&mut self, index: u32, at: Stamp) -> Option<&mut Sequence> {
-        if !self.follows_output {
+        if !self.follows_output() {
             return None;
         }
         let position = match self.sequences.binary_search_by_key(&index, Sequence::index) {
@@ -212,8 +242,8 @@ impl Meter {
     pub fn all_finished_at(&self) -> Option<Stamp> {
         let mut finishes = self.sequences.iter().map(Sequence::finished_at);
         let last = finishes.try_fold(Stamp::default(), |last, at| Some(last.max(at?)))?;
-        let has_all = self.sequences.len() >= self.requested.max(1) as usize;
-        (has_all && self.follows_output).then_some(last)
+        let has_all = self.sequences.len() >= self.asked.sequences.max(1) as usize;
+        (has_all && self.follows_output()).then_some(last)
     }
 
     fn did_nothing(&self) -> bool {
@@ -223,10 +253,14 @@ impl Meter {
     }
 
     /// Decides the outcome and when the request ended.
-    fn conclude(&mut self, ending: Ending, at: Stamp) -> (Outcome, Option<&'static str>, Stamp) {
+    fn conclude(
+        &mut self,
+        ending: Ending,
+        at: Arrival,
+    ) -> (Outcome, Option<&'static str>, Arrival) {
         let understood_nothing = self.sequences.is_empty() && self.usage == Usage::default();
         let has_failed = matches!(ending, Ending::Failed(..) | Ending::Reported(..));
-        if self.saw_foreign && understood_nothing && !has_failed {
+        if self.output == Output::PartlyForeign && understood_nothing && !has_failed {
             self.lose_track(Unmeasured::MalformedReply);
         }
         let has_chunks = self.sequences.iter().any(Sequence::has_chunks);
@@ -239,13 +273,15 @@ impl Meter {
             (Ending::Acknowledged, _) => {
                 (Outcome::Rejected, Some("the upstream only acknowledged the request"), at)
             }
-            (Ending::Marked, None) if self.stream && self.follows_output && self.did_nothing() => {
+            (Ending::Marked, None)
+                if self.stream && self.follows_output() && self.did_nothing() =>
+            {
                 (Outcome::Truncated, Some("the reply ended without output"), at)
             }
             (Ending::Failed(outcome, cause), _) => (outcome, Some(cause), at),
-            (Ending::ClientLeft, Some(finished)) => (Outcome::Ok, None, finished),
+            (Ending::ClientLeft, Some(finished)) => (Outcome::Ok, None, finished.into()),
             (Ending::ClientLeft, None) => (Outcome::Cancelled, Some("the client left"), at),
-            (Ending::BodyEnded, None) if self.follows_output => {
+            (Ending::BodyEnded, None) if self.follows_output() => {
                 (Outcome::Truncated, Some("the reply ended without finishing"), at)
             }
             (Ending::BodyEnded | Ending::Marked, _) => (Outcome::Ok, None, at),
@@ -257,13 +293,7 @@ impl Meter {
     }
 
     /// Ends the request. `record` holds what the exchange knows, and the figures are added to it.
-    pub fn finish(
-        mut self,
-        ending: Ending,
-        at: Stamp,
-        mut record: Record,
-        tolerance: Tolerance,
-    ) -> Measurement {
+    pub fn finish(mut self, ending: Ending, at: Arrival, mut record: Record) -> Measurement {
         let (outcome, cause, end) = self.conclude(ending, at);
         let accepted = record.status.is_some_and(|status| (200..300).contains(&status));
         if !accepted && self.unmeasured == Some(Unmeasured::MalformedRequest) {
@@ -271,32 +301,39 @@ impl Meter {
             self.unmeasured = None;
         }
         let lower_bound: u64 = self.sequences.iter().map(Sequence::lower_bound).sum();
-        let several = self.requested > 1 || self.sequences.iter().any(|s| s.index() > 0);
+        let several = self.asked.sequences > 1 || self.sequences.iter().any(|s| s.index() > 0);
         let is_below_bound = self.usage.output_tokens.is_some_and(|n| u64::from(n) < lower_bound);
 
         record.stream = self.stream;
         record.outcome = outcome;
         record.error = cause.map(Into::into);
         record.request_id = record.request_id.or(self.id.take());
-        record.duration_ms = self.is_timed.then(|| millis(end.since(self.start)));
+        let (end, tolerance) = (self.timed(end), self.tolerance);
+        record.duration_ms = end.and_then(|end| tolerance.span(self.start, end)).map(millis);
+        record.duration_bounds_ms = end.map(|end| Bounds::between(self.start, end).as_millis());
         record.unmeasured = self.unmeasured;
         let stated = Usage { unlabelled_reasoning: None, ..self.usage };
         record.usage = (stated != Usage::default()).then_some(stated);
         record.usage_partial = self.usage_is_partial || (several && is_below_bound);
-        record.sequences_requested = self.requested;
-        record.input_tokens = self.usage.input_tokens.or(self.input_ids);
+        record.sequences_requested = self.asked.sequences;
+        record.input_tokens = self.usage.input_tokens.or(self.asked.input_ids);
         record.input_token_source = record.input_tokens.map(|_| TokenSource::Server);
 
         let whole = sequence::Whole {
             start: self.start,
             // A total is a sequence's count only where there can be no other sequence.
-            usage: if several || self.hidden_candidates { Usage::default() } else { self.usage },
+            usage: if several || self.asked.hidden_candidates {
+                Usage::default()
+            } else {
+                self.usage
+            },
             bills_reasoning: self.usage.thought_tokens() > Some(0),
             succeeded: outcome == Outcome::Ok,
-            timed_until: self.is_timed.then_some(end),
-            is_followed: self.follows_output,
+            timed_until: end,
+            tolerance,
+            is_followed: self.follows_output(),
         };
         let sequences = self.sequences.into_iter().map(|sequence| sequence.close(&whole)).collect();
-        Measurement { record, sequences, longest_stop: self.longest_stop, tolerance }
+        Measurement { record, sequences, longest_stop: self.asked.longest_stop, tolerance }
     }
 }

@@ -12,6 +12,15 @@ pub struct ChunkSamples {
     pub gap: Option<Duration>,
     /// Belongs to the previous arrival, whose size is known only once a later one begins.
     pub token_gap: Option<TokenGap>,
+    pub withheld: Withheld,
+}
+
+/// Samples that are left out because their chunks were read too late.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Withheld {
+    pub first_answer: bool,
+    pub gap: bool,
+    pub token_gaps: u32,
 }
 
 /// `tokens` samples of `each`.

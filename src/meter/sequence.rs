@@ -1,15 +1,15 @@
 //! The timing and counts of one output of a request.
 
-use std::time::Duration;
-
-use super::bounds::Bounds;
+use super::bounds::{Bounds, Tolerance};
+use super::gaps::Gaps;
 use super::measurement::Closed;
-use super::pace::{Reasoning, per_token};
-use super::samples::{ChunkSamples, TokenGap};
+use super::pace::Reasoning;
+use super::samples::ChunkSamples;
 use super::trace::{Chunk, Finished, Trace};
 use super::transcript::Transcript;
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Content, Finish, Sort, TextSize, Tokens};
+use crate::record::Doubt;
 use crate::record::Usage;
 use crate::record::{ByFigure, millis};
 use crate::record::{SequenceRecord, TokenSource};
@@ -17,23 +17,16 @@ use crate::record::{SequenceRecord, TokenSource};
 /// One step of an engine makes at most this many events: text, a tool's name, its arguments.
 const EVENTS_PER_STEP: u64 = 3;
 
-/// The chunks that share one stamp.
-#[derive(Clone, Copy)]
-struct Arrival {
-    at: Stamp,
-    tokens: u64,
-    all_stated: bool,
-}
-
 /// What a sequence needs to know of its request in order to close.
 pub struct Whole {
-    pub start: Stamp,
+    pub start: Arrival,
+    pub tolerance: Tolerance,
     /// Empty unless the request's usage is this sequence's alone.
     pub usage: Usage,
     pub bills_reasoning: bool,
     pub succeeded: bool,
     /// The request's end, unless its times cannot be trusted.
-    pub timed_until: Option<Stamp>,
+    pub timed_until: Option<Arrival>,
     pub is_followed: bool,
 }
 
@@ -48,11 +41,8 @@ pub struct Sequence {
     unstated_in_a_row: u64,
     pub counts_prompt: bool,
     pub final_tokens: Option<u32>,
-    latest_arrival: Option<Arrival>,
-    /// The last arrival before the latest that brought any tokens.
-    previous_arrival: Option<Stamp>,
+    gaps: Gaps,
     latest_event_was_chunk: bool,
-    max_gap: Option<Duration>,
     finish_reason: Option<String>,
     trace: Trace,
     pub transcript: Option<Box<Transcript>>,
@@ -139,52 +129,30 @@ impl Sequence {
         self.tokens = (self.tokens - assumed).saturating_add(stated);
         self.unstated -= assumed.min(self.unstated);
         self.trace.restate(assumed, stated);
-        if let Some(arrival) = &mut self.latest_arrival {
-            arrival.tokens = arrival.tokens.saturating_sub(assumed) + stated;
-            arrival.all_stated = true;
-        }
+        self.gaps.restate(assumed, stated);
     }
 
     /// Times a chunk of a stream. `at` is `None` when its arrival says nothing about the server.
-    pub fn chunk(&mut self, chunk: Chunk, start: Stamp, at: Option<Stamp>) -> ChunkSamples {
+    pub fn chunk(
+        &mut self,
+        chunk: Chunk,
+        start: Arrival,
+        at: Option<Arrival>,
+        tolerance: Tolerance,
+    ) -> ChunkSamples {
         self.chunks += 1;
-        let mut samples = ChunkSamples::default();
-        let Some(at) = at else { return samples };
-        let at = self.latest_arrival.map_or(at, |latest| at.max(latest.at));
-
-        let had_answer = self.trace.answer.is_some();
+        let Some(at) = at.map(|at| self.gaps.in_order(at)) else { return ChunkSamples::default() };
+        let (is_first, had_answer) = (self.trace.whole.is_none(), self.trace.answer.is_some());
         self.trace.chunk(chunk, at);
+        let mut samples = self.gaps.chunk(chunk, at, tolerance);
+        if is_first {
+            samples.first_token = tolerance.span(start, at);
+        }
         if !had_answer && self.trace.answer.is_some() {
-            samples.first_answer = Some(at.since(start));
+            samples.first_answer = tolerance.span(start, at);
+            samples.withheld.first_answer = samples.first_answer.is_none();
         }
-        let mut arrival = Arrival { at, tokens: 0, all_stated: true };
-        match self.latest_arrival {
-            None => samples.first_token = Some(at.since(start)),
-            Some(latest) => {
-                samples.gap = Some(at.since(latest.at));
-                self.max_gap = self.max_gap.max(samples.gap);
-                if latest.at == at {
-                    arrival = latest;
-                } else {
-                    samples.token_gap = self.token_gap();
-                    if latest.tokens > 0 || self.previous_arrival.is_none() {
-                        self.previous_arrival = Some(latest.at);
-                    }
-                }
-            }
-        }
-        arrival.tokens = arrival.tokens.saturating_add(chunk.tokens);
-        arrival.all_stated &= chunk.is_stated;
-        self.latest_arrival = Some(arrival);
         samples
-    }
-
-    /// The inter-token samples of the latest arrival.
-    fn token_gap(&self) -> Option<TokenGap> {
-        let Arrival { at, tokens, all_stated } = self.latest_arrival?;
-        let each = per_token(at.since(self.previous_arrival?), tokens)?;
-        let source = if all_stated { TokenSource::Server } else { TokenSource::Chunks };
-        Some(TokenGap { each, tokens, source })
     }
 
     pub fn finish(&mut self, finish: Finish, at: Stamp) {
@@ -215,13 +183,20 @@ impl Sequence {
     pub fn close(mut self, whole: &Whole) -> Closed {
         let timed_until = whole.timed_until.filter(|_| whole.is_followed);
         let is_unfinished = self.trace.finished.is_none() && !whole.succeeded;
-        let silence = timed_until.zip(self.latest_arrival).map(|(end, last)| end.since(last.at));
-        let max_gap = timed_until.and(self.max_gap.max(silence.filter(|_| is_unfinished)));
-        let ttft = self.trace.whole.map(|stretch| stretch.first.since(whole.start));
+        let longest =
+            |end| if is_unfinished { self.gaps.longest_until(end) } else { self.gaps.longest() };
+        let max_gap = timed_until.and_then(longest);
+        let first = self.trace.whole.map(|stretch| stretch.first_chunk());
+        let ttft = first.map(|first| Bounds::between(whole.start, first));
+        let wait_for =
+            |chunk: Option<Arrival>| whole.tolerance.span(whole.start, chunk?).map(millis);
+        let doubt =
+            |bounds: Option<Bounds>| (!whole.tolerance.admits(bounds?)).then_some(Doubt::LateRead);
+        let gap_bounds = max_gap.map(|(_, bounds)| bounds);
+        let withheld = ByFigure { ttft: doubt(ttft), tpot: None, max_gap: doubt(gap_bounds) };
         let count = self.output_tokens(whole);
-        let exactly = |figure: Option<Duration>| Some(Bounds::exactly(figure?).as_millis());
         Closed {
-            last_token_gap: self.token_gap(),
+            last_samples: self.gaps.token_samples(whole.tolerance),
             reasoning: match whole.usage.thought_tokens() {
                 Some(tokens) => Reasoning::Tokens(tokens.into()),
                 None if whole.bills_reasoning => Reasoning::Shared,
@@ -230,10 +205,17 @@ impl Sequence {
             transcript: self.transcript.take(),
             record: SequenceRecord {
                 index: self.index,
-                ttft_ms: ttft.map(millis),
-                first_answer_ms: self.trace.answer.map(|it| millis(it.first.since(whole.start))),
-                max_gap_ms: max_gap.map(millis),
-                bounds_ms: ByFigure { ttft: exactly(ttft), tpot: None, max_gap: exactly(max_gap) },
+                ttft_ms: wait_for(first),
+                first_answer_ms: wait_for(self.trace.answer.map(|answer| answer.first_chunk())),
+                max_gap_ms: max_gap
+                    .filter(|_| withheld.max_gap.is_none())
+                    .map(|(gap, _)| millis(gap)),
+                bounds_ms: ByFigure {
+                    ttft: ttft.map(Bounds::as_millis),
+                    tpot: None,
+                    max_gap: gap_bounds.map(Bounds::as_millis),
+                },
+                withheld,
                 chunks: self.chunks,
                 output_tokens: count.map(|(tokens, _)| tokens),
                 token_source: count.map(|(_, source)| source),

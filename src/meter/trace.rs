@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Sort, TextSize};
 
 /// An event with new output.
@@ -21,6 +21,10 @@ pub struct Chunk {
 pub struct Stretch {
     pub first: Stamp,
     pub last: Stamp,
+    /// How much earlier than those two the first and the last chunk may have come.
+    pub first_doubt: Duration,
+    pub last_doubt: Duration,
+    pub chunks: u64,
     /// The fewest tokens that they can hold.
     pub tokens: u64,
     pub bytes: u64,
@@ -41,12 +45,16 @@ pub struct FirstArrival {
 }
 
 impl Stretch {
-    fn extend(stretch: &mut Option<Self>, chunk: Chunk, at: Stamp) {
+    fn extend(stretch: &mut Option<Self>, chunk: Chunk, arrival: Arrival) {
+        let at = arrival.latest;
         let Chunk { sort, size, tokens, is_stated } = chunk;
         let is_multibyte = size.is_multibyte;
         let stretch = stretch.get_or_insert(Self {
             first: at,
             last: at,
+            first_doubt: arrival.width(),
+            last_doubt: Duration::ZERO,
+            chunks: 0,
             tokens: 0,
             bytes: 0,
             chunks_after_first_arrival: 0,
@@ -55,6 +63,8 @@ impl Stretch {
             ends_multibyte: false,
         });
         stretch.last = at;
+        stretch.last_doubt = arrival.width();
+        stretch.chunks += 1;
         stretch.tokens = stretch.tokens.saturating_add(tokens);
         stretch.bytes += u64::from(size.bytes);
         stretch.last_sort = sort.or(stretch.last_sort);
@@ -77,6 +87,10 @@ impl Stretch {
             let first = &mut self.first_arrival;
             (first.tokens, first.words, first.is_stated) = (self.tokens, self.tokens, true);
         }
+    }
+
+    pub fn first_chunk(&self) -> Arrival {
+        Arrival { earliest: self.first - self.first_doubt, latest: self.first }
     }
 
     pub fn span(&self) -> Duration {
@@ -129,7 +143,7 @@ pub struct Trace {
 }
 
 impl Trace {
-    pub fn chunk(&mut self, chunk: Chunk, at: Stamp) {
+    pub fn chunk(&mut self, chunk: Chunk, at: Arrival) {
         let blanks = std::mem::take(&mut self.blanks.after);
         let side =
             if self.whole.is_some() { &mut self.blanks.between } else { &mut self.blanks.before };
@@ -141,7 +155,8 @@ impl Trace {
                 if chunk.size.bytes > 0 {
                     thought.tokens = thought.tokens.saturating_add(chunk.tokens);
                     thought.bytes += u64::from(chunk.size.bytes);
-                    thought.was_streamed |= *thought.first_text.get_or_insert(at) != at;
+                    thought.was_streamed |=
+                        *thought.first_text.get_or_insert(at.latest) != at.latest;
                 }
             }
             None if self.answer.is_none() => {}

@@ -37,6 +37,8 @@ pub struct Timing {
 pub struct Socket {
     pub(super) stream: TcpStream,
     latest: Timing,
+    /// The last stamp before that of `latest`. A read that stops inside a segment has that segment's.
+    earlier_stamp: Stamp,
     /// Set while the count of segments may yet show `latest` to be a point.
     segments_before_latest: Option<u32>,
     /// No more than the segments that have been read, and most often just those.
@@ -62,6 +64,7 @@ impl Socket {
         Self {
             stream,
             latest: Timing::default(),
+            earlier_stamp: Stamp::default(),
             segments_before_latest: None,
             segments_read: 0,
             bytes_read: 0,
@@ -184,7 +187,7 @@ impl Socket {
         });
         let earliest = match self.emptied_at {
             Some(_) if !may_have_been_held => quiet.clamp(previous.all.latest, stamp),
-            None if !previous.end_is_exact => previous.all.earliest,
+            None if !previous.end_is_exact => previous.all.earliest.max(self.earlier_stamp),
             _ => previous.all.latest,
         };
         let segment = self.next_segment();
@@ -192,6 +195,9 @@ impl Socket {
         let is_point = end_is_exact && segment == Some(Segment::Single);
         let all = Arrival { earliest: if is_point { stamp } else { earliest }, latest: stamp };
         self.latest = Timing { all, end_is_exact };
+        if stamp > previous.all.latest {
+            self.earlier_stamp = previous.all.latest;
+        }
         self.segments_before_latest =
             (end_is_exact && segment.is_none()).then_some(self.segments_read);
         self.segments_read =

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::reading::Direction;
 use super::watch::Watch;
 use crate::base::budget::{Budget, Lease};
-use crate::base::clock::Stamp;
+use crate::base::clock::Arrival;
 use crate::base::threads::{self, lock};
 
 /// What a waiting call costs beside its bytes.
@@ -76,7 +76,7 @@ impl Errand {
         self.add_at_cost(call, 0);
     }
 
-    pub fn add_data(&mut self, direction: Direction, bytes: &[u8], at: Stamp) {
+    pub fn add_data(&mut self, direction: Direction, bytes: &[u8], at: Arrival) {
         if self.has_lost[direction as usize] {
             return;
         }

@@ -47,7 +47,7 @@ impl Observer {
         head: &request::Parts,
         start: Arrival,
     ) -> Self {
-        let watch = Box::new(Watch::new(dialect, settings, recorder, head, start.latest));
+        let watch = Box::new(Watch::new(dialect, settings, recorder, head, start));
         let eviction_interval = watch.eviction_interval();
         Self { watch: Some(watch), errand: None, helper: None, eviction_interval }
     }
@@ -70,7 +70,7 @@ impl Observer {
     }
 
     pub fn reply_head(&mut self, status: StatusCode, headers: &HeaderMap, at: impl Into<Arrival>) {
-        let at = at.into().latest;
+        let at = at.into();
         match self.here() {
             Some(watch) => watch.reply_head(status, headers, at),
             None => {
@@ -85,7 +85,7 @@ impl Observer {
     }
 
     pub fn reply_end(&mut self, trailers: Option<&HeaderMap>, at: impl Into<Arrival>) {
-        let (trailers, at) = (trailers.cloned(), at.into().latest);
+        let (trailers, at) = (trailers.cloned(), at.into());
         // An event that lacks its last line end is parsed only now.
         self.leave_if_heavy(Direction::Reply, 0);
         self.call(move |watch| watch.reply_end(trailers.as_ref(), at));
@@ -117,7 +117,7 @@ impl Observer {
 
     /// Ends every open request. Only the first call counts.
     pub fn end(&mut self, ending: Ending, at: impl Into<Arrival>) {
-        let at = at.into().latest;
+        let at = at.into();
         self.call(move |watch| watch.end(ending, at));
     }
 
@@ -144,8 +144,8 @@ impl Observer {
         }
         self.leave_if_heavy(direction, bytes.len());
         match (&mut self.watch, &mut self.errand) {
-            (Some(watch), _) => watch.read(|reading| reading.data(direction, bytes, at.latest)),
-            (None, Some(errand)) => errand.add_data(direction, bytes, at.latest),
+            (Some(watch), _) => watch.read(|reading| reading.data(direction, bytes, at)),
+            (None, Some(errand)) => errand.add_data(direction, bytes, at),
             (None, None) => {}
         }
     }

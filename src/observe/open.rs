@@ -4,24 +4,23 @@ use std::time::Duration;
 
 use super::recorder::{Description, Origin, Recorder, Tracker};
 use super::settings::Settings;
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Ask, Dialect, Fact};
-use crate::meter::{Ending, Meter, Step, Tolerance};
+use crate::meter::{Ending, Meter, Step};
 use crate::record::Unmeasured;
 use crate::record::{LOG_VERSION, Record, clip, millis};
 
 /// What the requests of one exchange have in common.
 pub struct Common {
     pub origin: Origin,
-    pub start: Stamp,
-    pub tolerance: Tolerance,
+    pub start: Arrival,
     pub sent: Option<Stamp>,
     pub status: Option<u16>,
     pub grpc_status: Option<u32>,
 }
 
 pub struct Open {
-    start: Stamp,
+    start: Arrival,
     meter: Meter,
     tracker: Box<dyn Tracker>,
     description: Description,
@@ -38,14 +37,14 @@ impl Open {
         settings: &Settings,
         recorder: &dyn Recorder,
         origin: &Origin,
-        start: Stamp,
+        start: Arrival,
     ) -> Self {
         let model = settings.default_model.clone();
         let description = Description { dialect, model, stream: false, request_bytes: 0 };
-        let tracker = recorder.open(origin, &description, start);
+        let tracker = recorder.open(origin, &description, start.latest);
         Self {
             start,
-            meter: Meter::new(start, settings.limits.sequences),
+            meter: Meter::new(start, settings.limits.sequences, settings.tolerance),
             tracker,
             description,
             always_framed_as_stream: false,
@@ -107,10 +106,12 @@ impl Open {
     }
 
     /// Returns the request's ending, if this fact is one.
-    pub fn apply(&mut self, fact: Fact, at: Stamp) -> Option<Ending> {
+    pub fn apply(&mut self, fact: Fact, at: Arrival) -> Option<Ending> {
         if matches!(fact, Fact::Output { .. } | Fact::Foreign) {
-            match self.last_output.replace(at) {
-                Some(last) => self.longest_silence = self.longest_silence.max(at.since(last)),
+            match self.last_output.replace(at.latest) {
+                Some(last) => {
+                    self.longest_silence = self.longest_silence.max(at.latest.since(last))
+                }
                 None if !self.end_is_marked => self.tracker.excuse_silence(),
                 None => {}
             }
@@ -136,27 +137,27 @@ impl Open {
     }
 
     /// Ends it along with its exchange. One that may have ended unannounced is not blamed.
-    pub fn end_with_exchange(self, ending: Ending, at: Stamp, exchange: &Common) {
+    pub fn end_with_exchange(self, ending: Ending, at: Arrival, exchange: &Common) {
         let may_be_over = match ending {
             Ending::BodyEnded => !self.end_is_marked,
-            Ending::ClientLeft => self.unmarked_silence(at).is_some(),
-            _ => self.seems_over(at),
+            Ending::ClientLeft => self.unmarked_silence(at.latest).is_some(),
+            _ => self.seems_over(at.latest),
         };
         if may_be_over { self.evict(at, exchange) } else { self.close(ending, at, exchange) }
     }
 
-    pub fn evict(self, at: Stamp, exchange: &Common) {
+    pub fn evict(self, at: Arrival, exchange: &Common) {
         self.close(Ending::Evicted(Unmeasured::NoFinalMessage), at, exchange);
     }
 
-    pub fn close(self, ending: Ending, at: Stamp, exchange: &Common) {
+    pub fn close(self, ending: Ending, at: Arrival, exchange: &Common) {
         let utc = |time| humantime::format_rfc3339_micros(time).to_string();
-        let start = self.start.wall_time();
+        let start = self.start.latest.wall_time();
         let origin = exchange.origin.clone();
         let record = Record {
             v: LOG_VERSION,
             start: utc(start),
-            end: Some(utc(start + at.since(self.start))),
+            end: Some(utc(start + at.latest.since(self.start.latest))),
             protocol: self.description.dialect.name.into(),
             model: self.description.model,
             status: exchange.status,
@@ -165,10 +166,10 @@ impl Open {
             request_id: origin.request_id,
             trace_id: origin.trace_id.map(|id| format!("{id:032x}")),
             labels: origin.labels,
-            upstream_wait_ms: exchange.sent.map(|sent| millis(sent.since(self.start))),
+            upstream_wait_ms: exchange.sent.map(|sent| millis(sent.since(self.start.latest))),
             ..Record::default()
         };
-        let measurement = self.meter.finish(ending, at, record, exchange.tolerance);
+        let measurement = self.meter.finish(ending, at, record);
         if ending == Ending::Acknowledged {
             self.tracker.dismiss(measurement);
         } else {

@@ -8,7 +8,7 @@ use super::body::{ReplyBody, RequestBody};
 use super::recorder::{Origin, Recorder};
 use super::requests::Requests;
 use super::settings::Settings;
-use crate::base::clock::Stamp;
+use crate::base::clock::Arrival;
 use crate::dialect::{Decoder, Dialect, Scope};
 use crate::meter::Ending;
 use crate::record::Unmeasured;
@@ -24,7 +24,7 @@ pub struct Reading {
     decoder: Box<dyn Decoder>,
     request: Option<Box<RequestBody>>,
     reply: Option<ReplyBody>,
-    latest_reply_data: Stamp,
+    latest_reply_data: Arrival,
     pub requests: Requests,
 }
 
@@ -34,7 +34,7 @@ impl Reading {
         settings: &Arc<Settings>,
         recorder: &Arc<dyn Recorder>,
         head: &request::Parts,
-        start: Stamp,
+        start: Arrival,
     ) -> Self {
         let origin = Origin::new(head, &settings.label_headers);
         let mut requests = Requests::new(dialect, settings, recorder, origin, start);
@@ -61,7 +61,7 @@ impl Reading {
         }
     }
 
-    pub fn data(&mut self, direction: Direction, bytes: &[u8], at: Stamp) {
+    pub fn data(&mut self, direction: Direction, bytes: &[u8], at: Arrival) {
         match direction {
             Direction::Request => self.request_data(bytes, at),
             Direction::Reply => self.reply_data(bytes, at),
@@ -69,7 +69,7 @@ impl Reading {
     }
 
     /// Part of a body could not be kept until there was time to read it.
-    pub fn lose_data(&mut self, direction: Direction, at: Stamp) {
+    pub fn lose_data(&mut self, direction: Direction, at: Arrival) {
         match direction {
             Direction::Request if self.request.take().is_some() => {
                 self.requests.unreadable_request(Unmeasured::MemoryBudget, at);
@@ -79,7 +79,7 @@ impl Reading {
         }
     }
 
-    fn request_data(&mut self, bytes: &[u8], at: Stamp) {
+    fn request_data(&mut self, bytes: &[u8], at: Arrival) {
         let Self { request: Some(body), decoder, requests, .. } = self else { return };
         let pushed = body.push(bytes, |request| {
             if requests.expects_request() {
@@ -103,7 +103,7 @@ impl Reading {
         }
     }
 
-    pub fn reply_head(&mut self, headers: &HeaderMap, at: Stamp) {
+    pub fn reply_head(&mut self, headers: &HeaderMap, at: Arrival) {
         match ReplyBody::new(self.requests.dialect(), headers, &self.settings) {
             Ok(body) => {
                 self.decoder.headers(headers, &mut self.requests.at(at));
@@ -113,7 +113,7 @@ impl Reading {
         }
     }
 
-    fn reply_data(&mut self, bytes: &[u8], at: Stamp) {
+    fn reply_data(&mut self, bytes: &[u8], at: Arrival) {
         let Some(body) = &mut self.reply else { return };
         self.latest_reply_data = at;
         let pushed = body.push(bytes, &mut *self.decoder, &mut self.requests.at(at));
@@ -125,7 +125,7 @@ impl Reading {
     }
 
     /// Lets the decoder state what it held back, while its requests are still open.
-    pub fn settle(&mut self, ending: Ending, at: Stamp) {
+    pub fn settle(&mut self, ending: Ending, at: Arrival) {
         let Some(mut body) = self.reply.take() else { return };
         let complete = ending == Ending::BodyEnded;
         let ended = match complete {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, request};
 
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Dialect, Prompt};
 use crate::meter::{ChunkSamples, Measurement};
 use crate::record::{Outcome, clip};
@@ -16,6 +16,9 @@ pub trait Recorder: Send + Sync {
 
     /// An exchange that held no generation has ended.
     fn other_traffic(&self, _outcome: Outcome) {}
+
+    /// A request's head was handed to a connection to the upstream, this long after it arrived.
+    fn request_forwarded(&self, _delay: Duration) {}
 
     /// Pieces of a reply were handed to the client's connection, this long after they arrived.
     fn forwarded(&self, _delay: Duration, _pieces: u64) {}
@@ -28,7 +31,7 @@ pub trait Tracker: Send {
     /// Returns whether a tokenizer wants the output's text.
     fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool;
 
-    fn chunk(&mut self, samples: ChunkSamples, at: Stamp);
+    fn chunk(&mut self, samples: ChunkSamples, at: Arrival);
 
     /// From now on, silence on this request is no sign of a stall.
     fn excuse_silence(&mut self) {}

@@ -6,7 +6,7 @@ use super::by_key::{ByKey, Twins};
 use super::open::{Common, Open};
 use super::recorder::{Origin, Recorder};
 use super::settings::Settings;
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Ask, Dialect, Fact, Facts, Scope};
 use crate::framing::Parsed;
 use crate::meter::Ending;
@@ -36,20 +36,13 @@ impl Requests {
         settings: &Arc<Settings>,
         recorder: &Arc<dyn Recorder>,
         origin: Origin,
-        start: Stamp,
+        start: Arrival,
     ) -> Self {
         let mut requests = Self {
             dialect,
             settings: Arc::clone(settings),
             recorder: Arc::clone(recorder),
-            exchange: Common {
-                origin,
-                start,
-                tolerance: settings.tolerance,
-                sent: None,
-                status: None,
-                grpc_status: None,
-            },
+            exchange: Common { origin, start, sent: None, status: None, grpc_status: None },
             by_key: ByKey::default(),
             open: 0,
             opened_any: false,
@@ -89,7 +82,7 @@ impl Requests {
         self.open > 0 || self.expects_request
     }
 
-    fn begin(&mut self, start: Stamp) -> Open {
+    fn begin(&mut self, start: Arrival) -> Open {
         self.opened_any = true;
         Open::new(self.dialect, &self.settings, &*self.recorder, &self.exchange.origin, start)
     }
@@ -114,7 +107,7 @@ impl Requests {
         self.by_key.each()
     }
 
-    pub fn asked(&mut self, asks: Vec<Ask>, at: Stamp) -> Parsed {
+    pub fn asked(&mut self, asks: Vec<Ask>, at: Arrival) -> Parsed {
         if self.scope() == Scope::Message {
             asks.into_iter().for_each(|ask| self.asked_on_stream(ask, at));
             return Ok(());
@@ -138,10 +131,10 @@ impl Requests {
         Ok(())
     }
 
-    fn asked_on_stream(&mut self, mut ask: Ask, at: Stamp) {
-        let is_over = |twins: &Twins| twins.newest().is_some_and(|open| open.seems_over(at));
+    fn asked_on_stream(&mut self, mut ask: Ask, at: Arrival) {
+        let is_over = |twins: &Twins| twins.newest().is_some_and(|open| open.seems_over(at.latest));
         if self.open >= self.settings.limits.batch {
-            self.evict_where(at, is_over);
+            self.evict_where(at.latest, is_over);
         } else if self.by_key.get(&ask.key).is_some_and(is_over) {
             self.remove(&ask.key).into_each().for_each(|open| open.evict(at, &self.exchange));
         }
@@ -173,7 +166,7 @@ impl Requests {
         self.insert(key, open);
     }
 
-    pub fn unreadable_request(&mut self, reason: Unmeasured, at: Stamp) {
+    pub fn unreadable_request(&mut self, reason: Unmeasured, at: Arrival) {
         self.expects_request = false;
         match self.scope() {
             Scope::Exchange => self.lose_track(reason),
@@ -228,12 +221,12 @@ impl Requests {
     fn evict_where(&mut self, now: Stamp, is_due: impl Fn(&Twins) -> bool) {
         for open in self.by_key.extract(is_due) {
             self.open -= 1;
-            open.evict(now, &self.exchange);
+            open.evict(now.into(), &self.exchange);
         }
     }
 
     /// Returns whether the exchange ever held a request.
-    pub fn end_all(&mut self, ending: Ending, at: Stamp) -> bool {
+    pub fn end_all(&mut self, ending: Ending, at: Arrival) -> bool {
         self.open = 0;
         for open in self.by_key.extract(|_| true) {
             open.end_with_exchange(ending, at, &self.exchange);
@@ -242,11 +235,11 @@ impl Requests {
     }
 
     /// Takes the facts of events that arrived at one instant.
-    pub fn at(&mut self, at: Stamp) -> impl Facts {
-        Arrival { requests: self, at }
+    pub fn at(&mut self, at: Arrival) -> impl Facts {
+        Arrived { requests: self, at }
     }
 
-    fn close_oldest(&mut self, key: &[u8], ending: Ending, at: Stamp) {
+    fn close_oldest(&mut self, key: &[u8], ending: Ending, at: Arrival) {
         let Some(twins) = self.by_key.get_mut(key) else { return };
         let Some(open) = twins.take_oldest() else { return };
         if twins.count() == 0 {
@@ -264,12 +257,12 @@ impl Requests {
     }
 }
 
-struct Arrival<'a> {
+struct Arrived<'a> {
     requests: &'a mut Requests,
-    at: Stamp,
+    at: Arrival,
 }
 
-impl Facts for Arrival<'_> {
+impl Facts for Arrived<'_> {
     fn missed(&mut self, reason: Unmeasured) {
         self.requests.missed_event(reason);
     }

@@ -11,7 +11,7 @@ use super::reading::{Direction, Reading};
 use super::recorder::Recorder;
 use super::settings::Settings;
 use super::status;
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Dialect, Scope};
 use crate::meter::Ending;
 use crate::record::{Outcome, Unmeasured};
@@ -33,13 +33,14 @@ impl Watch {
         settings: &Arc<Settings>,
         recorder: &Arc<dyn Recorder>,
         head: &request::Parts,
-        start: Stamp,
+        start: Arrival,
     ) -> Self {
         let begin = || Some(Reading::new(dialect?, settings, recorder, head, start));
         let reading = catch_unwind(AssertUnwindSafe(begin)).unwrap_or(None);
         let is_grpc = is_grpc(&head.headers);
-        let deadline =
-            status::grpc_patience(&head.headers).filter(|_| is_grpc).map(|wait| start + wait);
+        let deadline = status::grpc_patience(&head.headers)
+            .filter(|_| is_grpc)
+            .map(|wait| start.latest + wait);
         Self { recorder: Arc::clone(recorder), is_grpc, deadline, reading, has_ended: false }
     }
 
@@ -60,7 +61,7 @@ impl Watch {
         self.read(|reading| reading.requests.exchange.sent = Some(at));
     }
 
-    pub fn reply_head(&mut self, status: StatusCode, headers: &HeaderMap, at: Stamp) {
+    pub fn reply_head(&mut self, status: StatusCode, headers: &HeaderMap, at: Arrival) {
         self.read(|reading| reading.requests.exchange.status = Some(status.as_u16()));
         if let Some(ending) = status::of_http(status) {
             self.end(ending, at);
@@ -71,7 +72,7 @@ impl Watch {
         }
     }
 
-    pub fn reply_end(&mut self, trailers: Option<&HeaderMap>, at: Stamp) {
+    pub fn reply_end(&mut self, trailers: Option<&HeaderMap>, at: Arrival) {
         if !self.is_grpc {
             return self.end(Ending::BodyEnded, at);
         }
@@ -104,13 +105,13 @@ impl Watch {
     }
 
     /// Ends every open request. Only the first call counts.
-    pub fn end(&mut self, ending: Ending, at: Stamp) {
+    pub fn end(&mut self, ending: Ending, at: Arrival) {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
         let blames_upstream =
             matches!(ending.outcome(), Outcome::UpstreamError | Outcome::Truncated);
-        let is_overdue = self.deadline.is_some_and(|deadline| at >= deadline);
+        let is_overdue = self.deadline.is_some_and(|deadline| at.latest >= deadline);
         let ending = if blames_upstream && is_overdue { Ending::ClientLeft } else { ending };
         self.read(|reading| reading.settle(ending, at));
         let mut had_requests = false;
@@ -136,7 +137,7 @@ impl Drop for Watch {
     fn drop(&mut self) {
         if !self.has_ended {
             let cause = "the proxy stopped before the reply ended";
-            self.end(Ending::Failed(Outcome::ProxyError, cause), Stamp::now());
+            self.end(Ending::Failed(Outcome::ProxyError, cause), Stamp::now().into());
         }
     }
 }

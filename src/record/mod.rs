@@ -8,7 +8,7 @@ pub mod slo;
 mod unmeasured;
 mod usage;
 
-pub use figures::{ByFigure, Doubt, Figure, millis};
+pub use figures::{ByFigure, Doubt, Figure, Sample, millis};
 pub use outcome::Outcome;
 pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
 pub use unmeasured::Unmeasured;

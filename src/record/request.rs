@@ -39,6 +39,7 @@ pub struct Record {
     pub outcome: Outcome,
     pub error: Option<Cow<'static, str>>,
     pub duration_ms: Option<f64>,
+    pub duration_bounds_ms: Option<[f64; 2]>,
     pub upstream_wait_ms: Option<f64>,
     pub ttft_ms: Option<f64>,
     pub in_flight_at_start: u64,
@@ -103,6 +104,10 @@ impl Record {
         }
     }
 
+    pub fn duration_bounds(&self) -> Option<[f64; 2]> {
+        self.duration_bounds_ms.or(self.duration_ms.map(|ms| [ms; 2]))
+    }
+
     pub fn has_output(&self) -> bool {
         self.sequences.iter().any(|sequence| sequence.chunks > 0)
     }
@@ -122,8 +127,13 @@ impl Record {
 
     /// The longest that the client heard nothing: before a first chunk, or between two.
     pub fn longest_wait_ms(&self) -> Option<f64> {
-        let waits =
-            self.sequences.iter().flat_map(|sequence| [sequence.ttft_ms, sequence.max_gap_ms]);
+        let at_least = |sequence: &SequenceRecord, figure| Some(sequence.bounds(figure)?[0]);
+        let waits = self.sequences.iter().flat_map(|it| {
+            [
+                it.ttft_ms.or(at_least(it, Figure::Ttft)),
+                it.max_gap_ms.or(at_least(it, Figure::MaxGap)),
+            ]
+        });
         let never_answered = self.duration_ms.filter(|_| self.unmeasured.is_none() || !self.stream);
         waits.flatten().reduce(f64::max).or(never_answered)
     }

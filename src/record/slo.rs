@@ -44,11 +44,12 @@ fn passes_a_target(slo: &Slo, record: &Record, end: End) -> bool {
         figure.zip(target).is_some_and(|(figure, target)| figure > millis(target.0))
     };
     // Whoever got no first token waited for one as long as the request lasted.
-    let waited = record.duration_ms.filter(|_| record.stream && record.unmeasured.is_none());
+    let duration = record.duration_bounds().map(|bounds| bounds[end as usize]);
+    let waited = duration.filter(|_| record.stream && record.unmeasured.is_none());
     let is_one_missing = record.sequences.len() < record.sequences_requested as usize;
     let still_waited =
         record.sequences.is_empty() || (is_one_missing && record.outcome != Outcome::Ok);
-    above(record.duration_ms, slo.duration)
+    above(duration, slo.duration)
         || (still_waited && above(waited, slo.ttft))
         || record.sequences.iter().any(|sequence| {
             let bound = |figure| Some(sequence.bounds(figure)?[end as usize]);

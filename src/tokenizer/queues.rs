@@ -178,8 +178,8 @@ mod tests {
         "model":{"type":"WordLevel","vocab":{"?":0},"unk_token":"?"}}"#;
 
     fn one_chunk_of_three_words(budget: &Arc<Budget>) -> Measurement {
-        let (at, index) = (Stamp::default(), 0);
-        let mut meter = Meter::new(at, 1);
+        let (at, index) = (Stamp::default().into(), 0);
+        let mut meter = Meter::new(at, 1, Tolerance::default());
         meter.asked(&Ask { stream: true, ..Ask::default() });
         meter.keep_text(100, budget);
         meter.apply(Fact::Text { index, text: Text::Plain(b"one two three") }, at);
@@ -191,7 +191,7 @@ mod tests {
             },
             at,
         );
-        meter.finish(Ending::Marked, at, Record::default(), Tolerance::default())
+        meter.finish(Ending::Marked, at, Record::default())
     }
 
     #[test]

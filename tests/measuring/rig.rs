@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{HeaderMap, Request, StatusCode};
 use serde_json::{Value, json};
 use tokenclock::base::budget::Budget;
-use tokenclock::base::clock::Stamp;
+use tokenclock::base::clock::{Arrival, Stamp};
 use tokenclock::config::Config;
 use tokenclock::dialect::{Dialect, Prompt};
 use tokenclock::meter::{ChunkSamples, Ending, Measurement, TokenGap};
@@ -105,7 +105,7 @@ impl Tracker for Collector {
         self.tokenizes
     }
 
-    fn chunk(&mut self, samples: ChunkSamples, _: Stamp) {
+    fn chunk(&mut self, samples: ChunkSamples, _: Arrival) {
         let mut found = self.found.lock().unwrap();
         found.first_tokens.extend(samples.first_token.map(millis));
         found.first_answers.extend(samples.first_answer.map(millis));
@@ -122,7 +122,10 @@ impl Tracker for Collector {
     }
 
     fn close(self: Box<Self>, mut measurement: Measurement) {
-        measurement.last_token_gaps().for_each(|gap| self.found.lock().unwrap().add_token_gap(gap));
+        measurement
+            .last_samples()
+            .filter_map(|samples| samples.token_gap)
+            .for_each(|gap| self.found.lock().unwrap().add_token_gap(gap));
         measurement.tokenize(|text| {
             self.found.lock().unwrap().texts.push(text.into());
             Some(text.split_whitespace().count() as u64)

@@ -8,14 +8,14 @@ use super::process;
 use crate::base::clock::Stamp;
 use crate::base::threads::lock;
 use crate::config::Config;
-use crate::export::exporter::{Exporter, FORWARD_DELAY_BUCKETS};
+use crate::export::exporter::{DELAY_BUCKETS, Exporter};
 use crate::export::store::histogram::Histogram;
 use crate::export::store::labels::{OTHER, UNKNOWN};
 use crate::export::store::open_requests::Phase;
 use crate::export::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
 use crate::record::Unmeasured;
 use crate::record::slo;
-use crate::record::{Doubt, Figure, Outcome, TokenSource};
+use crate::record::{Doubt, Figure, Outcome, Sample, TokenSource};
 
 const MODEL: &str = "gen_ai_request_model";
 
@@ -216,6 +216,12 @@ fn withheld(exporter: &Exporter) -> Family {
             family.add(base.with("reason", doubt.name()), count.load(Relaxed));
         }
     }
+    for (sample, count) in Sample::ALL.into_iter().zip(&exporter.read_late) {
+        let id = SeriesId::default()
+            .with("figure", sample.name())
+            .with("reason", Doubt::LateRead.name());
+        family.add(id, count.load(Relaxed));
+    }
     family
 }
 
@@ -237,15 +243,24 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
         family.add(SeriesId::default().with(label, value), 1);
         family
     };
-    let mut forward_delay = Histogram::default();
-    exporter.forward_delays.iter().for_each(|worker| forward_delay.merge(&lock(&worker.0)));
+    let (mut forward_delay, mut request_delay) = (Histogram::default(), Histogram::default());
+    for worker in &exporter.delays {
+        forward_delay.merge(&lock(&worker.reply));
+        request_delay.merge(&lock(&worker.request));
+    }
     let load = &exporter.load;
     vec![
         single(
             "tokenclock_forward_delay_seconds",
-            FamilyType::Histogram(FORWARD_DELAY_BUCKETS.into()),
+            FamilyType::Histogram(DELAY_BUCKETS.into()),
             "From the arrival of reply bytes to their hand-over to the client's connection.",
             forward_delay.into(),
+        ),
+        single(
+            "tokenclock_request_delay_seconds",
+            FamilyType::Histogram(DELAY_BUCKETS.into()),
+            "From the arrival of a request's head to its hand-over to a connection to the upstream.",
+            request_delay.into(),
         ),
         by_label(
             "tokenclock_unmeasured_total",

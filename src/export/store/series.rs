@@ -127,9 +127,8 @@ impl Filing<'_> {
 }
 
 impl Series {
-    pub fn add_chunk(&mut self, samples: ChunkSamples, filing: Filing) {
+    pub fn add_samples(&mut self, samples: ChunkSamples, filing: Filing) {
         let buckets = filing.buckets;
-        self.chunks += 1;
         if let Some(wait) = samples.first_token {
             let histogram = grown(&mut self.first_token, filing.size_class);
             filing.observe(histogram, &buckets.first_token, wait.as_secs_f64());
@@ -145,7 +144,7 @@ impl Series {
         }
     }
 
-    pub fn add_token_gap(&mut self, gap: TokenGap, buckets: &Buckets) {
+    fn add_token_gap(&mut self, gap: TokenGap, buckets: &Buckets) {
         let histogram = &mut self.token_gap[gap.source as usize];
         histogram.observe(&buckets.token_gap, gap.each.as_secs_f64(), gap.tokens);
     }

@@ -25,13 +25,13 @@ impl Http1Body {
         let mut step = Step::More;
         let read = connection.poll_read(cx, |bytes| match framing {
             Framing::UntilClose => {
-                take(Piece::bare(bytes, connection.arrival(), false));
+                take_events(connection, bytes, false, &mut take);
                 bytes.len()
             }
             Framing::Length { left } => {
                 let payload = &bytes[..(*left).min(bytes.len() as u64) as usize];
                 *left -= payload.len() as u64;
-                take(Piece::bare(payload, connection.arrival(), *left == 0));
+                take_events(connection, payload, *left == 0, &mut take);
                 if *left == 0 {
                     step = Step::Tail(Tail::End(None));
                 }
@@ -61,4 +61,17 @@ impl Http1Body {
             _ => Step::Tail(Tail::Broken(None)),
         })
     }
+}
+
+/// Without chunks nothing shows where a server's writes ended. But the very last byte of a read has
+/// an exact arrival, and so has the event that it completes.
+fn take_events(connection: &Connection, bytes: &[u8], is_last: bool, take: &mut impl FnMut(Piece)) {
+    let content = bytes.trim_ascii_end();
+    let earlier_lines = memchr::memrchr(b'\n', content).map_or(0, |line_end| line_end + 1);
+    let (earlier, last_line) = bytes.split_at(earlier_lines);
+    if earlier.is_empty() || connection.arrival() == connection.end_arrival() {
+        return take(Piece::bare(bytes, connection.end_arrival(), is_last));
+    }
+    take(Piece::bare(earlier, connection.arrival(), false));
+    take(Piece::bare(last_line, connection.end_arrival(), is_last));
 }

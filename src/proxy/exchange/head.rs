@@ -76,7 +76,11 @@ impl<R: Responder> Exchange<'_, R> {
                 Ok(sent) => sent,
                 Err(error) => return Ok(Err(error)),
             };
-        self.observer.sent_upstream(Stamp::now());
+        let now = Stamp::now();
+        self.observer.sent_upstream(now);
+        if let Some(arrival) = self.unreported_arrival.take() {
+            self.proxy.recorder.request_forwarded(now.since(arrival.latest) + arrival.width() / 2);
+        }
         if let Some(upload) = &mut self.upload {
             upload.outflow.attach(sink);
         }

@@ -59,6 +59,8 @@ pub struct Exchange<'a, R> {
     pub may_upgrade: bool,
     pub wants_body: bool,
     pub start: Stamp,
+    /// The request's, until its wait on the way in has been reported.
+    pub unreported_arrival: Option<Arrival>,
     pub total: Option<Stamp>,
     pub timer: Timer,
     next_eviction: Option<Stamp>,
@@ -73,6 +75,7 @@ impl<'a, R: Responder> Exchange<'a, R> {
         Self {
             next_eviction: observer.eviction_interval().map(|interval| start + interval),
             total: shared.config.timeouts.total.map(|limit| start + limit.0),
+            unreported_arrival: shared.config.measure.then_some(request.arrival),
             version: head.version,
             is_grpc: head.version == Version::HTTP_2 && is_grpc(&head.headers),
             may_upgrade: headers::wants_upgrade(head),

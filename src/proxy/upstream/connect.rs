@@ -125,6 +125,7 @@ impl Line<'_> {
                 http1::send(target, pool, connection, head, has_body, continued)
             }
             Way::Http2(slot) => {
+                slot.set_vigilant(awaits_first_token && !target.shares_http2());
                 slot.send(headers::request_for_http2(head, target.host()), has_body, continued)
             }
         }

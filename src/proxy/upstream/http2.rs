@@ -12,7 +12,7 @@ use futures_util::FutureExt;
 use h2::Reason;
 use h2::client::SendRequest;
 use http::{Request, request};
-use tokio::sync::SetOnce;
+use tokio::sync::{Mutex, SetOnce};
 
 use super::link::{Continued, Link, SendError, Sent};
 use super::target::{Offer, Target};
@@ -39,6 +39,8 @@ type Opened = Result<(SendRequest<Tracked>, Connection), Failure>;
 #[derive(Default)]
 struct Session {
     opened: SetOnce<Opened>,
+    /// Keeps requests in the order in which they came, while it opens.
+    queue: Mutex<()>,
     /// Requests that wait for it or run on it, and those of them that run.
     reserved: Cell<usize>,
     running: Cell<usize>,
@@ -90,7 +92,8 @@ impl Pool {
     pub async fn slot(self: &Rc<Self>) -> Result<Slot, Failure> {
         loop {
             let has_room = |session: &&Rc<Session>| {
-                let limit = session.limit().unwrap_or(self.expected_limit.get());
+                let shared = session.limit().unwrap_or(self.expected_limit.get());
+                let limit = if self.target.shares_http2() { shared } else { 1 };
                 session.reserved.get() < limit && !session.is_going_away()
             };
             let existing = self.sessions.borrow().iter().find(has_room).cloned();
@@ -194,10 +197,18 @@ impl Slot {
     async fn claim(session: Rc<Session>) -> Result<Option<Self>, Failure> {
         session.reserved.update(|count| count + 1);
         let mut slot = Self { session, is_running: false };
+        let turn = slot.session.queue.lock().await;
         slot.session.opened.wait().await.as_ref().map_err(|failure| *failure)?;
+        drop(turn);
         slot.is_running = Some(slot.session.running.get()) < slot.session.limit();
         slot.session.running.update(|count| count + usize::from(slot.is_running));
         Ok(slot.is_running.then_some(slot))
+    }
+
+    pub fn set_vigilant(&self, is_vigilant: bool) {
+        if let Some(Ok((_, connection))) = self.session.opened.get() {
+            connection.set_vigilant(is_vigilant);
+        }
     }
 
     pub fn send(

@@ -65,6 +65,14 @@ impl Link {
         self.connection().arrival()
     }
 
+    /// When the very last of those did.
+    pub fn end_arrival(&self) -> Arrival {
+        match self {
+            Self::Http1 { body, .. } => body.connection.end_arrival(),
+            Self::Http2 { body, .. } => body.connection.arrival(),
+        }
+    }
+
     /// The first token is no longer awaited.
     pub fn relax(&self) {
         self.connection().set_vigilant(false);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::config::{Config, HostHeader, Reuse, UpstreamUrl};
+use crate::config::{Config, HostHeader, Http2Connections, Reuse, UpstreamUrl};
 use crate::net::tls::{ClientTls, HTTP1, HTTP2};
 use crate::net::{Connection, dial};
 use crate::proxy::failure::Failure;
@@ -48,6 +48,10 @@ impl Target {
                 [&[HTTP1][..], &[HTTP2], &[HTTP2, HTTP1]].map(|offer| tls.offering(offer))
             }),
         })
+    }
+
+    pub fn shares_http2(&self) -> bool {
+        self.config.forwarding.http2_connections == Http2Connections::Shared
     }
 
     pub fn host(&self) -> Host<'_> {

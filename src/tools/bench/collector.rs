@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use indicatif::ProgressBar;
 
-use crate::base::clock::Stamp;
+use crate::base::clock::{Arrival, Stamp};
 use crate::base::threads::lock;
 use crate::dialect::Prompt;
 use crate::meter::{ChunkSamples, Measurement, TokenGap};
@@ -69,14 +69,14 @@ impl Tracker for Collecting {
         self.collector.keeps_text
     }
 
-    fn chunk(&mut self, samples: ChunkSamples, _: Stamp) {
+    fn chunk(&mut self, samples: ChunkSamples, _: Arrival) {
         self.token_gaps.extend(samples.token_gap);
     }
 
     fn close(self: Box<Self>, mut measurement: Measurement) {
         let Self { collector, number, in_flight_at_start, mut token_gaps } = *self;
         measurement.record().in_flight_at_start = in_flight_at_start;
-        token_gaps.extend(measurement.last_token_gaps());
+        token_gaps.extend(measurement.last_samples().filter_map(|samples| samples.token_gap));
         collector.in_flight.fetch_sub(1, Relaxed);
         collector.progress.inc(1);
         lock(&collector.finished).push(Finished { number, measurement, token_gaps });
