@@ -11,8 +11,8 @@ use tokenclock::base::clock::{Arrival, Stamp};
 use tokenclock::config::Config;
 use tokenclock::dialect::Prompt;
 use tokenclock::meter::{ChunkSamples, Measurement};
-use tokenclock::record::Record;
 use tokenclock::observe::{Description, Observer, Origin, Recorder, Settings, Tracker};
+use tokenclock::record::Record;
 
 pub const LIMIT: usize = 600;
 
@@ -62,8 +62,10 @@ pub fn exchange(path: &str, content_type: &str, parts: &[(bool, Vec<u8>)], size:
     let run = |size: usize| {
         let mut config = Config::default();
         (config.limits.sequences, config.limits.batch) = (8, 4);
-        let (settings, records) =
-            (Arc::new(Settings::new(&config, &Budget::new(1 << 30), true).expect("valid settings")), Records::default());
+        let (settings, records) = (
+            Arc::new(Settings::new(&config, &Budget::new(1 << 30), true).expect("valid settings")),
+            Records::default(),
+        );
         let (head, ()) = Request::post(path)
             .header("content-type", content_type)
             .body(())

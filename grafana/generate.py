@@ -147,6 +147,36 @@ def waiting() -> list[Json]:
     ]
 
 
+def causes() -> list[Json]:
+    queue, caused = "tokenclock_queue_wait_seconds", "tokenclock_stall_caused_seconds_total"
+
+    def mean(metric: str) -> str:
+        return f"(histogram_sum({rate(metric)}) or {rate(metric + '_sum')}) / ({samples(metric)})"
+
+    return [
+        lines(
+            "Stalled time by cause",
+            "Seconds that streams stood still, each second. prefill: another request's prompt. pause: the whole engine. alone: preempted or held back.",
+            "short",
+            (rate("tokenclock_stall_seconds_total", "cause"), "{{cause}}"),
+        ),
+        lines(
+            "Queue against prefill",
+            "The mean queue wait, and the rest of the mean TTFT. A long queue needs more capacity; a long prefill, shorter prompts or a cache.",
+            "s",
+            (mean(queue), "queue"),
+            (f"clamp_min({mean(TTFT)} - {mean(queue)}, 0)", "prefill"),
+            (quantile(0.99, queue), "queue p99"),
+        ),
+        lines(
+            "Who causes stalls",
+            "Seconds that others stood still, each second, by whose prefill it was. For tenants, add a label named tenant under [labels.headers].",
+            "short",
+            (f"topk(10, {rate(caused, f'tenant, {MODEL}')})", "{{tenant}} {{" + MODEL + "}}"),
+        ),
+    ]
+
+
 def distributions() -> list[Json]:
     return [
         heatmap("Time to first token", "Sequences per second, by their wait for a first chunk.", TTFT),
@@ -230,7 +260,7 @@ def trust() -> list[Json]:
         ),
         lines(
             "Withheld samples",
-            "Figures of all models that were too uncertain to publish. For unplaced_tokens, have the engine state running usage (vLLM: --enable-force-include-usage).",
+            "Figures of all models that were too uncertain to publish. For late_read, give tokenclock more CPU. For unplaced_tokens, have the engine state running usage (vLLM: --enable-force-include-usage).",
             "ops",
             (rate("tokenclock_withheld_samples_total", "figure, reason", TARGET), "{{figure}}: {{reason}}"),
         ),
@@ -246,6 +276,12 @@ def trust() -> list[Json]:
             "The time that chunks spend in tokenclock, which its figures exclude. Slow clients raise it too.",
             "s",
             *percentiles("tokenclock_forward_delay_seconds", TARGET),
+        ),
+        lines(
+            "Request delay",
+            "The time that requests spend in tokenclock, connecting included. It is part of their TTFT.",
+            "s",
+            *percentiles("tokenclock_request_delay_seconds", TARGET),
         ),
     ]
 
@@ -306,11 +342,12 @@ def dashboard() -> str:
     ]
     rows = [
         ("Are users waiting?", 4, waiting()),
+        ("Why are they waiting?", 3, causes()),
         ("Distributions", 3, distributions()),
         ("Throughput and outcomes", 3, throughput()),
         ("By model", 4, breakdown(MODEL, "model")),
         ("By pod", 4, breakdown("instance", "pod")),
-        ("How far to trust these figures", 3, trust()),
+        ("How far to trust these figures", 4, trust()),
     ]
     settings = {
         "uid": "tokenclock",

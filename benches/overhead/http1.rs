@@ -66,6 +66,7 @@ async fn client(address: SocketAddr, run: Rc<Run>, number: usize) {
         (connection.clone(), Vec::with_capacity(16 * 1024), Vec::new());
     run.streams[number].requested.set(Stamp::now());
     _ = connection.write_all(request.as_bytes()).await;
+    _ = connection.flush().await;
     drop(request);
     while connection.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
         run.deliver(number, &buffer, wire.end_arrival().latest);

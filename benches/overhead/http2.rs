@@ -58,7 +58,8 @@ struct Writer<W>(Mutex<W>);
 impl<W: AsyncWrite + Unpin> Writer<W> {
     async fn write(&self, bytes: &[u8]) -> Option<Stamp> {
         let (mut socket, at) = (self.0.lock().await, Stamp::now());
-        socket.write_all(bytes).await.ok().map(|()| at)
+        socket.write_all(bytes).await.ok()?;
+        socket.flush().await.ok().map(|()| at)
     }
 }
 

@@ -94,3 +94,33 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are missing from the latency figures"
+      # It needs a label named tenant. What the tenant's own streams suffer is taken off its share.
+      - alert: TokenclockNoisyTenant
+        expr: |
+          (
+            sum by (job, tenant) (rate(tokenclock_stall_caused_seconds_total{tenant!=""}[10m]))
+            - sum by (job, tenant) (rate(tokenclock_stall_seconds_total{cause="prefill"}[10m]))
+          ) > on (job) group_left clamp_min(0.5 * sum by (job) (rate(tokenclock_stall_caused_seconds_total[10m])), 0.5)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The prompts of {{ $labels.tenant }} stall other tenants' streams for {{ $value | humanize }} s each second"
+      # Slow clients raise the forward delay too, but cause no late reads and do not delay requests.
+      - alert: TokenclockStarvedOfCpu
+        expr: |
+          sum by (job, instance) (rate(tokenclock_withheld_samples_total{reason="late_read", figure="inter_chunk"}[5m]))
+            / sum by (job, instance) (rate(tokenclock_output_chunks_total[5m])) > 0.01
+          or (
+            (
+              histogram_quantile(0.9, sum by (job, instance) (rate(tokenclock_forward_delay_seconds[5m])))
+              or histogram_quantile(0.9, sum by (job, instance, le) (rate(tokenclock_forward_delay_seconds_bucket[5m])))
+            ) > 0.01
+            and (
+              histogram_quantile(0.9, sum by (job, instance) (rate(tokenclock_request_delay_seconds[5m])))
+              or histogram_quantile(0.9, sum by (job, instance, le) (rate(tokenclock_request_delay_seconds_bucket[5m])))
+            ) > 0.01
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "tokenclock on {{ $labels.instance }} is delaying traffic and withholding figures: raise its CPU request, and remove its CPU limit"

@@ -95,3 +95,40 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: blind}
             exp_annotations: {summary: 10% of requests are missing from the latency figures}
+
+  - name: late reads ask for CPU, and a few do not
+    interval: 1m
+    input_series:
+      - series: tokenclock_output_chunks_total{job="j", instance="starved"}
+        values: 0+1000x20
+      - series: tokenclock_withheld_samples_total{job="j", instance="starved", figure="inter_chunk", reason="late_read"}
+        values: 0+100x20
+      - series: tokenclock_output_chunks_total{job="j", instance="well"}
+        values: 0+1000x20
+      - series: tokenclock_withheld_samples_total{job="j", instance="well", figure="inter_chunk", reason="late_read"}
+        values: 0+2x20
+    alert_rule_test:
+      - alertname: TokenclockStarvedOfCpu
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, instance: starved}
+            exp_annotations:
+              summary: "tokenclock on starved is delaying traffic and withholding figures: raise its CPU request, and remove its CPU limit"
+
+  - name: a tenant that stalls others is named, and one that stalls only itself is not
+    interval: 1m
+    input_series:
+      - series: tokenclock_stall_caused_seconds_total{job="shared", tenant="batchco"}
+        values: 0+120x30
+      - series: tokenclock_stall_seconds_total{job="shared", tenant="batchco", cause="prefill"}
+        values: 0x30
+      - series: tokenclock_stall_caused_seconds_total{job="own", tenant="batchco"}
+        values: 0+120x30
+      - series: tokenclock_stall_seconds_total{job="own", tenant="batchco", cause="prefill"}
+        values: 0+120x30
+    alert_rule_test:
+      - alertname: TokenclockNoisyTenant
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: shared, tenant: batchco}
+            exp_annotations: {summary: "The prompts of batchco stall other tenants' streams for 2 s each second"}

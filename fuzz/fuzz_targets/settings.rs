@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tokenclock::config::{ListenAddress, Size, Period, UpstreamUrl};
+use tokenclock::config::{ListenAddress, Period, Size, UpstreamUrl};
 use tokenclock::export::Format;
 use tokenclock::observe::Origin;
 

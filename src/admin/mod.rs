@@ -2,6 +2,7 @@
 
 mod chores;
 mod connections;
+mod live;
 mod reply;
 mod routes;
 mod scrape;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::{Method, StatusCode, request};
 use tokio::sync::Semaphore;
 use tower::load_shed::error::Overloaded;
@@ -11,8 +12,8 @@ use tower::util::BoxCloneService;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::reply::{Reply, reply, text};
-use super::scrape;
-use super::state::{Admin, in_background};
+use super::state::Admin;
+use super::{live, scrape};
 use crate::config::Period;
 use crate::proxy::Stage;
 
@@ -29,7 +30,7 @@ type Route = BoxCloneService<request::Parts, Reply, BoxError>;
 #[derive(Clone)]
 pub struct Router {
     metrics: Route,
-    overview: Route,
+    live: Route,
     readiness: Route,
     drained: Route,
 }
@@ -59,8 +60,12 @@ impl Router {
             metrics: limited(admin, SCRAPE_TIMEOUT, move |admin, head| {
                 scrape::metrics(Arc::clone(&admin.exporter), Arc::clone(&turns), head.headers)
             }),
-            overview: limited(admin, SCRAPE_TIMEOUT, move |admin, _| {
-                overview(admin, Arc::clone(&page_turns))
+            live: limited(admin, SCRAPE_TIMEOUT, move |admin, head| {
+                let turns = Arc::clone(&page_turns);
+                match head.uri.path() {
+                    "/live.json" => live::overview(admin, turns).left_future(),
+                    _ => live::timeline(admin, turns, head.uri).right_future(),
+                }
             }),
             readiness: limited(admin, READINESS_TIMEOUT, |admin, _| readiness(admin)),
             // Its caller decides how long a drain may take.
@@ -72,19 +77,15 @@ impl Router {
         if !matches!(head.method, Method::GET | Method::HEAD) {
             return text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served");
         }
-        let file =
-            |content_type, content: &'static str| reply(StatusCode::OK, content_type, content);
+        if let Some((content_type, content)) = crate::page::file(head.uri.path()) {
+            return reply(StatusCode::OK, content_type, content);
+        }
         let (route, on_timeout) = match head.uri.path() {
             "/metrics" => (self.metrics, "the scrape took too long"),
-            "/live.json" => (self.overview, "the overview took too long"),
+            "/live.json" | "/timeline.json" => (self.live, "the overview took too long"),
             "/readyz" => (self.readiness, "the upstream did not answer in time"),
             DRAINED => (self.drained, ""),
             "/healthz" => return text(StatusCode::OK, "ok"),
-            "/" => return file("text/html; charset=utf-8", include_str!("page/index.html")),
-            "/live.css" => return file("text/css; charset=utf-8", include_str!("page/live.css")),
-            "/live.js" => {
-                return file("text/javascript; charset=utf-8", include_str!("page/live.js"));
-            }
             _ => {
                 return text(
                     StatusCode::NOT_FOUND,
@@ -102,25 +103,13 @@ impl Router {
     }
 }
 
-async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> anyhow::Result<Reply> {
-    let turn = turns.acquire_owned().await?;
-    let json = in_background(move || {
-        let _turn = turn;
-        serde_json::to_vec(&admin.overview())
-    });
-    Ok(reply(StatusCode::OK, "application/json", json.await??))
-}
-
 async fn readiness(admin: Arc<Admin>) -> anyhow::Result<Reply> {
     if *admin.stage.borrow() != Stage::Serving {
         return Ok(text(StatusCode::SERVICE_UNAVAILABLE, "draining"));
     }
-    // Connections stay on their thread, and so the check gets a task that ends with this one.
-    let mut check = tokio::task::JoinSet::new();
-    check.spawn_local(async move { admin.shared.check_upstreams().await });
-    Ok(match check.join_all().await.pop() {
-        Some(Err(cause)) => text(StatusCode::SERVICE_UNAVAILABLE, &cause),
-        _ => text(StatusCode::OK, "ok"),
+    Ok(match admin.check_upstreams().await {
+        Ok(()) => text(StatusCode::OK, "ok"),
+        Err(cause) => text(StatusCode::SERVICE_UNAVAILABLE, &cause),
     })
 }
 

@@ -9,6 +9,8 @@ pub struct Load {
     pub streams: Gauge,
     /// The streams that a drain waits for: all but those that only watch a server's health.
     pub work: Gauge,
+    /// The replies that are not being read, because their clients are too far behind.
+    pub held_back: Gauge,
     pub refused_connections: AtomicU64,
     pub refused_streams: AtomicU64,
 }

@@ -31,7 +31,7 @@ enum Command {
         )]
         listen: ListenAddress,
         #[command(flatten)]
-        pace: simulate::Pace,
+        pace: Box<simulate::Pace>,
     },
     /// Load a server, and summarise the run
     Bench(bench::Options),
@@ -56,7 +56,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Serve(flags) => threads::runtime()?.block_on(serve::serve(flags)),
         Command::Demo(options) => threads::runtime()?.block_on(demo::run(options)),
         Command::Simulate { listen, pace } => {
-            threads::runtime()?.block_on(run_simulator(listen, pace))
+            threads::runtime()?.block_on(run_simulator(listen, *pace))
         }
         Command::Bench(options) => bench::run(&options),
         Command::Report(options) => report::run(&options).map(|()| ExitCode::SUCCESS),
@@ -71,7 +71,7 @@ async fn run_simulator(listen: ListenAddress, pace: simulate::Pace) -> Result<Ex
     let listener = net::listen(listen.0).with_context(|| format!("cannot listen on {listen}"))?;
     tracing::info!("listening on {}, as a simulated model server", listener.local_addr()?);
     tokio::select! {
-        () = simulate::serve(listener, simulate::Engine::new(pace, &[]))? => {}
+        () = simulate::serve(listener, simulate::Engine::new(pace)?)? => {}
         () = signals.stop() => {}
     }
     Ok(ExitCode::SUCCESS)

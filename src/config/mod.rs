@@ -46,6 +46,7 @@ settings! {
         tokenizer: Option<String> = None,
         model: Option<String> = None,
         provider: String = "self_hosted".into(),
+        instance: Option<String> = None,
         workers: Option<usize> = None,
         measure: bool = true,
         forwarding: Forwarding = Forwarding::default(),
@@ -57,6 +58,7 @@ settings! {
         labels: LabelSettings = LabelSettings::default(),
         buckets: Buckets = Buckets::default(),
         stall: Stall = Stall::default(),
+        explain: Explain = Explain::default(),
         tolerance: ToleranceSettings = ToleranceSettings::default(),
         routes: BTreeMap<String, String> = BTreeMap::new(),
         tokenizers: BTreeMap<String, String> = BTreeMap::new(),
@@ -126,6 +128,8 @@ settings! {
         upstream_idle: Period = Period::secs(4),
         flush: Period = Period::secs(10),
         evict: Period = Period::secs(60),
+        /// A record is due in the log within a second.
+        tokenizer: Period = Period::millis(500),
         response_head: Option<Period> = None,
         silence: Option<Period> = None,
         total: Option<Period> = None,
@@ -205,6 +209,12 @@ settings! {
         waiting: Period = Period::secs(60),
         streaming: Period = Period::secs(15),
         unary: Period = Period::secs(600),
+    }
+}
+
+settings! {
+    pub struct Explain {
+        enabled: bool = true,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Anthropic Messages. Content blocks are parts of one sequence.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Members, Raw, members};
 use super::output::{Pieces, sort_of_type};
 use super::usage::Stated;
@@ -15,6 +15,7 @@ pub static MESSAGES: Dialect = Dialect {
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"stop_sequences" => Keep::All,
         b"messages" | b"system" => Keep::Aside,
+        name if is_output_limit(name) => Keep::All,
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,

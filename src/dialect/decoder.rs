@@ -94,6 +94,8 @@ pub struct Ask {
     /// The reply may be framed as a stream and still hold the whole answer in one event.
     pub always_framed_as_stream: bool,
     pub sequences: u32,
+    /// The most tokens that a sequence may have.
+    pub max_tokens: Option<u32>,
     /// The server also generates, and bills, candidates that it does not return.
     pub hidden_candidates: bool,
     /// The bytes of its longest stop string. A server holds back what might begin one.
@@ -120,6 +122,7 @@ impl Default for Ask {
             stream: false,
             always_framed_as_stream: false,
             sequences: 1,
+            max_tokens: None,
             hidden_candidates: false,
             longest_stop: 0,
             input_ids: None,
@@ -149,6 +152,8 @@ members! {
         stop: Raw<'a>,
         stop_sequences: Raw<'a>,
         options: Raw<'a>,
+        parameters: Raw<'a>,
+        sampling_params: Raw<'a>,
     }
 }
 
@@ -167,6 +172,14 @@ impl Ask {
         Ok(Self {
             model: common.model.string(),
             stream: common.stream.flag().unwrap_or(streams_by_default),
+            max_tokens: [
+                &*settings,
+                common.options.json(),
+                common.parameters.json(),
+                common.sampling_params.json(),
+            ]
+            .into_iter()
+            .find_map(output_limit),
             longest_stop: longest_stop.unwrap_or(0).try_into().unwrap_or(u32::MAX),
             input_ids: is_token_ids.then_some(request.shape.numbers),
             prompt: request.aside.take().filter(|_| !is_token_ids).map(Prompt::Json),
@@ -174,6 +187,25 @@ impl Ask {
             ..Self::default()
         })
     }
+}
+
+/// What the dialects call their limit on output.
+const OUTPUT_LIMITS: [&str; 6] = [
+    "max_completion_tokens",
+    "max_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "n_predict",
+    "num_predict",
+];
+
+pub fn is_output_limit(name: &[u8]) -> bool {
+    OUTPUT_LIMITS.iter().any(|limit| limit.as_bytes() == name)
+}
+
+fn output_limit(settings: &str) -> Option<u32> {
+    let members: json::Members = json::parse(settings).ok()?;
+    OUTPUT_LIMITS.iter().find_map(|name| members.get(name).count())
 }
 
 /// Leaves out the bulky members of a JSON reply, which no dialect reads.

@@ -1,7 +1,7 @@
 //! llama.cpp's `/completion`. Every frame has its sequence's running total.
 
 use super::blame::Blame;
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Raw, members};
 use super::ledger::Ledger;
 use super::output::Pieces;
@@ -15,6 +15,7 @@ pub static COMPLETION: Dialect = Dialect {
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"n" | b"n_cmpl" => Keep::All,
         b"prompt" => Keep::Aside,
+        name if is_output_limit(name) => Keep::All,
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,
@@ -55,6 +56,7 @@ impl Completion {
         if !frame.stop.is_present() {
             return facts.tell(Fact::Foreign);
         }
+        super::timing::read(frame.timings, facts);
         let (index, stops) = (frame.index.count().unwrap_or(0), frame.stop.is_set());
         let usage = Usage::of(frame.tokens_evaluated.count(), frame.tokens_predicted.count())
             .or(Usage::read_timings(frame.timings).unwrap_or_default());

@@ -9,6 +9,7 @@ mod ledger;
 mod output;
 mod prompt;
 mod protobuf;
+mod timing;
 mod usage;
 mod vocabulary;
 

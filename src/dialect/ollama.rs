@@ -4,9 +4,10 @@ use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Members, Raw, members};
 use super::output::Pieces;
+use super::timing;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
-use crate::record::Usage;
+use crate::record::{ServerTiming, Usage};
 
 pub static CHAT: Dialect = Dialect {
     name: "ollama_chat",
@@ -41,6 +42,9 @@ members! {
         done_reason: Raw<'a>,
         prompt_eval_count: Raw<'a>,
         eval_count: Raw<'a>,
+        load_duration: Raw<'a>,
+        prompt_eval_duration: Raw<'a>,
+        eval_duration: Raw<'a>,
         error: Raw<'a>,
     }
 }
@@ -84,6 +88,7 @@ impl Ollama {
             facts.tell(Fact::Failed(Blame::of_error(line.error.json())));
         } else if self.embeds {
             facts.tell(usage());
+            timing::tell(line.timing(), facts);
             facts.tell(Fact::End);
         } else if matches!(reason, "load" | "unload") {
             facts.tell(Fact::Acknowledged);
@@ -91,6 +96,7 @@ impl Ollama {
             line.read_output(facts);
             if line.done.is_set() {
                 facts.tell(usage());
+                timing::tell(line.timing(), facts);
                 facts.tell(Fact::finished(0, reason));
                 facts.tell(Fact::End);
             }
@@ -101,6 +107,16 @@ impl Ollama {
 }
 
 impl Line<'_> {
+    fn timing(&self) -> ServerTiming {
+        let ms = |nanoseconds: Raw| timing::millis(nanoseconds.json(), 1e6);
+        ServerTiming {
+            queue_ms: None,
+            prefill_ms: ms(self.prompt_eval_duration),
+            decode_ms: ms(self.eval_duration),
+            load_ms: ms(self.load_duration),
+        }
+    }
+
     fn read_output(&self, facts: &mut dyn Facts) {
         let mut pieces = Pieces::new(facts, 0);
         match &self.message {

@@ -1,7 +1,7 @@
 //! OPEA megaservices. A frame is a Python bytes literal, an OpenAI chunk, a LangChain log patch
 //! or bare text, depending on the service.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Raw, Text, members};
 use super::openai::{Api, OpenAi};
 use super::output::Pieces;
@@ -14,6 +14,7 @@ pub static OPEA: Dialect = Dialect {
     operation: "chat",
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" => Keep::All,
+        name if is_output_limit(name) => Keep::All,
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,

@@ -59,6 +59,7 @@ fn ask(request: Message) -> Result<Ask, Unmeasured> {
         key: id.to_le_bytes().into(),
         id: Some(id.to_string()),
         stream: true,
+        max_tokens: request.message(5).and_then(|stopping| stopping.stated(1)).ok().flatten(),
         input_ids: ids.map(|tokens| tokens.count(1)).filter(|count| *count > 0),
         prompt: text.filter(|text| !text.is_empty()).map(|text| Prompt::Texts(vec![text.into()])),
         bytes: request.size(),

@@ -1,7 +1,7 @@
 //! OpenAI's Responses API. Its output items are parts of one sequence.
 
 use super::blame::{Blame, is_failure};
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Members, Raw, members};
 use super::output::{Pieces, sort_of_type};
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
@@ -15,6 +15,7 @@ pub static RESPONSES: Dialect = Dialect {
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" => Keep::All,
         b"input" | b"instructions" => Keep::Aside,
+        name if is_output_limit(name) => Keep::All,
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,

@@ -93,6 +93,14 @@ impl Routes {
         Ok(Self { configured })
     }
 
+    /// Whether the operator has said that the path is not to be measured.
+    pub fn leaves_out(&self, path: &str) -> bool {
+        self.configured
+            .iter()
+            .find(|(pattern, _)| ends_with(path, pattern))
+            .is_some_and(|(_, dialect)| dialect.is_none())
+    }
+
     pub fn find(&self, method: &Method, path: &str, is_grpc: bool) -> Option<&'static Dialect> {
         let configured = self.configured.iter().map(|(pattern, dialect)| (&**pattern, *dialect));
         let built_in = ROUTES.iter().map(|(pattern, dialect)| (*pattern, Some(*dialect)));

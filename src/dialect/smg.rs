@@ -118,6 +118,7 @@ impl Decoder for Generate {
             id: request.name(1)?,
             stream: self.stream,
             sequences: self.sequences,
+            max_tokens: request.message(4)?.stated(8)?,
             input_ids: Some(request.message(2)?.count(2)).filter(|count| *count > 0),
             prompt: text
                 .filter(|text| !text.is_empty())

@@ -5,9 +5,10 @@ use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestForma
 use super::json::{self, Raw, members};
 use super::output::Pieces;
 use super::sglang::{SGLANG, Sglang};
+use super::timing;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
-use crate::record::Usage;
+use crate::record::{ServerTiming, Usage};
 
 /// `/generate` is also SGLang's route, and `/` is anyone's, so the body decides.
 pub static TGI: Dialect = Dialect {
@@ -87,6 +88,13 @@ impl Decoder for Tgi {
         let count = |name| headers.get(name)?.to_str().ok()?.parse().ok();
         let generated = count("x-generated-tokens");
         facts.tell(Fact::Usage(Usage::of(count("x-prompt-tokens"), generated)));
+        // Its inference time includes the prefill, which it does not state apart.
+        let queue_ms =
+            headers.get("x-queue-time").and_then(|value| timing::millis(value.to_str().ok()?, 1.0));
+        let decode_ms = headers
+            .get("x-inference-time")
+            .and_then(|value| timing::millis(value.to_str().ok()?, 1.0));
+        timing::tell(ServerTiming { queue_ms, decode_ms, ..ServerTiming::default() }, facts);
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {

@@ -3,7 +3,7 @@
 use super::blame::{self, Blame};
 use super::json::{Raw, Text};
 use crate::record::Unmeasured;
-use crate::record::Usage;
+use crate::record::{ServerTiming, Usage};
 
 /// Something that an event says about one request. `index` names a sequence.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +52,8 @@ pub enum Fact<'a> {
     },
     /// Totals for the whole request. Each stated figure replaces the earlier one.
     Usage(Usage),
+    /// Each stated figure replaces the earlier one.
+    Timing(ServerTiming),
     /// The usage leaves out some of the request's sequences.
     UsageIsPartial,
     /// What looked like token ids in the request was text.

@@ -4,13 +4,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Result;
-
+use super::feed::{Feed, Message};
+use super::recent::Recent;
 use super::request_log::RequestLog;
 use super::slowest::Slowest;
 use super::store::histogram::Histogram;
 use super::store::labels::LabelSets;
 use super::store::open_requests::OpenRequests;
+use super::store::routes::ForwardedRoutes;
 use crate::base::budget::Budget;
 use crate::base::clock::Stamp;
 use crate::base::gauge::Load;
@@ -30,6 +31,14 @@ pub struct Exporter {
     /// Locked once per request, never per chunk.
     pub(super) sets: Mutex<LabelSets>,
     pub(super) open: OpenRequests,
+    /// One for each worker, unless explaining is off.
+    pub(super) feeds: Box<[Feed]>,
+    pub(super) instance: String,
+    /// Tells the ids that this process gives from those of others.
+    pub(super) run: u32,
+    pub(super) since: Stamp,
+    pub(super) forwarded_routes: Mutex<ForwardedRoutes>,
+    pub(super) recent: Mutex<Recent>,
     pub(super) slowest: Mutex<Slowest>,
     /// By worker.
     pub(super) delays: Box<[OwnDelays]>,
@@ -52,33 +61,9 @@ pub struct OwnDelays {
 }
 
 impl Exporter {
-    /// Loads the tokenizers and opens the log.
-    pub fn new(
-        config: &Arc<Config>,
-        workers: usize,
-        load: &Arc<Load>,
-        budget: &Arc<Budget>,
-    ) -> Result<Arc<Self>> {
-        let tokenizers = TokenizerQueues::for_config(config, budget)?;
-        let open_log = |path| RequestLog::open(path, config.limits.log_queue);
-        Ok(Arc::new(Self {
-            config: Arc::clone(config),
-            load: Arc::clone(load),
-            budget: Arc::clone(budget),
-            // The last shard is the tokenizer thread's.
-            sets: Mutex::new(LabelSets::new(config, workers + 1)),
-            open: OpenRequests::new(workers),
-            slowest: Mutex::default(),
-            delays: (0..workers).map(|_| OwnDelays::default()).collect(),
-            expiries: AtomicU64::default(),
-            started: AtomicU64::default(),
-            unmeasured: Default::default(),
-            withheld: Default::default(),
-            read_late: Default::default(),
-            other_traffic: Default::default(),
-            tokenizers,
-            log: config.request_log.as_deref().map(open_log).transpose()?,
-        }))
+    /// Where threads other than the workers put their samples.
+    pub(super) fn background_shard(&self) -> usize {
+        self.delays.len()
     }
 
     pub fn has_tokenizer(&self) -> bool {
@@ -103,6 +88,11 @@ impl Exporter {
         let patience = Duration::from_secs(2);
         if let Some(tokenizers) = &self.tokenizers {
             tokenizers.flush(patience);
+        }
+        if let Some(feed) = self.feeds.last() {
+            let (done, wait) = std::sync::mpsc::channel();
+            feed.send(Message::Flush(done));
+            _ = wait.recv_timeout(patience);
         }
         if self.log.as_ref().is_some_and(|log| !log.flush(patience)) {
             tracing::warn!("the request log did not take its last records in time");

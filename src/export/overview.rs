@@ -1,6 +1,7 @@
 //! The last few minutes at a glance, for the live page and the demo's summary.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
@@ -8,10 +9,10 @@ use serde::Serialize;
 use super::exporter::Exporter;
 use super::slowest::{KEPT, ROWS, SlowRow};
 use super::store::histogram::Histogram;
-use super::store::open_requests::Phase;
+use super::store::open_requests::{OpenView, Phase};
 use crate::base::clock::Stamp;
 use crate::base::threads::lock;
-use crate::record::{Outcome, TokenSource, millis};
+use crate::record::{Cause, Outcome, TokenSource, millis};
 
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
 const WINDOW_TICKS: usize = 5;
@@ -22,6 +23,12 @@ pub struct Overview {
     pub upstream: String,
     pub measuring: bool,
     pub now: f64,
+    /// When the process started, and with it the totals.
+    pub since: f64,
+    pub explains: bool,
+    /// Exchanges that held no generation.
+    pub other_traffic: u64,
+    pub forwarded_routes: BTreeMap<String, u64>,
     pub points: Vec<Point>,
     pub outcomes: BTreeMap<String, BTreeMap<Outcome, u64>>,
     pub oldest: Vec<OpenRow>,
@@ -44,10 +51,20 @@ pub struct Point {
     pub in_flight: usize,
     pub waiting: usize,
     pub stalled: usize,
+    /// The requests that ended in the window, and those of them that failed through no fault of the client.
+    pub ended: u64,
+    pub failed: u64,
+    /// Those that left before their first token.
+    pub gave_up: u64,
+    /// The time that requests spent in the queue, and stalled, for each second of the window.
+    pub queued_per_second: f64,
+    pub stalled_per_second: BTreeMap<Cause, f64>,
 }
 
 #[derive(Serialize)]
 pub struct OpenRow {
+    request_id: String,
+    labels: BTreeMap<String, String>,
     model: Option<String>,
     protocol: &'static str,
     phase: Phase,
@@ -66,6 +83,10 @@ struct Totals {
     tokens_per_chunk: Histogram,
     tokens: u64,
     chunks: u64,
+    ended: [u64; Outcome::ALL.len()],
+    gave_up: u64,
+    queued_seconds: f64,
+    stalled: [Duration; Cause::ALL.len()],
 }
 
 #[derive(Default)]
@@ -80,7 +101,7 @@ impl History {
 
     /// Adds a point.
     pub fn tick(&mut self, exporter: &Exporter, now: Stamp) {
-        let expiries = exporter.expiries.load(std::sync::atomic::Ordering::Relaxed);
+        let expiries = exporter.expiries.load(Relaxed);
         if std::mem::replace(&mut self.expiries_seen, expiries) != expiries {
             // The totals have fallen, so no window may span this moment.
             self.window.clear();
@@ -95,7 +116,14 @@ impl History {
                 totals.chunk_sourced_gaps += series.token_gap[TokenSource::Chunks as usize].count;
                 totals.tokens_per_chunk.merge(&series.tokens_per_chunk);
                 totals.tokens += series.output_tokens.iter().sum::<u64>();
+                totals.gave_up += series.abandoned_wait.count;
                 totals.chunks += series.chunks;
+                for counts in series.requests {
+                    totals.ended.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+                }
+                totals.queued_seconds +=
+                    series.queue_wait.iter().map(|waits| waits.sum).sum::<f64>();
+                totals.stalled.iter_mut().zip(series.stalled).for_each(|(sum, time)| *sum += time);
             });
         }
         if let Some(earlier) = self.window.front() {
@@ -119,7 +147,24 @@ impl History {
         let (sizes, earlier_sizes) = (&latest.tokens_per_chunk, &earlier.tokens_per_chunk);
         let seconds = latest.at.since(earlier.at).as_secs_f64().max(1e-3);
         let open = exporter.open.view(&exporter.config.stall, latest.at);
+        let ended = |outcome: Outcome| {
+            latest.ended[outcome as usize].saturating_sub(earlier.ended[outcome as usize])
+        };
+        let stalled = |cause: Cause| {
+            latest.stalled[cause as usize].saturating_sub(earlier.stalled[cause as usize])
+        };
         Point {
+            ended: Outcome::ALL.into_iter().map(ended).sum(),
+            failed: Outcome::ALL
+                .into_iter()
+                .filter(|outcome| outcome.is_failure())
+                .map(ended)
+                .sum(),
+            gave_up: latest.gave_up.saturating_sub(earlier.gave_up),
+            queued_per_second: (latest.queued_seconds - earlier.queued_seconds).max(0.0) / seconds,
+            stalled_per_second: Cause::ALL
+                .map(|cause| (cause, stalled(cause).as_secs_f64() / seconds))
+                .into(),
             time: unix_seconds(latest.at),
             ttft_ms: percentiles(&latest.first_token, &earlier.first_token),
             itl_ms: percentiles(&latest.token_gap, &earlier.token_gap),
@@ -146,10 +191,12 @@ impl History {
             });
         }
         let mut open = exporter.open.view(&exporter.config.stall, now);
-        open.sort_unstable_by_key(|request| std::cmp::Reverse(request.age));
+        open.sort_unstable_by_key(OpenView::urgency);
         let oldest = open.into_iter().take(ROWS).map(|request| OpenRow {
+            request_id: exporter.id_so_far(&request.request),
+            labels: request.request.labels.clone(),
             model: request.identity.model.as_deref().map(str::to_owned),
-            protocol: request.identity.protocol,
+            protocol: request.identity.dialect.name,
             phase: request.phase,
             age_ms: millis(request.age),
             silent_ms: millis(request.silence),
@@ -160,6 +207,10 @@ impl History {
             upstream: exporter.config.http_upstream().map(ToString::to_string).unwrap_or_default(),
             measuring: exporter.config.measure,
             now: unix_seconds(now),
+            since: unix_seconds(exporter.since),
+            forwarded_routes: lock(&exporter.forwarded_routes).counts().clone(),
+            explains: !exporter.feeds.is_empty(),
+            other_traffic: exporter.other_traffic.iter().map(|count| count.load(Relaxed)).sum(),
             points: self.points.iter().cloned().collect(),
             outcomes,
             oldest: oldest.collect(),

@@ -1,6 +1,6 @@
 //! The requests that waited longest in the last few minutes.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -21,27 +21,42 @@ pub struct SlowRow {
     longest_wait_ms: f64,
     ttft_ms: Option<f64>,
     duration_ms: Option<f64>,
+    labels: BTreeMap<String, String>,
+    stream: bool,
+    cause: Option<&'static str>,
 }
 
-/// The slowest requests of each of the last minutes.
+/// The slowest requests of each ten seconds. Streams go first, since a whole reply is one long wait by nature.
 #[derive(Default)]
 pub struct Slowest(VecDeque<(Stamp, Vec<SlowRow>)>);
 
 impl Slowest {
     pub fn offer(&mut self, record: &Record, now: Stamp) {
         let Some(longest_wait_ms) = record.longest_wait_ms() else { return };
-        if self.0.back().is_none_or(|(opened, _)| now.since(*opened).as_secs() >= 60) {
+        if self.0.back().is_none_or(|(opened, _)| now.since(*opened).as_secs() >= 10) {
             self.0.retain(|(opened, _)| now.since(*opened) < KEPT);
             self.0.push_back((now, Vec::new()));
         }
         let Some((_, rows)) = self.0.back_mut() else { return };
-        let rank = rows.partition_point(|row| row.longest_wait_ms >= longest_wait_ms);
+        let rank = rows.partition_point(|row| {
+            (row.stream, row.longest_wait_ms) >= (record.stream, longest_wait_ms)
+        });
         if rank < ROWS {
             let (model, request_id) = (record.model.clone(), record.request_id.clone());
             let Record { outcome, ttft_ms, duration_ms, .. } = *record;
             rows.insert(
                 rank,
-                SlowRow { model, request_id, outcome, longest_wait_ms, ttft_ms, duration_ms },
+                SlowRow {
+                    model,
+                    request_id,
+                    outcome,
+                    longest_wait_ms,
+                    ttft_ms,
+                    duration_ms,
+                    labels: record.labels.clone(),
+                    stream: record.stream,
+                    cause: record.main_cause(),
+                },
             );
             rows.truncate(ROWS);
         }
@@ -50,7 +65,9 @@ impl Slowest {
     pub fn rows(&self, now: Stamp) -> Vec<SlowRow> {
         let recent = self.0.iter().filter(|(opened, _)| now.since(*opened) < KEPT);
         let mut rows: Vec<_> = recent.flat_map(|(_, rows)| rows).cloned().collect();
-        rows.sort_by(|a, b| b.longest_wait_ms.total_cmp(&a.longest_wait_ms));
+        rows.sort_by(|a, b| {
+            b.stream.cmp(&a.stream).then(b.longest_wait_ms.total_cmp(&a.longest_wait_ms))
+        });
         rows.truncate(ROWS);
         rows
     }

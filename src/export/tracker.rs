@@ -5,16 +5,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::exporter::{DELAY_BUCKETS, Exporter, increment};
-use super::store::labels::{Claim, UNKNOWN};
+use super::feed::{Feed, Message};
+use super::store::labels::Claim;
 use super::store::open_requests::{Identity, OpenRequest};
-use super::store::series::{Filing, SeriesSet};
+use super::store::series::Filing;
 use crate::base::clock::{Arrival, Stamp};
 use crate::base::threads::lock;
-use crate::dialect::{Dialect, Prompt};
-use crate::meter::{ChunkSamples, Measurement, Withheld};
+use crate::dialect::Prompt;
+use crate::explain::Event;
+use crate::meter::{ChunkSamples, Measurement};
 use crate::observe::{Description, Origin, Recorder, Tracker};
-use crate::record::slo;
-use crate::record::{Outcome, Record, Sample};
+use crate::record::{Outcome, Record};
 use crate::tokenizer::Counting;
 
 #[derive(Clone)]
@@ -27,32 +28,47 @@ impl WorkerExporter {
     pub fn new(exporter: &Arc<Exporter>, worker: usize) -> Self {
         Self { exporter: Arc::clone(exporter), worker }
     }
+
+    fn feed(&self) -> Option<&Feed> {
+        self.exporter.feeds.get(self.worker)
+    }
 }
 
 impl Recorder for WorkerExporter {
     fn open(&self, origin: &Origin, description: &Description, start: Stamp) -> Box<dyn Tracker> {
-        increment(&self.exporter.started);
-        let (open, key, in_flight_at_start) = self.exporter.open.insert(self.worker, start);
-        let header = |label| origin.labels.get(label).cloned().unwrap_or_default();
-        let mut tracker = Box::new(RequestTracker {
+        let key = self.exporter.started.fetch_add(1, Relaxed);
+        let open = OpenRequest::new(key, start, origin.labels.clone(), identity(description));
+        if let Some(id) = origin.request_id.clone().filter(|id| !id.is_empty()) {
+            _ = open.id.set(id);
+        }
+        let (slot, in_flight_at_start) = self.exporter.open.insert(self.worker, &open);
+        let feed = self.feed().filter(|feed| !feed.is_full());
+        if let Some(feed) = feed {
+            feed.send(Message::Opened(Arc::clone(&open)));
+        }
+        Box::new(RequestTracker {
             home: self.clone(),
-            open,
-            key,
-            in_flight_at_start,
-            dialect: description.dialect,
-            model: None,
-            headers: self.exporter.config.labels.headers.keys().map(header).collect(),
+            sight: if feed.is_some() { Sight::Followed } else { Sight::Unexplained },
+            latest_event: start,
             size_class: 0,
             trace_id: origin.trace_id,
-            set: None,
             counting: None,
-        });
-        tracker.describe(description);
-        tracker
+            open,
+            slot,
+            in_flight_at_start,
+        })
     }
 
     fn other_traffic(&self, outcome: Outcome) {
         increment(&self.exporter.other_traffic[outcome as usize]);
+    }
+
+    fn other_post(&self, path: &str, outcome: Outcome) {
+        lock(&self.exporter.forwarded_routes).add(path, outcome == Outcome::Rejected);
+    }
+
+    fn unknown_stream(&self, path: &str) {
+        lock(&self.exporter.forwarded_routes).hint_at_stream(path);
     }
 
     fn request_forwarded(&self, delay: Duration) {
@@ -69,34 +85,74 @@ impl Recorder for WorkerExporter {
     }
 }
 
+fn identity(description: &Description) -> Identity {
+    let Description { dialect, stream, request_bytes, .. } = *description;
+    Identity { dialect, model: description.model.as_deref().map(Arc::from), stream, request_bytes }
+}
+
+/// What the explaining thread is told of a request.
+#[derive(Clone, Copy, PartialEq)]
+enum Sight {
+    Followed,
+    /// Only its end is still to be told.
+    Lost,
+    Unexplained,
+}
+
 struct RequestTracker {
     home: WorkerExporter,
     open: Arc<OpenRequest>,
-    key: usize,
-    in_flight_at_start: u64,
-    dialect: &'static Dialect,
-    model: Option<Arc<str>>,
-    headers: Vec<String>,
+    sight: Sight,
+    latest_event: Stamp,
     size_class: usize,
     trace_id: Option<u128>,
-    /// Looked up once, at the first chunk or the end: only then is it known what the name is worth.
-    set: Option<Arc<SeriesSet>>,
+    slot: usize,
+    in_flight_at_start: u64,
     counting: Option<Counting>,
 }
 
 impl RequestTracker {
-    fn take_set(&mut self, claim: Claim, now: Stamp) -> Arc<SeriesSet> {
-        self.set.take().unwrap_or_else(|| {
-            let model = self.model.as_deref().unwrap_or(UNKNOWN);
-            let wanted: Vec<_> =
-                [model].into_iter().chain(self.headers.iter().map(|v| &**v)).collect();
-            lock(&self.home.exporter.sets).resolve(self.dialect, &wanted, claim, now)
-        })
+    fn add_samples(&self, samples: ChunkSamples, chunks: u64, claim: Claim) {
+        let exporter = &self.home.exporter;
+        let filing = Filing {
+            buckets: &exporter.config.buckets,
+            size_class: self.size_class,
+            trace_id: self.trace_id,
+        };
+        exporter.set_of(&self.open, claim).update(self.home.worker, |series| {
+            series.chunks += chunks;
+            series.add_samples(samples, filing);
+        });
+        exporter.count_withheld(samples.withheld);
     }
 
-    fn filing(&self) -> Filing<'_> {
-        let buckets = &self.home.exporter.config.buckets;
-        Filing { buckets, size_class: self.size_class, trace_id: self.trace_id }
+    fn tell(&mut self, event: Event) {
+        if let Some(feed) = self.home.feed().filter(|_| self.sight != Sight::Unexplained) {
+            self.latest_event = self.latest_event.max(event.at());
+            feed.send(Message::Event(self.open.key, event));
+        }
+    }
+
+    fn lose_sight(&mut self) {
+        if self.sight == Sight::Followed {
+            self.tell(Event::LostSight { at: Stamp::now() });
+            self.sight = Sight::Lost;
+        }
+    }
+
+    /// Returns what takes its record, or the news that it has none.
+    fn end(&mut self, at: Stamp, is_cut: bool) -> impl FnOnce(Option<Record>) + Send + use<> {
+        self.tell(Event::Ended { at: at.max(self.latest_event), is_cut });
+        let sight = std::mem::replace(&mut self.sight, Sight::Unexplained);
+        let (home, open) = (self.home.clone(), Arc::clone(&self.open));
+        move |record| match (home.feed().filter(|_| sight != Sight::Unexplained), record) {
+            (Some(feed), record) => feed.send(Message::Closed(open.key, record.map(Box::new))),
+            (None, Some(mut record)) => {
+                record.ttft_parts = lock(&open.account).parts(&record);
+                home.exporter.complete(&open, record);
+            }
+            (None, None) => {}
+        }
     }
 }
 
@@ -104,36 +160,47 @@ impl Tracker for RequestTracker {
     fn describe(&mut self, description: &Description) {
         let sizes = &self.home.exporter.config.labels.prompt_sizes;
         self.size_class = sizes.partition_point(|size| size.bytes() < description.request_bytes);
-        self.dialect = description.dialect;
-        self.model = description.model.as_deref().map(Arc::from);
-        self.open.identify(Identity {
-            protocol: self.dialect.name,
-            model: self.model.clone(),
-            stream: description.stream,
+        let was_stream =
+            std::mem::replace(&mut *lock(&self.open.identity), identity(description)).stream;
+        if was_stream && !description.stream {
+            self.lose_sight();
+        }
+    }
+
+    fn asked(&mut self, description: &Description, at: Stamp) {
+        let bytes = description.request_bytes.try_into().unwrap_or(u32::MAX);
+        self.tell(Event::Asked {
+            at,
+            bytes,
+            streams: description.stream && self.sight == Sight::Followed,
         });
     }
 
+    fn name(&mut self, id: &str) {
+        self.open.id.get_or_init(|| id.to_owned());
+    }
+
     fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool {
+        let model = lock(&self.open.identity).model.clone();
         let tokenizers = self.home.exporter.tokenizers.as_ref();
         self.counting =
-            tokenizers.and_then(|tokenizers| tokenizers.begin(self.model.as_deref(), prompt));
+            tokenizers.and_then(|tokenizers| tokenizers.begin(model.as_deref(), prompt));
         self.counting.is_some()
     }
 
     fn chunk(&mut self, samples: ChunkSamples, at: Arrival) {
-        let at = at.latest;
-        let set = self.take_set(Claim::Served, at);
-        set.update(self.home.worker, |series| {
-            series.chunks += 1;
-            series.add_samples(samples, self.filing());
-        });
-        self.home.exporter.count_withheld(samples.withheld);
-        self.set = Some(set);
-        self.open.progress(at);
+        self.add_samples(samples, 1, Claim::Served);
+        if self.open.progress(at.latest) && self.sight == Sight::Followed {
+            match self.home.feed().is_some_and(Feed::is_full) {
+                true => self.lose_sight(),
+                false => self.tell(Event::Chunk(at)),
+            }
+        }
     }
 
     fn excuse_silence(&mut self) {
         self.open.excuse_silence();
+        self.lose_sight();
     }
 
     fn dismiss(self: Box<Self>, _: Measurement) {
@@ -148,72 +215,31 @@ impl Tracker for RequestTracker {
             Outcome::Rejected | Outcome::Overloaded => Claim::Refused,
             _ => Claim::Unproven,
         };
-        let set = self.take_set(claim, Stamp::now());
-        let (worker, trace_id) = (self.home.worker, self.trace_id);
-        for samples in measurement.last_samples() {
-            set.update(worker, |series| series.add_samples(samples, self.filing()));
-            self.home.exporter.count_withheld(samples.withheld);
-        }
-        let exporter = Arc::clone(&self.home.exporter);
+        let end = record
+            .duration_ms
+            .map_or_else(Stamp::now, |ms| self.open.start + Duration::from_secs_f64(ms / 1e3));
+        let complete = self.end(end, record.outcome != Outcome::Ok);
+        measurement.last_samples().for_each(|samples| self.add_samples(samples, 0, claim));
+        let (exporter, trace_id) = (Arc::clone(&self.home.exporter), self.trace_id);
+        let set = Arc::clone(exporter.set_of(&self.open, claim));
+        let shard =
+            if self.counting.is_some() { exporter.background_shard() } else { self.home.worker };
+        let publish = move |record| {
+            exporter.publish(&set, shard, trace_id, &record);
+            complete(Some(record));
+        };
         match self.counting.take().zip(self.home.exporter.tokenizers.as_ref()) {
-            None => exporter.publish(&set, worker, trace_id, measurement.into_record()),
-            Some((counting, tokenizers)) => {
-                tokenizers.finish(counting, measurement, move |record| {
-                    exporter.publish(&set, exporter.delays.len(), trace_id, record);
-                })
-            }
+            None => publish(measurement.into_record()),
+            Some((counting, tokenizers)) => tokenizers.finish(counting, measurement, publish),
         }
     }
 }
 
 impl Drop for RequestTracker {
     fn drop(&mut self) {
-        self.home.exporter.open.remove(self.home.worker, self.key);
-    }
-}
-
-impl Exporter {
-    fn count_withheld(&self, withheld: Withheld) {
-        let Withheld { first_answer, gap, token_gaps } = withheld;
-        let counts = [
-            (Sample::FirstAnswer, first_answer.into()),
-            (Sample::InterChunk, gap.into()),
-            (Sample::InterToken, token_gaps),
-        ];
-        for (sample, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
-            self.read_late[sample as usize].fetch_add(count.into(), Relaxed);
-        }
-    }
-
-    fn publish(&self, set: &SeriesSet, shard: usize, trace_id: Option<u128>, record: Record) {
-        let now = Stamp::now();
-        set.touch(now);
-        set.update(shard, |series| {
-            series.add_request(
-                &record,
-                Filing { buckets: &self.config.buckets, size_class: 0, trace_id },
-            );
-            for (position, slo) in slo::applicable(&self.config.slo, set.labels.model()) {
-                if let Some(met) = slo::verdict(slo, &record) {
-                    series.add_verdict(position, met);
-                }
-            }
-        });
-        if record.duration_ms.is_none() && record.duration_bounds_ms.is_some() {
-            increment(&self.read_late[Sample::Duration as usize]);
-        }
-        if let Some(reason) = record.unmeasured {
-            increment(&self.unmeasured[reason as usize]);
-        }
-        for (figure, doubt) in record.sequences.iter().flat_map(|sequence| sequence.withheld.each())
-        {
-            if self.withheld[figure as usize][doubt as usize].fetch_add(1, Relaxed) == 0 {
-                tracing::warn!("a {} figure was withheld: {}", figure.name(), doubt.remedy());
-            }
-        }
-        lock(&self.slowest).offer(&record, now);
-        if let Some(log) = &self.log {
-            log.write(record);
+        self.home.exporter.open.remove(self.home.worker, self.slot);
+        if self.sight != Sight::Unexplained {
+            self.end(Stamp::now(), false)(None);
         }
     }
 }

@@ -35,6 +35,8 @@ impl Bounds {
 pub struct Tolerance {
     pub relative: f64,
     pub absolute: Duration,
+    /// Such figures go by their stamps. A load generator that dropped them would flatter the server.
+    pub keeps_late_reads: bool,
 }
 
 impl Tolerance {
@@ -44,8 +46,12 @@ impl Tolerance {
         width <= self.absolute || width.as_secs_f64() <= high.as_secs_f64() * self.relative
     }
 
+    pub fn admits_late(self, bounds: Bounds) -> bool {
+        self.keeps_late_reads || self.admits(bounds)
+    }
+
     /// The time from one arrival to a later one, by their stamps, unless that is too uncertain.
     pub fn span(self, from: Arrival, to: Arrival) -> Option<Duration> {
-        self.admits(Bounds::between(from, to)).then(|| to.latest.since(from.latest))
+        self.admits_late(Bounds::between(from, to)).then(|| to.latest.since(from.latest))
     }
 }

@@ -81,7 +81,7 @@ impl Closed {
         record.bounds_ms.tpot = Some(bounds.as_millis());
         if !tolerance.admits(pace.bounds) {
             record.withheld.tpot = Some(Doubt::UnplacedTokens);
-        } else if !tolerance.admits(bounds) {
+        } else if !tolerance.admits_late(bounds) {
             record.withheld.tpot = Some(Doubt::LateRead);
         } else {
             // The end that flatters nobody.

@@ -15,13 +15,15 @@ use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Ask, Fact, Repeats};
 use crate::record::Outcome;
 use crate::record::Unmeasured;
-use crate::record::Usage;
 use crate::record::millis;
 use crate::record::{Record, TokenSource, clip};
+use crate::record::{ServerTiming, Usage};
 
 /// What a fact led to.
 pub enum Step {
     Nothing,
+    /// The server has given the request an id.
+    Named,
     Chunk(ChunkSamples),
     Ended(Ending),
 }
@@ -65,6 +67,8 @@ pub struct Meter {
     /// Ordered by index.
     sequences: SmallVec<[Sequence; 1]>,
     id: Option<String>,
+    response_id: Option<String>,
+    server_timing: Option<ServerTiming>,
     usage: Usage,
     usage_is_partial: bool,
     unmeasured: Option<Unmeasured>,
@@ -90,6 +94,8 @@ impl Meter {
             transcripts: None,
             sequences: SmallVec::new(),
             id: None,
+            response_id: None,
+            server_timing: None,
             usage: Usage::default(),
             usage_is_partial: false,
             unmeasured: None,
@@ -120,6 +126,11 @@ impl Meter {
         if self.asked.repeats == Repeats::Nothing {
             self.transcripts = Some((limit, Arc::clone(budget)));
         }
+    }
+
+    /// The client's, or else the server's.
+    pub fn id(&self) -> Option<&str> {
+        self.id.as_deref().or(self.response_id.as_deref())
     }
 
     pub fn unmeasured(&self) -> Option<Unmeasured> {
@@ -186,7 +197,13 @@ impl Meter {
             }
             Fact::Tangled => self.lose_track(Unmeasured::AmbiguousSequence),
             Fact::IsStream(stream) => self.stream = stream,
-            Fact::Id(id) if self.id.is_none() => self.id = Some(clip(id)),
+            Fact::Id(id) if self.response_id.is_none() => {
+                self.response_id = Some(clip(id));
+                return Step::Named;
+            }
+            Fact::Timing(timing) => {
+                self.server_timing = Some(timing.or(self.server_timing.unwrap_or_default()))
+            }
             Fact::Id(_) | Fact::Unindexed { .. } => {}
             Fact::Usage(usage) => self.usage = usage.or(self.usage),
             Fact::UsageIsPartial => self.usage_is_partial = true,
@@ -307,9 +324,11 @@ impl Meter {
         record.stream = self.stream;
         record.outcome = outcome;
         record.error = cause.map(Into::into);
-        record.request_id = record.request_id.or(self.id.take());
+        record.request_id = record.request_id.or_else(|| self.id().map(str::to_owned));
+        record.response_id = self.response_id.take();
+        record.server_timing = self.server_timing;
         let (end, tolerance) = (self.timed(end), self.tolerance);
-        record.duration_ms = end.and_then(|end| tolerance.span(self.start, end)).map(millis);
+        record.duration_ms = end.map(|end| millis(end.latest.since(self.start.latest)));
         record.duration_bounds_ms = end.map(|end| Bounds::between(self.start, end).as_millis());
         record.unmeasured = self.unmeasured;
         let stated = Usage { unlabelled_reasoning: None, ..self.usage };

@@ -190,8 +190,9 @@ impl Sequence {
         let ttft = first.map(|first| Bounds::between(whole.start, first));
         let wait_for =
             |chunk: Option<Arrival>| whole.tolerance.span(whole.start, chunk?).map(millis);
-        let doubt =
-            |bounds: Option<Bounds>| (!whole.tolerance.admits(bounds?)).then_some(Doubt::LateRead);
+        let doubt = |bounds: Option<Bounds>| {
+            (!whole.tolerance.admits_late(bounds?)).then_some(Doubt::LateRead)
+        };
         let gap_bounds = max_gap.map(|(_, bounds)| bounds);
         let withheld = ByFigure { ttft: doubt(ttft), tpot: None, max_gap: doubt(gap_bounds) };
         let count = self.output_tokens(whole);

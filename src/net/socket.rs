@@ -180,7 +180,7 @@ impl Socket {
         let previous = self.latest;
         let stamp = stamp.max(previous.all.latest);
         let is_overdue = self.usual_gap > Duration::ZERO && self.is_overdue(stamp);
-        let quiet = wakeups::quiet_until(stamp, read_at, is_overdue);
+        let quiet = wakeups::quiet_until(stamp, read_at);
         // With Nagle's algorithm, a peer holds small writes until we acknowledge the one before.
         let may_have_been_held = self.emptied_at.is_some_and(|emptied| {
             stamp <= emptied + RELEASE && emptied.since(previous.all.latest) > LEAST_GAP
@@ -210,6 +210,12 @@ impl Socket {
         }
         if is_emptied && self.is_vigilant() {
             self.acknowledge();
+        } else if is_emptied
+            && (may_have_been_held || read_at.since(stamp) > self.usual_gap.max(2 * LEAST_GAP))
+        {
+            // A read does not always send an acknowledgement, and the peer may be holding more.
+            kernel::delay_acknowledgements(&self.stream, false);
+            self.emptied_at = Some(Stamp::now());
         }
     }
 

@@ -30,6 +30,10 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
     matches!(media_type(headers).strip_prefix(b"application/grpc"), Some([] | [b'+', ..]))
 }
 
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    matches!(&*media_type(headers), b"text/event-stream" | b"application/x-ndjson")
+}
+
 fn encoding(headers: &HeaderMap, name: &str) -> Encoding {
     let mut values = headers.get_all(name).iter();
     match (values.next(), values.next()) {

@@ -40,7 +40,8 @@ impl Open {
         start: Arrival,
     ) -> Self {
         let model = settings.default_model.clone();
-        let description = Description { dialect, model, stream: false, request_bytes: 0 };
+        let description =
+            Description { dialect, model, stream: false, request_bytes: 0, max_tokens: None };
         let tracker = recorder.open(origin, &description, start.latest);
         Self {
             start,
@@ -54,7 +55,7 @@ impl Open {
         }
     }
 
-    pub fn asked(&mut self, ask: Ask, settings: &Settings) {
+    pub fn asked(&mut self, ask: Ask, at: Arrival, settings: &Settings) {
         self.meter.asked(&ask);
         self.always_framed_as_stream = ask.always_framed_as_stream;
         self.end_is_marked = ask.end_is_marked;
@@ -64,8 +65,11 @@ impl Open {
             model: named.or(self.description.model.take()),
             stream: ask.stream,
             request_bytes: ask.bytes,
+            max_tokens: ask.max_tokens,
         };
         self.tracker.describe(&self.description);
+        self.tracker.asked(&self.description, at.latest);
+        self.pass_on_id();
         if self.tracker.count_tokens(ask.prompt) {
             self.meter.keep_text(settings.limits.event.bytes(), &settings.budget);
         }
@@ -99,6 +103,12 @@ impl Open {
         self.tracker.excuse_silence();
     }
 
+    fn pass_on_id(&mut self) {
+        if let Some(id) = self.meter.id() {
+            self.tracker.name(id);
+        }
+    }
+
     fn excuse_if_unmeasured(&mut self) {
         if self.meter.unmeasured().is_some() {
             self.tracker.excuse_silence();
@@ -118,6 +128,7 @@ impl Open {
         }
         match self.meter.apply(fact, at) {
             Step::Nothing => self.excuse_if_unmeasured(),
+            Step::Named => self.pass_on_id(),
             Step::Chunk(samples) => self.tracker.chunk(samples, at),
             Step::Ended(ending) => return Some(ending),
         }
@@ -167,6 +178,8 @@ impl Open {
             trace_id: origin.trace_id.map(|id| format!("{id:032x}")),
             labels: origin.labels,
             upstream_wait_ms: exchange.sent.map(|sent| millis(sent.since(self.start.latest))),
+            request_bytes: Some(self.description.request_bytes as u64).filter(|bytes| *bytes > 0),
+            max_tokens: self.description.max_tokens,
             ..Record::default()
         };
         let measurement = self.meter.finish(ending, at, record);

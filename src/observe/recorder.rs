@@ -17,6 +17,12 @@ pub trait Recorder: Send + Sync {
     /// An exchange that held no generation has ended.
     fn other_traffic(&self, _outcome: Outcome) {}
 
+    /// Likewise, and it was a POST.
+    fn other_post(&self, _path: &str, _outcome: Outcome) {}
+
+    /// The reply to a POST on a route that has no dialect is a stream of events.
+    fn unknown_stream(&self, _path: &str) {}
+
     /// A request's head was handed to a connection to the upstream, this long after it arrived.
     fn request_forwarded(&self, _delay: Duration) {}
 
@@ -27,6 +33,12 @@ pub trait Recorder: Send + Sync {
 pub trait Tracker: Send {
     /// Called whenever more is known.
     fn describe(&mut self, description: &Description);
+
+    /// The whole request has been read and described.
+    fn asked(&mut self, _description: &Description, _at: Stamp) {}
+
+    /// The protocol has given the request an id.
+    fn name(&mut self, _id: &str) {}
 
     /// Returns whether a tokenizer wants the output's text.
     fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool;
@@ -49,6 +61,7 @@ pub struct Description {
     pub model: Option<String>,
     pub stream: bool,
     pub request_bytes: usize,
+    pub max_tokens: Option<u32>,
 }
 
 /// The little that we keep of a request's head. No query string and no credential is among it.

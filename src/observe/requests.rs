@@ -126,7 +126,7 @@ impl Requests {
         }
         for ask in asks {
             let open = placeholder.take().unwrap_or_else(|| self.begin(self.exchange.start));
-            self.admit(open, ask);
+            self.admit(open, ask, at);
         }
         Ok(())
     }
@@ -143,17 +143,17 @@ impl Requests {
         let crowded =
             (self.open >= self.settings.limits.batch).then_some(Unmeasured::TooManySequences);
         match self.reply_fault.or(crowded) {
-            None => self.admit(open, ask),
+            None => self.admit(open, ask, at),
             Some(reason) => {
-                open.asked(Ask { prompt: None, ..ask }, &self.settings);
+                open.asked(Ask { prompt: None, ..ask }, at, &self.settings);
                 open.close(Ending::Evicted(reason), at, &self.exchange);
             }
         }
     }
 
-    fn admit(&mut self, mut open: Open, mut ask: Ask) {
+    fn admit(&mut self, mut open: Open, mut ask: Ask, at: Arrival) {
         let key = std::mem::take(&mut ask.key);
-        open.asked(ask, &self.settings);
+        open.asked(ask, at, &self.settings);
         if let Some(is_stream) = self.reply_is_stream {
             open.reply_is_stream(is_stream);
         }

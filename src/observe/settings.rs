@@ -37,6 +37,7 @@ impl Settings {
             tolerance: Tolerance {
                 relative: config.tolerance.relative,
                 absolute: config.tolerance.absolute.0,
+                keeps_late_reads: false,
             },
         })
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, StatusCode, request};
 
-use super::body::is_grpc;
+use super::body::{is_event_stream, is_grpc};
 use super::reading::{Direction, Reading};
 use super::recorder::Recorder;
 use super::settings::Settings;
@@ -25,6 +25,9 @@ pub struct Watch {
     /// `None` for other traffic, and once the exchange has ended.
     reading: Option<Reading>,
     has_ended: bool,
+    /// The path of a POST, while it may turn out to hold no generation.
+    post: Option<Box<str>>,
+    is_left_out: bool,
 }
 
 impl Watch {
@@ -38,10 +41,27 @@ impl Watch {
         let begin = || Some(Reading::new(dialect?, settings, recorder, head, start));
         let reading = catch_unwind(AssertUnwindSafe(begin)).unwrap_or(None);
         let is_grpc = is_grpc(&head.headers);
+        let may_be_other = dialect.is_none_or(|dialect| dialect.scope != Scope::Exchange)
+            && head.method == http::Method::POST;
+        let post = settings
+            .routes
+            .as_ref()
+            .filter(|_| may_be_other)
+            .map(|_| crate::record::clip(head.uri.path()).into());
+        let is_left_out =
+            settings.routes.as_ref().is_some_and(|routes| routes.leaves_out(head.uri.path()));
         let deadline = status::grpc_patience(&head.headers)
             .filter(|_| is_grpc)
             .map(|wait| start.latest + wait);
-        Self { recorder: Arc::clone(recorder), is_grpc, deadline, reading, has_ended: false }
+        Self {
+            recorder: Arc::clone(recorder),
+            is_grpc,
+            deadline,
+            reading,
+            has_ended: false,
+            post,
+            is_left_out,
+        }
     }
 
     pub fn weight(&self, direction: Direction, more: usize) -> usize {
@@ -63,6 +83,13 @@ impl Watch {
 
     pub fn reply_head(&mut self, status: StatusCode, headers: &HeaderMap, at: Arrival) {
         self.read(|reading| reading.requests.exchange.status = Some(status.as_u16()));
+        if let Some(path) = self
+            .post
+            .as_ref()
+            .filter(|_| self.reading.is_none() && !self.is_left_out && is_event_stream(headers))
+        {
+            self.recorder.unknown_stream(path);
+        }
         if let Some(ending) = status::of_http(status) {
             self.end(ending, at);
         } else if self.is_grpc && headers.contains_key("grpc-status") {
@@ -119,6 +146,9 @@ impl Watch {
         self.reading = None;
         if !had_requests {
             self.recorder.other_traffic(ending.outcome());
+            if let Some(path) = &self.post {
+                self.recorder.other_post(path, ending.outcome());
+            }
         }
     }
 

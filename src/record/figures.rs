@@ -21,7 +21,6 @@ named_enum! {
         FirstAnswer = "first_answer",
         InterChunk = "inter_chunk",
         InterToken = "inter_token",
-        Duration = "duration",
     }
 }
 

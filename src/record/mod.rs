@@ -1,14 +1,18 @@
 //! What is stored about a request, and the rules that judge it. The proxy writes these, and
 //! `report` reads them.
 
+mod explanation;
 mod figures;
+mod lane;
 mod outcome;
 mod request;
 pub mod slo;
 mod unmeasured;
 mod usage;
 
+pub use explanation::{ByCause, Cause, PartsSource, ServerTiming, Stall, TtftParts};
 pub use figures::{ByFigure, Doubt, Figure, Sample, millis};
+pub use lane::{Lane, unix_millis};
 pub use outcome::Outcome;
 pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
 pub use unmeasured::Unmeasured;

@@ -17,3 +17,10 @@ named_enum! {
         ProxyError = "proxy_error",
     }
 }
+
+impl Outcome {
+    /// Whether it failed through no fault of the client.
+    pub fn is_failure(self) -> bool {
+        !matches!(self, Self::Ok | Self::Cancelled | Self::Rejected)
+    }
+}

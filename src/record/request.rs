@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::explanation::{ByCause, ServerTiming, Stall, TtftParts};
 use super::figures::{ByFigure, Doubt, Figure};
 use super::outcome::Outcome;
 use super::unmeasured::Unmeasured;
@@ -55,6 +56,17 @@ pub struct Record {
     #[serde(default)]
     pub sequences_requested: u32,
     pub sequences: Vec<SequenceRecord>,
+    pub instance: Option<String>,
+    pub request_bytes: Option<u64>,
+    pub max_tokens: Option<u32>,
+    pub response_id: Option<String>,
+    pub ttft_parts: Option<TtftParts>,
+    #[serde(default)]
+    pub stalls: Vec<Stall>,
+    /// `None` where nothing looked for stalls.
+    pub stalled_ms: Option<ByCause>,
+    pub stalled_others_ms: Option<f64>,
+    pub server_timing: Option<ServerTiming>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -123,6 +135,42 @@ impl Record {
     pub fn is_abandoned_wait(&self) -> bool {
         let gave_up = matches!(self.outcome, Outcome::Cancelled | Outcome::Timeout);
         self.stream && gave_up && self.unmeasured.is_none() && !self.has_output()
+    }
+
+    /// The wait for a first token, whether or not one came.
+    pub fn first_wait_ms(&self) -> Option<f64> {
+        self.ttft_ms.or(self.duration_ms.filter(|_| self.is_abandoned_wait()))
+    }
+
+    /// Its wait for a first token, and its stalls. In a log without stalls, its longest gap stands in.
+    pub fn lost_ms(&self) -> f64 {
+        let longest_gap =
+            || self.sequences.iter().filter_map(|sequence| sequence.max_gap_ms).fold(0.0, f64::max);
+        let lost = self.first_wait_ms().unwrap_or(0.0)
+            + self.stalled_ms.map_or_else(longest_gap, ByCause::total);
+        (lost * 1e3).round() / 1e3
+    }
+
+    /// What it lost most time to: `queue`, `own prefill`, `proxy`, or the cause of its stalls.
+    pub fn main_cause(&self) -> Option<&'static str> {
+        let parts = self.ttft_parts.iter().flat_map(|parts| {
+            [
+                ("proxy", parts.proxy_ms),
+                ("queue", parts.queue_ms),
+                ("own prefill", parts.prefill_ms),
+            ]
+        });
+        let stalls = self
+            .stalled_ms
+            .iter()
+            .flat_map(|stalled| stalled.each())
+            .map(|(cause, ms)| (cause.as_wait(), Some(ms)));
+        let (cause, ms) = parts
+            .chain(stalls)
+            .filter_map(|(cause, ms)| Some((cause, ms?)))
+            .max_by(|a, b| a.1.total_cmp(&b.1))?;
+        // A small part that is known is not the cause of a long wait that is not.
+        (ms > 0.0 && ms * 4.0 >= self.first_wait_ms().unwrap_or(0.0)).then_some(cause)
     }
 
     /// The longest that the client heard nothing: before a first chunk, or between two.

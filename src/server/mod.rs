@@ -54,7 +54,7 @@ impl Server {
         crate::base::memory::take_charge();
         let helper = Helper::start(&budget)?;
         let (stage, _) = watch::channel(Stage::Serving);
-        let admin = Admin::new(&shared, &exporter, stage.subscribe());
+        let admin = Admin::new(&shared, &exporter, stage.subscribe(), address);
         crate::admin::start(admin_listener, Arc::clone(&admin))?;
         let setup = worker::Setup {
             shared,

@@ -13,8 +13,8 @@ use tokio::sync::{mpsc, watch};
 
 use crate::base::diagnostics::warn_rarely;
 use crate::base::gauge::{Entered, Gauge};
-use crate::base::memory;
 use crate::base::threads;
+use crate::base::{memory, wakeups};
 use crate::export::{Exporter, WorkerExporter};
 use crate::net;
 use crate::net::descriptors::{self, Scarcity};
@@ -104,13 +104,20 @@ async fn work(
 ) {
     let recorder = Arc::new(WorkerExporter::new(&setup.exporter, index));
     let proxy = Rc::new(Proxy::new(&setup.shared, recorder, Some(Arc::clone(&setup.helper))));
+    let mut heartbeat: Option<tokio::task::JoinHandle<()>> = None;
     let mut tidying = tokio::time::interval(memory::TIDY_EVERY);
     loop {
         tokio::select! {
             Ok(()) = stage.changed() => proxy.drain.advance(*stage.borrow()),
             _ = tidying.tick() => memory::tidy_thread(),
             accepted = inbox.recv() => match accepted {
-                Some(accepted) => serve(&proxy, &setup, accepted),
+                Some(accepted) => {
+                    serve(&proxy, &setup, accepted);
+                    if heartbeat.as_ref().is_none_or(|task| task.is_finished()) {
+                        let connections = connections.clone();
+                        heartbeat = Some(tokio::task::spawn_local(wakeups::beat_while(move || connections.get() > 0)));
+                    }
+                }
                 // The acceptor has stopped.
                 None => break,
             },

@@ -17,9 +17,6 @@ use crate::dialect::Prompt;
 use crate::meter::Measurement;
 use crate::record::{Record, TokenSource};
 
-/// A record is due in the log within a second, so a count that would start later is skipped.
-const PATIENCE: Duration = Duration::from_millis(500);
-
 /// Is told whether it runs on its queue's thread. If not, the queue was full and it must be quick.
 type Job = Box<dyn FnOnce(bool) + Send>;
 
@@ -31,6 +28,8 @@ pub struct TokenizerQueues {
     prompts: SyncSender<Job>,
     outputs: SyncSender<Job>,
     skipped: Arc<AtomicU64>,
+    /// A count that would start later than this is skipped.
+    patience: Duration,
 }
 
 /// The counting that is under way for one request.
@@ -57,13 +56,21 @@ impl TokenizerQueues {
             .iter()
             .filter_map(|(model, source)| Some((model.clone(), get(source)?)));
         let default = config.tokenizer.as_ref().and_then(get);
-        Self::new(default, by_model.collect(), config.limits.tokenizer_queue, budget).map(Some)
+        Self::new(
+            default,
+            by_model.collect(),
+            config.limits.tokenizer_queue,
+            config.timeouts.tokenizer.0,
+            budget,
+        )
+        .map(Some)
     }
 
     pub fn new(
         default: Option<Arc<Tokenizer>>,
         by_model: HashMap<String, Arc<Tokenizer>>,
         capacity: usize,
+        patience: Duration,
         budget: &Arc<Budget>,
     ) -> Result<Self> {
         let (prompts, outputs) =
@@ -75,6 +82,7 @@ impl TokenizerQueues {
             prompts,
             outputs,
             skipped: Arc::default(),
+            patience,
         })
     }
 
@@ -122,7 +130,7 @@ impl TokenizerQueues {
         mut measurement: Measurement,
         publish: impl FnOnce(Record) + Send + 'static,
     ) {
-        let (deadline, skipped) = (Stamp::now() + PATIENCE, Arc::clone(&self.skipped));
+        let (deadline, skipped) = (Stamp::now() + self.patience, Arc::clone(&self.skipped));
         let job = move |is_queued: bool| {
             let has_time = is_queued && Stamp::now() < deadline;
             if has_time {
@@ -198,7 +206,9 @@ mod tests {
     fn a_full_queue_falls_back_to_chunks_without_waiting() {
         let budget = Budget::new(0);
         let tokenizer = Arc::new(Tokenizer::parse(WORDS.as_bytes()).unwrap());
-        let queues = TokenizerQueues::new(Some(tokenizer), HashMap::new(), 1, &budget).unwrap();
+        let queues =
+            TokenizerQueues::new(Some(tokenizer), HashMap::new(), 1, Duration::ZERO, &budget)
+                .unwrap();
         let (release, held) = mpsc::channel::<()>();
         // One job keeps the thread busy, and the next fills the queue.
         queues.outputs.send(Box::new(move |_| _ = held.recv())).unwrap();

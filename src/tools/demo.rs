@@ -27,8 +27,11 @@ use crate::server::{Server, Signals};
 use crate::tools::bench::{Generation, Protocol};
 use crate::tools::simulate::{self, Engine, FORCE_HEADER, Pace};
 
-/// Each model, and how much slower than the base pace it runs.
-const MODELS: &[(&str, f64)] = &[("demo-small", 0.6), ("demo-medium", 1.0), ("demo-large", 1.8)];
+const MODELS: [&str; 3] = ["demo-small", "demo-medium", "demo-large"];
+const TENANTS: [&str; 3] = ["acme", "globex", "initech"];
+/// It sends a long prompt every few seconds, whose prefill stalls everyone else.
+const NOISY_TENANT: &str = "batchco";
+const ENGINE: &str = "--slots 32 --token-gap 18ms --prefill-rate 12000 --jitter 0.15 --slowdown 0.01 --eos-rate 0.7 --stall 12s --pause-every 47s --pause 400ms";
 const MEAN_ARRIVAL_GAP: Duration = Duration::from_millis(80);
 
 #[derive(clap::Args)]
@@ -70,21 +73,12 @@ Ctrl-C stops it. Each line covers the last ten seconds, and requests count from 
 }
 
 fn start_simulator() -> Result<SocketAddr> {
-    let pace = Pace {
-        first_token: Period::millis(180),
-        token_gap: Period::millis(20),
-        jitter: 0.4,
-        slowdown: 0.01,
-        failure_rate: 0.0,
-        eos_rate: 0.7,
-        tool_call_rate: 0.0,
-        stall: Period::secs(12),
-        tokens: 64,
-        seed: 0,
-    };
+    let pace = Pace::from_flags(ENGINE)?;
     let listener = net::listen(ListenAddress::loopback(0).0)?;
     let address = listener.local_addr()?;
-    threads::spawn("simulator", || simulate::serve(listener, Engine::new(pace, MODELS)))?;
+    threads::spawn("simulator", || {
+        simulate::serve(listener, Engine::new(pace).map_err(std::io::Error::other)?)
+    })?;
     Ok(address)
 }
 
@@ -110,6 +104,7 @@ fn config(options: Options, simulator: SocketAddr) -> Result<Config> {
         slo: vec![slo],
         ..in_front_of(simulator)?
     };
+    config.labels.headers.insert("tenant".into(), "x-tenant".into());
     config.provider = "demo".into();
     config.stall.streaming = Period::secs(3);
     config.validate().map(|()| config)
@@ -159,13 +154,16 @@ fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
         3 => Protocol::Completions,
         _ => Protocol::Chat,
     };
+    let is_noisy = number % 91 == 35;
+    let tenant =
+        if is_noisy { NOISY_TENANT } else { TENANTS[random.random_range(0..TENANTS.len())] };
     let generation = Generation {
         id: number,
-        model: Some(MODELS[random.random_range(0..MODELS.len())].0),
-        prompt: &"word ".repeat(random.random_range(10..400)),
+        model: Some(MODELS[random.random_range(0..MODELS.len())]),
+        prompt: &"word ".repeat(random.random_range(if is_noisy { 9000..16_000 } else { 10..200 })),
         limit: random.random_range(30..120),
         sequences: if number % 9 == 4 { 2 } else { 1 },
-        stream: number % 13 != 6,
+        stream: is_noisy || number % 13 != 6,
         early_stopping: true,
     };
     let mut request = generation.request(protocol, protocol.path("").parse()?);
@@ -179,7 +177,8 @@ fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
     if let Some(fault) = fault {
         headers.insert(FORCE_HEADER, HeaderValue::from_static(fault));
     }
-    headers.insert("x-request-id", format!("demo-{number}").try_into()?);
+    headers.insert("x-request-id", format!("demo-{tenant}-{number}").try_into()?);
+    headers.insert("x-tenant", HeaderValue::from_static(tenant));
     headers.insert(
         "traceparent",
         format!("00-{:032x}-{:016x}-01", random.random::<u128>(), number + 1).try_into()?,
@@ -188,6 +187,7 @@ fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
 }
 
 async fn print_summaries(admin: Arc<Admin>) {
+    let mut seen = 0;
     loop {
         tokio::time::sleep(Duration::from_millis(4100)).await;
         let overview = admin.overview();
@@ -213,5 +213,20 @@ async fn print_summaries(admin: Arc<Admin>) {
             point.stalled,
             counts().map(|(_, count)| count).sum::<u64>(),
         );
+        let timeline = admin.timeline(seen);
+        seen = timeline.seen;
+        let stalls = timeline
+            .ended
+            .iter()
+            .flat_map(|lane| lane.stalls.iter().map(move |stall| (lane, stall)));
+        let blamed = stalls
+            .filter_map(|(lane, stall)| Some((lane.id.as_ref()?, stall.ms, stall.by.as_ref()?)));
+        if let Some((victim, ms, culprit)) = blamed.max_by(|a, b| a.1.total_cmp(&b.1)) {
+            _ = writeln!(
+                std::io::stdout(),
+                "  {victim:?} stood still for {:.1} s while the prompt of {culprit:?} was in prefill",
+                ms / 1e3
+            );
+        }
     }
 }

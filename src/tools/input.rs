@@ -32,3 +32,20 @@ pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
 pub fn name(path: &Path) -> String {
     if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
 }
+
+/// A slip on the command line must not cost the user a file.
+pub fn refuse_to_overwrite<'a>(
+    output: Option<&Path>,
+    others: impl IntoIterator<Item = &'a Path>,
+) -> Result<()> {
+    use std::os::unix::fs::MetadataExt;
+
+    let identity = |path: &Path| {
+        path.metadata().ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
+    };
+    let Some(output) = output.filter(|path| identity(path).is_some()) else { return Ok(()) };
+    match others.into_iter().any(|other| identity(other) == identity(output)) {
+        true => bail!("{} is also an input, and would be overwritten", output.display()),
+        false => Ok(()),
+    }
+}

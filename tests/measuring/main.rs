@@ -4,11 +4,13 @@
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod captures;
+mod causes;
 mod engine_captures;
 mod engines;
 mod field_cases;
 mod forms;
 mod grpc;
+mod late;
 mod limits;
 mod outcomes;
 mod output;
@@ -16,6 +18,7 @@ mod pace;
 mod repeats;
 mod rig;
 mod sequences;
+mod timings;
 mod triton;
 mod usage;
 mod wire;

@@ -82,7 +82,7 @@ fn assert_like(found: &impl serde::Serialize, expected: &Value) {
 
 #[derive(Clone)]
 struct Collector {
-    found: Arc<Mutex<Found>>,
+    pub found: Arc<Mutex<Found>>,
     tokenizes: bool,
 }
 
@@ -189,7 +189,7 @@ pub fn header_map(headers: &[(&str, &str)]) -> HeaderMap {
 pub struct Rig {
     pub observer: Observer,
     pub budget: Arc<Budget>,
-    found: Arc<Mutex<Found>>,
+    pub found: Arc<Mutex<Found>>,
     now: Stamp,
 }
 

@@ -10,6 +10,7 @@ use crate::tokenizers::WORDS;
 
 const DATASET: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/sharegpt.json");
 const QUICK: &str = "--first-token 5ms --token-gap 2ms";
+const FIRST_TOKEN_MS: f64 = 5.0;
 
 #[tokio::test]
 async fn every_protocol_runs_a_dataset_and_agrees_with_the_proxy() {
@@ -47,6 +48,15 @@ async fn every_protocol_runs_a_dataset_and_agrees_with_the_proxy() {
             seen.collect::<Vec<_>>(),
             [("bench-0", protocol, Some(2)), ("bench-1", protocol, Some(5))]
         );
+        // However slow the machine, the proxy's clock runs inside the client's, and the server's inside that.
+        for line in std::fs::read_to_string(&log).unwrap().lines() {
+            let outer: tokenclock::record::Record = serde_json::from_str(line).unwrap();
+            let inner =
+                proxied.iter().find(|record| record.request_id == outer.request_id).unwrap();
+            let [[low, high], [_, outer_high]] =
+                [inner, &outer].map(|record| record.sequences[0].bounds_ms.ttft.unwrap());
+            assert!(high >= FIRST_TOKEN_MS && low <= outer_high, "{low} {high} {outer_high}");
+        }
     }
 }
 

@@ -79,7 +79,7 @@ async fn slow_heads_and_idle_connections_are_closed() {
     sidecar.reaches("tokenclock_client_connections", 0).await;
 }
 
-fn with_open_files(limits: &str) -> Command {
+pub fn with_open_files(limits: &str) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!("{limits}; exec \"$0\" \"$@\""), BINARY]);
     command

@@ -1,7 +1,6 @@
 //! A break on one side is a break on the other, after the bytes that came before it.
 
 use std::future::poll_fn;
-use std::time::Duration;
 
 use h2::Reason;
 use tokenclock::record::Outcome;
@@ -199,11 +198,12 @@ async fn by_default_neither_silence_nor_length_ends_a_stream() {
     let server = Server::new().await;
     let sidecar = Sidecar::start(
         server.address,
-        &timers.map(|name| format!("timeouts.{name}=400ms")).join(" "),
+        &timers.map(|name| format!("timeouts.{name}=600ms")).join(" "),
     );
     let (mut client, mut upstream) = server.exchange(sidecar.address, &chat("m")).await;
     for bytes in [SSE_HEAD, &chunk(TOKEN), &format!("{}{LAST_CHUNK}", chunk(DONE))] {
-        tokio::time::sleep(Duration::from_millis(600)).await;
+        // The proxy's own timers tell that their time has passed: it closes a silent connection.
+        End::connect(sidecar.address).await.rest().await;
         upstream.pass(&mut client, bytes).await;
     }
     assert_eq!(sidecar.record().await.outcome, Outcome::Ok);
@@ -252,7 +252,7 @@ async fn the_upstream_is_read_ahead_of_a_client_until_the_queue_is_full() {
         // The client reads nothing, so it grants no window beyond its first 64 KiB.
         match unmeasured {
             None => _ = sidecar.record().await,
-            Some(_) => held_back(&sidecar).await,
+            Some(_) => sidecar.reaches("tokenclock_held_back_streams", 1).await,
         }
         assert_eq!(
             drain(&mut body_of(reply).await).await.0,
@@ -265,20 +265,6 @@ async fn the_upstream_is_read_ahead_of_a_client_until_the_queue_is_full() {
         );
         assert_eq!(record.duration_ms.is_some(), unmeasured.is_none());
     }
-}
-
-/// Waits until the proxy has read past the client's window, and has then stopped.
-async fn held_back(sidecar: &Sidecar) {
-    let mut last = None;
-    let has_stopped = || {
-        let chunks = sidecar
-            .scrape()
-            .find("tokenclock_output_chunks_total")
-            .filter(|n| n * TOKEN.len() as f64 > 65_535.0);
-        std::thread::sleep(Duration::from_millis(50));
-        std::mem::replace(&mut last, chunks).filter(|before| Some(*before) == chunks)
-    };
-    crate::support::eventually("backpressure", has_stopped).await;
 }
 
 #[tokio::test]
@@ -296,12 +282,13 @@ async fn a_client_that_leaves_behind_stray_bytes_still_reaches_the_upstream() {
 #[tokio::test]
 async fn an_answered_upload_is_not_cut_while_it_moves() {
     let server = Server::new().await;
-    let sidecar = Sidecar::start(server.address, "timeouts.flush=1s");
+    let sidecar = Sidecar::start(server.address, "timeouts.flush=2s timeouts.header_read=100ms");
     let head = "POST /x HTTP/1.1\r\nhost: h\r\ntransfer-encoding: chunked\r\n\r\n";
     let (mut client, mut upstream) = server.exchange(sidecar.address, head).await;
     upstream.pass(&mut client, EMPTY_OK).await;
-    for _ in 0..15 {
-        tokio::time::sleep(Duration::from_millis(100)).await;
+    // Paced by the proxy's own timers, so that a slow machine slows both alike.
+    for _ in 0..25 {
+        End::connect(sidecar.address).await.rest().await;
         client.pass(&mut upstream, &chunk("more")).await;
     }
 }

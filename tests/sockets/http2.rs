@@ -228,28 +228,52 @@ async fn thousands_of_calls_on_one_channel_run_side_by_side_and_can_all_be_cance
     assert_eq!(success(survivor).await, PPL_TOKEN);
 }
 
-#[tokio::test]
+/// The proxy runs in this process, so that its timers can be moved on by a day.
+#[tokio::test(flavor = "local")]
 async fn a_quiet_call_gets_no_pings() {
-    let server = Server::new().await;
-    let sidecar =
-        Sidecar::start(server.address, "timeouts.upstream_idle=50ms timeouts.client_idle=200ms");
-    let channel = Channel::connect(sidecar.address).await;
-    let reply = channel.call(PPL, PPL_REQUEST).await;
+    use tokenclock::proxy::{Proxy, Shared};
+    let (server, listener) = (Server::new().await, Server::new().await);
+    let upstream = Some(server.address.to_string().parse().unwrap());
+    let config = std::sync::Arc::new(tokenclock::config::Config {
+        upstream,
+        measure: false,
+        ..Default::default()
+    });
+    let (load, budget) = (Default::default(), tokenclock::base::budget::Budget::new(1 << 20));
+    let exporter = tokenclock::export::Exporter::new(&config, 1, &load, &budget).unwrap();
+    let settings = tokenclock::observe::Settings::new(&config, &budget, false).unwrap();
+    let recorder = std::sync::Arc::new(tokenclock::export::WorkerExporter::new(&exporter, 0));
+    let proxy = Proxy::new(&Shared::new(&config, settings, &load).unwrap(), recorder, None).into();
+    let address = listener.address;
+    tokio::task::spawn_local(async move {
+        tokenclock::proxy::serve(proxy, listener.accept_stream().await, None, false).await
+    });
+
+    let reply = Channel::connect(address).await.call(PPL, PPL_REQUEST).await;
     let mut upstream = server.accept().await;
-    // Empty SETTINGS, and after a silence that outlasts our timers, `:status: 200` with END_STREAM.
     upstream.send(b"\0\0\0\x04\0\0\0\0\0").await;
-    tokio::time::sleep(std::time::Duration::from_millis(600)).await;
+    upstream.take(24).await;
+    let next_frame = async |upstream: &mut End| {
+        let head = upstream.take(9).await;
+        upstream.take(usize::from(u16::from_be_bytes([head[1], head[2]]))).await;
+        (head[3], head[4])
+    };
+    let (data, ping, acknowledged) = (0, 6, 1);
+    while next_frame(&mut upstream).await.0 != data {}
+    tokio::time::pause();
+    tokio::time::advance(std::time::Duration::from_secs(24 * 3600)).await;
+    tokio::time::resume();
+    // The answer to a ping of the server's comes behind any that the proxy sent.
+    upstream.send(b"\0\0\x08\x06\0\0\0\0\0anything").await;
+    loop {
+        match next_frame(&mut upstream).await {
+            (kind, flags) if kind == ping => break assert_eq!(flags, acknowledged),
+            _ => {}
+        }
+    }
+    // `:status: 200`, with END_STREAM.
     upstream.send(b"\0\0\x01\x01\x05\0\0\0\x01\x88").await;
     assert_eq!(soon(reply).await.unwrap().status(), 200);
-
-    let mut sent = Vec::new();
-    _ = soon(tokio::io::AsyncReadExt::read_to_end(&mut upstream.0, &mut sent)).await;
-    let (mut frames, mut types) = (&sent[24..], Vec::new());
-    while let [_, high, low, kind, ..] = *frames {
-        types.push(kind);
-        frames = &frames[9 + usize::from(u16::from_be_bytes([high, low]))..];
-    }
-    assert!(types.contains(&1) && !types.contains(&6), "{types:?}");
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod admin;
 mod bench;
 mod bounds;
 mod breaks;
@@ -10,8 +11,12 @@ mod cli;
 mod frames;
 mod http1;
 mod http2;
+mod incident;
+#[cfg(target_os = "linux")]
+mod late;
 mod metrics;
 mod pooling;
+mod relay;
 mod report;
 mod rollout;
 mod simulator;

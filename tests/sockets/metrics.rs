@@ -60,7 +60,7 @@ async fn metric_names_and_log_keys_are_the_published_ones() {
             .map(|part| part.as_object().unwrap().keys().cloned().collect::<Vec<_>>())
     };
     let written = keys(&std::fs::read_to_string(&sidecar.log).unwrap());
-    assert_eq!(written, keys(include_str!("../samples/requests-v1-bounds.jsonl")));
+    assert_eq!(written, keys(include_str!("../samples/requests-v1-causes.jsonl")));
     let released = keys(include_str!("../samples/requests-v1.jsonl"));
     assert!(
         released.iter().zip(&written).all(|(old, new)| old.iter().all(|key| new.contains(key)))
@@ -235,14 +235,16 @@ async fn buckets_reach_long_requests_and_can_be_set() {
 async fn other_traffic_and_plain_forwarding_are_counted_but_not_timed() {
     for (settings, path) in [("", "/v1/other"), ("measure=false", "/v1/completions")] {
         let server = Server::new().await;
-        let sidecar = Sidecar::start(server.address, settings);
+        let mut sidecar = Sidecar::start(server.address, settings);
         let (mut client, mut upstream) =
             server.exchange(sidecar.address, &post(path, "", "{}")).await;
         upstream.pass(&mut client, &format!("{SSE_HEAD}{}{LAST_CHUNK}", chunk(TOKEN))).await;
         sidecar.reaches("tokenclock_passthrough_requests_total outcome=ok", 1).await;
-        assert!(
-            !sidecar.scrape().0.contains("gen_ai_server") && sidecar.records_so_far().is_empty()
-        );
+        assert!(!sidecar.scrape().0.contains("gen_ai_server"));
+        // The exit flushes the log, so an empty one is not merely early.
+        sidecar.process.signal(nix::sys::signal::Signal::SIGTERM);
+        assert!(sidecar.process.exit().await.success());
+        assert!(sidecar.records_so_far().is_empty());
     }
 }
 

@@ -50,16 +50,19 @@ async fn new_requests_are_served_during_the_delay_and_a_second_signal_exits_at_o
     sidecar.process.signal(Signal::SIGTERM);
     eventually("the drain", || sidecar.process.diagnostics().contains("draining").then_some(()))
         .await;
-    loop {
-        // Until the worker hears of the drain, a connection may still be kept alive.
-        let (mut client, mut upstream) = server.exchange(sidecar.address, GET).await;
-        upstream.send(EMPTY_OK).await;
-        let head = client.head().await;
-        assert!(head.starts_with("HTTP/1.1 200"));
-        if head.contains("connection: close") {
-            break;
+    // Until the worker hears of the drain, a connection may still be kept alive.
+    soon(async {
+        loop {
+            let (mut client, mut upstream) = server.exchange(sidecar.address, GET).await;
+            upstream.send(EMPTY_OK).await;
+            let head = client.head().await;
+            assert!(head.starts_with("HTTP/1.1 200"));
+            if head.contains("connection: close") {
+                break;
+            }
         }
-    }
+    })
+    .await;
     assert_eq!(sidecar.get("/readyz").0, 503);
     sidecar.process.signal(Signal::SIGTERM);
     assert!(!sidecar.process.exit().await.success());
@@ -127,6 +130,9 @@ async fn sighup_reopens_the_log() {
 async fn a_drain_waits_for_the_last_bytes_behind_a_closed_window() {
     let mut server = Grpc::new().await;
     let sidecar = Sidecar::start(server.address, "shutdown.grace=1h");
+    // It never answers a GOAWAY, so its close shows when the drain has run out of patience.
+    let mut idle = End::connect(sidecar.address).await;
+    idle.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
     let reply = Channel::connect(sidecar.address).await.call(PPL, PPL_REQUEST).await;
     let mut stream = server.accept().await.reply(GRPC_REPLY, false);
     // Just over the 65,535 bytes that the client takes without reading.
@@ -134,6 +140,6 @@ async fn a_drain_waits_for_the_last_bytes_behind_a_closed_window() {
     stream.send_trailers(map(OK)).unwrap();
     sidecar.record().await;
     terminate(&sidecar).await;
-    tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
+    idle.rest().await;
     assert_eq!(success(reply).await.len(), 5100 * PPL_TOKEN.len());
 }

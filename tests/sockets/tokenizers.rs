@@ -26,7 +26,10 @@ async fn each_model_gets_its_tokenizer_and_the_server_keeps_the_last_word() {
     std::fs::write(&letters, letters_model()).unwrap();
     let sidecar = Sidecar::start(
         server.address,
-        &format!("tokenizer={WORDS} tokenizers.letters={}", letters.display()),
+        &format!(
+            "timeouts.tokenizer=30s tokenizer={WORDS} tokenizers.letters={}",
+            letters.display()
+        ),
     );
     let usage =
         "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":10,\"completion_tokens\":42}}\n\n";
@@ -103,4 +106,20 @@ async fn a_hub_name_is_downloaded_with_the_users_token() {
     let file = std::fs::read_to_string(format!("{WORDS}/tokenizer.json")).unwrap();
     download.send(format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{file}", file.len())).await;
     assert!(output.await.unwrap().status.success());
+}
+
+#[tokio::test]
+async fn an_image_is_not_kept_for_the_tokenizer() {
+    let server = Server::new().await;
+    let settings = format!("timeouts.tokenizer=30s tokenizer={WORDS} limits.memory=64KiB");
+    let sidecar = Sidecar::start(server.address, &settings);
+    let image = "A".repeat(1 << 20);
+    let parts =
+        serde_json::json!([{"image_url": {"url": image}}, {"type": "text", "text": "a b c"}]);
+    let body =
+        serde_json::json!({"messages": [{"role": "user", "images": [image], "content": parts}]});
+    let request = post("/v1/chat/completions", "", &body.to_string());
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &request).await;
+    upstream.pass(&mut client, &format!("{SSE_HEAD}{}", chunk(&[TOKEN, DONE].concat()))).await;
+    assert_eq!(sidecar.record().await.input_tokens, Some(3));
 }

@@ -11,7 +11,8 @@ use self::indexes::{Act, Indexes};
 use self::template::{Frame, Hole, Template};
 use super::blame::Blame;
 use super::decoder::{
-    Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, segment_after,
+    Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, is_output_limit,
+    segment_after,
 };
 use super::json::{self, List, Raw, Text, members};
 use super::ledger::Ledger;
@@ -47,6 +48,7 @@ fn member(name: &[u8]) -> Keep {
     match name {
         b"model" | b"stream" | b"n" | b"n_cmpl" | b"best_of" | b"echo" | b"stop" => Keep::All,
         b"messages" | b"prompt" | b"input" => Keep::Aside,
+        name if is_output_limit(name) => Keep::All,
         _ => Keep::Nothing,
     }
 }
@@ -63,6 +65,8 @@ members! {
         usage: Raw<'a>,
         timings: Raw<'a>,
         prompt_progress: Raw<'a>,
+        metrics: Raw<'a>,
+        nvext: Raw<'a>,
         x_groq: Raw<'a>,
         error: Raw<'a>,
         created: Raw<'a>,
@@ -132,6 +136,9 @@ impl OpenAi {
             choices.iter_mut().for_each(Choice::prefer_message);
         }
         facts.tell_id(event.id.word());
+        for stated in [event.metrics, event.timings(), event.nvext] {
+            super::timing::read(stated, facts);
+        }
         let choices = event.choices();
         if choices.len() > 1 || !streamed {
             self.indexes = Indexes::NameSequences;

@@ -15,7 +15,7 @@ use crate::export::store::open_requests::Phase;
 use crate::export::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
 use crate::record::Unmeasured;
 use crate::record::slo;
-use crate::record::{Doubt, Figure, Outcome, Sample, TokenSource};
+use crate::record::{Cause, Doubt, Figure, Outcome, PartsSource, Sample, TokenSource};
 
 const MODEL: &str = "gen_ai_request_model";
 
@@ -82,6 +82,11 @@ per_request! {
         "Input tokens that the server took from its cache.";
     reasoning_tokens: "tokenclock_reasoning_tokens_total", Counter,
         "Output tokens that the server states were reasoning.";
+    queue_wait: "tokenclock_queue_wait_seconds", Histogram(config.buckets.first_token),
+        "The part of a request's wait for its first token in which the engine had not begun on it.";
+    stalled: "tokenclock_stall_seconds_total", Counter, "Time that streams stood still, by cause.";
+    stalled_others: "tokenclock_stall_caused_seconds_total", Counter,
+        "Time that other streams stood still for the prefill of these requests.";
     slos: "tokenclock_slo_requests_total", Counter, "Requests that met or missed each SLO.";
 }
 
@@ -150,6 +155,13 @@ impl PerRequest {
             self.per_output_token.add_if_used(labels.clone(), per_output_token);
             self.output_tokens.add(labels, series.output_tokens[source as usize]);
         }
+        for (source, waits) in PartsSource::ALL.into_iter().zip(series.queue_wait) {
+            self.queue_wait.add_if_used(base.with("source", source.name()), waits);
+        }
+        for (cause, time) in Cause::ALL.into_iter().zip(series.stalled) {
+            self.stalled.add(base.with("cause", cause.name()), Value::Number(time.as_secs_f64()));
+        }
+        self.stalled_others.add(base.clone(), Value::Number(series.stalled_others.as_secs_f64()));
         self.first_answer.add(base.clone(), series.first_answer);
         self.abandoned_wait.add(base.clone(), series.abandoned_wait);
         self.chunk_gap.add(base.clone(), series.chunk_gap);
@@ -225,6 +237,15 @@ fn withheld(exporter: &Exporter) -> Family {
     family
 }
 
+fn forwarded_routes(exporter: &Exporter) -> Family {
+    let help = "POST requests that were forwarded and held no generation that we know, by route.";
+    let mut family = Family::new("tokenclock_passthrough_posts_total", FamilyType::Counter, help);
+    for (route, count) in lock(&exporter.forwarded_routes).counts() {
+        family.add(SeriesId::default().with("route", route), *count);
+    }
+    family
+}
+
 fn process_wide(exporter: &Exporter) -> Vec<Family> {
     let single = |name, kind, help, value: Value| {
         let mut family = Family::new(name, kind, help);
@@ -269,6 +290,7 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
             Unmeasured::ALL.map(Unmeasured::name).into_iter().zip(&exporter.unmeasured).collect(),
         ),
         withheld(exporter),
+        forwarded_routes(exporter),
         by_label(
             "tokenclock_passthrough_requests_total",
             "Forwarded exchanges that held no generation.",
@@ -304,6 +326,12 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
             FamilyType::Gauge,
             "Open connections on the traffic listener.",
             (load.connections.get() as u64).into(),
+        ),
+        single(
+            "tokenclock_held_back_streams",
+            FamilyType::Gauge,
+            "Replies that are not being read, because their clients are too far behind.",
+            (load.held_back.get() as u64).into(),
         ),
         single(
             "tokenclock_held_bytes",

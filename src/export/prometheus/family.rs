@@ -38,9 +38,17 @@ pub struct SeriesId {
 }
 
 impl SeriesId {
+    /// A header label of the same name makes way.
     pub fn with(&self, name: &str, value: &str) -> Self {
+        let make_way = |label: &Arc<(String, String)>| match label.0 == name {
+            true => Arc::new((format!("header_{name}"), label.1.clone())),
+            false => Arc::clone(label),
+        };
         let added = Arc::new((name.to_owned(), value.to_owned()));
-        Self { labels: self.labels.iter().cloned().chain([added]).collect(), created: self.created }
+        Self {
+            labels: self.labels.iter().map(make_way).chain([added]).collect(),
+            created: self.created,
+        }
     }
 }
 

@@ -3,4 +3,5 @@
 pub mod histogram;
 pub mod labels;
 pub mod open_requests;
+pub mod routes;
 pub mod series;

@@ -1,15 +1,19 @@
 //! The requests in flight, so that a hung engine shows before any request ends.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use slab::Slab;
 
+use super::series::SeriesSet;
 use crate::base::clock::Stamp;
 use crate::base::named_enum;
 use crate::base::threads::lock;
 use crate::config::Stall;
+use crate::dialect::Dialect;
+use crate::explain::{Account, Key};
 
 named_enum! {
     pub enum Phase {
@@ -19,37 +23,71 @@ named_enum! {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Identity {
-    pub protocol: &'static str,
+    pub dialect: &'static Dialect,
     pub model: Option<Arc<str>>,
     pub stream: bool,
+    pub request_bytes: usize,
 }
 
-/// Written by one worker, and read by scrapes.
-#[derive(Default)]
+/// Written by its worker and by the explaining thread, and read by scrapes.
 pub struct OpenRequest {
-    start: Stamp,
-    identity: Mutex<Identity>,
     /// Zero until the first chunk.
     last_chunk: AtomicU64,
+    first_chunk: AtomicU64,
     silence_is_excused: AtomicBool,
+    pub key: Key,
+    pub start: Stamp,
+    pub labels: BTreeMap<String, String>,
+    pub identity: Mutex<Identity>,
+    /// Whichever is known first: the client's, the server's, or ours once another must name it.
+    pub id: OnceLock<String>,
+    /// Looked up once, at the first chunk or the end: only then is it known what its names are worth.
+    pub set: OnceLock<Arc<SeriesSet>>,
+    pub account: Mutex<Account>,
 }
 
 impl OpenRequest {
-    pub fn identify(&self, identity: Identity) {
-        *lock(&self.identity) = identity;
+    pub fn new(
+        key: Key,
+        start: Stamp,
+        labels: BTreeMap<String, String>,
+        identity: Identity,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            last_chunk: AtomicU64::new(0),
+            first_chunk: AtomicU64::new(0),
+            silence_is_excused: AtomicBool::new(false),
+            identity: Mutex::new(identity),
+            id: OnceLock::new(),
+            set: OnceLock::new(),
+            account: Mutex::new(Account::new(start)),
+            key,
+            start,
+            labels,
+        })
     }
 
-    pub fn progress(&self, at: Stamp) {
-        self.last_chunk.store(at.as_nanos().max(1), Relaxed);
+    /// Returns whether this is news: chunks that came together are one sign of life.
+    pub fn progress(&self, at: Stamp) -> bool {
+        let (at, last) = (at.as_nanos().max(1), self.last_chunk.load(Relaxed));
+        if last == 0 {
+            self.first_chunk.store(at, Relaxed);
+        }
+        self.last_chunk.store(at, Relaxed);
+        at != last
+    }
+
+    pub fn first_chunk(&self) -> Option<Stamp> {
+        Some(self.first_chunk.load(Relaxed)).filter(|at| *at > 0).map(Stamp::from_nanos)
     }
 
     pub fn excuse_silence(&self) {
         self.silence_is_excused.store(true, Relaxed);
     }
 
-    fn view(&self, stall: &Stall, now: Stamp) -> OpenView {
+    fn view(self: Arc<Self>, stall: &Stall, now: Stamp) -> OpenView {
         let identity = lock(&self.identity).clone();
         let is_excused = self.silence_is_excused.load(Relaxed);
         let last_chunk = self.last_chunk.load(Relaxed);
@@ -61,7 +99,7 @@ impl OpenRequest {
         };
         let silence = now.since(self.start.max(Stamp::from_nanos(last_chunk)));
         let is_stalled = silence > threshold.0 && !is_excused;
-        OpenView { identity, phase, age: now.since(self.start), silence, is_stalled }
+        OpenView { identity, phase, age: now.since(self.start), silence, is_stalled, request: self }
     }
 }
 
@@ -71,6 +109,14 @@ pub struct OpenView {
     pub age: Duration,
     pub silence: Duration,
     pub is_stalled: bool,
+    pub request: Arc<OpenRequest>,
+}
+
+impl OpenView {
+    /// Sorts the stalled first, then streams before the others, and then the oldest.
+    pub fn urgency(&self) -> impl Ord + use<> {
+        (!self.is_stalled, self.phase == Phase::Unary, std::cmp::Reverse(self.age))
+    }
 }
 
 pub struct OpenRequests {
@@ -83,11 +129,12 @@ impl OpenRequests {
         Self { by_worker: (0..workers).map(|_| Mutex::default()).collect(), count: 0.into() }
     }
 
-    /// Returns the entry, its key, and how many other requests were in flight.
-    pub fn insert(&self, worker: usize, start: Stamp) -> (Arc<OpenRequest>, usize, u64) {
-        let request = Arc::new(OpenRequest { start, ..OpenRequest::default() });
-        let key = lock(&self.by_worker[worker]).insert(Arc::clone(&request));
-        (request, key, self.count.fetch_add(1, Relaxed))
+    /// Returns its slot, and how many other requests were in flight.
+    pub fn insert(&self, worker: usize, request: &Arc<OpenRequest>) -> (usize, u64) {
+        (
+            lock(&self.by_worker[worker]).insert(Arc::clone(request)),
+            self.count.fetch_add(1, Relaxed),
+        )
     }
 
     pub fn remove(&self, worker: usize, key: usize) {
@@ -100,7 +147,7 @@ impl OpenRequests {
         for table in &self.by_worker {
             requests.extend(lock(table).iter().map(|(_, request)| Arc::clone(request)));
         }
-        requests.iter().map(|request| request.view(stall, now)).collect()
+        requests.into_iter().map(|request| request.view(stall, now)).collect()
     }
 }
 
@@ -116,9 +163,12 @@ mod tests {
             let view = &table.view(&Stall::default(), at(now))[0];
             (view.phase, view.is_stalled)
         };
-        let (request, key, _) = table.insert(0, at(0));
+        let dialect = crate::dialect::by_name("openai_chat").unwrap();
+        let identity = Identity { dialect, model: None, stream: false, request_bytes: 0 };
+        let request = OpenRequest::new(0, at(0), BTreeMap::new(), identity);
+        let (key, _) = table.insert(0, &request);
         assert_eq!((state(599), state(601)), ((Phase::Unary, false), (Phase::Unary, true)));
-        request.identify(Identity { stream: true, ..Identity::default() });
+        lock(&request.identity).stream = true;
         assert_eq!((state(59), state(61)), ((Phase::Waiting, false), (Phase::Waiting, true)));
         request.progress(at(100));
         assert_eq!((state(114), state(116)), ((Phase::Streaming, false), (Phase::Streaming, true)));

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::histogram::{Exemplar, Histogram, just_before_now};
 use crate::base::clock::Stamp;
@@ -10,7 +10,7 @@ use crate::base::threads::lock;
 use crate::config::Buckets;
 use crate::dialect::Dialect;
 use crate::meter::{ChunkSamples, TokenGap};
-use crate::record::{Outcome, Record, TokenSource};
+use crate::record::{Cause, Outcome, PartsSource, Record, TokenSource};
 
 pub const TOKENS_PER_CHUNK_BUCKETS: [f64; 6] = [1.0, 1.5, 2.0, 4.0, 8.0, 16.0];
 
@@ -99,6 +99,11 @@ pub struct Series {
     pub input_sizes: Histogram,
     pub output_sizes: Histogram,
     pub tokens_per_chunk: Histogram,
+    /// By source.
+    pub queue_wait: [Histogram; PartsSource::ALL.len()],
+    /// By cause.
+    pub stalled: [Duration; Cause::ALL.len()],
+    pub stalled_others: Duration,
     pub requests: [[u64; OUTCOMES]; 2],
     pub chunks: u64,
     pub input_tokens: [u64; SOURCES],
@@ -183,6 +188,17 @@ impl Series {
         self.reasoning_tokens += usage.reasoning_tokens.map_or(0, u64::from);
     }
 
+    pub fn add_queue_wait(&mut self, record: &Record, buckets: &Buckets) {
+        let stated = || Some((record.server_timing?.queue_ms?, PartsSource::Server));
+        if let Some((ms, source)) = record
+            .ttft_parts
+            .and_then(|parts| Some((parts.queue_ms?, parts.source)))
+            .or_else(stated)
+        {
+            self.queue_wait[source as usize].observe(&buckets.first_token, ms / 1e3, 1);
+        }
+    }
+
     pub fn add_verdict(&mut self, slo: usize, met: bool) {
         grown(&mut self.slos, slo)[usize::from(!met)] += 1;
     }
@@ -212,6 +228,9 @@ impl Series {
         add_each(self.requests.as_flattened_mut(), other.requests.as_flattened());
         add_each(&mut self.input_tokens, &other.input_tokens);
         add_each(&mut self.output_tokens, &other.output_tokens);
+        merge_each(&mut self.queue_wait, &other.queue_wait);
+        self.stalled.iter_mut().zip(other.stalled).for_each(|(ours, theirs)| *ours += theirs);
+        self.stalled_others += other.stalled_others;
         self.chunks += other.chunks;
         self.cached_tokens += other.cached_tokens;
         self.reasoning_tokens += other.reasoning_tokens;

@@ -6,6 +6,7 @@ use super::delays::Delays;
 use super::responder::Responder;
 use super::state::{Exchange, Stop};
 use crate::base::clock::Stamp;
+use crate::base::gauge::Entered;
 use crate::proxy::body::{Outflow, Piece, Step, Tail};
 use crate::proxy::failure::Failure;
 use crate::proxy::limits::TURN_BYTES;
@@ -36,7 +37,7 @@ pub struct Download {
     pub promised: Option<u64>,
     pub silence: Option<std::time::Duration>,
     pub silent_since: Stamp,
-    pub is_held_back: bool,
+    pub held_back: Option<Entered>,
     pub is_vigilant: bool,
 }
 
@@ -81,7 +82,7 @@ impl<R: Responder> Exchange<'_, R> {
             download.is_vigilant = false;
             download.link.relax();
         }
-        let limit = download.silence.filter(|_| !download.is_held_back);
+        let limit = download.silence.filter(|_| download.held_back.is_none());
         let due =
             limit.map(|limit| (download.silent_since + limit, "the upstream was silent too long"));
         self.poll_deadlines(due, cx).map(|failure| Err(Stop::Failed(failure)))
@@ -128,7 +129,8 @@ impl<R: Responder> Exchange<'_, R> {
     }
 
     fn set_held_back(&mut self, download: &mut Download, is_held_back: bool) {
-        if std::mem::replace(&mut download.is_held_back, is_held_back) != is_held_back {
+        if download.held_back.is_some() != is_held_back {
+            download.held_back = is_held_back.then(|| self.proxy.shared.load.held_back.enter());
             download.silent_since = Stamp::now();
             self.observer.set_backpressure(is_held_back);
         }

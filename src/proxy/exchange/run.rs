@@ -92,7 +92,7 @@ impl<R: Responder> Exchange<'_, R> {
             keeps_coding: body == ReplyBody::Chunks,
             silence: self.timeouts().silence.map(|limit| limit.0),
             silent_since: link.arrival().latest,
-            is_held_back: false,
+            held_back: None,
             is_vigilant: true,
             promised,
             link,

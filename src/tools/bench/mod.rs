@@ -122,7 +122,8 @@ impl<'a> Sender<'a> {
         let mut config =
             Config { upstream: Some(url), model: options.model.clone(), ..Config::default() };
         config.limits.sequences = config.limits.sequences.max(options.n.get() as usize);
-        let settings = Settings::new(&config, &Budget::new(usize::MAX), false)?;
+        let mut settings = Settings::new(&config, &Budget::new(usize::MAX), false)?;
+        settings.tolerance.keeps_late_reads = true;
         let shared = Shared::new(&Arc::new(config), settings, &Arc::default())?;
         Ok(Self { options, protocol, path: protocol.path(&path).parse()?, authorization, shared })
     }
@@ -209,7 +210,7 @@ fn summarise(
     run: Run,
     log: Option<File>,
 ) -> Result<usize> {
-    let (mut legacy, mut tally) = (Legacy::default(), Tally::new(&options.presentation, false));
+    let (mut legacy, mut tally) = (Legacy::default(), Tally::new(options.presentation.targets()));
     let (mut failures, mut without_input, mut first_failure) = (0, 0, None);
     let mut log = log.map(BufWriter::new);
     let mut logged = Ok(());
@@ -245,7 +246,7 @@ fn summarise(
                 status.unwrap_or_default()
             ));
         }
-        tally.add(&record)?;
+        tally.add(&crate::tools::report::Entry::new(record)?)?;
     }
     if without_input > 0 {
         eprintln!(
@@ -256,7 +257,8 @@ fn summarise(
         eprintln!("warning: {failures} requests failed, the first because {cause}")
     });
     eprint!("{legacy}");
-    options.presentation.print(&tally.into_report())?;
+    let report = tally.into_report(String::new());
+    options.presentation.print(&report, || crate::tools::report::table::render(&report, true))?;
     logged
         .and(log.map_or(Ok(()), |mut log| log.flush()))
         .context("cannot write the request log")?;

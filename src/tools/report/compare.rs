@@ -3,8 +3,9 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::summary::{Report, Summary};
-use super::table::{columns, emptiness, number, printable};
+use super::summary::{Interval, Report, Summary};
+use super::table::{emptiness, selection};
+use super::text::{columns, number, printable};
 use crate::record::Outcome;
 
 /// Both reports, and a tree of the same shape with the change in every number that both have.
@@ -18,35 +19,69 @@ fn changes(base: &Value, other: &Value) -> Option<Value> {
         return Some(json!({"absolute": other - base, "relative": relative(base, other)}));
     }
     let members = base.as_object()?.iter().filter(|(key, _)| *key != "v");
-    let changed: Map<_, _> = members
-        .filter_map(|(key, value)| Some((key.clone(), changes(value, &other[key])?)))
-        .collect();
+    let change = |(key, value): (&String, &Value)| {
+        let mut change = changes(value, &other[key]).filter(|_| key != "intervals")?;
+        let interval =
+            |figures: &Value| serde_json::from_value(figures["intervals"][key].clone()).ok();
+        if let Some((base, other)) = interval(base).zip(interval(other)) {
+            change["within_noise"] = overlap(base, other).into();
+        }
+        Some((key.clone(), change))
+    };
+    let changed: Map<_, _> = members.filter_map(change).collect();
     Some(changed.into())
+}
+
+/// An end that cannot be told might be anywhere.
+fn overlap(base: Interval, other: Interval) -> bool {
+    let is_below = |[_, high]: Interval, [low, _]: Interval| {
+        high.zip(low).is_some_and(|(high, low)| high < low)
+    };
+    !is_below(base, other) && !is_below(other, base)
 }
 
 fn relative(base: f64, other: f64) -> Option<f64> {
     (base != 0.0).then(|| other / base - 1.0)
 }
 
-pub fn table(base: &Report, other: &Report) -> String {
-    let mut text = String::new();
+/// `names` head the two columns.
+pub fn table(names: [&str; 2], base: &Report, other: &Report) -> String {
+    let mut text = selection(base);
     for (name, report) in
-        [("base", base), ("other", other)].iter().filter(|(_, r)| r.all.requests == 0)
+        names.into_iter().zip([base, other]).filter(|(_, report)| report.all.requests == 0)
     {
         text += &format!("{name}: {}\n", emptiness(report));
     }
-    text += &side_by_side(&base.all, &other.all);
-    let (models, none) = (base.models.keys().chain(other.models.keys()), Summary::default());
-    for model in models.collect::<std::collections::BTreeSet<_>>() {
-        let [base, other] = [base, other].map(|report| report.models.get(model).unwrap_or(&none));
-        text += &format!("\nModel {}\n\n{}", printable(model), side_by_side(base, other));
+    text += &side_by_side(names, &base.all, &other.all);
+    let key = base.by.as_deref().unwrap_or_default();
+    for (title, base, other) in
+        [("Model", &base.models, &other.models), (key, &base.groups, &other.groups)]
+    {
+        let none = Summary::default();
+        for value in base.keys().chain(other.keys()).collect::<std::collections::BTreeSet<_>>() {
+            let [base, other] = [base, other].map(|groups| groups.get(value).unwrap_or(&none));
+            text +=
+                &format!("\n{title} {}\n\n{}", printable(value), side_by_side(names, base, other));
+        }
     }
     text
 }
 
-fn side_by_side(base: &Summary, other: &Summary) -> String {
-    let mut rows = vec![["", "base", "other", "change", ""].map(String::from)];
-    for ((name, is_count, base), (_, _, other)) in figures(base).into_iter().zip(figures(other)) {
+struct Figure {
+    name: String,
+    is_count: bool,
+    value: Option<f64>,
+    interval: Option<Interval>,
+}
+
+fn side_by_side(names: [&str; 2], base: &Summary, other: &Summary) -> String {
+    let mut rows = vec![["", names[0], names[1], "change", "", ""].map(String::from)];
+    for (Figure { name, is_count, value: base, interval }, other) in
+        figures(base).into_iter().zip(figures(other))
+    {
+        let is_noise =
+            interval.zip(other.interval).is_some_and(|(base, other)| overlap(base, other));
+        let other = other.value;
         if base.or(other).is_none() || (is_count && (base, other) == (Some(0.0), Some(0.0))) {
             continue;
         }
@@ -64,16 +99,20 @@ fn side_by_side(base: &Summary, other: &Summary) -> String {
             show(other),
             change.unwrap_or_default(),
             percent.unwrap_or_default(),
+            if is_noise { "within noise".into() } else { String::new() },
         ]);
     }
     columns(&rows, 1)
 }
 
-/// Each figure's name, whether it is a count, and its value. Every summary gives the same list.
-fn figures(summary: &Summary) -> Vec<(String, bool, Option<f64>)> {
-    let count =
-        |name: &str, count: Option<u64>| (name.to_owned(), true, count.map(|count| count as f64));
-    let measure = |name: &str, value| (name.to_owned(), false, value);
+/// Every summary gives the same list.
+fn figures(summary: &Summary) -> Vec<Figure> {
+    let measure =
+        |name: &str, value| Figure { name: name.into(), is_count: false, value, interval: None };
+    let count = |name: &str, count: Option<u64>| Figure {
+        is_count: true,
+        ..measure(name, count.map(|count| count as f64))
+    };
     let mut figures = vec![count("Requests", Some(summary.requests))];
     for outcome in Outcome::ALL {
         figures.push(count(
@@ -96,9 +135,27 @@ fn figures(summary: &Summary) -> Vec<(String, bool, Option<f64>)> {
         measure("Goodput/s", summary.goodput.and_then(|goodput| goodput.per_second)),
         measure("Targets met, %", summary.goodput.and_then(|goodput| Some(goodput.share? * 100.0))),
     ]);
-    for (name, found) in summary.latencies() {
-        for (column, value) in found.unwrap_or_default().columns() {
-            figures.push(measure(&format!("{name} {column}, ms"), found.map(|_| value)));
+    figures.push(measure("Cached input, %", summary.cached_input_share.map(|share| share * 100.0)));
+    figures.push(count(
+        "Gave up waiting",
+        Some(summary.abandoned_wait_ms.map_or(0, |waits| waits.count)),
+    ));
+    for (cause, ms) in summary.stalled_ms.unwrap_or_default().each() {
+        figures.push(count(
+            &format!("Stalled by {}, ms", cause.name()),
+            summary.stalled_ms.map(|_| ms as u64),
+        ));
+    }
+    for (name, found) in summary.latencies().into_iter().chain(summary.waits()) {
+        let known = found.unwrap_or_default();
+        for ((column, value), interval) in
+            known.columns().into_iter().zip(known.intervals.columns())
+        {
+            let interval = found.filter(|_| column != "max").map(|_| interval);
+            figures.push(Figure {
+                interval,
+                ..measure(&format!("{name} {column}, ms"), found.map(|_| value))
+            });
         }
     }
     figures

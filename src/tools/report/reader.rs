@@ -2,9 +2,11 @@
 
 use std::io::{BufRead, Read};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::moment::instant;
 use crate::record::{LOG_VERSION, Record, SequenceRecord};
 use crate::tools::input;
 
@@ -12,13 +14,39 @@ use crate::tools::input;
 const LONGEST_LINE: u64 = 32 << 20;
 const MOST_WARNINGS: u64 = 20;
 
+/// A record, with its times read.
+pub struct Entry {
+    pub record: Record,
+    pub start: SystemTime,
+    pub end: SystemTime,
+}
+
+impl Entry {
+    pub fn new(record: Record) -> Result<Self> {
+        let start = instant(&record.start).context("its start is not a time")?;
+        let end = record.duration_ms.map(|ms| start + Duration::from_secs_f64(ms / 1e3));
+        Ok(Self {
+            end: end.or_else(|| instant(record.end.as_deref()?)).unwrap_or(start),
+            start,
+            record,
+        })
+    }
+}
+
 /// Returns how many lines were skipped. `take` may refuse a record, which skips it too.
-pub fn read(path: &Path, mut take: impl FnMut(Record) -> Result<()>) -> Result<u64> {
+pub fn read(path: &Path, mut take: impl FnMut(Entry) -> Result<()>) -> Result<u64> {
     let (mut input, name) = (input::open(path)?, input::name(path));
     let (mut line, mut taken, mut skipped) = (Vec::new(), 0u64, 0);
     for number in 1u64.. {
         line.clear();
         let length = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
+        if length.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::UnexpectedEof) {
+            eprintln!(
+                "warning: {name} is cut short in line {number}; what comes before that was read"
+            );
+            skipped += 1;
+            break;
+        }
         match length.with_context(|| format!("cannot read {name}, line {number}"))? as u64 {
             0 => break,
             LONGEST_LINE if !line.ends_with(b"\n") => _ = input.skip_until(b'\n')?,
@@ -52,7 +80,7 @@ pub fn read(path: &Path, mut take: impl FnMut(Record) -> Result<()>) -> Result<u
     Ok(skipped)
 }
 
-fn parse(line: &[u8]) -> Result<Record> {
+pub fn parse(line: &[u8]) -> Result<Entry> {
     let record: Record = serde_json::from_slice(line).map_err(|error| match error.is_eof() {
         true => anyhow!("the record is cut short"),
         false => anyhow!("{}", error.to_string().replace(" at line 1 column", " at column")),
@@ -66,9 +94,19 @@ fn parse(line: &[u8]) -> Result<Record> {
         [each.ttft_ms, each.tpot_ms, each.max_gap_ms, each.tokens_per_chunk]
     };
     let sequences = record.sequences.iter().flat_map(figures);
+    let parts = record
+        .ttft_parts
+        .iter()
+        .flat_map(|parts| [parts.proxy_ms, parts.queue_ms, parts.prefill_ms]);
+    let stated =
+        record.server_timing.iter().flat_map(|stated| [stated.queue_ms, stated.prefill_ms]);
     // A year is longer than any request.
-    let is_possible =
-        sequences.chain([record.duration_ms]).flatten().all(|ms| (0.0..3.2e10).contains(&ms));
+    let is_possible = sequences
+        .chain(parts)
+        .chain(stated)
+        .chain([record.duration_ms])
+        .flatten()
+        .all(|ms| (0.0..3.2e10).contains(&ms));
     ensure!(is_possible, "it holds an impossible latency");
-    Ok(record)
+    Entry::new(record)
 }

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::record::Unmeasured;
-use crate::record::{Doubt, Figure, Outcome, TokenSource};
+use crate::record::{ByCause, Doubt, Figure, Outcome, Record, TokenSource, Unmeasured};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -14,8 +13,14 @@ pub struct Report {
     pub all: Summary,
     /// Empty unless it was asked for.
     pub models: BTreeMap<String, Summary>,
+    /// The key of `groups`, if any were asked for.
+    pub by: Option<String>,
+    pub groups: BTreeMap<String, Summary>,
+    /// The filters in words, with their times in UTC.
+    #[serde(skip)]
+    pub selection: String,
     pub skipped_lines: u64,
-    /// Records outside the time range.
+    /// Records that the filters left out.
     pub filtered_out: u64,
 }
 
@@ -48,6 +53,17 @@ pub struct Summary {
     pub goodput: Option<Goodput>,
     pub token_comparison: TokenComparison,
     pub slowest: Vec<Slow>,
+    pub longest_waits: Vec<Slow>,
+    /// Of streams that were given up before their first token.
+    pub abandoned_wait_ms: Option<Percentiles>,
+    pub queue_ms: Option<Percentiles>,
+    pub prefill_ms: Option<Percentiles>,
+    /// `None` if no record says.
+    pub stalled_ms: Option<ByCause>,
+    pub stalled_others_ms: Option<f64>,
+    pub culprits: Vec<Culprit>,
+    /// Over the requests that state their cached tokens.
+    pub cached_input_share: Option<f64>,
 }
 
 impl Summary {
@@ -64,6 +80,23 @@ impl Summary {
             ("Duration", self.duration_ms),
         ]
     }
+
+    /// These cover every request that has them, whatever its outcome.
+    pub fn waits(&self) -> [(&'static str, Option<Percentiles>); 3] {
+        [
+            ("Queue", self.queue_ms),
+            ("Prefill", self.prefill_ms),
+            ("Abandoned wait", self.abandoned_wait_ms),
+        ]
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.outcomes
+            .iter()
+            .filter(|(outcome, _)| outcome.is_failure())
+            .map(|(_, count)| count)
+            .sum()
+    }
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -76,6 +109,26 @@ pub struct Percentiles {
     pub p95: f64,
     pub p99: f64,
     pub max: f64,
+    pub intervals: Intervals,
+}
+
+/// Where a figure lies with 95% confidence. An end is `None` if there are too few samples to tell it.
+pub type Interval = [Option<f64>; 2];
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Intervals {
+    pub mean: Interval,
+    pub p50: Interval,
+    pub p90: Interval,
+    pub p95: Interval,
+    pub p99: Interval,
+}
+
+impl Intervals {
+    /// In the order of `Percentiles::columns`. A maximum has none.
+    pub fn columns(self) -> [Interval; 6] {
+        [self.mean, self.p50, self.p90, self.p95, self.p99, [None; 2]]
+    }
 }
 
 impl Percentiles {
@@ -107,13 +160,46 @@ pub struct TokenComparison {
     pub tokenizer_tokens: Option<u64>,
 }
 
-#[derive(Clone, Serialize)]
-pub struct Slow {
-    pub start: String,
+/// Who a request was.
+#[derive(Clone, Default, Serialize)]
+pub struct Brief {
+    pub start: Option<String>,
     pub request_id: Option<String>,
     pub model: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub input_tokens: Option<u32>,
+    pub request_bytes: Option<u64>,
+}
+
+impl Brief {
+    pub fn of(record: &Record) -> Self {
+        Self {
+            start: Some(record.start.clone()),
+            request_id: record.request_id.clone(),
+            model: record.model.clone(),
+            labels: record.labels.clone(),
+            input_tokens: record.input_tokens,
+            request_bytes: record.request_bytes,
+        }
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub struct Slow {
+    #[serde(flatten)]
+    pub request: Brief,
     pub outcome: Outcome,
     pub duration_ms: f64,
     pub ttft_ms: Option<f64>,
     pub output_tokens: Option<u64>,
+    /// Its wait for a first token, and its stalls.
+    pub lost_ms: f64,
+    pub cause: Option<&'static str>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Culprit {
+    #[serde(flatten)]
+    pub request: Brief,
+    pub stalled_others_ms: f64,
 }

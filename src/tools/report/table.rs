@@ -1,12 +1,25 @@
 //! A summary as text, for a terminal or for pasting.
 
-use super::summary::{Report, Summary, TokenComparison};
+use super::summary::{Percentiles, Report, Slow, Summary, TokenComparison};
+use super::text::{columns, number, printable, span};
 
-pub fn render(report: &Report) -> String {
+/// With fewer samples, a p99 is just the largest.
+const ENOUGH_FOR_P99: u64 = 100;
+
+pub fn render(report: &Report, shows_intervals: bool) -> String {
     if report.all.requests == 0 {
-        return emptiness(report).into();
+        return emptiness(report);
     }
-    let mut text = summary(&report.all) + &slowest(&report.all);
+    let summary = |summary| self::summary(summary, shows_intervals);
+    let mut text =
+        selection(report) + &summary(&report.all) + &groups(report) + &culprits(&report.all);
+    text += &slow("Slowest", &report.all.slowest);
+    let is_listed = |wait: &Slow| {
+        report.all.slowest.iter().any(|slow| slow.request.start == wait.request.start)
+    };
+    if !report.all.longest_waits.iter().all(is_listed) {
+        text += &slow("Longest waits", &report.all.longest_waits);
+    }
     for (model, own) in &report.models {
         text += &format!("\nModel {}\n\n{}", printable(model), summary(own));
     }
@@ -16,15 +29,28 @@ pub fn render(report: &Report) -> String {
     text
 }
 
-pub fn emptiness(report: &Report) -> &'static str {
-    match report {
-        Report { filtered_out: 1.., .. } => "No request started in that time range.",
-        Report { skipped_lines: 1.., .. } => "The log holds no whole record.",
-        _ => "The log is empty.",
+pub fn selection(report: &Report) -> String {
+    if report.selection.is_empty() {
+        String::new()
+    } else {
+        format!("Only {}\n\n", report.selection)
     }
 }
 
-fn summary(summary: &Summary) -> String {
+pub fn emptiness(report: &Report) -> String {
+    match report {
+        Report { filtered_out: 1.., selection, .. } if selection.contains('=') => {
+            format!("No request matches {selection}.")
+        }
+        Report { filtered_out: 1.., selection, .. } => {
+            format!("No request started in that time range: {selection}.")
+        }
+        Report { skipped_lines: 1.., .. } => "The log holds no whole record.".into(),
+        _ => "The log is empty.".into(),
+    }
+}
+
+fn summary(summary: &Summary, shows_intervals: bool) -> String {
     let rate =
         |value: Option<f64>| value.map_or("unavailable".into(), |value| format!("{value:.2}/s"));
     let tokens = |count: Option<u64>, per_second| {
@@ -51,8 +77,24 @@ fn summary(summary: &Summary) -> String {
             "Output tokens".into(),
             tokens(summary.output_tokens, summary.output_tokens_per_second) + &sources,
         ],
-        ["Server vs tokenizer".into(), comparison(summary.token_comparison)],
     ];
+    lines.retain(|[_, value]| value != "unavailable");
+    lines.extend(
+        comparison(summary.token_comparison).map(|text| ["Server vs tokenizer".into(), text]),
+    );
+    lines.extend(
+        summary
+            .cached_input_share
+            .map(|share| ["Cached input".into(), format!("{:.1}%", share * 100.0)]),
+    );
+    if let Some(waits) = summary.abandoned_wait_ms {
+        let note = format!(
+            "{} of {} gave up before a first token, and are in no TTFT",
+            waits.count, summary.requests
+        );
+        lines.push(["Abandoned".into(), note]);
+    }
+    lines.push(["Stalled".into(), stalled(summary)]);
     if let Some(goodput) = summary.goodput {
         let (met, judged, share) = (
             goodput.met,
@@ -89,15 +131,160 @@ fn summary(summary: &Summary) -> String {
         lines.push(["Tokens per chunk".into(), number(Some(tokens))]);
     }
 
-    let headings = ["Successes, ms", "count", "mean", "p50", "p90", "p95", "p99", "max"];
-    let mut latencies = vec![headings.map(String::from).to_vec()];
-    for (name, found) in summary.latencies() {
-        let values =
-            found.unwrap_or_default().columns().map(|(_, value)| number(found.map(|_| value)));
-        let count = found.map_or(0, |found| found.count).to_string();
-        latencies.push([name.into(), count].into_iter().chain(values).collect());
+    let mut rows = Vec::new();
+    for (title, figures) in
+        [("Successes, ms", &summary.latencies()[..]), ("All requests, ms", &summary.waits()[..])]
+    {
+        if figures.iter().any(|(_, found)| found.is_some()) {
+            rows.push(
+                [title, "count", "mean", "p50", "p90", "p95", "p99", "max"]
+                    .map(String::from)
+                    .to_vec(),
+            );
+        }
+        rows.extend(
+            figures
+                .iter()
+                .filter_map(|(name, found)| Some(latency(name, (*found)?, shows_intervals)))
+                .flatten(),
+        );
     }
-    format!("{}\n{}", columns(&lines, 2), columns(&latencies, 1)) + &chunk_note(summary)
+    let is_thin = rows.iter().flatten().any(|cell| cell.starts_with('*'));
+    let thin_note =
+        if is_thin { "* Fewer than 100 samples: this p99 is only the largest.\n" } else { "" };
+    format!("{}\n{}{thin_note}", columns(&lines, 2), columns(&rows, 1)) + &chunk_note(summary)
+}
+
+fn latency(name: &str, found: Percentiles, shows_intervals: bool) -> Vec<Vec<String>> {
+    let cell = |(column, value)| {
+        format!(
+            "{}{}",
+            if column == "p99" && found.count < ENOUGH_FOR_P99 { "*" } else { "" },
+            number(Some(value))
+        )
+    };
+    let mut rows = vec![
+        [name.into(), found.count.to_string()]
+            .into_iter()
+            .chain(found.columns().map(cell))
+            .collect(),
+    ];
+    if shows_intervals {
+        let end = |end: Option<f64>| {
+            end.map_or("?".into(), |ms| format!("{ms:.*}", usize::from(ms < 100.0)))
+        };
+        let intervals = found
+            .intervals
+            .columns()
+            .into_iter()
+            .take(5)
+            .map(|[low, high]| format!("{}..{}", end(low), end(high)));
+        rows.push(["  95% interval".into(), String::new()].into_iter().chain(intervals).collect());
+    }
+    rows
+}
+
+fn stalled(summary: &Summary) -> String {
+    let Some(stalled) = summary.stalled_ms else {
+        return "unavailable: these records do not say why requests waited".into();
+    };
+    let causes: Vec<_> = stalled
+        .each()
+        .into_iter()
+        .filter(|(_, ms)| *ms > 0.0)
+        .map(|(cause, ms)| format!("{} {}", cause.name(), span(ms)))
+        .collect();
+    if causes.is_empty() {
+        "none".into()
+    } else {
+        format!("{} ({})", span(stalled.total()), causes.join(", "))
+    }
+}
+
+fn groups(report: &Report) -> String {
+    let Some(key) = &report.by else { return String::new() };
+    let headings = [
+        key,
+        "requests",
+        "failed",
+        "gave up",
+        "TTFT p50",
+        "TTFT p99",
+        "TPOT p50",
+        "TPOT p99",
+        "queue p99",
+        "stalled, s",
+        "stalled others, s",
+        "met, %",
+    ];
+    let row = |(name, group): (&String, &Summary)| {
+        let counts = [
+            group.requests,
+            group.failures(),
+            group.abandoned_wait_ms.map_or(0, |waits| waits.count),
+        ];
+        let [ttft, tpot] = [group.ttft_ms, group.tpot_ms]
+            .map(|found| [found.map(|it| it.p50), found.map(|it| it.p99)]);
+        let seconds = [group.stalled_ms.map(|stalled| stalled.total()), group.stalled_others_ms]
+            .map(|ms| Some(ms? / 1e3));
+        let met = group.goodput.and_then(|goodput| Some(goodput.share? * 100.0));
+        let figures = ttft
+            .into_iter()
+            .chain(tpot)
+            .chain([group.queue_ms.map(|it| it.p99)])
+            .chain(seconds)
+            .chain([met]);
+        [printable(name)]
+            .into_iter()
+            .chain(counts.map(|count| count.to_string()))
+            .chain(figures.map(number))
+            .collect()
+    };
+    format!("\n{}", telling_columns(&headings, report.groups.iter().map(row).collect(), 1))
+}
+
+fn culprits(summary: &Summary) -> String {
+    let rows = summary.culprits.iter().map(|culprit| {
+        let request = &culprit.request;
+        vec![
+            request.name(),
+            request.started(),
+            request.tenant(),
+            request.input(),
+            span(culprit.stalled_others_ms),
+        ]
+    });
+    if summary.culprits.is_empty() {
+        String::new()
+    } else {
+        format!(
+            "\n{}",
+            telling_columns(
+                &["Culprits", "start", "tenant", "input", "stalled others"],
+                rows.collect(),
+                3
+            )
+        )
+    }
+}
+
+/// Leaves out the columns that say nothing in any row.
+fn telling_columns(headings: &[&str], mut rows: Vec<Vec<String>>, left: usize) -> String {
+    let tells: Vec<_> = (0..headings.len())
+        .map(|column| column == 0 || rows.iter().any(|row| row[column] != "-"))
+        .collect();
+    rows.insert(0, headings.iter().map(|heading| printable(heading)).collect());
+    let kept = |row: Vec<String>| {
+        row.into_iter()
+            .zip(&tells)
+            .filter(|(_, tells)| **tells)
+            .map(|(cell, _)| cell)
+            .collect::<Vec<_>>()
+    };
+    columns(
+        &rows.into_iter().map(kept).collect::<Vec<_>>(),
+        tells[..left].iter().filter(|tells| **tells).count(),
+    )
 }
 
 /// Says so where a TPOT is the time of a chunk.
@@ -111,68 +298,48 @@ fn chunk_note(summary: &Summary) -> String {
     }
 }
 
-fn comparison(found: TokenComparison) -> String {
+fn comparison(found: TokenComparison) -> Option<String> {
     let TokenComparison { pairs, equal_pairs, unavailable, .. } = found;
-    let Some((server, tokenizer)) = found.server_tokens.zip(found.tokenizer_tokens) else {
-        return "unavailable: no sequence has both counts".into();
-    };
+    let (server, tokenizer) = found.server_tokens.zip(found.tokenizer_tokens)?;
     let coverage = found.coverage.unwrap_or(0.0) * 100.0;
     let partial = if found.partial {
         format!("; partial: covers {coverage:.1}%, {unavailable} unavailable")
     } else {
         String::new()
     };
-    format!("{server} vs {tokenizer} tokens over {pairs} sequences, {equal_pairs} equal{partial}")
+    Some(format!(
+        "{server} vs {tokenizer} tokens over {pairs} sequences, {equal_pairs} equal{partial}"
+    ))
 }
 
-fn slowest(summary: &Summary) -> String {
-    let text = |text: &Option<String>| text.as_deref().map_or("-".into(), printable);
-    let mut rows =
-        vec![["Slowest", "model", "outcome", "duration", "TTFT", "tokens"].map(String::from)];
-    rows.extend(summary.slowest.iter().map(|slow| {
-        let name = printable(slow.request_id.as_ref().unwrap_or(&slow.start));
+fn slow(title: &str, list: &[Slow]) -> String {
+    let row = |slow: &Slow| {
+        let Slow { request, outcome, cause, .. } = slow;
+        let model = request.model.as_deref().map_or("-".into(), printable);
+        let names = [
+            request.name(),
+            request.started(),
+            request.tenant(),
+            model,
+            outcome.name().into(),
+            cause.unwrap_or("-").into(),
+            request.input(),
+        ];
         let tokens = slow.output_tokens.map_or("-".into(), |count| count.to_string());
-        [
-            name,
-            text(&slow.model),
-            slow.outcome.name().into(),
-            number(Some(slow.duration_ms)),
-            number(slow.ttft_ms),
-            tokens,
-        ]
-    }));
-    format!("\n{}", columns(&rows, 3))
+        names
+            .into_iter()
+            .chain([Some(slow.duration_ms), slow.ttft_ms, Some(slow.lost_ms)].map(number))
+            .chain([tokens])
+            .collect()
+    };
+    let headings = [
+        title, "start", "tenant", "model", "outcome", "cause", "input", "duration", "TTFT", "lost",
+        "tokens",
+    ];
+    format!("\n{}", telling_columns(&headings, list.iter().map(row).collect(), 6))
 }
 
 fn counts<'a>(counts: impl Iterator<Item = (&'a str, &'a u64)>) -> String {
     let listed: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
     if listed.is_empty() { String::new() } else { format!(" ({})", listed.join(", ")) }
-}
-
-pub fn number(value: Option<f64>) -> String {
-    value.map_or("-".into(), |value| format!("{value:.2}"))
-}
-
-/// Names come from clients, and must not be able to steer a terminal.
-pub fn printable(text: &str) -> String {
-    let letter = |letter: char| {
-        if letter.is_control() { letter.escape_default().to_string() } else { letter.into() }
-    };
-    text.chars().take(64).map(letter).collect()
-}
-
-/// The first `left` columns are aligned left, and the others right.
-pub fn columns(rows: &[impl AsRef<[String]>], left: usize) -> String {
-    let width = |column: usize| {
-        rows.iter()
-            .filter_map(|row| row.as_ref().get(column))
-            .map(|cell| cell.chars().count())
-            .max()
-    };
-    let cell = |(column, cell): (usize, &String)| {
-        let width = width(column).unwrap_or(0);
-        if column < left { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-    };
-    let line = |row: &[String]| row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ");
-    rows.iter().map(|row| line(row.as_ref()).trim_end().to_owned() + "\n").collect()
 }

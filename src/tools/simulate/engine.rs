@@ -8,8 +8,11 @@ use futures_util::{Stream, stream};
 use http::HeaderMap;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
+use super::batch::{Batch, Sequence};
+use super::scheduler::Batching;
 use crate::base::gauge::Gauge;
 use crate::config::Period;
 
@@ -54,6 +57,8 @@ pub struct Pace {
     /// Seeds the jitter, the failures and the endings
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
+    #[command(flatten)]
+    pub batching: Batching,
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
@@ -65,10 +70,9 @@ fn fraction(text: &str) -> Result<f64, &'static str> {
 
 pub struct Engine {
     pace: Pace,
-    /// Models whose delays are multiplied.
-    factors: &'static [(&'static str, f64)],
     running: Gauge,
     requests: AtomicU64,
+    batch: Option<mpsc::UnboundedSender<Sequence>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,6 +85,7 @@ pub enum Fault {
 /// What a request allows its reply to be.
 #[derive(Clone, Copy, Default)]
 pub struct Wish {
+    pub prompt_tokens: u64,
     pub limit: Option<u32>,
     pub ignores_eos: bool,
     pub tool: ToolWish,
@@ -106,8 +111,10 @@ pub enum Step {
 }
 
 /// One request's fate.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Plan {
+    id: Arc<str>,
+    prompt_tokens: u64,
     pub number: u64,
     pub tokens: u32,
     pub fault: Option<Fault>,
@@ -115,19 +122,27 @@ pub struct Plan {
     pub ends_on_eos: bool,
     pub calls_tool: bool,
     start: Instant,
-    factor: f64,
 }
 
 impl Engine {
-    pub fn new(pace: Pace, factors: &'static [(&'static str, f64)]) -> Self {
-        Self { pace, factors, running: Gauge::default(), requests: AtomicU64::new(0) }
+    /// Call inside the runtime that is to run it.
+    pub fn new(pace: Pace) -> anyhow::Result<Self> {
+        let mut batch = None;
+        if pace.batching.slots.is_some() {
+            let (sender, sequences) = mpsc::unbounded_channel();
+            let (own, mut random) = (pace.clone(), StdRng::seed_from_u64(pace.seed));
+            let bare_step = move |decoding| own.varied(own.token_gap, decoding, &mut random);
+            tokio::spawn(Batch::new(&pace.batching)?.run(sequences, bare_step));
+            batch = Some(sender);
+        }
+        Ok(Self { pace, running: Gauge::default(), requests: AtomicU64::new(0), batch })
     }
 
     fn random(&self, number: u64, sequence: u32) -> StdRng {
         StdRng::seed_from_u64(self.pace.seed.rotate_left(48) ^ number ^ (u64::from(sequence) << 32))
     }
 
-    pub fn plan(&self, headers: &HeaderMap, model: &str, wish: Wish) -> Plan {
+    pub fn plan(&self, headers: &HeaderMap, wish: Wish) -> Plan {
         let number = self.requests.fetch_add(1, Relaxed);
         let mut random = self.random(number, u32::MAX);
         let roll = random.random::<f64>();
@@ -145,59 +160,91 @@ impl Engine {
         let may_end = calls_tool || random.random_bool(self.pace.eos_rate);
         let ends_on_eos = forced == Some(b"eos") || (may_end && !wish.ignores_eos);
         let limit = wish.limit.unwrap_or(self.pace.tokens);
-        let factor =
-            self.factors.iter().find(|(name, _)| *name == model).map_or(1.0, |found| found.1);
+        let id = headers.get("x-request-id").and_then(|id| id.to_str().ok());
         Plan {
+            id: id.map_or_else(|| format!("sim-{number}").into(), Arc::from),
+            prompt_tokens: wish.prompt_tokens,
             number,
             tokens: if ends_on_eos { limit - limit / 4 } else { limit },
             ends_on_eos,
             calls_tool,
             fault,
             start: Instant::now(),
-            factor,
         }
     }
 
     /// Yields each token when it is due. The schedule is absolute, so a late timer does not add up.
     pub fn generate(
         self: &Arc<Self>,
-        plan: Plan,
+        plan: &Plan,
         sequence: u32,
     ) -> impl Stream<Item = Step> + Send + use<> {
+        let Plan { tokens, fault, ends_on_eos, .. } = *plan;
+        let made = self.batch.as_ref().filter(|_| fault != Some(Fault::Refuse)).map(|batch| {
+            let (made, progress) = watch::channel(0);
+            _ = batch.send(Sequence {
+                id: plan.id.to_string(),
+                prompt_tokens: plan.prompt_tokens,
+                tokens,
+                made,
+            });
+            progress
+        });
         let state = (
             Arc::clone(self),
             self.random(plan.number, sequence),
             plan.start,
             self.running.enter(),
+            made,
         );
         stream::unfold((0, state), move |(position, mut state)| async move {
-            if position >= plan.tokens {
+            if position >= tokens {
                 return None;
             }
-            let (engine, random, due, _) = &mut state;
-            let fault = match plan.fault {
-                Some(Fault::Refuse) => return Some((Step::Failed, (plan.tokens, state))),
-                fault => fault.filter(|_| position == plan.tokens / 2),
+            let (engine, random, due, _, made) = &mut state;
+            let fault = match fault {
+                Some(Fault::Refuse) => return Some((Step::Failed, (tokens, state))),
+                fault => fault.filter(|_| position == tokens / 2),
             };
-            *due += engine.delay(position, random).mul_f64(plan.factor);
+            match made {
+                Some(made) => _ = made.wait_for(|made| *made > position).await.map(drop),
+                None => *due += engine.delay(position, random),
+            }
             if fault == Some(Fault::Stall) {
-                *due += engine.pace.stall.0;
+                *due = if made.is_some() { Instant::now() } else { *due } + engine.pace.stall.0;
             }
-            tokio::time::sleep_until(*due).await;
+            if made.is_none() || *due > Instant::now() {
+                tokio::time::sleep_until(*due).await;
+            }
             if fault == Some(Fault::Fail) {
-                return Some((Step::Failed, (plan.tokens, state)));
+                return Some((Step::Failed, (tokens, state)));
             }
-            let is_last = position + 1 == plan.tokens;
+            let is_last = position + 1 == tokens;
             let word = WORDS[(position as usize + sequence as usize) % WORDS.len()];
-            let text = if is_last && plan.ends_on_eos { "" } else { word };
+            let text = if is_last && ends_on_eos { "" } else { word };
             Some((Step::Token { position, text, is_last }, (position + 1, state)))
         })
     }
 
     fn delay(&self, position: u32, random: &mut StdRng) -> Duration {
         let base = if position == 0 { self.pace.first_token } else { self.pace.token_gap };
-        let crowding = 1.0 + self.pace.slowdown * self.running.get().saturating_sub(1) as f64;
-        base.0.mul_f64(crowding * (1.0 + self.pace.jitter * random.random_range(-1.0..=1.0)))
+        self.pace.varied(base, self.running.get(), random)
+    }
+}
+
+impl Pace {
+    fn varied(&self, base: Period, running: usize, random: &mut StdRng) -> Duration {
+        let crowding = 1.0 + self.slowdown * running.saturating_sub(1) as f64;
+        base.0.mul_f64(crowding * (1.0 + self.jitter * random.random_range(-1.0..=1.0)))
+    }
+
+    /// As if these were on the command line.
+    pub fn from_flags(flags: &str) -> Result<Self, clap::Error> {
+        let command =
+            <Self as clap::Args>::augment_args(clap::Command::new("simulate").no_binary_name(true));
+        clap::FromArgMatches::from_arg_matches(
+            &command.try_get_matches_from(flags.split_whitespace())?,
+        )
     }
 }
 
@@ -208,30 +255,19 @@ mod tests {
     use super::*;
 
     fn engine(slowdown: f64, failure_rate: f64) -> Arc<Engine> {
-        let (first_token, token_gap, stall) =
-            (Period::millis(200), Period::millis(20), Period::secs(1));
-        let pace = Pace {
-            first_token,
-            token_gap,
-            jitter: 0.0,
-            slowdown,
-            failure_rate,
-            eos_rate: 0.0,
-            tool_call_rate: 0.0,
-            stall,
-            tokens: 3,
-            seed: 1,
-        };
-        Arc::new(Engine::new(pace, &[]))
+        let flags = format!(
+            "--token-gap 20ms --slowdown {slowdown} --failure-rate {failure_rate} --tokens 3 --seed 1"
+        );
+        Arc::new(Engine::new(Pace::from_flags(&flags).unwrap()).unwrap())
     }
 
     #[tokio::test(start_paused = true)]
     async fn tokens_keep_the_pace_and_slow_down_in_company() {
         for (others, expected) in [(0, [200, 220, 240]), (2, [400, 440, 480])] {
             let engine = engine(0.5, 0.0);
-            let plan = engine.plan(&HeaderMap::new(), "", Wish::default());
+            let plan = engine.plan(&HeaderMap::new(), Wish::default());
             let _others: Vec<_> = (0..others).map(|_| engine.running.enter()).collect();
-            let times = engine.generate(plan, 0).map(|_| plan.start.elapsed().as_millis());
+            let times = engine.generate(&plan, 0).map(|_| plan.start.elapsed().as_millis());
             assert_eq!(times.collect::<Vec<_>>().await, expected);
         }
     }
@@ -239,8 +275,8 @@ mod tests {
     #[test]
     fn about_the_set_share_of_requests_fails() {
         let engine = engine(0.0, 0.2);
-        let failures = (0..2000)
-            .filter(|_| engine.plan(&HeaderMap::new(), "", Wish::default()).fault.is_some());
+        let failures =
+            (0..2000).filter(|_| engine.plan(&HeaderMap::new(), Wish::default()).fault.is_some());
         assert!((340..460).contains(&failures.count()));
     }
 }

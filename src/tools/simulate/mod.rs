@@ -1,8 +1,10 @@
 //! A model server with known timing. It speaks OpenAI HTTP and ppl gRPC on one port.
 
+mod batch;
 mod engine;
 mod openai;
 mod ppl;
+pub mod scheduler;
 mod wording;
 
 use std::convert::Infallible;

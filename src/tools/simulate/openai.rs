@@ -70,15 +70,20 @@ pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Respons
     if !(1..=MOST_CHOICES).contains(&choices) || !(1..=MOST_TOKENS).contains(&limit.unwrap_or(1)) {
         return error(StatusCode::BAD_REQUEST, "n or max_tokens is out of range");
     }
-    let wish = Wish { limit, ignores_eos: asked.ignore_eos == true, tool: asked.tool_wish() };
-    let model = asked.model.unwrap_or_else(|| "simulated".into());
-    let plan = engine.plan(&head.headers, &model, wish);
-    if plan.fault == Some(Fault::Refuse) {
-        return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
-    }
     // One token for each word.
     let texts = asked.messages.iter().map(|message| &message["content"]).chain([&asked.prompt]);
     let input = texts.filter_map(Value::as_str).flat_map(str::split_whitespace).count();
+    let wish = Wish {
+        prompt_tokens: input as u64,
+        limit,
+        ignores_eos: asked.ignore_eos == true,
+        tool: asked.tool_wish(),
+    };
+    let model = asked.model.unwrap_or_else(|| "simulated".into());
+    let plan = engine.plan(&head.headers, wish);
+    if plan.fault == Some(Fault::Refuse) {
+        return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
+    }
     let reply = Reply { is_chat, model, plan, choices, input };
     if asked.stream == Some(true) {
         let has_usage = asked.stream_options["include_usage"] == true;
@@ -103,7 +108,7 @@ impl Reply {
         engine: &Arc<Engine>,
     ) -> impl stream::Stream<Item = (u32, Step)> + Send + Unpin + use<> {
         let choice =
-            |index| engine.generate(self.plan, index).map(move |step| (index, step)).boxed();
+            |index| engine.generate(&self.plan, index).map(move |step| (index, step)).boxed();
         stream::select_all((0..self.choices).map(choice))
     }
 
@@ -122,7 +127,7 @@ impl Reply {
     }
 
     fn wording(&self) -> Wording {
-        Wording { is_chat: self.is_chat, plan: self.plan }
+        Wording { is_chat: self.is_chat, plan: self.plan.clone() }
     }
 
     fn billed(&self) -> u32 {

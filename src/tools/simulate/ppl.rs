@@ -25,15 +25,18 @@ impl LlmService for Service {
         let generate = |request: Request| {
             let stopping = request.stopping_parameters.unwrap_or_default();
             let (limit, ignores_eos) = (stopping.max_new_tokens, stopping.ignore_eos_token);
-            let wish = Wish { limit: Some(limit.max(1)), ignores_eos, ..Wish::default() };
-            let mut plan = self.0.plan(&headers, "", wish);
+            let ids = request.tokens.as_ref().map_or(0, |tokens| tokens.ids.len());
+            let prompt_tokens = (request.prompt.split_whitespace().count() + ids) as u64;
+            let wish =
+                Wish { prompt_tokens, limit: Some(limit.max(1)), ignores_eos, ..Wish::default() };
+            let mut plan = self.0.plan(&headers, wish);
             if limit == 0 {
                 // As the real server does.
                 plan.fault = Some(Fault::Refuse);
             }
             let (id, answers_in_ids) = (request.id, request.prompt.is_empty());
             let responses =
-                self.0.generate(plan, 0).map(move |step| response(id, answers_in_ids, &step));
+                self.0.generate(&plan, 0).map(move |step| response(id, answers_in_ids, &step));
             responses.map(|response| Ok(BatchedResponse { rsp: vec![response] })).boxed()
         };
         Ok(tonic::Response::new(stream::select_all(batch.req.into_iter().map(generate)).boxed()))

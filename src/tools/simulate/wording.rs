@@ -7,27 +7,27 @@ use super::engine::Plan;
 /// A tool call opens with markup, which is billed and never sent. Its name comes with the last.
 const CALL_MARKUP: u32 = 12;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Wording {
     pub is_chat: bool,
     pub plan: Plan,
 }
 
 impl Wording {
-    fn is_call(self) -> bool {
+    fn is_call(&self) -> bool {
         self.is_chat && self.plan.calls_tool
     }
 
-    fn name_position(self) -> u32 {
+    fn name_position(&self) -> u32 {
         CALL_MARKUP.min(self.plan.tokens / 2).saturating_sub(1)
     }
 
-    pub fn opening(self, index: u32) -> Value {
+    pub fn opening(&self, index: u32) -> Value {
         self.choice(index, "delta", said(""), false)
     }
 
     /// The token's part of a text, or of a call's arguments. `None` while it is held back.
-    pub fn text(self, position: u32, word: &str) -> Option<String> {
+    pub fn text(&self, position: u32, word: &str) -> Option<String> {
         if !self.is_call() {
             return Some(word.into());
         }
@@ -39,7 +39,7 @@ impl Wording {
         }
     }
 
-    pub fn chunk(self, index: u32, position: u32, text: &str, is_last: bool) -> Value {
+    pub fn chunk(&self, index: u32, position: u32, text: &str, is_last: bool) -> Value {
         let delta = match self.is_call() {
             false => said(text),
             true if text.is_empty() => json!({}),
@@ -49,11 +49,11 @@ impl Wording {
         self.choice(index, "delta", delta, is_last)
     }
 
-    pub fn whole(self, index: u32, text: &str) -> Value {
+    pub fn whole(&self, index: u32, text: &str) -> Value {
         self.choice(index, "message", if self.is_call() { called(text) } else { said(text) }, true)
     }
 
-    fn choice(self, index: u32, member: &str, output: Value, is_last: bool) -> Value {
+    fn choice(&self, index: u32, member: &str, output: Value, is_last: bool) -> Value {
         let reason = is_last.then_some(match (self.plan.ends_on_eos, self.is_call()) {
             (false, _) => "length",
             (true, false) => "stop",

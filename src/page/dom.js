@@ -1,0 +1,75 @@
+// @ts-check
+// Builds and updates elements. Text from traffic only ever becomes a text node, never markup.
+
+/** @typedef {Node | string} Child */
+/** @typedef {Record<string, string | number>} Attributes */
+
+/** @param {string} id @returns {HTMLElement} */
+export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/** @template {Element} T @param {T} node @param {Attributes} attributes @param {Child[]} children @returns {T} */
+function filled(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, String(value));
+  node.append(...children);
+  return node;
+}
+
+/** @param {string} tag @param {Attributes} attributes @param {Child[]} children @returns {HTMLElement} */
+export const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
+
+/** @param {string} tag @param {Attributes} attributes @param {Child[]} children @returns {Element} */
+export const svg = (tag, attributes, ...children) => filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** @param {string} text @returns {HTMLElement} */
+export const empty = (text) => html("p", { class: "empty" }, text);
+
+/** @param {string} text @returns {HTMLElement} */
+export const bad = (text) => html("span", { class: "bad" }, text);
+
+/** A request's id, which shows it on the timeline. @param {string | null} id @returns {Child} */
+export const requestLink = (id) => (id === null ? "–" : html("button", { type: "button", class: "link", "data-request": id }, id));
+
+/**
+ * Makes `parent` hold `children`, changing only what differs, so that focus and scroll stay.
+ * @param {Element} parent @param {Node[]} children
+ */
+export function patch(parent, children) {
+  const selection = getSelection();
+  const isHeld = selection && !selection.isCollapsed && parent.contains(selection.anchorNode);
+  if (!isHeld) morph(parent, children);
+}
+
+/** @param {Element} parent @param {Node[]} children */
+function morph(parent, children) {
+  children.forEach((wanted, position) => {
+    const present = parent.childNodes[position];
+    if (!present) parent.append(wanted);
+    else if (present.nodeName !== wanted.nodeName) present.replaceWith(wanted);
+    else if (present instanceof Element && wanted instanceof Element) {
+      for (const name of present.getAttributeNames()) if (!wanted.hasAttribute(name)) present.removeAttribute(name);
+      for (const { name, value } of Array.from(wanted.attributes)) if (present.getAttribute(name) !== value) present.setAttribute(name, value);
+      morph(present, Array.from(wanted.childNodes));
+    } else if (present.nodeValue !== wanted.nodeValue) present.nodeValue = wanted.nodeValue;
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild?.remove();
+}
+
+/** The first `names` columns hold text, and the rest numbers. @param {string[]} headings @param {Child[][]} rows @param {number} names @returns {HTMLElement} */
+export function table(headings, rows, names) {
+  /** @param {number} column @returns {Attributes} */
+  const kind = (column) => ({ class: column < names ? "name" : "", "data-label": headings[column] });
+  const body = rows.map((row) => html("tr", {}, ...row.map((cell, column) => html("td", kind(column), cell))));
+  const head = html("tr", {}, ...headings.map((heading, column) => html("th", kind(column), heading)));
+  return html("table", {}, html("thead", {}, head), html("tbody", {}, ...body));
+}
+
+/** @param {string} title @param {string} value @param {string} note @param {boolean} isBad @returns {HTMLElement} */
+export const tile = (title, value, note, isBad = false) =>
+  html("div", { class: "tile" }, title, html("strong", { class: isBad ? "bad" : "" }, value), html("span", { class: "dim" }, note));
+
+/** Adds a section to the page, and returns its body. @param {string} id @param {string} title @param {boolean} isWide @returns {HTMLElement} */
+export function addSection(id, title, isWide = false) {
+  const body = html("div", {});
+  document.querySelector("main")?.append(html("section", { id, class: isWide ? "wide" : "" }, html("h2", {}, title), body));
+  return body;
+}

@@ -1,0 +1,134 @@
+// @ts-check
+// A line plot that gives its values under the pointer or the keyboard.
+
+import { empty, html, patch, svg } from "./dom.js";
+import { clock, clockTicks } from "./format.js";
+
+/**
+ * @typedef {{label: string, values: (number | null | undefined)[]}} Line
+ * @typedef {{name: (x: number) => string, ticks: (from: number, to: number, most: number) => number[], tick?: (x: number, span: number) => string}} Axis
+ * @typedef {{xs: number[], lines: Line[], format: (value: number) => string, axis: Axis, from?: number, to?: number, whenEmpty: string}} Series
+ */
+
+const HEIGHT = 150;
+const MARGIN = { left: 58, right: 26, top: 10, bottom: 20 };
+
+/** @type {Axis} */
+export const TIME = {
+  name: (ms) => `${clock(ms)} UTC`,
+  ticks: clockTicks,
+  tick: (ms, span) => (span > 86_400_000 ? new Date(ms).toISOString().slice(5, 16).replace("T", " ") : clock(ms, span < 5000 ? 1 : 0)),
+};
+
+/** @template T @param {T[]} rows @param {(row: T) => number[] | null} read @returns {Line[]} */
+export const percentileLines = (rows, read) => ["p50", "p90", "p99"].map((label, index) => ({ label, values: rows.map((row) => read(row)?.[index]) }));
+
+/** Logarithmic where the peak would otherwise flatten the rest. @param {number[]} values @returns {{levels: number[], share: (value: number) => number}} */
+function scale(values) {
+  const sorted = values.filter((value) => value > 0).sort((a, b) => a - b);
+  const peak = sorted[sorted.length - 1];
+  if (peak > 10 * sorted[sorted.length >> 1]) {
+    const high = Math.ceil(Math.log10(peak));
+    const low = Math.max(Math.floor(Math.log10(sorted[0])), high - 5);
+    const levels = Array.from({ length: high - low + 1 }, (_, power) => 10 ** (low + power));
+    return { levels, share: (value) => Math.max(0, Math.log10(value) - low) / (high - low) };
+  }
+  const unit = 10 ** Math.floor(Math.log10(peak));
+  const top = unit * ([1, 2, 4, 6, 8].find((step) => step * unit >= peak) ?? 10);
+  return { levels: [0, top / 2, top], share: (value) => value / top };
+}
+
+export class Plot {
+  /** @type {Series | undefined} */
+  #series;
+  /** The x that is being read. It stays put while new points come. @type {number | undefined} */
+  #cursor;
+
+  /** @param {HTMLElement} root @param {(x: number) => void} onChoose */
+  constructor(root, onChoose = () => {}) {
+    this.root = root;
+    root.className = "plot";
+    root.tabIndex = 0;
+    root.setAttribute("role", "group");
+    root.setAttribute("aria-label", `${root.previousElementSibling?.textContent}. Arrow keys read values; Enter chooses a point.`);
+    const choose = () => this.#cursor !== undefined && onChoose(this.#cursor);
+    root.addEventListener("pointermove", (event) => this.#point(event));
+    root.addEventListener("pointerleave", () => document.activeElement !== root && this.#read(undefined));
+    root.addEventListener("blur", () => this.#read(undefined));
+    root.addEventListener("click", (event) => (this.#point(event), choose()));
+    root.addEventListener("keydown", (event) => (event.key === "Enter" ? choose() : this.#move(event)));
+    addEventListener("resize", () => this.#draw());
+  }
+
+  /** @param {Series} series */
+  show(series) {
+    this.#series = series;
+    this.#draw();
+  }
+
+  /** @param {number | undefined} x */
+  #read(x) {
+    this.#cursor = x;
+    this.#draw();
+  }
+
+  /** @param {Series} series @param {number} x @returns {number} */
+  #left({ xs, from = xs[0], to = xs[xs.length - 1] }, x) {
+    return MARGIN.left + (to > from ? (x - from) / (to - from) : 0.5) * (this.root.clientWidth - MARGIN.left - MARGIN.right);
+  }
+
+  /** @param {MouseEvent} event */
+  #point(event) {
+    const series = this.#series;
+    if (!series?.xs.length) return;
+    /** @param {number} x @returns {number} */
+    const distance = (x) => Math.abs(this.#left(series, x) - (event.clientX - this.root.getBoundingClientRect().left));
+    this.#read(series.xs.reduce((nearest, x) => (distance(x) < distance(nearest) ? x : nearest)));
+  }
+
+  /** @param {KeyboardEvent} event */
+  #move(event) {
+    const xs = this.#series?.xs ?? [];
+    const at = this.#cursor === undefined ? xs.length : xs.indexOf(this.#cursor);
+    const next = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: xs.length }[event.key];
+    if (next === undefined) return;
+    event.preventDefault();
+    this.#read(xs[Math.max(0, Math.min(xs.length - 1, next))]);
+  }
+
+  #draw() {
+    const series = this.#series;
+    if (!series) return;
+    const { xs, lines, format, axis, from = xs[0], to = xs[xs.length - 1] } = series;
+    const values = lines.flatMap((line) => line.values.flatMap((value) => value ?? []));
+    if (!values.some((value) => value > 0)) return patch(this.root, [empty(series.whenEmpty)]);
+    const { levels, share } = scale(values);
+    const width = this.root.clientWidth;
+    /** @param {number} value @returns {number} */
+    const top = (value) => HEIGHT - MARGIN.bottom - share(value) * (HEIGHT - MARGIN.top - MARGIN.bottom);
+
+    const chart = svg("svg", { width, height: HEIGHT, "aria-hidden": "true" });
+    for (const level of levels) {
+      chart.append(svg("line", { x1: MARGIN.left, x2: width - MARGIN.right, y1: top(level), y2: top(level) }));
+      chart.append(svg("text", { x: MARGIN.left - 6, y: top(level) + 4, "text-anchor": "end" }, format(level)));
+    }
+    for (const tick of axis.ticks(from, to, Math.max(2, width / 110))) {
+      chart.append(svg("text", { x: this.#left(series, tick), y: HEIGHT - 4, "text-anchor": "middle" }, axis.tick?.(tick, to - from) ?? axis.name(tick)));
+    }
+    const isReading = this.#cursor !== undefined && xs.includes(this.#cursor);
+    const read = isReading ? xs.indexOf(this.#cursor ?? 0) : xs.length - 1;
+    const legend = html("p", { class: "legend", "aria-live": isReading ? "polite" : "off" }, html("span", { class: "dim" }, axis.name(xs[read])));
+    lines.forEach((line, index) => {
+      // The empty segment makes a lone point show as a dot.
+      const path = line.values.map((value, at) =>
+        typeof value === "number" ? `${typeof line.values[at - 1] === "number" ? "L" : "M"}${this.#left(series, xs[at])} ${top(value)}h0` : "",
+      );
+      chart.append(svg("path", { d: path.join(""), class: `line-${index}` }));
+      const value = line.values[read];
+      legend.append(html("span", { class: `line-${index}` }, `${line.label} ${typeof value === "number" ? format(value) : "–"}`));
+    });
+    const x = this.#left(series, xs[read]);
+    if (isReading) chart.append(svg("line", { class: "cursor", x1: x, x2: x, y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom }));
+    patch(this.root, [legend, chart]);
+  }
+}

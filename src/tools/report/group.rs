@@ -1,0 +1,194 @@
+//! Adds records up into one summary.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+
+use super::culprits::{Blame, Suspects};
+use super::distribution::Distribution;
+use super::reader::Entry;
+use super::summary::{Brief, Goodput, Slow, Summary};
+use crate::config::Slo;
+use crate::record::{Outcome, Record, TokenSource, slo};
+
+const SLOWEST: usize = 5;
+
+#[derive(Default)]
+pub struct Group {
+    summary: Summary,
+    /// The first start, the last start and the last end.
+    times: Option<[SystemTime; 3]>,
+    pub ttft: Distribution,
+    pub tpot: Distribution,
+    tokens_per_chunk: Distribution,
+    max_gap: Distribution,
+    duration: Distribution,
+    abandoned_wait: Distribution,
+    queue: Distribution,
+    prefill: Distribution,
+    /// Cached tokens, and the input tokens of the requests that state them.
+    cached: [u64; 2],
+    blame: Blame,
+}
+
+fn add_to(sum: &mut Option<u64>, count: u64) {
+    *sum = Some(sum.unwrap_or(0).saturating_add(count));
+}
+
+impl Group {
+    pub fn add(&mut self, entry: &Entry, targets: Option<&Slo>) -> Result<()> {
+        let Entry { ref record, start, end } = *entry;
+        let [first, last, latest_end] = self.times.unwrap_or([start, start, end]);
+        self.times = Some([first.min(start), last.max(start), latest_end.max(end)]);
+
+        let summary = &mut self.summary;
+        summary.requests += 1;
+        *summary.outcomes.entry(record.outcome).or_default() += 1;
+        record.unmeasured.inspect(|reason| *summary.unmeasured.entry(*reason).or_default() += 1);
+        record
+            .processed_input_tokens()
+            .inspect(|(_, tokens)| add_to(&mut summary.input_tokens, *tokens));
+        for (source, tokens) in record.output_tokens() {
+            add_to(&mut summary.output_tokens, tokens);
+            let sum = summary.output_tokens_by_source.entry(source).or_default();
+            *sum = sum.saturating_add(tokens);
+        }
+        if let Some(targets) = targets {
+            let (goodput, verdict) =
+                (summary.goodput.get_or_insert_default(), slo::verdict(targets, record));
+            goodput.met += u64::from(verdict == Some(true));
+            goodput.missed += u64::from(verdict == Some(false));
+            goodput.not_counted += u64::from(verdict.is_none());
+        }
+        for (figure, doubt) in record.sequences.iter().flat_map(|sequence| sequence.withheld.each())
+        {
+            *summary.withheld.entry(figure).or_default().entry(doubt).or_default() += 1;
+        }
+        self.compare_counts(record);
+        self.rank(record);
+        self.add_waits(record)?;
+        if record.outcome == Outcome::Ok {
+            self.duration.add(record.duration_ms)?;
+            for sequence in &record.sequences {
+                self.ttft.add(sequence.ttft_ms)?;
+                self.tpot.add(sequence.tpot_ms)?;
+                if let Some(source) = sequence.tpot_ms.and(sequence.token_source) {
+                    *self.summary.tpot_samples_by_source.entry(source).or_default() += 1;
+                }
+                self.tokens_per_chunk.add(sequence.tokens_per_chunk)?;
+                self.max_gap.add(sequence.max_gap_ms)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_counts(&mut self, record: &Record) {
+        let comparison = &mut self.summary.token_comparison;
+        for sequence in &record.sequences {
+            let stated = sequence
+                .output_tokens
+                .filter(|_| sequence.token_source == Some(TokenSource::Server));
+            let Some((server, tokenizer)) = stated.zip(sequence.tokenizer_tokens) else {
+                comparison.unavailable += 1;
+                continue;
+            };
+            comparison.pairs += 1;
+            comparison.equal_pairs += u64::from(server == tokenizer);
+            add_to(&mut comparison.server_tokens, server);
+            add_to(&mut comparison.tokenizer_tokens, tokenizer);
+        }
+    }
+
+    fn add_waits(&mut self, record: &Record) -> Result<()> {
+        self.abandoned_wait.add(record.duration_ms.filter(|_| record.is_abandoned_wait()))?;
+        let stated = record.server_timing.unwrap_or_default();
+        let (queue, prefill) =
+            record.ttft_parts.map_or((stated.queue_ms, stated.prefill_ms), |parts| {
+                (parts.queue_ms, parts.prefill_ms)
+            });
+        self.queue.add(queue)?;
+        self.prefill.add(prefill)?;
+        if let Some(stalled) = record.stalled_ms {
+            self.summary.stalled_ms.get_or_insert_default().add(stalled);
+        }
+        if let Some(ms) = record.stalled_others_ms {
+            *self.summary.stalled_others_ms.get_or_insert_default() += ms;
+        }
+        if let Some((cached, input)) =
+            record.usage.and_then(|usage| usage.cached_tokens.zip(usage.input_tokens))
+        {
+            self.cached[0] += u64::from(cached.min(input));
+            self.cached[1] += u64::from(input);
+        }
+        self.blame.add(record);
+        Ok(())
+    }
+
+    fn rank(&mut self, record: &Record) {
+        let Some(duration_ms) = record.duration_ms else { return };
+        let lost_ms = record.lost_ms();
+        let slow = || Slow {
+            request: Brief::of(record),
+            outcome: record.outcome,
+            duration_ms,
+            ttft_ms: record.ttft_ms,
+            output_tokens: record.total_output_tokens(),
+            lost_ms,
+            cause: record.main_cause(),
+        };
+        let insert = |list: &mut Vec<Slow>, rank| {
+            if rank < SLOWEST {
+                list.insert(rank, slow());
+                list.truncate(SLOWEST);
+            }
+        };
+        let Summary { slowest, longest_waits, .. } = &mut self.summary;
+        let ranks = [
+            slowest.partition_point(|slow| slow.duration_ms >= duration_ms),
+            longest_waits.partition_point(|slow| slow.lost_ms >= lost_ms),
+        ];
+        insert(slowest, ranks[0]);
+        if lost_ms > 0.0 {
+            insert(longest_waits, ranks[1]);
+        }
+    }
+
+    pub fn into_summary(self, suspects: &Suspects) -> Summary {
+        let mut summary = self.summary;
+        let Some([first, last, end]) = self.times else { return summary };
+        let seconds = |until: SystemTime| Some(until.duration_since(first).ok()?.as_secs_f64());
+        let ratio = |count: u64, per: f64| (per > 0.0).then(|| count as f64 / per);
+        let per_second = |count: u64| ratio(count, seconds(end)?);
+        summary.start = Some(humantime::format_rfc3339_micros(first).to_string());
+        summary.seconds = seconds(end);
+        summary.arrivals_per_second =
+            seconds(last).and_then(|span| ratio(summary.requests - 1, span));
+        summary.successes_per_second =
+            per_second(summary.outcomes.get(&Outcome::Ok).map_or(0, |count| *count));
+        summary.input_tokens_per_second = summary.input_tokens.and_then(per_second);
+        summary.output_tokens_per_second = summary.output_tokens.and_then(per_second);
+        summary.goodput = summary.goodput.map(|goodput| Goodput {
+            share: ratio(goodput.met, (goodput.met + goodput.missed) as f64),
+            per_second: per_second(goodput.met),
+            ..goodput
+        });
+        let comparison = &mut summary.token_comparison;
+        comparison.coverage =
+            ratio(comparison.pairs, (comparison.pairs + comparison.unavailable) as f64);
+        comparison.partial = comparison.unavailable > 0;
+        Summary {
+            ttft_ms: self.ttft.percentiles(),
+            tpot_ms: self.tpot.percentiles(),
+            tokens_per_chunk: self.tokens_per_chunk.percentiles().map(|found| found.mean),
+            max_gap_ms: self.max_gap.percentiles(),
+            duration_ms: self.duration.percentiles(),
+            abandoned_wait_ms: self.abandoned_wait.percentiles(),
+            queue_ms: self.queue.percentiles(),
+            prefill_ms: self.prefill.percentiles(),
+            stalled_ms: summary.stalled_ms.map(|stalled| stalled.rounded()),
+            cached_input_share: ratio(self.cached[0], self.cached[1] as f64),
+            culprits: self.blame.top(suspects),
+            ..summary
+        }
+    }
+}

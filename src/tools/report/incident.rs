@@ -1,0 +1,138 @@
+//! What the HTML report shows beside the summary: figures over time, and the timeline's lanes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use hdrhistogram::Histogram;
+use serde_json::{Value, json};
+
+use super::reader::Entry;
+use super::summary::Report;
+use super::tally::Tally;
+use crate::page::{self, Document};
+use crate::record::{Lane, Outcome, unix_millis};
+
+const MOST_INTERVALS: u64 = 200;
+const MOST_LANES: usize = 10_000;
+
+struct Interval {
+    /// Microseconds of TTFT, and of TPOT.
+    latencies: [Histogram<u32>; 2],
+    /// Requests, failures, and abandoned waits.
+    counts: [u64; 3],
+}
+
+impl Interval {
+    fn new() -> Result<Self> {
+        Ok(Self { latencies: [Histogram::new(2)?, Histogram::new(2)?], counts: [0; 3] })
+    }
+}
+
+#[derive(Default)]
+pub struct Incident {
+    /// An interval is a second, doubled this many times.
+    doublings: u32,
+    intervals: BTreeMap<u64, Interval>,
+    latest: VecDeque<Rc<Lane>>,
+    /// The lanes around the longest wait so far, once they are all there.
+    around_worst: VecDeque<Rc<Lane>>,
+    longest_wait: f64,
+    since_worst: usize,
+}
+
+impl Incident {
+    pub fn add(&mut self, Entry { record, start, end }: &Entry) -> Result<()> {
+        let interval = self.interval((unix_millis(*start) / 1e3) as u64 >> self.doublings)?;
+        let counted = [true, record.outcome.is_failure(), record.is_abandoned_wait()];
+        interval
+            .counts
+            .iter_mut()
+            .zip(counted)
+            .for_each(|(count, applies)| *count += u64::from(applies));
+        for sequence in record.sequences.iter().filter(|_| record.outcome == Outcome::Ok) {
+            for (histogram, ms) in
+                interval.latencies.iter_mut().zip([sequence.ttft_ms, sequence.tpot_ms])
+            {
+                ms.map(|ms| histogram.record((ms * 1e3) as u64)).transpose()?;
+            }
+        }
+        self.coarsen()?;
+
+        self.latest.push_back(Rc::new(Lane::of(record, *start, *end)));
+        self.latest.drain(..self.latest.len().saturating_sub(MOST_LANES));
+        self.since_worst =
+            if record.lost_ms() > self.longest_wait { 0 } else { self.since_worst + 1 };
+        self.longest_wait = self.longest_wait.max(record.lost_ms());
+        if self.since_worst >= MOST_LANES / 2
+            && self.latest.len() == MOST_LANES
+            && self.around_worst.is_empty()
+        {
+            self.around_worst = self.latest.clone();
+        } else if self.since_worst == 0 {
+            self.around_worst.clear();
+        }
+        Ok(())
+    }
+
+    fn interval(&mut self, number: u64) -> Result<&mut Interval> {
+        Ok(match self.intervals.entry(number) {
+            std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
+            std::collections::btree_map::Entry::Vacant(place) => place.insert(Interval::new()?),
+        })
+    }
+
+    fn span(&self) -> Option<std::ops::RangeInclusive<u64>> {
+        Some(*self.intervals.keys().next()?..=*self.intervals.keys().next_back()?)
+    }
+
+    fn coarsen(&mut self) -> Result<()> {
+        while self.span().is_some_and(|span| span.end() - span.start() > MOST_INTERVALS) {
+            self.doublings += 1;
+            for (number, half) in std::mem::take(&mut self.intervals) {
+                let whole = self.interval(number / 2)?;
+                whole.counts.iter_mut().zip(half.counts).for_each(|(sum, count)| *sum += count);
+                whole
+                    .latencies
+                    .iter_mut()
+                    .zip(half.latencies)
+                    .try_for_each(|(sum, part)| sum.add(part))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sums the tally up, and writes the page.
+    pub fn write(
+        self,
+        path: &Path,
+        title: &str,
+        tally: Tally,
+        selection: String,
+    ) -> Result<Report> {
+        let interval_ms = 1000u64 << self.doublings;
+        let point = |number: u64| {
+            let interval = self.intervals.get(&number);
+            let percentiles = |figure: usize| {
+                let micros =
+                    Some(&interval?.latencies[figure]).filter(|micros| !micros.is_empty())?;
+                Some([0.5, 0.9, 0.99].map(|share| {
+                    micros.median_equivalent(micros.value_at_quantile(share)) as f64 / 1e3
+                }))
+            };
+            let [requests, failed, gave_up] = interval.map_or([0; 3], |interval| interval.counts);
+            json!({"time": number * interval_ms, "ttft_ms": percentiles(0), "tpot_ms": percentiles(1), "requests": requests, "failed": failed, "gave_up": gave_up})
+        };
+        let intervals: Vec<Value> = self.span().into_iter().flatten().map(point).collect();
+        let distributions = json!({"TTFT": tally.all.ttft.bands(), "TPOT": tally.all.tpot.bands()});
+        let title =
+            if selection.is_empty() { title.into() } else { format!("{title}, only {selection}") };
+        let report = tally.into_report(selection);
+        let lanes = if self.around_worst.is_empty() { &self.latest } else { &self.around_worst };
+        let data = json!({"title": title, "report": report, "interval_ms": interval_ms, "intervals": intervals, "distributions": distributions, "lanes": lanes});
+        std::fs::write(path, page::self_contained(Document::Report, &data)?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(report)
+    }
+}

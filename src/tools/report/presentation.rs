@@ -1,0 +1,84 @@
+//! The flags that `report` and `bench` share, and the printing that they govern.
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use crate::config::{Period, Slo};
+use crate::record::{Record, TokenSource};
+
+#[derive(Clone, Default, clap::Args)]
+pub struct Presentation {
+    /// Prints the summary as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Which token counts to use
+    #[arg(long, alias = "token_source", default_value = "best")]
+    pub token_source: Counts,
+    /// Goodput target for the time to first token
+    #[arg(long, alias = "slo_ttft", value_name = "DURATION")]
+    slo_ttft: Option<Period>,
+    /// Goodput target for the time per output token
+    #[arg(long, alias = "slo_tpot", value_name = "DURATION")]
+    slo_tpot: Option<Period>,
+    /// Goodput target for the longest gap between chunks
+    #[arg(long, alias = "slo_max_gap", value_name = "DURATION")]
+    slo_max_gap: Option<Period>,
+    /// Goodput target for a request's duration
+    #[arg(long, alias = "slo_duration", value_name = "DURATION")]
+    slo_duration: Option<Period>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Counts {
+    /// The server's, else the tokenizer's, else the number of chunks
+    #[default]
+    Best,
+    /// Only what the server stated
+    Server,
+}
+
+impl Counts {
+    /// Removes the counts that are not wanted, and the figures that rest on them.
+    pub fn filter(self, mut record: Record) -> Record {
+        let is_unwanted = |source| self == Self::Server && source != Some(TokenSource::Server);
+        if is_unwanted(record.input_token_source) {
+            (record.input_tokens, record.input_token_source) = (None, None);
+        }
+        for sequence in
+            record.sequences.iter_mut().filter(|sequence| is_unwanted(sequence.token_source))
+        {
+            (sequence.output_tokens, sequence.token_source, sequence.tpot_ms) = (None, None, None);
+            (sequence.bounds_ms.tpot, sequence.withheld.tpot, sequence.tokens_per_chunk) =
+                (None, None, None);
+        }
+        record
+    }
+}
+
+impl Presentation {
+    pub fn targets(&self) -> Option<Slo> {
+        let Self {
+            slo_ttft: ttft,
+            slo_tpot: tpot,
+            slo_max_gap: max_gap,
+            slo_duration: duration,
+            ..
+        } = *self;
+        Some(Slo { ttft, tpot, max_gap, duration, ..Slo::default() })
+            .filter(|slo| *slo != Slo::default())
+    }
+
+    /// Prints whichever form was asked for.
+    pub fn print(&self, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        emit(&if self.json { serde_json::to_string_pretty(json)? } else { text() })
+    }
+}
+
+/// A reader that stops early, as `head` does, is no error.
+fn emit(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,121 @@
+//! Which records a report is about.
+
+use std::collections::BTreeSet;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use super::moment::{Moment, utc};
+use crate::record::Record;
+
+const BUILT_IN_KEYS: [&str; 4] = ["model", "outcome", "protocol", "instance"];
+/// The value of a key that a record does not have.
+pub const ABSENT: &str = "unknown";
+
+/// A label of the operator's own comes before a built-in key of that name.
+pub fn value_of<'a>(record: &'a Record, key: &str) -> &'a str {
+    let built_in = || match key {
+        "model" => record.model.as_deref(),
+        "outcome" => Some(record.outcome.name()),
+        "protocol" => Some(&*record.protocol),
+        "instance" => record.instance.as_deref(),
+        _ => None,
+    };
+    record.labels.get(key).map(String::as_str).or_else(built_in).unwrap_or(ABSENT)
+}
+
+#[derive(Clone)]
+pub struct Condition {
+    key: String,
+    value: String,
+    is_negated: bool,
+}
+
+impl FromStr for Condition {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (key, value) = text
+            .split_once('=')
+            .filter(|(key, _)| !key.is_empty())
+            .ok_or("write KEY=VALUE or KEY!=VALUE, such as tenant=acme")?;
+        Ok(Self {
+            key: key.trim_end_matches('!').trim().into(),
+            value: value.into(),
+            is_negated: key.ends_with('!'),
+        })
+    }
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct Filters {
+    /// Keeps requests with this value, or with != without it. KEY is a label, model, outcome, protocol or instance
+    #[arg(long = "where", value_name = "KEY=VALUE")]
+    conditions: Vec<Condition>,
+    /// Keeps requests that started at or after this: a time, a date, or a duration ago. Without a zone it is UTC
+    #[arg(long, value_name = "TIME")]
+    since: Option<Moment>,
+    /// Keeps requests that started before this
+    #[arg(long, value_name = "TIME")]
+    until: Option<Moment>,
+}
+
+pub struct Selection<'a> {
+    filters: &'a Filters,
+    log_start: Option<SystemTime>,
+    labels_seen: BTreeSet<String>,
+}
+
+impl<'a> Selection<'a> {
+    pub fn new(filters: &'a Filters) -> Self {
+        Self { filters, log_start: None, labels_seen: BTreeSet::new() }
+    }
+
+    pub fn time_of(&self, moment: Moment) -> SystemTime {
+        moment.resolve(self.log_start.unwrap_or_else(SystemTime::now))
+    }
+
+    pub fn admits(&mut self, record: &Record, start: SystemTime) -> bool {
+        self.log_start.get_or_insert(start);
+        for label in record.labels.keys() {
+            if self.labels_seen.len() < 64 && !self.labels_seen.contains(label) {
+                self.labels_seen.insert(label.clone());
+            }
+        }
+        let Filters { conditions, since, until } = self.filters;
+        let matches = |condition: &Condition| value_of(record, &condition.key) == condition.value;
+        // Several values for one key mean any of them.
+        let holds = |condition: &Condition| match condition.is_negated {
+            true => !matches(condition),
+            false => conditions
+                .iter()
+                .any(|other| other.key == condition.key && !other.is_negated && matches(other)),
+        };
+        since.is_none_or(|since| start >= self.time_of(since))
+            && until.is_none_or(|until| start < self.time_of(until))
+            && conditions.iter().all(holds)
+    }
+
+    /// In words, with its times as they were understood. Empty if it takes everything.
+    pub fn describe(&self) -> String {
+        let Filters { conditions, since, until } = self.filters;
+        let condition = |it: &Condition| {
+            format!("{}{}={}", it.key, if it.is_negated { "!" } else { "" }, it.value)
+        };
+        let times =
+            [("since", since), ("until", until)].into_iter().filter_map(|(word, moment)| {
+                Some(format!("{word} {} (UTC)", utc(self.time_of((*moment)?))))
+            });
+        conditions.iter().map(condition).chain(times).collect::<Vec<_>>().join(", ")
+    }
+
+    /// A mistyped key would otherwise look like an empty result.
+    pub fn warn_of_unknown_keys(&self, grouped_by: Option<&str>) {
+        let known: Vec<_> =
+            self.labels_seen.iter().map(String::as_str).chain(BUILT_IN_KEYS).collect();
+        let used =
+            self.filters.conditions.iter().map(|condition| &*condition.key).chain(grouped_by);
+        for key in used.filter(|key| self.log_start.is_some() && !known.contains(key)) {
+            eprintln!("warning: no record has the key {key:?}; the keys are {known:?}");
+        }
+    }
+}

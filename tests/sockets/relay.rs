@@ -1,0 +1,153 @@
+//! A reply's body passes as the bytes that it is, and no wait on a peer lasts for ever.
+
+use tokenclock::record::Outcome;
+
+use crate::frames::*;
+use crate::support::raw::*;
+use crate::support::{Sidecar, run, text};
+
+#[tokio::test]
+async fn chunks_keep_their_spelling_extensions_and_trailers() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &chat("m")).await;
+    let (start, end) = TOKEN.split_at(9);
+    for bytes in [
+        SSE_HEAD,
+        &format!("0{:x};a=b\r\n{start}", TOKEN.len()),
+        &format!("{end}\r\n"),
+        &chunk(DONE),
+        "00\r\nSum: 1\r\n\r\n",
+    ] {
+        upstream.pass(&mut client, bytes).await;
+    }
+    assert_eq!(sidecar.record().await.sequences[0].chunks, 1);
+}
+
+#[tokio::test]
+async fn a_malformed_body_is_a_break_and_never_a_clean_end() {
+    for tail in ["zz\r\n0\r\n\r\n", "0\r\nno colon\r\n\r\n", "0\n\n", "0\r\n", "0"] {
+        let server = Server::new().await;
+        let sidecar = Sidecar::start(server.address, "");
+        let (mut client, mut upstream) = server.streaming(sidecar.address).await;
+        upstream.send(tail).await;
+        drop(upstream);
+        assert_eq!(client.rest().await.0, "", "{tail:?}");
+        assert_eq!(sidecar.record().await.outcome, Outcome::Truncated);
+    }
+}
+
+/// hyper's `into_parts` is documented only for finished connections, and we use it in mid-reply.
+#[tokio::test]
+async fn pipelined_requests_survive_hyper_being_put_away() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let mut client = End::connect(sidecar.address).await;
+    let requests = ["one", "two", "three", "four"].map(|body| post("/x", "", body));
+    let all = requests.concat();
+    client.send(&all[..all.len() - 20]).await;
+    let stream = format!("{SSE_HEAD}{}{LAST_CHUNK}", chunk(TOKEN));
+    for (request, reply) in requests.iter().zip([&*stream, EMPTY_OK, &stream, EMPTY_OK]) {
+        if request.ends_with("four") {
+            client.send(&all[all.len() - 20..]).await;
+        }
+        let mut upstream = server.accept().await;
+        assert_eq!(text(&upstream.take(request.len()).await), *request);
+        upstream.pass(&mut client, reply).await;
+    }
+}
+
+#[tokio::test]
+async fn a_body_that_does_not_wait_to_be_asked_is_not_held() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let request = post("/x", "expect: 100-continue\r\n", "body");
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &request).await;
+    // Had it been held, it would have been released with a 100 of our own.
+    upstream.pass(&mut client, EMPTY_OK).await;
+}
+
+#[tokio::test]
+async fn a_large_reply_is_measured_whole_on_the_helper_thread() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, mut upstream) = server.streaming(sidecar.address).await;
+    let large = TOKEN.replace("\"a\"", &format!("\"{}\"", "word ".repeat(200_000)));
+    upstream
+        .pass(&mut client, &([&*large, TOKEN, &large, DONE].map(chunk).concat() + LAST_CHUNK))
+        .await;
+    let record = sidecar.record().await;
+    assert_eq!(
+        (record.outcome, record.unmeasured, record.sequences[0].chunks),
+        (Outcome::Ok, None, 4)
+    );
+    sidecar.reaches("tokenclock_held_bytes", 0).await;
+}
+
+#[tokio::test]
+async fn a_client_that_never_takes_a_finished_reply_is_let_go() {
+    for setting in ["timeouts.total=2s", "timeouts.client_idle=500ms"] {
+        let mut server = Grpc::new().await;
+        let sidecar = Sidecar::start(server.address, setting);
+        let _unread = Channel::connect(sidecar.address).await.call(PPL, PPL_REQUEST).await;
+        server.accept().await.succeed(PPL_TOKEN.repeat(10_000));
+        sidecar.record().await;
+        let admin = sidecar.admin;
+        let drained =
+            tokio::task::spawn_blocking(move || crate::support::get(admin, "/drained", ""));
+        assert!(drained.await.unwrap().0.contains(" 200 "));
+    }
+}
+
+#[tokio::test]
+async fn an_answered_upload_that_is_idle_is_dropped_on_a_busy_connection() {
+    let mut server = Grpc::new().await;
+    let sidecar = Sidecar::start(server.address, "timeouts.flush=300ms");
+    let channel = Channel::connect(sidecar.address).await;
+    let (_reply, _upload) = channel.open(PPL, GRPC, false).await;
+    let mut answered = server.accept().await;
+    answered.succeed(PPL_TOKEN);
+    let busy = async {
+        loop {
+            let reply = channel.call(PPL, PPL_REQUEST).await;
+            server.accept().await.succeed(PPL_TOKEN);
+            success(reply).await;
+        }
+    };
+    tokio::select! {
+        ended = soon(answered.request.body_mut().data()) => assert!(matches!(ended, Some(Err(_)))),
+        () = busy => {}
+    }
+}
+
+#[tokio::test]
+async fn a_refused_stream_does_not_cost_its_connection() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let channel = Channel::connect(sidecar.address).await;
+    // Only one connection is ever accepted, so a call on another would never be refused.
+    tokio::spawn(async move {
+        let mut connection = h2::server::handshake(server.accept_stream().await).await.unwrap();
+        while let Some(Ok((_, mut respond))) = connection.accept().await {
+            respond.send_reset(h2::Reason::REFUSED_STREAM);
+        }
+    });
+    for _ in 0..20 {
+        let error = soon(channel.call(PPL, PPL_REQUEST).await).await.unwrap_err();
+        assert_eq!(error.reason(), Some(h2::Reason::REFUSED_STREAM));
+    }
+}
+
+#[test]
+fn an_upstream_that_is_ourselves_is_refused_in_every_spelling() {
+    for (upstream, listen) in [
+        ("0.0.0.0", "127.0.0.1"),
+        ("[::]", "[::1]"),
+        ("[::ffff:127.0.0.1]", "127.0.0.1"),
+        ("127.0.0.1", "[::]"),
+    ] {
+        let output =
+            run(&format!("check --skip-ports --upstream {upstream}:8123 --listen {listen}:8123"));
+        assert!(text(&output.stderr).contains("tokenclock's own address"), "{upstream} {listen}");
+    }
+}
