@@ -77,7 +77,13 @@ fn line_ends_marks_comments_and_json_styles_change_nothing() {
             capture.chunks[0].text.insert(0, '\u{feff}');
             capture.request.body =
                 capture.request.body.map(|body| format!("\u{feff}{}", rewrite(&body)));
-            assert_eq!(capture.whole(), clean, "{name}, {form}");
+            let mut found = capture.whole();
+            for (record, clean) in found.records.iter_mut().zip(&clean.records) {
+                // The one figure that a request's style does change.
+                assert!(record.request_bytes >= clean.request_bytes, "{name}, {form}");
+                record.request_bytes = clean.request_bytes;
+            }
+            assert_eq!(found, clean, "{name}, {form}");
         }
     }
 }

@@ -62,6 +62,9 @@ pub fn run(options: &Options) -> Result<()> {
             (["base", "other"], [report, summarise(std::slice::from_ref(other), options)?.0])
         }
         (None, None) => {
+            if report.all.requests == 0 && report.filtered_out > 0 {
+                eprintln!("note: only {}", report.selection);
+            }
             return options.presentation.print(&report, || table::render(&report, false));
         }
     };

@@ -42,9 +42,7 @@ pub fn emptiness(report: &Report) -> String {
         Report { filtered_out: 1.., selection, .. } if selection.contains('=') => {
             format!("No request matches {selection}.")
         }
-        Report { filtered_out: 1.., selection, .. } => {
-            format!("No request started in that time range: {selection}.")
-        }
+        Report { filtered_out: 1.., .. } => "No request started in that time range.".into(),
         Report { skipped_lines: 1.., .. } => "The log holds no whole record.".into(),
         _ => "The log is empty.".into(),
     }
