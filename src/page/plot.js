@@ -116,7 +116,8 @@ export class Plot {
       chart.append(svg("text", { x: this.#left(series, tick), y: HEIGHT - 4, "text-anchor": "middle" }, axis.tick?.(tick, to - from) ?? axis.name(tick)));
     }
     const isReading = this.#cursor !== undefined && xs.includes(this.#cursor);
-    const read = isReading ? xs.indexOf(this.#cursor ?? 0) : xs.length - 1;
+    const latest = xs.reduce((found, _, at) => (lines.some((line) => typeof line.values[at] === "number") ? at : found), 0);
+    const read = isReading ? xs.indexOf(this.#cursor ?? 0) : latest;
     const legend = html("p", { class: "legend", "aria-live": isReading ? "polite" : "off" }, html("span", { class: "dim" }, axis.name(xs[read])));
     lines.forEach((line, index) => {
       // The empty segment makes a lone point show as a dot.

@@ -67,6 +67,9 @@ pub struct Record {
     pub stalled_ms: Option<ByCause>,
     pub stalled_others_ms: Option<f64>,
     pub server_timing: Option<ServerTiming>,
+    /// How long after it was due the load generator sent it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule_delay_ms: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

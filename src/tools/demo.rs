@@ -139,7 +139,7 @@ async fn send_traffic(client: Rc<Proxy>) {
         if let Ok(request) = request(number, &mut random) {
             open.spawn_local(tokio::time::timeout(
                 patience,
-                crate::proxy::originate(Rc::clone(&client), request),
+                crate::proxy::originate(Rc::clone(&client), request, None),
             ));
         }
         while open.try_join_next().is_some() {}
@@ -165,6 +165,8 @@ fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
         sequences: if number % 9 == 4 { 2 } else { 1 },
         stream: is_noisy || number % 13 != 6,
         early_stopping: true,
+        system: None,
+        extra: None,
     };
     let mut request = generation.request(protocol, protocol.path("").parse()?);
     let fault = match (number % 350, number % 80) {

@@ -11,11 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import BINARY, ROOT, Json, check, close, free_address, running, tokenclock
-
-
-def summary(*arguments: str | Path) -> Json:
-    return dict(json.loads(subprocess.run([BINARY, *arguments, "--json"], check=True, capture_output=True).stdout))
+from harness import BINARY, ROOT, check, close, free_address, running, summary, tokenclock
 
 
 def recovers(upstream: str, scheme: str) -> None:

@@ -60,6 +60,11 @@ def wait_for(what: str, holds: Callable[[], object], seconds: float = 90) -> Non
     raise TimeoutError(f"gave up waiting for {what}")
 
 
+def summary(*arguments: str | Path) -> Json:
+    """What `bench` or `report` prints."""
+    return dict(json.loads(subprocess.run([BINARY, *arguments, "--json"], check=True, capture_output=True).stdout))
+
+
 def check(holds: bool, what: str) -> None:
     if not holds:
         raise AssertionError(what)

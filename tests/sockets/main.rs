@@ -14,6 +14,7 @@ mod http2;
 mod incident;
 #[cfg(target_os = "linux")]
 mod late;
+mod load;
 mod metrics;
 mod pooling;
 mod relay;

@@ -1,5 +1,7 @@
 //! Where a body goes.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
@@ -14,8 +16,11 @@ pub enum Sink {
     /// HTTP/1, with a chunk for each piece.
     Chunks(Connection),
     Http2(Http2Sink),
-    Nowhere,
+    /// For a request of our own. It keeps the start of the reply, if there is a place for that.
+    Own(Option<Rc<RefCell<Vec<u8>>>>),
 }
+
+const MOST_KEPT: usize = 4096;
 
 /// The peer takes nothing more.
 pub struct Gone;
@@ -25,7 +30,7 @@ impl Sink {
         match self {
             Self::Verbatim(connection) | Self::Chunks(connection) => connection.has_room(),
             Self::Http2(sink) => sink.has_room(),
-            Self::Nowhere => true,
+            Self::Own(_) => true,
         }
     }
 
@@ -39,7 +44,12 @@ impl Sink {
                 connection.stage(b"\r\n");
             }
             Self::Http2(sink) => sink.put(bytes, is_last),
-            Self::Nowhere => {}
+            Self::Own(Some(kept)) => {
+                let mut kept = kept.borrow_mut();
+                let room = MOST_KEPT.saturating_sub(kept.len());
+                kept.extend(bytes.iter().take(room));
+            }
+            Self::Own(None) => {}
         }
     }
 
@@ -70,7 +80,7 @@ impl Sink {
                 connection.poll_flush(cx).map_err(|_| Gone)
             }
             Self::Http2(sink) if waits => sink.poll_written(cx).map(Ok),
-            Self::Http2(_) | Self::Nowhere => Poll::Ready(Ok(())),
+            Self::Http2(_) | Self::Own(_) => Poll::Ready(Ok(())),
         }
     }
 

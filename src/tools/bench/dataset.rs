@@ -1,4 +1,4 @@
-//! Reads a ShareGPT dataset one row at a time, from a JSON array or from JSON Lines.
+//! Reads a dataset of conversations one row at a time, from a JSON array or from JSON Lines.
 
 use std::io::BufRead;
 use std::ops::ControlFlow;
@@ -6,27 +6,98 @@ use std::ops::ControlFlow;
 use anyhow::{Result, anyhow};
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, SeqAccess, Visitor};
+use serde_json::Value;
+
+pub struct Exchange {
+    pub system: Option<String>,
+    pub prompt: String,
+    /// `None` in a dataset of questions alone.
+    pub answer: Option<String>,
+}
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with a list of conversations")]
 struct Row {
     #[serde(alias = "conversation", alias = "messages")]
     conversations: Option<Vec<Turn>>,
+    // Alpaca's and MT-Bench's members. Other datasets use these names for other things.
+    instruction: Option<Value>,
+    input: Option<Value>,
+    output: Option<Value>,
+    turns: Option<Value>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a turn with a value")]
 struct Turn {
     #[serde(alias = "content")]
-    value: Option<String>,
+    value: Option<Value>,
+    from: Option<Value>,
+    role: Option<Value>,
 }
 
-/// Calls `take` with each usable row's prompt and answer, until it breaks. Returns how many rows
-/// were skipped for having fewer than two turns or an empty one.
-pub fn read(
-    mut input: impl BufRead,
-    take: impl FnMut(String, String) -> ControlFlow<()>,
-) -> Result<u64> {
+#[derive(PartialEq)]
+enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+    Unstated,
+}
+
+impl Turn {
+    fn role(&self) -> Role {
+        let name = self.role.iter().chain(&self.from).find_map(Value::as_str);
+        match &*name.unwrap_or_default().to_lowercase() {
+            "system" | "developer" => Role::System,
+            "user" | "human" | "prompter" => Role::User,
+            "assistant" | "gpt" | "chatgpt" | "bing" | "bard" | "model" | "bot" => Role::Assistant,
+            "tool" | "function" | "function_call" | "observation" => Role::Tool,
+            _ => Role::Unstated,
+        }
+    }
+}
+
+/// A string, or the text parts of a list, unless that is blank.
+fn text(content: Option<&Value>) -> Option<String> {
+    let joined = match content? {
+        Value::Array(parts) => {
+            let texts = parts.iter().filter_map(|part| part.as_str().or(part["text"].as_str()));
+            texts.collect::<Vec<_>>().join("\n")
+        }
+        other => other.as_str()?.into(),
+    };
+    Some(joined).filter(|text| !text.trim().is_empty())
+}
+
+impl Row {
+    fn exchange(self) -> Option<Exchange> {
+        let Some(turns) = self.conversations else {
+            let asked = text(
+                self.instruction.as_ref().or(self.turns.as_ref().and_then(|turns| turns.get(0))),
+            )?;
+            let prompt = [asked]
+                .into_iter()
+                .chain(text(self.input.as_ref()))
+                .collect::<Vec<_>>()
+                .join("\n\n");
+            return Some(Exchange { system: None, prompt, answer: text(self.output.as_ref()) });
+        };
+        let next = |role: Role, from: usize| {
+            (from..turns.len()).find(|at| [&role, &Role::Unstated].contains(&&turns[*at].role()))
+        };
+        let asked = next(Role::User, 0)?;
+        let system = turns[..asked].iter().find(|turn| turn.role() == Role::System);
+        Some(Exchange {
+            system: system.and_then(|turn| text(turn.value.as_ref())),
+            prompt: text(turns[asked].value.as_ref())?,
+            answer: Some(text(turns[next(Role::Assistant, asked + 1)?].value.as_ref())?),
+        })
+    }
+}
+
+/// Calls `take` with each usable row, until it breaks. Returns how many rows were skipped.
+pub fn read(mut input: impl BufRead, take: impl FnMut(Exchange) -> ControlFlow<()>) -> Result<u64> {
     let mut rows = Rows { take, read: 0, skipped: 0, has_enough: false };
     let result = if is_array(&mut input)? {
         let mut parser = serde_json::Deserializer::from_reader(input);
@@ -60,13 +131,11 @@ struct Rows<F> {
     has_enough: bool,
 }
 
-impl<F: FnMut(String, String) -> ControlFlow<()>> Rows<F> {
+impl<F: FnMut(Exchange) -> ControlFlow<()>> Rows<F> {
     fn add<E: Error>(&mut self, row: Row) -> Result<(), E> {
         self.read += 1;
-        let texts = row.conversations.into_iter().flatten().map(|turn| turn.value);
-        let mut texts = texts.map(|text| text.filter(|text| !text.trim().is_empty()));
-        match texts.next().flatten().zip(texts.next().flatten()) {
-            Some((prompt, answer)) => self.has_enough = (self.take)(prompt, answer).is_break(),
+        match row.exchange() {
+            Some(exchange) => self.has_enough = (self.take)(exchange).is_break(),
             None => self.skipped += 1,
         }
         // An error is the only way to stop serde in the middle of an array.
@@ -74,7 +143,7 @@ impl<F: FnMut(String, String) -> ControlFlow<()>> Rows<F> {
     }
 }
 
-impl<'de, F: FnMut(String, String) -> ControlFlow<()>> Visitor<'de> for &mut Rows<F> {
+impl<'de, F: FnMut(Exchange) -> ControlFlow<()>> Visitor<'de> for &mut Rows<F> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -103,8 +172,9 @@ mod tests {
 
     fn pairs(text: &str, most: usize) -> Result<(Vec<String>, u64)> {
         let mut pairs = Vec::new();
-        let skipped = read(text.as_bytes(), |prompt, answer| {
-            pairs.push(format!("{prompt} {answer}"));
+        let skipped = read(text.as_bytes(), |Exchange { system, prompt, answer }| {
+            let texts: Vec<_> = [system, Some(prompt), answer].into_iter().flatten().collect();
+            pairs.push(texts.join(" "));
             if pairs.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
         Ok((pairs, skipped))
@@ -118,6 +188,19 @@ mod tests {
                 (vec!["Name a bird. Owl.".into(), "Two? Yes.".into()], 3)
             );
         }
+    }
+
+    #[test]
+    fn turns_go_by_role_and_other_datasets_are_read() {
+        let rows = r#"
+            {"messages":[{"role":"system","content":"Be brief."},{"role":"user","content":[{"type":"image"},{"type":"text","text":"Why?"}]},{"role":"assistant","content":"So."}]}
+            {"conversations":[{"from":"gpt","value":"Hello"},{"from":"Human","value":"Who?"},{"from":"observation","value":"x"},{"from":"gpt","value":"Me."}]}
+            {"instruction":"Add","input":"1 and 2","output":"3"}
+            {"question_id":1,"turns":["First?","Second?"]}"#;
+        assert_eq!(
+            pairs(rows, 9).unwrap().0,
+            ["Be brief. Why? So.", "Who? Me.", "Add\n\n1 and 2 3", "First?"]
+        );
     }
 
     #[test]

@@ -3,7 +3,12 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
+use http::{HeaderName, HeaderValue};
+use serde_json::{Map, Value};
+
 use super::Protocol;
+use crate::config::Period;
 use crate::tools::report::Presentation;
 
 #[derive(clap::Args)]
@@ -23,9 +28,27 @@ pub struct Options {
     /// A tokenizer.json, SentencePiece model, model folder or Hugging Face name
     #[arg(long, value_name = "FILE|DIR|HUB_NAME")]
     pub tokenizer: Option<String>,
-    /// A ShareGPT file: the first turn is the prompt, and the second sets the output limit
+    /// A ShareGPT, Alpaca or MT-Bench file: a row's first answer sets the output limit
     #[arg(long, value_name = "FILE")]
     pub dataset: Option<PathBuf>,
+    /// A request log, or a Mooncake, Azure or BurstGPT trace, whose arrivals and lengths are sent again
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["dataset", "request_rate", "burstiness", "length_spread", "prefix_len", "n"])]
+    pub replay: Option<PathBuf>,
+    /// How many times faster a replay's requests arrive. Several make a sweep
+    #[arg(long, default_value = "1", value_delimiter = ',', value_parser = positive, requires = "replay", value_name = "X")]
+    pub speed: Vec<f64>,
+    /// The header that carries a replayed label [default: x-LABEL]
+    #[arg(long, value_parser = label_header, requires = "replay", value_name = "LABEL=HEADER")]
+    pub label_header: Vec<(String, HeaderName)>,
+    /// Searches for the highest rate, or a replay's speed, that meets the --slo-* targets
+    #[arg(long)]
+    pub find_capacity: bool,
+    /// The share of requests that must meet the targets
+    #[arg(long, default_value = "99%", value_parser = goal, requires = "find_capacity", value_name = "SHARE")]
+    pub goal: f64,
+    /// For how long each level sends [default: all its requests, or 30s in a search]
+    #[arg(long, value_name = "DURATION")]
+    pub duration: Option<Period>,
     /// Tokens in each made-up prompt (words, without a tokenizer)
     #[arg(
         long,
@@ -38,9 +61,18 @@ pub struct Options {
     /// The output limit of every request [default: the dataset's, or 128]
     #[arg(long, alias = "output_len", value_name = "N")]
     pub output_len: Option<NonZeroU32>,
-    /// Poisson arrivals per second, or `inf` to send everything at once
-    #[arg(long, alias = "request_rate", default_value = "inf", value_parser = rate, value_name = "RATE")]
-    pub request_rate: f64,
+    /// Made-up lengths vary evenly by this share either way
+    #[arg(long, default_value = "0", value_parser = share, conflicts_with = "dataset", value_name = "SHARE")]
+    pub length_spread: f64,
+    /// Tokens of one shared text, put before every prompt
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    pub prefix_len: usize,
+    /// Arrivals per second, or `inf` to send everything at once. Several make a sweep
+    #[arg(long, alias = "request_rate", default_value = "inf", value_delimiter = ',', value_parser = rate, value_name = "RATE")]
+    pub request_rate: Vec<f64>,
+    /// The shape of the gaps between arrivals: 1 is Poisson, and less is burstier
+    #[arg(long, default_value = "1", value_parser = positive, value_name = "SHAPE")]
+    pub burstiness: f64,
     /// Let the model stop at its end-of-sequence token
     #[arg(long, alias = "early_stopping", num_args = 0..=1, default_value = "false", default_missing_value = "true",
         action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
@@ -54,17 +86,110 @@ pub struct Options {
     /// Requests to send and finish first, unmeasured
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub warmup: usize,
-    /// Seeds the arrivals and the made-up prompts
-    #[arg(long, default_value_t = 0)]
-    pub seed: u64,
+    /// Seeds the arrivals and the made-up prompts [default: the same arrivals, and new prompts]
+    #[arg(long)]
+    pub seed: Option<u64>,
     /// Sequences for each request (OpenAI only)
     #[arg(long, default_value = "1")]
     pub n: NonZeroU32,
-    /// Writes one JSON line for each measured request, replacing the file
+    /// A header for every request. May be repeated
+    #[arg(long, value_parser = header, value_name = "NAME: VALUE")]
+    pub header: Vec<(HeaderName, HeaderValue)>,
+    /// A JSON object whose members go into every request. Null removes one
+    #[arg(long, value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text), value_name = "JSON")]
+    pub extra_body: Option<Map<String, Value>>,
+    /// Also writes one self-contained page: the run, or latency and goodput against load
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Writes one JSON line for each measured request, replacing the file. `-` is standard output
     #[arg(long, alias = "request_log", value_name = "FILE")]
     pub request_log: Option<PathBuf>,
     #[command(flatten)]
     pub presentation: Presentation,
+}
+
+impl Options {
+    /// Rates, or a replay's speeds.
+    pub fn loads(&self) -> &[f64] {
+        if self.replay.is_some() { &self.speed } else { &self.request_rate }
+    }
+
+    pub fn has_levels(&self) -> bool {
+        self.find_capacity || self.loads().len() > 1
+    }
+
+    /// What clap cannot say.
+    pub fn check(&self) -> Result<()> {
+        let is_unscheduled = self.loads().iter().any(|load| load.is_infinite());
+        ensure!(
+            !self.find_capacity || self.presentation.targets().is_some(),
+            "--find-capacity needs a target: --slo-ttft, --slo-tpot, --slo-max-gap or --slo-duration"
+        );
+        ensure!(
+            !self.find_capacity || self.loads().len() == 1,
+            "--find-capacity starts from one rate or speed"
+        );
+        ensure!(
+            !is_unscheduled || self.loads().len() == 1,
+            "every rate of a sweep must be a number"
+        );
+        ensure!(
+            self.duration.is_none_or(|duration| !duration.0.is_zero()),
+            "--duration must be above zero"
+        );
+        ensure!(
+            self.duration.is_none()
+                || !is_unscheduled
+                || self.find_capacity
+                || self.concurrency.is_some(),
+            "--duration needs --request-rate or --concurrency, or it would send without any limit"
+        );
+        ensure!(
+            !self.has_levels()
+                || self
+                    .replay
+                    .as_ref()
+                    .is_none_or(|path| path.is_file() || !path.exists() && path != "-"),
+            "a replay at several speeds reads its input again for each, so that must be a file"
+        );
+        Ok(())
+    }
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number| (1e-3..=1e6).contains(number))
+        .ok_or("write a number from 0.001 to 1000000")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
+    let share = number.parse::<f64>().ok().map(|number| number / whole);
+    share.filter(|share| (0.0..=1.0).contains(share)).ok_or("write a share, such as 0.5 or 50%")
+}
+
+fn goal(text: &str) -> Result<f64, &'static str> {
+    share(text)
+        .ok()
+        .filter(|goal| *goal > 0.0)
+        .ok_or("write a share above zero, such as 0.99 or 99%")
+}
+
+fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
+    let parse =
+        |(name, value): (&str, &str)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?));
+    text.split_once(':')
+        .and_then(parse)
+        .or_else(|| parse(text.split_once('=')?))
+        .ok_or("write `Name: value`")
+}
+
+fn label_header(text: &str) -> Result<(String, HeaderName), &'static str> {
+    let parse = |(label, header): (&str, &str)| Some((label.into(), header.parse().ok()?));
+    text.split_once('=')
+        .and_then(parse)
+        .ok_or("write a label and a header, such as tenant=x-tenant-id")
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {

@@ -4,7 +4,7 @@ use bytes::{BufMut, Bytes};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, TE};
 use http::{HeaderValue, Method, Request, Uri, Version};
 use prost::Message;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::tools::ppl;
 
@@ -37,11 +37,14 @@ impl Protocol {
 pub struct Generation<'a> {
     pub id: u64,
     pub model: Option<&'a str>,
+    pub system: Option<&'a str>,
     pub prompt: &'a str,
     pub limit: u32,
     pub sequences: u32,
     pub stream: bool,
     pub early_stopping: bool,
+    /// Members that replace ours, or with null remove them.
+    pub extra: Option<&'a Map<String, Value>>,
 }
 
 impl Generation<'_> {
@@ -68,11 +71,20 @@ impl Generation<'_> {
         request
     }
 
+    /// For protocols that have no roles.
+    fn text(&self) -> String {
+        self.system.into_iter().chain([self.prompt]).collect::<Vec<_>>().join("\n\n")
+    }
+
     fn openai(&self, protocol: Protocol) -> Bytes {
         let mut body = json!({"max_tokens": self.limit, "temperature": 0, "stream": self.stream});
         match protocol {
-            Protocol::Chat => body["messages"] = json!([{"role": "user", "content": self.prompt}]),
-            _ => body["prompt"] = self.prompt.into(),
+            Protocol::Chat => {
+                let system = self.system.map(|text| json!({"role": "system", "content": text}));
+                let user = json!({"role": "user", "content": self.prompt});
+                body["messages"] = system.into_iter().chain([user]).collect();
+            }
+            _ => body["prompt"] = self.text().into(),
         }
         if let Some(model) = self.model {
             body["model"] = model.into();
@@ -88,13 +100,17 @@ impl Generation<'_> {
         if !self.early_stopping {
             body["ignore_eos"] = true.into();
         }
+        if let Some((body, extra)) = body.as_object_mut().zip(self.extra) {
+            body.extend(extra.clone());
+            body.retain(|_, value| !value.is_null());
+        }
         body.to_string().into()
     }
 
     fn ppl(&self) -> Bytes {
         let request = ppl::Request {
             id: self.id,
-            prompt: self.prompt.into(),
+            prompt: self.text(),
             tokens: None,
             choosing_parameters: Some(ppl::NextTokenChooserParameters {
                 do_sample: false,
@@ -123,6 +139,8 @@ mod tests {
     const GENERATION: Generation = Generation {
         id: 7,
         model: Some("m"),
+        system: None,
+        extra: None,
         prompt: "Hi",
         limit: 9,
         sequences: 1,

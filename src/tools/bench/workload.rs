@@ -1,114 +1,100 @@
-//! The prompts and output limits of a run, all prepared before its clock starts.
+//! The jobs of a run that replays nothing: made up, or from a dataset.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
 
-use super::{Options, dataset};
+use super::Options;
+use super::dataset::{self, Exchange};
+use super::job::{DEFAULT_TOKENS, Facts, Job};
+use super::words::{Text, Writer};
 use crate::tokenizer::Tokenizer;
 use crate::tools::input;
 
 const DEFAULT_REQUESTS: usize = 100;
-const DEFAULT_OUTPUT_TOKENS: u32 = 128;
-/// Common enough to be one token each in nearly any vocabulary.
-const WORDS: [&str; 32] = [
-    "the", "time", "people", "year", "way", "day", "man", "world", "life", "hand", "part", "child",
-    "eye", "place", "work", "week", "case", "point", "number", "group", "problem", "fact", "water",
-    "room", "money", "story", "book", "word", "side", "kind", "head", "house",
-];
 
-pub struct Job {
-    pub prompt: String,
-    pub prompt_tokens: Option<u64>,
-    pub limit: u32,
+pub struct Workload<'a> {
+    options: &'a Options,
+    /// Empty without a dataset.
+    rows: Vec<Job>,
 }
 
-pub struct Workload {
-    jobs: Vec<Job>,
-    /// Measured requests, which follow the warm-up.
-    pub requests: usize,
-}
-
-impl Workload {
-    pub fn new(options: &Options, tokenizer: Option<&Tokenizer>) -> Result<Self> {
-        let job = |prompt: String, limit| Job {
-            prompt_tokens: tokenizer.and_then(|tokenizer| tokenizer.count(&prompt)),
-            prompt,
-            limit,
-        };
-        let requests = options.requests.map(usize::from);
-        let Some(path) = &options.dataset else {
-            let requests = requests.unwrap_or(DEFAULT_REQUESTS);
-            let mut random = StdRng::seed_from_u64(options.seed);
-            let limit = options.output_len.map_or(DEFAULT_OUTPUT_TOKENS, u32::from);
-            let made_up =
-                |_| job(made_up_prompt(options.input_len.get(), tokenizer, &mut random), limit);
-            return Ok(Self {
-                jobs: (0..requests + options.warmup).map(made_up).collect(),
-                requests,
-            });
-        };
-        let wanted =
-            requests.map_or(usize::MAX, |requests| requests.saturating_add(options.warmup));
-        let jobs = read_dataset(path, wanted, |prompt, answer| {
-            // About four characters make a token.
-            let guess = || answer.chars().count().div_ceil(4) as u64;
-            let tokens =
-                || tokenizer.and_then(|tokenizer| tokenizer.count(&answer)).unwrap_or_else(guess);
-            let limit = options
-                .output_len
-                .map_or_else(|| tokens().try_into().unwrap_or(u32::MAX), u32::from);
-            job(prompt, limit.max(1))
-        })?;
-        if tokenizer.is_none() && options.output_len.is_none() {
-            eprintln!(
-                "note: without --tokenizer the answers' token counts are unavailable, so each output limit is a quarter of the answer's characters"
-            );
-        }
-        Ok(Self { requests: requests.unwrap_or(jobs.len()), jobs })
+impl<'a> Workload<'a> {
+    pub fn new(options: &'a Options, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        let rows = options.dataset.as_ref().map(|path| read_dataset(path, options, tokenizer));
+        Ok(Self { options, rows: rows.transpose()?.unwrap_or_default() })
     }
 
-    /// Requests past the end of a dataset start over. The warm-up takes the jobs after the measured
-    /// ones, so that where there are enough it fills no cache with their prompts.
-    pub fn job(&self, number: usize) -> &Job {
-        &self.jobs[number % self.jobs.len()]
+    /// How many a level has, unless its duration decides.
+    pub fn requests(&self) -> usize {
+        let all = if self.rows.is_empty() { DEFAULT_REQUESTS } else { self.rows.len() };
+        self.options.requests.map_or(all, usize::from)
+    }
+
+    /// Numbers past the end of a dataset start over.
+    pub fn jobs(&self, numbers: Range<usize>, writer: Writer) -> impl Iterator<Item = Job> + Send {
+        let options = self.options;
+        let mut random = StdRng::seed_from_u64(options.seed.unwrap_or(0));
+        let mut spread = move |length: usize| {
+            let factor = 1.0 + options.length_spread * random.random_range(-1.0..=1.0);
+            ((length as f64 * factor).round() as usize).max(1)
+        };
+        let prefix = writer.write([(Text::Shared, options.prefix_len)]);
+        numbers.map(move |number| {
+            let mut job = match number.checked_rem(self.rows.len()) {
+                Some(row) => self.rows[row].clone(),
+                None => {
+                    let limit = options.output_len.map_or(DEFAULT_TOKENS, u32::from);
+                    Job {
+                        prompt: writer
+                            .write([(Text::Own(number as u64), spread(options.input_len.get()))]),
+                        facts: Facts { limit: spread(limit as usize) as u32, ..Facts::default() },
+                        ..Job::default()
+                    }
+                }
+            };
+            if !prefix.is_empty() {
+                job.system.as_mut().unwrap_or(&mut job.prompt).insert_str(0, &format!("{prefix} "));
+            }
+            job.facts.prompt_tokens =
+                job.system.iter().chain([&job.prompt]).map(|text| writer.count(text)).sum();
+            Job { stream: true, sequences: options.n.get(), ..job }
+        })
     }
 }
 
-fn read_dataset(
-    path: &Path,
-    wanted: usize,
-    job: impl Fn(String, String) -> Job,
-) -> Result<Vec<Job>> {
+fn read_dataset(path: &Path, options: &Options, tokenizer: Option<&Tokenizer>) -> Result<Vec<Job>> {
+    let wanted = options.requests.filter(|_| !options.has_levels());
+    let wanted = wanted.map_or(usize::MAX, |count| count.get().saturating_add(options.warmup));
     let (name, mut jobs) = (input::name(path), Vec::new());
-    let skipped = dataset::read(input::open(path)?, |prompt, answer| {
-        jobs.push(job(prompt, answer));
+    let skipped = dataset::read(input::open(path)?, |Exchange { system, prompt, answer }| {
+        // About four characters make a token.
+        let tokens = |answer: String| {
+            let count = tokenizer.and_then(|tokenizer| tokenizer.count(&answer));
+            let count = count.unwrap_or_else(|| answer.chars().count().div_ceil(4) as u64);
+            count.clamp(1, u32::MAX.into()) as u32
+        };
+        let limit = options.output_len.map(u32::from).or_else(|| answer.map(tokens));
+        let facts = Facts { limit: limit.unwrap_or(DEFAULT_TOKENS), ..Facts::default() };
+        jobs.push(Job { system, prompt, facts, ..Job::default() });
         if jobs.len() < wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
     let skipped = skipped.with_context(|| name.clone())?;
     ensure!(
         !jobs.is_empty(),
-        "{name} has no usable row ({skipped} skipped); a row is {{\"conversations\": [{{\"value\": PROMPT}}, {{\"value\": ANSWER}}]}}"
+        "{name} has no usable row ({skipped} skipped); a row is {{\"conversations\": [{{\"value\": PROMPT}}, {{\"value\": ANSWER}}]}}, or has messages, an instruction or turns"
     );
     eprintln!(
-        "read {} rows from {name}, and skipped {skipped} with fewer than two turns or an empty one",
+        "read {} rows from {name}, and skipped {skipped} without a prompt and its answer",
         jobs.len()
     );
-    Ok(jobs)
-}
-
-/// Random words, so that no two prompts share a cached prefix.
-fn made_up_prompt(tokens: usize, tokenizer: Option<&Tokenizer>, random: &mut StdRng) -> String {
-    let mut words: Vec<&str> = (0..tokens).filter_map(|_| WORDS.choose(random).copied()).collect();
-    while let Some(count) = tokenizer.and_then(|tokenizer| tokenizer.count(&words.join(" ")))
-        && count > tokens as u64
-        && words.len() > 1
-    {
-        words.truncate((words.len() * tokens / count as usize).max(1));
+    if tokenizer.is_none() && options.output_len.is_none() {
+        eprintln!(
+            "note: without --tokenizer the answers' token counts are unavailable, so each output limit is a quarter of the answer's characters"
+        );
     }
-    words.join(" ")
+    Ok(jobs)
 }

@@ -125,12 +125,11 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<(Report, Option<[Re
     });
     let name = |file: &PathBuf| input::name(Path::new(file.file_name().unwrap_or_default()));
     let report = match incident {
-        Some((path, incident)) => incident.write(
-            path,
-            &files.iter().map(name).collect::<Vec<_>>().join(", "),
-            whole,
-            selection.describe(),
-        )?,
+        Some((path, incident)) => {
+            let title = files.iter().map(name).collect::<Vec<_>>().join(", ");
+            let (report, written) = incident.write(path, &title, whole, selection.describe());
+            written.map(|()| report)?
+        }
         None => whole.into_report(selection.describe()),
     };
     Ok((report, halves))

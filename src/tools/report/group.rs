@@ -26,6 +26,9 @@ pub struct Group {
     abandoned_wait: Distribution,
     queue: Distribution,
     prefill: Distribution,
+    schedule_delay: Distribution,
+    ttft_from_due: Distribution,
+    duration_from_due: Distribution,
     /// Cached tokens, and the input tokens of the requests that state them.
     cached: [u64; 2],
     blame: Blame,
@@ -67,10 +70,14 @@ impl Group {
         self.compare_counts(record);
         self.rank(record);
         self.add_waits(record)?;
+        self.schedule_delay.add(record.schedule_delay_ms)?;
         if record.outcome == Outcome::Ok {
+            let from_due = |ms: Option<f64>| Some(ms? + record.schedule_delay_ms?);
+            self.duration_from_due.add(from_due(record.duration_ms))?;
             self.duration.add(record.duration_ms)?;
             for sequence in &record.sequences {
                 self.ttft.add(sequence.ttft_ms)?;
+                self.ttft_from_due.add(from_due(sequence.ttft_ms))?;
                 self.tpot.add(sequence.tpot_ms)?;
                 if let Some(source) = sequence.tpot_ms.and(sequence.token_source) {
                     *self.summary.tpot_samples_by_source.entry(source).or_default() += 1;
@@ -183,6 +190,9 @@ impl Group {
             max_gap_ms: self.max_gap.percentiles(),
             duration_ms: self.duration.percentiles(),
             abandoned_wait_ms: self.abandoned_wait.percentiles(),
+            schedule_delay_ms: self.schedule_delay.percentiles(),
+            ttft_from_due_ms: self.ttft_from_due.percentiles(),
+            duration_from_due_ms: self.duration_from_due.percentiles(),
             queue_ms: self.queue.percentiles(),
             prefill_ms: self.prefill.percentiles(),
             stalled_ms: summary.stalled_ms.map(|stalled| stalled.rounded()),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
@@ -35,9 +35,9 @@ pub struct Incident {
     /// An interval is a second, doubled this many times.
     doublings: u32,
     intervals: BTreeMap<u64, Interval>,
-    latest: VecDeque<Rc<Lane>>,
+    latest: VecDeque<Arc<Lane>>,
     /// The lanes around the longest wait so far, once they are all there.
-    around_worst: VecDeque<Rc<Lane>>,
+    around_worst: VecDeque<Arc<Lane>>,
     longest_wait: f64,
     since_worst: usize,
 }
@@ -60,7 +60,7 @@ impl Incident {
         }
         self.coarsen()?;
 
-        self.latest.push_back(Rc::new(Lane::of(record, *start, *end)));
+        self.latest.push_back(Arc::new(Lane::of(record, *start, *end)));
         self.latest.drain(..self.latest.len().saturating_sub(MOST_LANES));
         self.since_worst =
             if record.lost_ms() > self.longest_wait { 0 } else { self.since_worst + 1 };
@@ -103,14 +103,14 @@ impl Incident {
         Ok(())
     }
 
-    /// Sums the tally up, and writes the page.
+    /// Sums the tally up, and writes the page. The summary outlives a failure to write.
     pub fn write(
         self,
         path: &Path,
         title: &str,
         tally: Tally,
         selection: String,
-    ) -> Result<Report> {
+    ) -> (Report, Result<()>) {
         let interval_ms = 1000u64 << self.doublings;
         let point = |number: u64| {
             let interval = self.intervals.get(&number);
@@ -131,8 +131,9 @@ impl Incident {
         let report = tally.into_report(selection);
         let lanes = if self.around_worst.is_empty() { &self.latest } else { &self.around_worst };
         let data = json!({"title": title, "report": report, "interval_ms": interval_ms, "intervals": intervals, "distributions": distributions, "lanes": lanes});
-        std::fs::write(path, page::self_contained(Document::Report, &data)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(report)
+        let written = page::self_contained(Document::Report, &data)
+            .map_err(Into::into)
+            .and_then(|page| std::fs::write(path, page));
+        (report, written.with_context(|| format!("cannot write {}", path.display())))
     }
 }

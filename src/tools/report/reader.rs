@@ -104,7 +104,7 @@ pub fn parse(line: &[u8]) -> Result<Entry> {
     let is_possible = sequences
         .chain(parts)
         .chain(stated)
-        .chain([record.duration_ms])
+        .chain([record.duration_ms, record.schedule_delay_ms])
         .flatten()
         .all(|ms| (0.0..3.2e10).contains(&ms));
     ensure!(is_possible, "it holds an impossible latency");

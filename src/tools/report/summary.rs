@@ -64,6 +64,10 @@ pub struct Summary {
     pub culprits: Vec<Culprit>,
     /// Over the requests that state their cached tokens.
     pub cached_input_share: Option<f64>,
+    /// These three are known for a load test that had a schedule.
+    pub schedule_delay_ms: Option<Percentiles>,
+    pub ttft_from_due_ms: Option<Percentiles>,
+    pub duration_from_due_ms: Option<Percentiles>,
 }
 
 impl Summary {
@@ -81,12 +85,15 @@ impl Summary {
         ]
     }
 
-    /// These cover every request that has them, whatever its outcome.
-    pub fn waits(&self) -> [(&'static str, Option<Percentiles>); 3] {
+    /// Those that not every log has.
+    pub fn waits(&self) -> [(&'static str, Option<Percentiles>); 6] {
         [
             ("Queue", self.queue_ms),
             ("Prefill", self.prefill_ms),
             ("Abandoned wait", self.abandoned_wait_ms),
+            ("Behind schedule", self.schedule_delay_ms),
+            ("TTFT from due", self.ttft_from_due_ms),
+            ("Duration from due", self.duration_from_due_ms),
         ]
     }
 

@@ -131,7 +131,7 @@ fn summary(summary: &Summary, shows_intervals: bool) -> String {
 
     let mut rows = Vec::new();
     for (title, figures) in
-        [("Successes, ms", &summary.latencies()[..]), ("All requests, ms", &summary.waits()[..])]
+        [("Successes, ms", &summary.latencies()[..]), ("Waits, ms", &summary.waits()[..])]
     {
         if figures.iter().any(|(_, found)| found.is_some()) {
             rows.push(

@@ -1,0 +1,166 @@
+//! What `bench` does: one run, a sweep or a search, and its output.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::Options;
+use super::level::{Level, Runner};
+use super::results::cache_warning;
+use super::search::Search;
+use super::sweep::{Point, Sweep};
+use crate::page::{self, Document};
+use crate::tokenizer::Tokenizer;
+use crate::tools::input;
+use crate::tools::report::{compare, table};
+
+/// The shell's convention for a process that was interrupted.
+const INTERRUPTED: u8 = 130;
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    options.check()?;
+    let inputs = [
+        options.dataset.as_deref(),
+        options.replay.as_deref(),
+        options.tokenizer.as_deref().map(Path::new),
+    ];
+    input::refuse_to_overwrite(options.request_log.as_deref(), inputs.into_iter().flatten())?;
+    let tokenizer = options.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
+    let mut runner = Runner::new(options, tokenizer.as_ref())?;
+    let mut log: BufWriter<Box<dyn Write + Send>> = BufWriter::new(match &options.request_log {
+        Some(path) if path == "-" => Box::new(std::io::stdout()),
+        Some(path) => Box::new(
+            File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
+        ),
+        None => Box::new(std::io::sink()),
+    });
+    input::refuse_to_overwrite(
+        options.html.as_deref(),
+        inputs.into_iter().flatten().chain(options.request_log.as_deref()),
+    )?;
+    crate::net::descriptors::raise_limit()?;
+
+    let first = options
+        .loads()
+        .first()
+        .copied()
+        .filter(|load| load.is_finite() || !options.find_capacity)
+        .unwrap_or(1.0);
+    if options.warmup > 0 && runner.warm_up(first)? {
+        eprintln!("interrupted during the warm-up");
+        return Ok(INTERRUPTED.into());
+    }
+    let status = match options.has_levels() {
+        true => sweep(options, &mut runner, first, &mut log),
+        false => conclude(options, runner.run(first, &mut log)?),
+    };
+    log.flush().context("cannot write the request log")?;
+    status.map(ExitCode::from)
+}
+
+/// Prints the original's lines and the summary of a single run. Returns the exit status.
+fn conclude(options: &Options, level: Level) -> Result<u8> {
+    let status = warn(&level, true);
+    let Level { mut results, sending, replay, fault, .. } = level;
+    results.legacy.elapsed = sending.elapsed;
+    let (report, written) = match results.incident.zip(options.html.as_ref()) {
+        Some((incident, path)) => {
+            incident.write(path, &title(options), results.tally, String::new())
+        }
+        None => (results.tally.into_report(String::new()), Ok(())),
+    };
+    cache_warning(&report.all, options).inspect(|warning| eprintln!("{warning}"));
+    eprint!("{}", results.legacy);
+    let (mut json, mut text) = (serde_json::to_value(&report)?, table::render(&report, true));
+    if let Some(original) = replay.map(|replay| replay.original.into_report(String::new())) {
+        let mut compared = compare::json(&original, &report)?;
+        (json["original"], json["change"]) = (compared["base"].take(), compared["change"].take());
+        text = format!(
+            "{}\n\n{}",
+            text.trim_end(),
+            compare::table(["original", "replay"], &original, &report)
+        );
+    }
+    print(options, &json, text)?;
+    written.and(fault.map_or(Ok(status), Err))
+}
+
+fn sweep(
+    options: &Options,
+    runner: &mut Runner,
+    first: f64,
+    log: &mut (dyn Write + Send),
+) -> Result<u8> {
+    let (mut sweep, mut search, mut listed) =
+        (Sweep::new(options), Search::new(first), options.loads().iter().copied());
+    let (mut status, mut fault) = (0, None);
+    while let Some(load) = if options.find_capacity { search.next_load() } else { listed.next() } {
+        let level = runner.run(load, log)?;
+        status = status.max(warn(&level, sweep.levels.is_empty()));
+        fault = level.fault;
+        if status == INTERRUPTED || fault.is_some() {
+            break;
+        }
+        let (verdict, summary) =
+            (level.verdict, level.results.tally.into_report(String::new()).all);
+        // A lower rate will not mend a wrong address or model.
+        let is_hopeless = search.passed.is_none() && level.results.failures == summary.requests;
+        cache_warning(&summary, options).inspect(|warning| eprintln!("{warning}"));
+        search.note(load, verdict.is_some_and(|verdict| verdict.passes));
+        let request_rate =
+            if options.replay.is_some() { summary.arrivals_per_second } else { Some(load) };
+        sweep.levels.push(Point { load, request_rate, verdict, summary });
+        sweep.progress().inspect(|line| eprintln!("{line}"));
+        if is_hopeless && options.find_capacity {
+            break;
+        }
+    }
+    if options.find_capacity {
+        sweep.conclude(options, search.passed, search.failed);
+        // Failures above the capacity are what a search looks for.
+        status = if status == INTERRUPTED { status } else { search.passed.is_none().into() };
+    }
+    let mut json = serde_json::to_value(&sweep)?;
+    print(options, &json, sweep.table())?;
+    if let Some(path) = &options.html {
+        (json["title"], json["verdict"]) = (title(options).into(), json!(sweep.answer()));
+        std::fs::write(path, page::self_contained(Document::LoadTest, &json)?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    fault.map_or(Ok(status), Err)
+}
+
+/// Returns the exit status that the level calls for.
+fn warn(Level { sending, results, planned, replay, .. }: &Level, is_first: bool) -> u8 {
+    let notes = replay.iter().filter(|_| is_first).flat_map(|replay| replay.notes());
+    notes.chain(results.warnings(sending)).for_each(|warning| eprintln!("{warning}"));
+    if !sending.was_interrupted {
+        return (results.failures > 0).into();
+    }
+    let planned = planned.unwrap_or(sending.sent);
+    eprintln!(
+        "interrupted: {} of {planned} requests did not finish, and are left out",
+        planned.saturating_sub(results.finished)
+    );
+    INTERRUPTED
+}
+
+/// Without the target, whose URL may hold a password.
+fn title(options: &Options) -> String {
+    let source =
+        options.replay.as_ref().or(options.dataset.as_ref()).and_then(|path| path.file_name());
+    source.map_or("Load test".into(), |name| format!("Load test with {}", name.display()))
+}
+
+/// The summary makes way for a log on standard output.
+fn print(options: &Options, json: &Value, text: String) -> Result<()> {
+    if options.request_log.as_ref().is_none_or(|path| path != "-") {
+        return options.presentation.print(json, || text);
+    }
+    eprintln!("{}", if options.presentation.json { format!("{json:#}") } else { text });
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! Adds one level's requests up, and says what would make its figures mislead.
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use super::Options;
+use super::assembly::Finished;
+use super::legacy::Legacy;
+use super::sender::Sending;
+use crate::record::{Outcome, Record};
+use crate::tools::report::{Counts, Entry, Incident, Summary, Tally, text::printable};
+
+/// Templates put a little that is cached before every prompt.
+const NOTABLE_CACHED_SHARE: f64 = 0.3;
+
+pub struct Results<'a> {
+    options: &'a Options,
+    pub legacy: Legacy,
+    pub tally: Tally,
+    pub incident: Option<Incident>,
+    pub finished: u64,
+    pub failures: u64,
+    first_failure: Option<String>,
+    without_input: u64,
+    short_replies: u64,
+}
+
+impl<'a> Results<'a> {
+    pub fn new(options: &'a Options) -> Self {
+        Self {
+            options,
+            legacy: Legacy::default(),
+            tally: Tally::new(options.presentation.targets()),
+            incident: (options.html.is_some() && !options.has_levels()).then(Incident::default),
+            finished: 0,
+            failures: 0,
+            first_failure: None,
+            without_input: 0,
+            short_replies: 0,
+        }
+    }
+
+    pub fn add(
+        &mut self,
+        Finished { record, facts, token_gaps }: Finished,
+        log: &mut dyn Write,
+    ) -> Result<()> {
+        let logged = writeln!(log, "{}", serde_json::to_string(&record)?);
+        let counts = self.options.presentation.token_source;
+        let record = counts.filter(record);
+        self.finished += 1;
+        match record.outcome {
+            Outcome::Ok => {
+                // The original counts a prompt with its own tokenizer, and so without a chat template.
+                let input = facts
+                    .prompt_tokens
+                    .filter(|_| counts != Counts::Server)
+                    .or(record.input_tokens.map(u64::from));
+                let asked = u64::from(facts.limit) * u64::from(record.sequences_requested);
+                self.without_input += u64::from(input.is_none());
+                self.short_replies += u64::from(
+                    record.total_output_tokens().is_some_and(|made| 10 * made < 8 * asked),
+                );
+                self.legacy.add(&record, input, facts.limit, &token_gaps);
+            }
+            Outcome::Cancelled if facts.gives_up_after.is_some() => {}
+            _ => {
+                self.failures += 1;
+                self.first_failure.get_or_insert_with(|| cause(&record));
+            }
+        }
+        let entry = Entry::new(record)?;
+        self.tally.suspects.note(&entry.record);
+        self.incident.as_mut().map(|incident| incident.add(&entry)).transpose()?;
+        self.tally.add(&entry)?;
+        logged.map_err(|error| anyhow::anyhow!("cannot write the request log: {error}"))
+    }
+
+    pub fn warnings(&self, sending: &Sending) -> Vec<String> {
+        let Self { failures, without_input, short_replies, .. } = *self;
+        let words = sending
+            .refusal
+            .as_ref()
+            .map(|words| format!("; the server said: {}", printable(words)));
+        let warnings = [
+            sending.lateness.warning(),
+            (without_input > 0).then(|| format!("note: input token counts are unavailable for {without_input} requests, and show as 0; give --tokenizer")),
+            (short_replies > 0 && !self.options.early_stopping).then(|| format!("warning: {short_replies} replies were shorter than asked, so the load was lighter; the server may not honour ignore_eos")),
+            self.first_failure.as_ref().map(|cause| format!("warning: {failures} requests failed, the first because {cause}{}", words.unwrap_or_default())),
+        ];
+        warnings.into_iter().flatten().collect()
+    }
+}
+
+fn cause(record: &Record) -> String {
+    let http = record.status.filter(|code| *code != 200).map(|code| format!(" (HTTP {code})"));
+    let status = record.grpc_status.map(|code| format!(" (gRPC status {code})")).or(http);
+    format!("{}{}", record.error.as_deref().unwrap_or_default(), status.unwrap_or_default())
+}
+
+pub fn cache_warning(summary: &Summary, options: &Options) -> Option<String> {
+    let is_meant = options.prefix_len > 0 || options.replay.is_some() && options.seed.is_none();
+    let share =
+        summary.cached_input_share.filter(|share| *share > NOTABLE_CACHED_SHARE && !is_meant)?;
+    Some(format!(
+        "warning: {:.0}% of the input was in the server's prefix cache, which shortens TTFT; a dataset, or the same --seed, sends the same prompts again",
+        share * 100.0
+    ))
+}

@@ -1,0 +1,199 @@
+//! Sends jobs when they are due, through the proxy's own upstream path.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use http::header::AUTHORIZATION;
+use http::{HeaderName, HeaderValue, Uri};
+use tokio::sync::mpsc::Receiver;
+use tokio::task::JoinSet;
+
+use super::collector::{self, Collector, Message};
+use super::job::Job;
+use super::replay::MOST_SEQUENCES;
+use super::schedule::Lateness;
+use super::{Generation, Options, Protocol};
+use crate::base::budget::Budget;
+use crate::base::clock::Stamp;
+use crate::config::{Config, UpstreamUrl};
+use crate::observe::Settings;
+use crate::proxy::{Proxy, Shared};
+use crate::server::Signals;
+use crate::tools::report::Counts;
+
+pub struct Sender<'a> {
+    options: &'a Options,
+    protocol: Protocol,
+    path: Uri,
+    authorization: Option<HeaderValue>,
+    proxy: Rc<Proxy>,
+    collector: Arc<Collector>,
+    signals: Option<Signals>,
+}
+
+/// One level's sending.
+#[derive(Default)]
+pub struct Sending {
+    pub sent: u64,
+    pub elapsed: Duration,
+    pub lateness: Lateness,
+    pub was_interrupted: bool,
+    /// What the server said of the first request that it refused.
+    pub refusal: Option<String>,
+}
+
+impl<'a> Sender<'a> {
+    /// Needs a runtime.
+    pub fn new(options: &'a Options, collector: Arc<Collector>) -> Result<Self> {
+        let (url, path) = UpstreamUrl::with_path(&options.target)
+            .map_err(|cause| anyhow!("--target: {cause}"))?;
+        let is_url =
+            options.target.to_lowercase().starts_with("http") && options.target.contains("://");
+        let implied = match () {
+            () if path.ends_with("/completions") && !path.ends_with("/chat/completions") => {
+                Protocol::Completions
+            }
+            () if is_url || !path.is_empty() => Protocol::Chat,
+            () => Protocol::Ppl,
+        };
+        let protocol = options.protocol.unwrap_or(implied);
+        let is_several = options.n.get() > 1;
+        ensure!(
+            !(is_several && options.presentation.token_source == Counts::Server),
+            "--token-source server cannot be used with --n above 1: servers state one total for all of a request's sequences"
+        );
+        ensure!(
+            !(is_several && protocol == Protocol::Ppl),
+            "ppl has one sequence for each request, so --n must be 1"
+        );
+        ensure!(
+            options.extra_body.is_none() || protocol != Protocol::Ppl,
+            "--extra-body is JSON, which a ppl request is not"
+        );
+        // A key for an OpenAI server that happens to be set is not for a ppl server to see.
+        let key = std::env::var(&options.api_key_env)
+            .ok()
+            .filter(|key| protocol != Protocol::Ppl && !key.is_empty());
+        let authorization =
+            key.map(|key| HeaderValue::try_from(format!("Bearer {}", key.trim()))).transpose();
+        let authorization = authorization
+            .with_context(|| format!("{} cannot be sent as a header", options.api_key_env))?;
+
+        let most_sequences =
+            if options.replay.is_some() { MOST_SEQUENCES } else { options.n.get() };
+        let mut config =
+            Config { upstream: Some(url), model: options.model.clone(), ..Config::default() };
+        config.limits.sequences = config.limits.sequences.max(most_sequences as usize);
+        let mut settings = Settings::new(&config, &Budget::new(usize::MAX), false)?;
+        settings.tolerance.keeps_late_reads = true;
+        let shared = Shared::new(&Arc::new(config), settings, &Arc::default())?;
+        let proxy = Rc::new(Proxy::new(&shared, Arc::new(Arc::clone(&collector)), None));
+        let (path, signals) = (protocol.path(&path).parse()?, Some(Signals::listen()?));
+        Ok(Self { options, protocol, path, authorization, proxy, collector, signals })
+    }
+
+    /// Waits for `prepared`, sends until the jobs end or `has_enough` is set, and waits for the replies.
+    pub async fn run(
+        &mut self,
+        prepared: impl Future,
+        jobs: Receiver<Job>,
+        first_number: u64,
+        has_enough: &AtomicBool,
+    ) -> Sending {
+        let (mut sending, mut open, mut start) = (Sending::default(), JoinSet::new(), Stamp::now());
+        let mut signals = self.signals.take();
+        let send_all = async {
+            prepared.await;
+            start = Stamp::now();
+            self.send(jobs, first_number, has_enough, &mut open, &mut sending).await;
+        };
+        let was_interrupted = tokio::select! {
+            () = send_all => false,
+            Some(()) = async { signals.as_mut()?.stop().await; Some(()) } => true,
+        };
+        self.signals = signals;
+        // Before the open requests are dropped, which would record them as our own failures.
+        _ = self.collector.messages.send(Message::EndOfLevel);
+        Sending { elapsed: Stamp::now().since(start), was_interrupted, ..sending }
+    }
+
+    async fn send(
+        &self,
+        mut jobs: Receiver<Job>,
+        first_number: u64,
+        has_enough: &AtomicBool,
+        open: &mut JoinSet<Option<String>>,
+        sending: &mut Sending,
+    ) {
+        let start = Stamp::now();
+        let most_open = self.options.concurrency.map_or(usize::MAX, |most| most.get() as usize);
+        while let Some(job) = jobs.recv().await {
+            let number = first_number + sending.sent;
+            let (request, due) = (self.request(&job, number), job.facts.due.map(|due| start + due));
+            if let Some(due) = due.filter(|due| Stamp::now() < *due) {
+                tokio::time::sleep_until(due.deadline()).await;
+            }
+            while let Some(ended) =
+                if open.len() >= most_open { open.join_next().await } else { open.try_join_next() }
+            {
+                sending.refusal = sending.refusal.take().or(ended.ok().flatten());
+            }
+            let time_is_up = due.is_none()
+                && self.options.duration.is_some_and(|most| Stamp::now() >= start + most.0);
+            if time_is_up || has_enough.load(Relaxed) {
+                break;
+            }
+            let delay = due.map(|due| Stamp::now().since(due));
+            delay.inspect(|delay| sending.lateness.note(*delay));
+            sending.sent += 1;
+            open.spawn_local(crate::proxy::originate(
+                Rc::clone(&self.proxy),
+                request,
+                job.facts.gives_up_after,
+            ));
+            _ = self.collector.messages.send(Message::Sent(number, job.facts, delay));
+            // Lets it connect and send now. Otherwise its clock would run while we prepare others.
+            tokio::task::yield_now().await;
+        }
+        drop(jobs);
+        while let Some(ended) = open.join_next().await {
+            sending.refusal = sending.refusal.take().or(ended.ok().flatten());
+        }
+    }
+
+    fn request(&self, job: &Job, number: u64) -> http::Request<bytes::Bytes> {
+        let options = self.options;
+        let generation = Generation {
+            id: number,
+            model: options.model.as_deref().or(job.model.as_deref()),
+            system: job.system.as_deref(),
+            prompt: &job.prompt,
+            limit: job.facts.limit,
+            sequences: job.sequences,
+            stream: job.stream,
+            early_stopping: options.early_stopping,
+            extra: options.extra_body.as_ref(),
+        };
+        let mut request = generation.request(self.protocol, self.path.clone());
+        let labels = job.facts.labels.iter().filter_map(|(label, value)| {
+            let chosen = options.label_header.iter().find(|(name, _)| name == label);
+            let usual = || HeaderName::try_from(format!("x-{}", label.replace('_', "-"))).ok();
+            Some((
+                chosen.map(|(_, header)| header.clone()).or_else(usual)?,
+                HeaderValue::from_bytes(value.as_bytes()).ok()?,
+            ))
+        });
+        let key = self.authorization.clone().map(|key| (AUTHORIZATION, key));
+        let id = collector::request_id(number)
+            .try_into()
+            .ok()
+            .map(|id| (HeaderName::from_static("x-request-id"), id));
+        for (name, value) in labels.chain(key).chain(options.header.iter().cloned()).chain(id) {
+            request.headers_mut().insert(name, value);
+        }
+        request
+    }
+}

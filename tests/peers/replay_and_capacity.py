@@ -1,0 +1,40 @@
+"""A replay reproduces the batching simulator's latencies, and a search finds its known capacity."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from harness import BINARY, check, close, free_address, running, summary, tokenclock
+
+
+@contextlib.contextmanager
+def simulator(flags: str) -> Iterator[str]:
+    address = free_address()
+    with running(BINARY, "simulate", "--listen", address, *flags.split(), ready=f"http://{address}/health"):
+        yield address
+
+
+def replay() -> None:
+    with simulator("--slots 16 --token-gap 15ms") as upstream, tokenclock("serve", "--upstream", upstream) as sidecar:
+        load = "--request-rate 10 --duration 20s --burstiness 0.5 --input-len 500 --output-len 40 --length-spread 0.9"
+        summary("bench", "--target", sidecar.url, *load.split())
+        sidecar.take(200)
+        again = summary("bench", "--target", f"http://{upstream}", "--replay", sidecar.log)
+    for figure in ("ttft_ms", "tpot_ms"):
+        for share in ("p50", "p90", "p99"):
+            close(f"replayed {figure} {share}", again[figure][share], again["original"][figure][share], 0.1)
+
+
+def capacity() -> None:
+    slots, steps, step_seconds = 8, 10, 0.025
+    with simulator(f"--slots {slots} --token-gap 25ms --prefill-rate 1000000") as upstream:
+        search = f"--find-capacity --slo-ttft 2s --request-rate 10 --duration 12s --output-len {steps}"
+        found = summary("bench", "--target", f"http://{upstream}", *search.split())["capacity"]
+    close("capacity", found["request_rate"], slots / (steps * step_seconds), 0.1)
+    check(found["limit"] == "queueing", "queueing is what limits it")
+
+
+if __name__ == "__main__":
+    replay()
+    capacity()
