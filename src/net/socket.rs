@@ -23,6 +23,9 @@ const NARROW: Duration = Duration::from_micros(200);
 const LEAST_GAP: Duration = Duration::from_micros(500);
 /// A segment that arrives this soon after a read may have been waiting for its acknowledgement.
 const RELEASE: Duration = Duration::from_micros(25);
+/// The same after a read that was this late. Every such peer is then released at once, and they queue.
+const LATE: Duration = Duration::from_millis(4);
+const SLOW_RELEASE: Duration = Duration::from_micros(1500);
 /// Vigilance costs system calls, so it lapses if what it waits for does not come.
 const VIGILANT_READS: u8 = 32;
 
@@ -183,7 +186,9 @@ impl Socket {
         let quiet = wakeups::quiet_until(stamp, read_at);
         // With Nagle's algorithm, a peer holds small writes until we acknowledge the one before.
         let may_have_been_held = self.emptied_at.is_some_and(|emptied| {
-            stamp <= emptied + RELEASE && emptied.since(previous.all.latest) > LEAST_GAP
+            let unacknowledged = emptied.since(previous.all.latest);
+            let release = if unacknowledged > LATE { SLOW_RELEASE } else { RELEASE };
+            stamp <= emptied + release && unacknowledged > LEAST_GAP
         });
         let earliest = match self.emptied_at {
             Some(_) if !may_have_been_held => quiet.clamp(previous.all.latest, stamp),
