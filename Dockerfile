@@ -12,7 +12,7 @@ COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /source/target/release/tokenclock /usr/local/bin/
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
-ENV TOKENCLOCK_LISTEN=0.0.0.0:8080 TOKENCLOCK_ADMIN_LISTEN=0.0.0.0:9464
+ENV TOKENCLOCK_LISTEN=:8080 TOKENCLOCK_ADMIN_LISTEN=:9464
 EXPOSE 8080 9464
 ENTRYPOINT ["/usr/local/bin/tokenclock"]
 CMD ["serve"]

@@ -73,7 +73,7 @@ spec:
           # seconds for its endpoint to be removed, and then until no request is in flight.
           lifecycle:
             preStop:
-              httpGet: {path: "/drained?delay=10s", port: 9464}
+              httpGet: {path: "/drained?delay=10s&close=true", port: 9464}
           # vLLM listens on loopback, so its probes go through the sidecar.
           startupProbe:
             httpGet: {path: /health, port: 8080}
@@ -82,6 +82,8 @@ spec:
             httpGet: {path: /health, port: 8080}
             timeoutSeconds: 5
             failureThreshold: 6
+            # A hung engine's streams never end, so its restart must not wait for them.
+            terminationGracePeriodSeconds: 15
           resources:
             limits: {nvidia.com/gpu: "1"}
           volumeMounts:

@@ -52,26 +52,37 @@ groups:
           sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total{result="missed"}[6h]))
           /
           sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total[6h]))
+      # The share that may miss. Releases that export no goal have 1%.
+      - record: job_model_slo:tokenclock_slo_budget:ratio
+        expr: |
+          1 - min by (job, gen_ai_request_model, slo) (tokenclock_slo_goal_ratio)
+          or 0.01 * group by (job, gen_ai_request_model, slo) (tokenclock_slo_requests_total)
 
   - name: tokenclock.alerts
     rules:
       # For a goal of 99%, 0.01 is the error budget. At 14.4 times that, 30 days' budget lasts two days.
       - alert: TokenclockSloFastBurn
         expr: |
-          job_model_slo:tokenclock_slo_missed:ratio_rate1h > 14.4 * 0.01
-          and job_model_slo:tokenclock_slo_missed:ratio_rate5m > 14.4 * 0.01
+          job_model_slo:tokenclock_slo_missed:ratio_rate1h > 14.4 * job_model_slo:tokenclock_slo_budget:ratio
+          and job_model_slo:tokenclock_slo_missed:ratio_rate5m > 14.4 * job_model_slo:tokenclock_slo_budget:ratio
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.gen_ai_request_model }} is burning the budget of the SLO {{ $labels.slo }} fast"
       - alert: TokenclockSloSlowBurn
         expr: |
-          job_model_slo:tokenclock_slo_missed:ratio_rate6h > 6 * 0.01
-          and job_model_slo:tokenclock_slo_missed:ratio_rate30m > 6 * 0.01
+          job_model_slo:tokenclock_slo_missed:ratio_rate6h > 6 * job_model_slo:tokenclock_slo_budget:ratio
+          and job_model_slo:tokenclock_slo_missed:ratio_rate30m > 6 * job_model_slo:tokenclock_slo_budget:ratio
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.gen_ai_request_model }} is burning the budget of the SLO {{ $labels.slo }} steadily"
+      - alert: TokenclockReloadFailed
+        expr: tokenclock_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot load its settings or certificates, and would not start again"
       - alert: TokenclockErrors
         expr: |
           job_model:tokenclock_failures:increase5m

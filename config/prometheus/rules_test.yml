@@ -47,6 +47,28 @@ tests:
             exp_annotations: {summary: 100% of the requests to new-pod fail}
       - {alertname: TokenclockErrors, eval_time: 20m}
 
+  - name: an SLO burns by its own goal, and a failed reload is told
+    interval: 1m
+    input_series:
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="strict", result="met"}', values: 0+98x20}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="strict", result="missed"}', values: 0+2x20}
+      - {series: 'tokenclock_slo_goal_ratio{gen_ai_request_model="m", slo="strict"}', values: 0.999x20}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="lax", result="met"}', values: 0+80x20}
+      - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="lax", result="missed"}', values: 0+20x20}
+      - {series: 'tokenclock_slo_goal_ratio{gen_ai_request_model="m", slo="lax"}', values: 0.9x20}
+      - {series: 'tokenclock_config_last_reload_successful{instance="a"}', values: 0x20}
+    alert_rule_test:
+      - alertname: TokenclockSloFastBurn
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, gen_ai_request_model: m, slo: strict}
+            exp_annotations: {summary: m is burning the budget of the SLO strict fast}
+      - alertname: TokenclockReloadFailed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a cannot load its settings or certificates, and would not start again"}
+
   - name: missing 20% burns fast, 10% burns slowly, and 1% does not burn
     interval: 1m
     input_series:

@@ -2,6 +2,7 @@
 
 mod chores;
 mod connections;
+mod health;
 mod live;
 mod reply;
 mod routes;

@@ -13,9 +13,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::reply::{Reply, reply, text};
 use super::state::Admin;
-use super::{live, scrape};
-use crate::config::Period;
-use crate::proxy::Stage;
+use super::{health, live, scrape};
 
 pub const DRAINED: &str = "/drained";
 
@@ -32,6 +30,7 @@ pub struct Router {
     metrics: Route,
     live: Route,
     readiness: Route,
+    flowing: Route,
     drained: Route,
 }
 
@@ -67,9 +66,10 @@ impl Router {
                     _ => live::timeline(admin, turns, head.uri).right_future(),
                 }
             }),
-            readiness: limited(admin, READINESS_TIMEOUT, |admin, _| readiness(admin)),
+            readiness: limited(admin, READINESS_TIMEOUT, |admin, _| health::readiness(admin)),
+            flowing: limited(admin, SCRAPE_TIMEOUT, |admin, _| health::flowing(admin)),
             // Its caller decides how long a drain may take.
-            drained: limited(admin, Duration::MAX, drained),
+            drained: limited(admin, Duration::MAX, health::drained),
         }
     }
 
@@ -84,12 +84,13 @@ impl Router {
             "/metrics" => (self.metrics, "the scrape took too long"),
             "/live.json" | "/timeline.json" => (self.live, "the overview took too long"),
             "/readyz" => (self.readiness, "the upstream did not answer in time"),
+            "/flowing" => (self.flowing, "looking at the streams took too long"),
             DRAINED => (self.drained, ""),
             "/healthz" => return text(StatusCode::OK, "ok"),
             _ => {
                 return text(
                     StatusCode::NOT_FOUND,
-                    "try /, /metrics, /healthz, /readyz or /drained",
+                    "try /, /metrics, /healthz, /readyz, /flowing or /drained",
                 );
             }
         };
@@ -101,35 +102,4 @@ impl Router {
             _ => text(StatusCode::INTERNAL_SERVER_ERROR, "cannot build the reply"),
         })
     }
-}
-
-async fn readiness(admin: Arc<Admin>) -> anyhow::Result<Reply> {
-    if *admin.stage.borrow() != Stage::Serving {
-        return Ok(text(StatusCode::SERVICE_UNAVAILABLE, "draining"));
-    }
-    Ok(match admin.check_upstreams().await {
-        Ok(()) => text(StatusCode::OK, "ok"),
-        Err(cause) => text(StatusCode::SERVICE_UNAVAILABLE, &cause),
-    })
-}
-
-/// Answers once nothing is in flight. `delay` first covers the time in which a load balancer still
-/// sends new requests.
-async fn drained(admin: Arc<Admin>, head: request::Parts) -> anyhow::Result<Reply> {
-    let query = head.uri.query().filter(|query| !query.is_empty());
-    let delay = match query.map(|query| query.strip_prefix("delay=")?.parse().ok()) {
-        None => Period::secs(0),
-        Some(Some(delay)) => delay,
-        Some(None) => {
-            return Ok(text(
-                StatusCode::BAD_REQUEST,
-                "the only parameter is a duration, as in ?delay=10s",
-            ));
-        }
-    };
-    tokio::time::sleep(delay.0).await;
-    while admin.shared.load.work.get() > 0 {
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    Ok(text(StatusCode::OK, "nothing is in flight"))
 }

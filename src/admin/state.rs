@@ -6,14 +6,19 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
 
 use crate::base::clock::Stamp;
+use crate::base::gauge::Gauge;
 use crate::base::threads::{self, lock};
 use crate::export::{Exporter, History, Overview, Timeline};
 use crate::proxy::{Shared, Stage};
 
 pub struct Admin {
+    /// As it was at the start.
     pub(super) shared: Arc<Shared>,
+    pub reloaded: Mutex<Arc<Shared>>,
+    /// The calls that wait for a drain, and have asked for connections to be closed.
+    pub(super) closers: Gauge,
     pub(super) exporter: Arc<Exporter>,
-    pub(super) stage: watch::Receiver<Stage>,
+    pub(super) stage: watch::Sender<Stage>,
     /// Where clients connect.
     pub(super) listen: SocketAddr,
     pub(super) history: Mutex<History>,
@@ -23,11 +28,13 @@ impl Admin {
     pub fn new(
         shared: &Arc<Shared>,
         exporter: &Arc<Exporter>,
-        stage: watch::Receiver<Stage>,
+        stage: watch::Sender<Stage>,
         listen: SocketAddr,
     ) -> Arc<Self> {
         Arc::new(Self {
             shared: Arc::clone(shared),
+            reloaded: Mutex::new(Arc::clone(shared)),
+            closers: Gauge::default(),
             exporter: Arc::clone(exporter),
             stage,
             listen,
@@ -38,7 +45,8 @@ impl Admin {
     /// Connections stay on their thread, and so the check gets a task that ends with its caller's.
     pub async fn check_upstreams(self: Arc<Self>) -> Result<(), String> {
         let mut check = tokio::task::JoinSet::new();
-        check.spawn_local(async move { self.shared.check_upstreams().await });
+        let shared = Arc::clone(&lock(&self.reloaded));
+        check.spawn_local(async move { shared.check_upstreams().await });
         check.join_all().await.into_iter().collect()
     }
 

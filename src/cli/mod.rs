@@ -60,7 +60,9 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Bench(options) => bench::run(&options),
         Command::Report(options) => report::run(&options).map(|()| ExitCode::SUCCESS),
-        Command::Check(options) => serve::check(options).map(|()| ExitCode::SUCCESS),
+        Command::Check(options) => {
+            threads::runtime()?.block_on(serve::check(options)).map(|()| ExitCode::SUCCESS)
+        }
     }
 }
 

@@ -10,10 +10,10 @@ use crate::base::budget::Budget;
 use crate::config::{self, Config, Override};
 use crate::observe::Settings;
 use crate::proxy::Shared;
-use crate::server::{self, Server, Signals};
+use crate::server::{self, Reloader, Server, Signals};
 use crate::tokenizer::TokenizerQueues;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(
     after_help = "Flags beat TOKENCLOCK_* variables, which beat the file. Every key has a variable, such as \
     TOKENCLOCK_UPSTREAM or TOKENCLOCK_TIMEOUTS_CONNECT. `tokenclock check --example` prints all the keys."
@@ -80,14 +80,15 @@ impl Flags {
 }
 
 pub async fn serve(flags: Flags) -> Result<ExitCode> {
-    let config = flags.load()?;
+    let config = flags.clone().load()?;
     let upstream = config.http_upstream()?.clone();
     let server = Server::start(config)?;
     // Only now, so that Ctrl-C still ends a start that hangs on a download.
     let signals = Signals::listen()?;
     tracing::info!("listening on {}, in front of {upstream}", server.address);
     tracing::info!("metrics and the live page at http://{}/", server.admin_address);
-    Ok(signals.supervise(server, || {}).await)
+    let reloader = Reloader::new(flags.config.clone(), move || flags.clone().load(), &server);
+    Ok(signals.supervise(server, Some(reloader), || {}).await)
 }
 
 #[derive(clap::Args)]
@@ -102,16 +103,17 @@ pub struct Check {
     example: bool,
 }
 
-/// Tries all that `serve` does at start, but creates no file and does not call the upstream.
-pub fn check(options: Check) -> Result<()> {
+/// Tries all that `serve` does at start, but creates no file. An upstream that is down is no error.
+pub async fn check(options: Check) -> Result<()> {
     if options.example {
         print!("{}", include_str!("../../config/tokenclock.toml"));
         return Ok(());
     }
     let (config, budget) = (Arc::new(options.flags.load()?), Budget::new(0));
-    Shared::new(&config, Settings::new(&config, &budget, false)?, &Arc::default())?;
+    let shared = Shared::new(&config, Settings::new(&config, &budget, false)?, &Arc::default())?;
     crate::net::tls::for_listener(&config.tls)?;
     TokenizerQueues::for_config(&config, &budget)?;
+    crate::export::Otlp::check(&config.otlp)?;
     if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {
         check_writable(log)
             .with_context(|| format!("cannot open the request log {}", log.display()))?;
@@ -120,6 +122,12 @@ pub fn check(options: Check) -> Result<()> {
         server::bind(&config)?;
     }
     println!("ok: {} would forward to {}", config.listen, config.http_upstream()?);
+    let answer =
+        tokio::time::timeout(std::time::Duration::from_secs(2), shared.check_upstreams()).await;
+    match answer.unwrap_or_else(|_| Err("no answer within two seconds".into())) {
+        Ok(()) => eprintln!("the upstream answers"),
+        Err(cause) => eprintln!("warning: the upstream does not answer: {cause}"),
+    }
     Ok(())
 }
 

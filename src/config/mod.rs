@@ -3,6 +3,7 @@
 //! Key names are public and stored: add to them, and rename none.
 
 mod load;
+mod reload;
 mod upstream;
 mod validate;
 mod values;
@@ -59,6 +60,7 @@ settings! {
         buckets: Buckets = Buckets::default(),
         stall: Stall = Stall::default(),
         explain: Explain = Explain::default(),
+        otlp: Otlp = Otlp::default(),
         tolerance: ToleranceSettings = ToleranceSettings::default(),
         routes: BTreeMap<String, String> = BTreeMap::new(),
         tokenizers: BTreeMap<String, String> = BTreeMap::new(),
@@ -213,6 +215,58 @@ settings! {
 }
 
 settings! {
+    /// The standard `OTEL_*` variables beat these.
+    pub struct Otlp {
+        endpoint: Option<String> = None,
+        traces_endpoint: Option<String> = None,
+        metrics_endpoint: Option<String> = None,
+        traces: bool = true,
+        metrics: bool = true,
+        protocol: OtlpProtocol = OtlpProtocol::Http,
+        headers: String = String::new(),
+        compression: OtlpCompression = OtlpCompression::None,
+        timeout: Period = Period::secs(10),
+        ca_file: Option<PathBuf> = None,
+        cert_file: Option<PathBuf> = None,
+        key_file: Option<PathBuf> = None,
+        service_name: Option<String> = None,
+        resource_attributes: String = String::new(),
+        sampler: Sampler = Sampler::ParentBasedAlwaysOn,
+        sampler_ratio: f64 = 1.0,
+        keep_slo_misses: bool = false,
+        queue_size: usize = 2048,
+        batch_size: usize = 512,
+        batch_delay: Period = Period::secs(5),
+        metrics_interval: Period = Period::secs(60),
+    }
+}
+
+named_enum! {
+    pub enum OtlpProtocol {
+        Http = "http/protobuf",
+        Grpc = "grpc",
+    }
+}
+
+named_enum! {
+    pub enum OtlpCompression {
+        None = "none",
+        Gzip = "gzip",
+    }
+}
+
+named_enum! {
+    pub enum Sampler {
+        AlwaysOn = "always_on",
+        AlwaysOff = "always_off",
+        Ratio = "traceidratio",
+        ParentBasedAlwaysOn = "parentbased_always_on",
+        ParentBasedAlwaysOff = "parentbased_always_off",
+        ParentBasedRatio = "parentbased_traceidratio",
+    }
+}
+
+settings! {
     pub struct Explain {
         enabled: bool = true,
     }
@@ -230,6 +284,9 @@ settings! {
     pub struct Slo {
         name: String = String::new(),
         model: Option<String> = None,
+        /// Limits it to requests with these values of header labels.
+        labels: BTreeMap<String, String> = BTreeMap::new(),
+        goal: f64 = 0.99,
         ttft: Option<Period> = None,
         tpot: Option<Period> = None,
         max_gap: Option<Period> = None,

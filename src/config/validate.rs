@@ -48,6 +48,10 @@ impl Config {
         self.validate_buckets()?;
         self.validate_slos()?;
         ensure!(
+            (0.0..=1.0).contains(&self.otlp.sampler_ratio),
+            "otlp.sampler_ratio must be from 0 to 1"
+        );
+        ensure!(
             (0.0..=1.0).contains(&self.tolerance.relative),
             "tolerance.relative must be a share from 0 to 1, such as 0.05"
         );
@@ -109,6 +113,8 @@ impl Config {
             ("limits.batch", limits.batch, Limits::LARGEST_BATCH),
             ("limits.log_queue", limits.log_queue, 16 * million),
             ("limits.tokenizer_queue", limits.tokenizer_queue, 16 * million),
+            ("otlp.queue_size", self.otlp.queue_size, million),
+            ("otlp.batch_size", self.otlp.batch_size, million),
             ("labels.max_length", self.labels.max_length, 500),
             ("labels.max_sets", self.labels.max_sets, million),
         ] {
@@ -128,6 +134,9 @@ impl Config {
             ("timeouts.response_head", timeouts.response_head),
             ("timeouts.silence", timeouts.silence),
             ("timeouts.total", timeouts.total),
+            ("otlp.timeout", Some(self.otlp.timeout)),
+            ("otlp.batch_delay", Some(self.otlp.batch_delay)),
+            ("otlp.metrics_interval", Some(self.otlp.metrics_interval)),
             ("labels.expire_after", Some(self.labels.expire_after)),
         ] {
             ensure!(span.is_none_or(|span| span.0.as_millis() > 0), "{key} must be at least 1ms");
@@ -189,8 +198,18 @@ impl Config {
                 "the SLO {name:?} has no target; set ttft, tpot, max_gap or duration"
             );
             ensure!(
-                seen.insert((name, &slo.model)),
-                "the SLO {name:?} is defined twice for the same model"
+                slo.goal > 0.0 && slo.goal < 1.0,
+                "the goal of the SLO {name:?} must be a share between 0 and 1, such as 0.99"
+            );
+            for label in slo.labels.keys() {
+                ensure!(
+                    self.labels.headers.contains_key(label),
+                    "the SLO {name:?} names the label {label:?}, which is not under [labels.headers]"
+                );
+            }
+            ensure!(
+                seen.insert((name, &slo.model, &slo.labels)),
+                "the SLO {name:?} is defined twice for the same model and labels"
             );
         }
         Ok(())

@@ -115,7 +115,7 @@ impl FromStr for ListenAddress {
         let spelled_out = match text.rsplit_once(':') {
             None => format!("127.0.0.1:{text}"),
             Some(("localhost", port)) => format!("127.0.0.1:{port}"),
-            Some(("", port)) => format!("0.0.0.0:{port}"),
+            Some(("", port)) => format!("[::]:{port}"),
             Some(_) => text.to_owned(),
         };
         spelled_out.parse().map(Self).map_err(|_| {

@@ -118,6 +118,9 @@ impl Explaining {
             .set_of(victim, Claim::Served)
             .update(shard, |series| series.stalled[gap.cause as usize] += time);
         if let Some(culprit) = culprit {
+            if let Some((span, culprit)) = victim.span.get().zip(culprit.span.get()) {
+                span.link_to(culprit);
+            }
             lock(&culprit.account).stalled_others += time;
             exporter
                 .set_of(culprit, Claim::Served)

@@ -1,10 +1,11 @@
 //! Everything that the process has measured, and where it goes.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::feed::{Feed, Message};
+use super::otlp::Otlp;
 use super::recent::Recent;
 use super::request_log::RequestLog;
 use super::slowest::Slowest;
@@ -25,7 +26,11 @@ pub const DELAY_BUCKETS: [f64; 13] =
     [25e-6, 50e-6, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 1.0, 10.0];
 
 pub struct Exporter {
+    /// As it was at the start. `current` has the settings that a reload changes.
     pub(super) config: Arc<Config>,
+    pub(super) reloaded: Mutex<Arc<Config>>,
+    /// Those that were applied, those that failed, and whether the latest failed.
+    pub(super) reloads: [AtomicU64; 3],
     pub(super) load: Arc<Load>,
     pub(super) budget: Arc<Budget>,
     /// Locked once per request, never per chunk.
@@ -51,6 +56,7 @@ pub struct Exporter {
     pub(super) other_traffic: [AtomicU64; Outcome::ALL.len()],
     pub(super) tokenizers: Option<TokenizerQueues>,
     pub(super) log: Option<RequestLog>,
+    pub(super) otlp: OnceLock<Otlp>,
 }
 
 #[derive(Default)]
@@ -64,6 +70,27 @@ impl Exporter {
     /// Where threads other than the workers put their samples.
     pub(super) fn background_shard(&self) -> usize {
         self.delays.len()
+    }
+
+    pub fn current(&self) -> Arc<Config> {
+        Arc::clone(&lock(&self.reloaded))
+    }
+
+    /// `None` if the reload failed.
+    pub fn note_reload(&self, config: Option<&Arc<Config>>) {
+        increment(&self.reloads[usize::from(config.is_none())]);
+        self.reloads[2].store(config.is_none().into(), Relaxed);
+        if let Some(config) = config {
+            lock(&self.sets).pin(config);
+            *lock(&self.reloaded) = Arc::clone(config);
+        }
+    }
+
+    /// How many streams are open, or zero if any of them is not stalled.
+    pub fn streams_if_all_stalled(&self, now: Stamp) -> usize {
+        let mut streams = self.open.view(&self.current().stall, now);
+        streams.retain(|request| request.identity.stream);
+        if streams.iter().all(|stream| stream.is_stalled) { streams.len() } else { 0 }
     }
 
     pub fn has_tokenizer(&self) -> bool {
@@ -96,6 +123,9 @@ impl Exporter {
         }
         if self.log.as_ref().is_some_and(|log| !log.flush(patience)) {
             tracing::warn!("the request log did not take its last records in time");
+        }
+        if self.otlp.get().is_some_and(|otlp| !otlp.flush(patience)) {
+            tracing::warn!("the OTLP receiver did not take the last data in time");
         }
     }
 }

@@ -1,8 +1,9 @@
-//! Prometheus metrics and the request log. Knows no wire format but its own.
+//! Prometheus metrics, OpenTelemetry and the request log. Knows no wire format but its own.
 
 mod explaining;
 mod exporter;
 mod feed;
+mod otlp;
 mod overview;
 mod prometheus;
 mod publish;
@@ -21,3 +22,4 @@ pub use timeline::Timeline;
 pub use tracker::WorkerExporter;
 
 pub use self::prometheus::{Format, gather};
+pub use otlp::Otlp;

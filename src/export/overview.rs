@@ -146,7 +146,7 @@ impl History {
         let chunk_sourced = latest.chunk_sourced_gaps.saturating_sub(earlier.chunk_sourced_gaps);
         let (sizes, earlier_sizes) = (&latest.tokens_per_chunk, &earlier.tokens_per_chunk);
         let seconds = latest.at.since(earlier.at).as_secs_f64().max(1e-3);
-        let open = exporter.open.view(&exporter.config.stall, latest.at);
+        let open = exporter.open.view(&exporter.current().stall, latest.at);
         let ended = |outcome: Outcome| {
             latest.ended[outcome as usize].saturating_sub(earlier.ended[outcome as usize])
         };
@@ -190,7 +190,7 @@ impl History {
                 }
             });
         }
-        let mut open = exporter.open.view(&exporter.config.stall, now);
+        let mut open = exporter.open.view(&exporter.current().stall, now);
         open.sort_unstable_by_key(OpenView::urgency);
         let oldest = open.into_iter().take(ROWS).map(|request| OpenRow {
             request_id: exporter.id_so_far(&request.request),

@@ -59,14 +59,15 @@ impl Exporter {
     ) {
         let now = Stamp::now();
         set.touch(now);
+        let config = self.current();
         set.update(shard, |series| {
             series.add_request(
                 record,
                 Filing { buckets: &self.config.buckets, size_class: 0, trace_id },
             );
-            for (position, slo) in slo::applicable(&self.config.slo, set.labels.model()) {
+            for slo in slo::applicable(&config, &set.labels.values) {
                 if let Some(met) = slo::verdict(slo, record) {
-                    series.add_verdict(position, met);
+                    series.add_verdict(&slo.name, met);
                 }
             }
         });
@@ -93,6 +94,9 @@ impl Exporter {
         let end = record.end.as_deref().and_then(|end| humantime::parse_rfc3339(end).ok());
         lock(&self.recent).add(Lane::of(&record, start, end.unwrap_or(start)), now);
         lock(&self.slowest).offer(&record, now);
+        if let Some((otlp, span)) = self.otlp.get().zip(request.span.get()) {
+            otlp.offer(request, span, &record, &self.current());
+        }
         if let Some(log) = &self.log {
             log.write(record);
         }

@@ -38,6 +38,8 @@ impl Exporter {
             forwarded_routes: Mutex::default(),
             recent: Mutex::default(),
             config: Arc::clone(config),
+            reloaded: Mutex::new(Arc::clone(config)),
+            reloads: Default::default(),
             load: Arc::clone(load),
             budget: Arc::clone(budget),
             sets: Mutex::new(LabelSets::new(config, workers + 1)),
@@ -51,8 +53,10 @@ impl Exporter {
             read_late: Default::default(),
             other_traffic: Default::default(),
             tokenizers,
+            otlp: Default::default(),
             log: config.request_log.as_deref().map(open_log).transpose()?,
         });
+        _ = exporter.otlp.set(super::otlp::Otlp::start(&exporter)?);
         if !receivers.is_empty() {
             let exporter = Arc::downgrade(&exporter);
             std::thread::Builder::new()

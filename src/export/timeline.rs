@@ -22,7 +22,7 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn after(seen: u64, exporter: &Exporter, now: Stamp) -> Self {
-        let mut open = exporter.open.view(&exporter.config.stall, now);
+        let mut open = exporter.open.view(&exporter.current().stall, now);
         open.sort_unstable_by_key(OpenView::urgency);
         let open = open.iter().take(MOST_OPEN_LANES).map(|view| lane(view, exporter)).collect();
         let recent = lock(&exporter.recent);

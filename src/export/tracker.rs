@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::exporter::{DELAY_BUCKETS, Exporter, increment};
 use super::feed::{Feed, Message};
+use super::otlp::{Otlp, SpanContext};
 use super::store::labels::Claim;
 use super::store::open_requests::{Identity, OpenRequest};
 use super::store::series::Filing;
@@ -41,6 +42,9 @@ impl Recorder for WorkerExporter {
         if let Some(id) = origin.request_id.clone().filter(|id| !id.is_empty()) {
             _ = open.id.set(id);
         }
+        if self.exporter.otlp.get().is_some_and(Otlp::wants_spans) {
+            _ = open.span.set(Box::new(SpanContext::new(origin.parent.as_deref().cloned())));
+        }
         let (slot, in_flight_at_start) = self.exporter.open.insert(self.worker, &open);
         let feed = self.feed().filter(|feed| !feed.is_full());
         if let Some(feed) = feed {
@@ -51,7 +55,7 @@ impl Recorder for WorkerExporter {
             sight: if feed.is_some() { Sight::Followed } else { Sight::Unexplained },
             latest_event: start,
             size_class: 0,
-            trace_id: origin.trace_id,
+            trace_id: origin.trace_id(),
             counting: None,
             open,
             slot,

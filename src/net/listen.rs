@@ -15,6 +15,20 @@ const BACKLOG: i32 = 65_535;
 /// Binds a non-blocking listener. Accepted sockets inherit its options, so a request that
 /// waits in the accept queue is stamped too.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let is_everywhere = address.is_ipv6() && address.ip().is_unspecified();
+    match bind(address) {
+        // This kernel has no IPv6.
+        Err(error)
+            if is_everywhere
+                && error.raw_os_error() == Some(rustix::io::Errno::AFNOSUPPORT.raw_os_error()) =>
+        {
+            bind((std::net::Ipv4Addr::UNSPECIFIED, address.port()).into())
+        }
+        bound => bound,
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() && address.ip().is_unspecified() {
         socket.set_only_v6(false)?;

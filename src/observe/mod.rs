@@ -18,5 +18,5 @@ mod watch;
 pub use body::is_grpc;
 pub use helper::Helper;
 pub use observer::Observer;
-pub use recorder::{Description, Origin, Recorder, Tracker};
+pub use recorder::{Description, Origin, Recorder, TraceParent, Tracker};
 pub use settings::Settings;

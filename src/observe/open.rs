@@ -175,7 +175,7 @@ impl Open {
             grpc_status: exchange.grpc_status,
             path: origin.path,
             request_id: origin.request_id,
-            trace_id: origin.trace_id.map(|id| format!("{id:032x}")),
+            trace_id: origin.parent.map(|parent| format!("{:032x}", parent.trace_id)),
             labels: origin.labels,
             upstream_wait_ms: exchange.sent.map(|sent| millis(sent.since(self.start.latest))),
             request_bytes: Some(self.description.request_bytes as u64).filter(|bytes| *bytes > 0),

@@ -69,11 +69,23 @@ pub struct Description {
 pub struct Origin {
     pub path: String,
     pub request_id: Option<String>,
-    pub trace_id: Option<u128>,
+    pub parent: Option<Box<TraceParent>>,
     pub labels: BTreeMap<String, String>,
 }
 
+#[derive(Clone, Debug)]
+pub struct TraceParent {
+    pub trace_id: u128,
+    pub span_id: u64,
+    pub flags: u8,
+    pub state: String,
+}
+
 impl Origin {
+    pub fn trace_id(&self) -> Option<u128> {
+        self.parent.as_ref().map(|parent| parent.trace_id)
+    }
+
     pub fn new(head: &request::Parts, label_headers: &[(String, HeaderName)]) -> Self {
         let text = |name: &HeaderName| {
             Some(clip(&String::from_utf8_lossy(head.headers.get(name)?.as_bytes())))
@@ -82,20 +94,27 @@ impl Origin {
         Self {
             path: clip(head.uri.path()),
             request_id: text(&HeaderName::from_static("x-request-id")),
-            trace_id: trace_id(&head.headers),
+            parent: trace_parent(&head.headers).map(Box::new),
             labels: label_headers.iter().filter_map(label).collect(),
         }
     }
 }
 
 /// Reads a W3C `traceparent`: version, trace id, parent id and flags, in hexadecimal.
-fn trace_id(headers: &HeaderMap) -> Option<u128> {
+fn trace_parent(headers: &HeaderMap) -> Option<TraceParent> {
     let mut parts = headers.get("traceparent")?.to_str().ok()?.trim().split('-');
     let [version, trace, parent, flags] = [2, 32, 16, 2].map(|digits| {
         parts
             .next()
             .filter(|part| part.len() == digits && part.bytes().all(|b| b.is_ascii_hexdigit()))
     });
-    let is_valid = version? != "ff" && parent.and(flags).is_some();
-    u128::from_str_radix(trace?, 16).ok().filter(|id| is_valid && *id != 0)
+    version.filter(|version| *version != "ff")?;
+    let state = headers.get("tracestate").and_then(|state| state.to_str().ok());
+    Some(TraceParent {
+        trace_id: u128::from_str_radix(trace?, 16).ok().filter(|id| *id != 0)?,
+        span_id: u64::from_str_radix(parent?, 16).ok().filter(|id| *id != 0)?,
+        flags: u8::from_str_radix(flags?, 16).ok()?,
+        // The most that the standard asks anyone to pass on.
+        state: state.filter(|state| state.len() <= 512).unwrap_or_default().into(),
+    })
 }

@@ -9,7 +9,9 @@ use slab::Slab;
 pub enum Stage {
     #[default]
     Serving,
-    /// New requests are still served, but no connection is kept for another.
+    /// Clients are asked to take their next request elsewhere. This stage alone can end.
+    Shedding,
+    /// New requests are still served, but no HTTP/1 connection is kept for another.
     Leaving,
     /// Open requests finish, and nothing else is served.
     Closing,

@@ -1,5 +1,7 @@
 //! What a worker's connections have in common.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -7,7 +9,7 @@ use anyhow::Result;
 use super::drain::Drain;
 use super::upstream::{Target, Upstream};
 use crate::base::gauge::Load;
-use crate::config::Config;
+use crate::config::{Config, Timeouts};
 use crate::observe::{Helper, Recorder, Settings};
 
 /// What the workers of one process share.
@@ -48,6 +50,8 @@ pub struct Proxy {
     grpc: Upstream,
     pub(super) helper: Option<Arc<Helper>>,
     pub drain: Drain,
+    /// After a reload, new requests go through this one, and open ones finish where they began.
+    successor: RefCell<Option<Rc<Proxy>>>,
 }
 
 impl Proxy {
@@ -63,7 +67,22 @@ impl Proxy {
             http: Upstream::new(&shared.http),
             grpc: Upstream::new(&shared.grpc),
             drain: Drain::default(),
+            successor: RefCell::default(),
         }
+    }
+
+    pub fn reload(&self, shared: &Arc<Shared>) {
+        let successor = Self::new(shared, Arc::clone(&self.recorder), self.helper.clone());
+        self.successor.replace(Some(Rc::new(successor)));
+    }
+
+    pub(super) fn successor(&self) -> Option<Rc<Self>> {
+        self.successor.borrow().clone()
+    }
+
+    /// The latest, for waits between requests.
+    pub(super) fn timeouts(&self) -> Timeouts {
+        self.successor.borrow().as_deref().unwrap_or(self).shared.config.timeouts.clone()
     }
 
     pub(super) fn upstream(&self, is_grpc: bool) -> &Upstream {

@@ -3,17 +3,23 @@
 use super::figures::{Figure, millis};
 use super::outcome::Outcome;
 use super::request::{Record, SequenceRecord};
-use crate::config::{Period, Slo};
+use crate::config::{Config, Period, Slo};
 
 const MOST_TOKENS_PER_CHUNK: f64 = 8.0;
 
-/// The SLOs that hold for a model, with their positions. An entry for the model replaces the
-/// general entry of the same name.
-pub fn applicable<'a>(slos: &'a [Slo], model: &'a str) -> impl Iterator<Item = (usize, &'a Slo)> {
-    let is_for_model = move |slo: &Slo| slo.model.as_deref() == Some(model);
-    slos.iter().enumerate().filter(move |(_, slo)| {
-        let is_replaced = || slos.iter().any(|other| other.name == slo.name && is_for_model(other));
-        is_for_model(slo) || (slo.model.is_none() && !is_replaced())
+/// The SLOs that hold for a label set: its model, and then its values of the header labels. Of entries
+/// with one name, the one with the most labels holds, and then the one with a model.
+pub fn applicable<'a>(config: &'a Config, values: &'a [String]) -> impl Iterator<Item = &'a Slo> {
+    let matching = move || {
+        config.slo.iter().filter(move |slo| {
+            let labels = || config.labels.headers.keys().zip(values.iter().skip(1));
+            slo.model.as_ref().is_none_or(|model| Some(model) == values.first())
+                && slo.labels.iter().all(|wanted| labels().any(|label| label == wanted))
+        })
+    };
+    matching().filter(move |slo| {
+        let namesakes = matching().filter(|other| other.name == slo.name);
+        namesakes.max_by_key(|other| (other.labels.len(), other.model.is_some())) == Some(*slo)
     })
 }
 
@@ -155,7 +161,13 @@ mod tests {
             ..Slo::default()
         };
         let slos = [slo("a", None), slo("a", Some("big")), slo("b", None), slo("c", Some("big"))];
-        let positions = |model| applicable(&slos, model).map(|(at, _)| at).collect::<Vec<_>>();
+        let config = Config { slo: slos.into(), ..Config::default() };
+        let position = |slo| config.slo.iter().position(|other| *other == slo).unwrap();
+        let positions = |model: &str| {
+            applicable(&config, &[model.into()])
+                .map(|slo| position(slo.clone()))
+                .collect::<Vec<_>>()
+        };
         assert_eq!((positions("big"), positions("small")), (vec![1, 2, 3], vec![0, 2]));
     }
 }

@@ -1,5 +1,6 @@
 //! Puts the process together: the listeners, the workers, and the way they stop.
 
+mod reload;
 mod signals;
 mod worker;
 
@@ -10,6 +11,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result};
 use tokio::sync::watch;
 
+pub use reload::Reloader;
 pub use signals::Signals;
 
 use crate::admin::Admin;
@@ -29,6 +31,7 @@ pub struct Server {
     exporter: Arc<Exporter>,
     helper: Arc<Helper>,
     stage: watch::Sender<Stage>,
+    setup: watch::Sender<worker::Setup>,
     workers: Vec<JoinHandle<()>>,
 }
 
@@ -54,7 +57,7 @@ impl Server {
         crate::base::memory::take_charge();
         let helper = Helper::start(&budget)?;
         let (stage, _) = watch::channel(Stage::Serving);
-        let admin = Admin::new(&shared, &exporter, stage.subscribe(), address);
+        let admin = Admin::new(&shared, &exporter, stage.clone(), address);
         crate::admin::start(admin_listener, Arc::clone(&admin))?;
         let setup = worker::Setup {
             shared,
@@ -63,14 +66,15 @@ impl Server {
             tls,
             most_connections,
         };
-        let workers = worker::start(workers, listener, setup, &stage)?;
+        let setup = watch::Sender::new(setup);
+        let workers = worker::start(workers, listener, &setup, &stage)?;
         // Said last, so that a start that fails says only why.
         if most_connections < config.limits.connections {
             tracing::info!(
                 "the limit on open files leaves room for {most_connections} client connections"
             );
         }
-        Ok(Self { address, admin_address, admin, config, exporter, helper, stage, workers })
+        Ok(Self { address, admin_address, admin, config, exporter, helper, stage, setup, workers })
     }
 
     pub fn reopen_log(&self) {

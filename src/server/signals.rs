@@ -1,11 +1,11 @@
-//! SIGTERM and SIGINT drain, a second one exits at once, and SIGHUP reopens the request log.
+//! SIGTERM and SIGINT drain, a second one exits at once, and SIGHUP reopens the log and reloads.
 
 use std::io;
 use std::process::ExitCode;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::Server;
+use super::{Reloader, Server};
 
 pub struct Signals {
     terminate: Signal,
@@ -30,10 +30,21 @@ impl Signals {
     }
 
     /// Runs the server until it is told to stop, and then until it has drained.
-    pub async fn supervise(mut self, server: Server, before_drain: impl FnOnce()) -> ExitCode {
+    pub async fn supervise(
+        mut self,
+        server: Server,
+        mut reloader: Option<Reloader>,
+        before_drain: impl FnOnce(),
+    ) -> ExitCode {
         loop {
             tokio::select! {
-                _ = self.hang_up.recv() => server.reopen_log(),
+                _ = self.hang_up.recv() => {
+                    server.reopen_log();
+                    reloader.iter_mut().for_each(|reloader| reloader.reload(&server));
+                }
+                () = tokio::time::sleep(Reloader::LOOK_EVERY) => {
+                    reloader.iter_mut().for_each(|reloader| reloader.look(&server));
+                }
                 _ = self.terminate.recv() => break,
                 _ = self.interrupt.recv() => break,
             }

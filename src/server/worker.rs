@@ -70,7 +70,7 @@ struct Inbox {
 pub fn start(
     count: usize,
     listener: TcpListener,
-    setup: Setup,
+    setups: &watch::Sender<Setup>,
     stage: &watch::Sender<Stage>,
 ) -> Result<Vec<JoinHandle<()>>> {
     let (inboxes, receivers): (Vec<_>, Vec<_>) = (0..count)
@@ -79,17 +79,18 @@ pub fn start(
             (Inbox { sender, connections: connections.clone() }, (receiver, connections))
         })
         .unzip();
-    let mut acceptor = Some(Acceptor { inboxes, setup: setup.clone(), refused: Gauge::default() })
-        .zip(Some(listener));
+    let mut acceptor =
+        Some(Acceptor { inboxes, setup: setups.borrow().clone(), refused: Gauge::default() })
+            .zip(Some(listener));
     let mut handles = Vec::new();
     for (index, (receiver, connections)) in receivers.into_iter().enumerate() {
-        let (setup, stage, acceptor) = (setup.clone(), stage.subscribe(), acceptor.take());
+        let (setups, stage, acceptor) = (setups.subscribe(), stage.subscribe(), acceptor.take());
         handles.push(threads::spawn(&format!("worker-{index}"), move || {
             if let Some((acceptor, listener)) = acceptor {
                 let listener = tokio::net::TcpListener::from_std(listener)?;
                 tokio::task::spawn_local(acceptor.run(listener, stage.clone()));
             }
-            Ok(work(index, setup, receiver, connections, stage))
+            Ok(work(index, setups, receiver, connections, stage))
         })?);
     }
     Ok(handles)
@@ -97,11 +98,12 @@ pub fn start(
 
 async fn work(
     index: usize,
-    setup: Setup,
+    mut setups: watch::Receiver<Setup>,
     mut inbox: mpsc::UnboundedReceiver<Accepted>,
     connections: Gauge,
     mut stage: watch::Receiver<Stage>,
 ) {
+    let mut setup = setups.borrow().clone();
     let recorder = Arc::new(WorkerExporter::new(&setup.exporter, index));
     let proxy = Rc::new(Proxy::new(&setup.shared, recorder, Some(Arc::clone(&setup.helper))));
     let mut heartbeat: Option<tokio::task::JoinHandle<()>> = None;
@@ -109,6 +111,10 @@ async fn work(
     loop {
         tokio::select! {
             Ok(()) = stage.changed() => proxy.drain.advance(*stage.borrow()),
+            Ok(()) = setups.changed() => {
+                setup = setups.borrow().clone();
+                proxy.reload(&setup.shared);
+            }
             _ = tidying.tick() => memory::tidy_thread(),
             accepted = inbox.recv() => match accepted {
                 Some(accepted) => {

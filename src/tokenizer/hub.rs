@@ -26,7 +26,8 @@ pub fn fetch(name: &str) -> Result<Vec<u8>> {
     if let Some(file) = cached(name) {
         return Ok(std::fs::read(file)?);
     }
-    if env::var("HF_HUB_OFFLINE").is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "true"))
+    if env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "on" | "yes"))
     {
         bail!("it is not in the local cache, and HF_HUB_OFFLINE is set");
     }
@@ -36,7 +37,7 @@ pub fn fetch(name: &str) -> Result<Vec<u8>> {
     for file in FILE_NAMES {
         let mut request =
             agent.get(format!("{}/{name}/resolve/main/{file}", endpoint.trim_end_matches('/')));
-        if let Ok(token) = env::var("HF_TOKEN") {
+        if let Some(token) = token() {
             request = request.header("authorization", format!("Bearer {}", token.trim()));
         }
         match request.call() {
@@ -56,12 +57,28 @@ pub fn fetch(name: &str) -> Result<Vec<u8>> {
     }
 }
 
+fn path_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+fn home() -> Option<PathBuf> {
+    let cache = || path_in("XDG_CACHE_HOME").or_else(|| Some(path_in("HOME")?.join(".cache")));
+    path_in("HF_HOME").or_else(|| Some(cache()?.join("huggingface")))
+}
+
+/// The variable's, or else the one that `hf auth login` saved.
+fn token() -> Option<String> {
+    let saved = || {
+        std::fs::read_to_string(path_in("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?)
+            .ok()
+    };
+    let is_set = |token: &String| !token.trim().is_empty();
+    env::var("HF_TOKEN").ok().filter(is_set).or_else(saved).filter(is_set)
+}
+
 /// Looks where Hugging Face's own clients keep their downloads.
 fn cached(name: &str) -> Option<PathBuf> {
-    let path = |variable| env::var_os(variable).map(PathBuf::from);
-    let cache = path("HF_HUB_CACHE")
-        .or_else(|| Some(path("HF_HOME")?.join("hub")))
-        .or_else(|| Some(path("HOME")?.join(".cache/huggingface/hub")))?;
+    let cache = path_in("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")))?;
     let model = cache.join(format!("models--{}", name.replace('/', "--")));
     let revision = std::fs::read_to_string(model.join("refs/main")).ok()?;
     find_in(&model.join("snapshots").join(revision.trim()))
@@ -75,6 +92,8 @@ fn agent() -> ureq::Agent {
         .unversioned_rustls_crypto_provider(crate::net::tls::provider());
     let config = ureq::Agent::config_builder()
         .tls_config(tls.build())
+        // The hub redirects within itself, but a file store elsewhere must not see the token.
+        .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(Duration::from_secs(15)))
         .timeout_global(Some(Duration::from_secs(300)));
     config.build().into()

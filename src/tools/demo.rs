@@ -69,7 +69,7 @@ Ctrl-C stops it. Each line covers the last ten seconds, and requests count from 
     let mut tasks = tokio::task::JoinSet::new();
     tasks.spawn_local(send_traffic(client));
     tasks.spawn_local(print_summaries(summarised));
-    Ok(signals.supervise(server, || drop(tasks)).await)
+    Ok(signals.supervise(server, None, || drop(tasks)).await)
 }
 
 fn start_simulator() -> Result<SocketAddr> {

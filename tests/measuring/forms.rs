@@ -80,7 +80,9 @@ fn line_ends_marks_comments_and_json_styles_change_nothing() {
             let mut found = capture.whole();
             for (record, clean) in found.records.iter_mut().zip(&clean.records) {
                 // The one figure that a request's style does change.
-                assert!(record.request_bytes >= clean.request_bytes, "{name}, {form}");
+                let sent = capture.request.body.as_ref().map(|body| body[3..].trim().len() as u64);
+                let expected = clean.request_bytes.and(sent);
+                assert_eq!(record.request_bytes, expected, "{name}, {form}");
                 record.request_bytes = clean.request_bytes;
             }
             assert_eq!(found, clean, "{name}, {form}");

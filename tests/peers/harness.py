@@ -132,12 +132,19 @@ class Sidecar:
 
 
 @contextlib.contextmanager
-def tokenclock(*arguments: str | Path) -> Iterator[Sidecar]:
+def simulator(flags: str) -> Iterator[str]:
+    address = free_address()
+    with running(BINARY, "simulate", "--listen", address, *flags.split(), ready=f"http://{address}/health"):
+        yield address
+
+
+@contextlib.contextmanager
+def tokenclock(*arguments: str | Path, env: dict[str, str] | None = None) -> Iterator[Sidecar]:
     """Runs `serve` or `demo`."""
     with tempfile.TemporaryDirectory() as folder:
         address, admin, log = free_address(), free_address(), Path(folder, "requests.jsonl")
         flags = ["--listen", address, "--admin-listen", admin, "--request-log", str(log)]
-        with running(BINARY, *arguments, *flags, ready=f"http://{admin}/healthz") as process:
+        with running(BINARY, *arguments, *flags, ready=f"http://{admin}/healthz", env=env) as process:
             yield Sidecar(address, admin, log, process)
 
 

@@ -2,17 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
-from harness import BINARY, check, close, free_address, running, summary, tokenclock
-
-
-@contextlib.contextmanager
-def simulator(flags: str) -> Iterator[str]:
-    address = free_address()
-    with running(BINARY, "simulate", "--listen", address, *flags.split(), ready=f"http://{address}/health"):
-        yield address
+from harness import check, close, simulator, summary, tokenclock
 
 
 def replay() -> None:

@@ -18,6 +18,7 @@ mod load;
 mod metrics;
 mod pooling;
 mod relay;
+mod reload;
 mod report;
 mod rollout;
 mod simulator;

@@ -167,3 +167,22 @@ async fn the_systems_roots_decide_unless_a_ca_is_given() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_rotated_certificate_serves_new_connections_and_old_ones_go_on() {
+    let (old, new, server) = (Pki::new(), Pki::new(), Server::new().await);
+    let sidecar =
+        Sidecar::start(server.address, &(old.settings("tls", &["cert", "key"]) + "workers=1"));
+    let mut kept = End::new(old.connect(&sidecar, "http/1.1").await);
+    // Between the two files, the key does not fit the certificate.
+    for (file, result) in [("cert", "failed"), ("key", "applied")] {
+        std::fs::copy(new.folder.path().join(file), old.folder.path().join(file)).unwrap();
+        sidecar.reaches(&format!("tokenclock_config_reloads_total result={result}"), 1).await;
+        kept.send(GET).await;
+        let mut upstream = server.accept().await;
+        upstream.head().await;
+        upstream.pass(&mut kept, EMPTY_OK).await;
+    }
+    let connection = new.connect(&sidecar, "http/1.1").await;
+    assert_eq!(connection.get_ref().1.peer_certificates(), Some(&[new.certificate][..]));
+}

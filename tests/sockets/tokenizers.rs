@@ -123,3 +123,37 @@ async fn an_image_is_not_kept_for_the_tokenizer() {
     upstream.pass(&mut client, &format!("{SSE_HEAD}{}", chunk(&[TOKEN, DONE].concat()))).await;
     assert_eq!(sidecar.record().await.input_tokens, Some(3));
 }
+
+#[tokio::test]
+async fn a_saved_login_follows_a_redirect_within_the_hub() {
+    let (hub, cache) = (Server::new().await, tempfile::tempdir().unwrap());
+    std::fs::create_dir(cache.path().join("huggingface")).unwrap();
+    std::fs::write(cache.path().join("huggingface/token"), "saved\n").unwrap();
+    let check = |offline| {
+        let mut check = command();
+        check
+            .args(["check", "--skip-ports", "--tokenizer", "a/b", "--upstream"])
+            .arg(hub.address.to_string());
+        check.env_clear().env("HF_ENDPOINT", format!("http://{}", hub.address));
+        crate::support::Process::start(
+            check
+                .env("XDG_CACHE_HOME", cache.path())
+                .env("HF_HUB_OFFLINE", offline)
+                .stdout(std::process::Stdio::null()),
+        )
+    };
+    assert_eq!(check("ON").exit().await.code(), Some(2));
+    let mut online = check("0");
+    let file = std::fs::read_to_string(std::path::Path::new(WORDS).join("tokenizer.json")).unwrap();
+    for (status, body) in [("307 Moved\r\nlocation: /moved", ""), ("200 OK", &file)] {
+        let mut download = hub.accept().await;
+        assert!(download.head().await.contains("authorization: Bearer saved\r\n"));
+        download
+            .send(format!(
+                "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            ))
+            .await;
+    }
+    assert!(online.exit().await.success());
+}

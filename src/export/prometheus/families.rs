@@ -9,6 +9,7 @@ use crate::base::clock::Stamp;
 use crate::base::threads::lock;
 use crate::config::Config;
 use crate::export::exporter::{DELAY_BUCKETS, Exporter};
+use crate::export::otlp::{Fate, Signal};
 use crate::export::store::histogram::Histogram;
 use crate::export::store::labels::{OTHER, UNKNOWN};
 use crate::export::store::open_requests::Phase;
@@ -20,15 +21,17 @@ use crate::record::{Cause, Doubt, Figure, Outcome, PartsSource, Sample, TokenSou
 const MODEL: &str = "gen_ai_request_model";
 
 pub fn gather(exporter: &Exporter, now: Stamp) -> Vec<Family> {
-    let mut per_request = PerRequest::new(&exporter.config);
+    let config = exporter.current();
+    let mut per_request = PerRequest::new(&config);
     let sets = lock(&exporter.sets).all();
     for set in sets {
         crate::base::threads::breathe();
-        per_request.add(&exporter.config, &set);
+        per_request.add(&config, &set);
     }
     let mut families = per_request.into_families();
     families.extend(in_flight(exporter, now));
     families.extend(process_wide(exporter));
+    families.push(otlp(exporter));
     families.extend(process::families());
     families
 }
@@ -88,6 +91,7 @@ per_request! {
     stalled_others: "tokenclock_stall_caused_seconds_total", Counter,
         "Time that other streams stood still for the prefill of these requests.";
     slos: "tokenclock_slo_requests_total", Counter, "Requests that met or missed each SLO.";
+    goals: "tokenclock_slo_goal_ratio", Gauge, "The share of requests that should meet each SLO.";
 }
 
 impl PerRequest {
@@ -103,8 +107,9 @@ impl PerRequest {
             base = base.with(label, value);
         }
         self.add_outcomes(&base, &mut series);
-        for (position, slo) in slo::applicable(&config.slo, set.model()) {
-            let counts = series.slos.get(position).unwrap_or(&[0; 2]);
+        for slo in slo::applicable(config, &set.values) {
+            self.goals.add(base.with("slo", &slo.name), Value::Number(slo.goal));
+            let counts = series.slos.get(&slo.name).unwrap_or(&[0; 2]);
             for (result, count) in ["met", "missed"].into_iter().zip(counts) {
                 self.slos.add(base.with("slo", &slo.name).with("result", result), *count);
             }
@@ -184,7 +189,7 @@ fn in_flight(exporter: &Exporter, now: Stamp) -> [Family; 3] {
     let mut by_model: BTreeMap<_, _> =
         models.into_iter().map(|m| (m, ModelGauges::default())).collect();
     let most_models = by_model.len() + spare;
-    for request in exporter.open.view(&exporter.config.stall, now) {
+    for request in exporter.open.view(&exporter.current().stall, now) {
         let model = request.identity.model.as_deref().unwrap_or(UNKNOWN);
         let fits = by_model.len() < most_models && model.len() <= exporter.config.labels.max_length;
         let label =
@@ -237,6 +242,18 @@ fn withheld(exporter: &Exporter) -> Family {
     family
 }
 
+fn otlp(exporter: &Exporter) -> Family {
+    let help = "Spans and data points, by what became of them.";
+    let mut family = Family::new("tokenclock_otlp_items_total", FamilyType::Counter, help);
+    for (signal, counts) in exporter.otlp.get().into_iter().flat_map(|otlp| &otlp.counts) {
+        let id = SeriesId::default().with("signal", Signal::name(*signal));
+        for fate in Fate::ALL {
+            family.add(id.with("result", fate.name()), counts[fate as usize].load(Relaxed));
+        }
+    }
+    family
+}
+
 fn forwarded_routes(exporter: &Exporter) -> Family {
     let help = "POST requests that were forwarded and held no generation that we know, by route.";
     let mut family = Family::new("tokenclock_passthrough_posts_total", FamilyType::Counter, help);
@@ -282,6 +299,18 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
             FamilyType::Histogram(DELAY_BUCKETS.into()),
             "From the arrival of a request's head to its hand-over to a connection to the upstream.",
             request_delay.into(),
+        ),
+        by_label(
+            "tokenclock_config_reloads_total",
+            "Reloads of the settings and certificates.",
+            "result",
+            ["applied", "failed"].into_iter().zip(&exporter.reloads).collect(),
+        ),
+        single(
+            "tokenclock_config_last_reload_successful",
+            FamilyType::Gauge,
+            "0 while older settings stay in force because the latest could not be loaded.",
+            (1 - exporter.reloads[2].load(Relaxed)).into(),
         ),
         by_label(
             "tokenclock_unmeasured_total",

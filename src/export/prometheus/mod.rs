@@ -9,4 +9,5 @@ mod protobuf;
 mod text;
 
 pub use families::gather;
+pub use family::{Family, FamilyType, SeriesId, Value};
 pub use format::Format;

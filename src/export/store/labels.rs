@@ -61,15 +61,32 @@ pub struct LabelSets {
 impl LabelSets {
     pub fn new(config: &Config, shards: usize) -> Self {
         let limits = config.labels.clone();
+        let limits_of_slots = [limits.max_models]
+            .into_iter()
+            .chain(limits.headers.iter().map(|_| limits.max_header_values));
+        let slots = limits_of_slots
+            .map(|limit| Slots { limit, pinned: Vec::new(), used: HashMap::new() })
+            .collect();
+        let mut sets = Self { limits, shards, slots, sets: BTreeMap::new() };
+        sets.pin(config);
+        sets
+    }
+
+    /// The values that the configuration names need no slot.
+    pub fn pin(&mut self, config: &Config) {
         let named = config.slo.iter().filter_map(|slo| slo.model.as_ref()).chain(&config.model);
-        let pinned = limits.models.iter().chain(named).cloned().collect();
-        let mut slots = vec![Slots { limit: limits.max_models, pinned, used: HashMap::new() }];
-        slots.extend(limits.headers.iter().map(|_| Slots {
-            limit: limits.max_header_values,
-            pinned: Vec::new(),
-            used: HashMap::new(),
-        }));
-        Self { limits, shards, slots, sets: BTreeMap::new() }
+        let models = config.labels.models.iter().chain(named).cloned().collect();
+        let in_slos =
+            |label| config.slo.iter().filter_map(|slo| slo.labels.get(label).cloned()).collect();
+        let pinned = [models].into_iter().chain(self.limits.headers.keys().map(in_slos));
+        for (position, (slots, pinned)) in self.slots.iter_mut().zip(pinned).enumerate() {
+            (slots.pinned, slots.used) = (pinned, HashMap::new());
+            for value in self.sets.keys().filter_map(|labels| labels.values.get(position)) {
+                if !slots.is_fixed(value) {
+                    *slots.used.entry(value.clone()).or_default() += 1;
+                }
+            }
+        }
     }
 
     /// `wanted` is the model, then the value of each configured header.

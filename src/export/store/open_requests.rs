@@ -14,6 +14,7 @@ use crate::base::threads::lock;
 use crate::config::Stall;
 use crate::dialect::Dialect;
 use crate::explain::{Account, Key};
+use crate::export::otlp::SpanContext;
 
 named_enum! {
     pub enum Phase {
@@ -46,6 +47,8 @@ pub struct OpenRequest {
     /// Looked up once, at the first chunk or the end: only then is it known what its names are worth.
     pub set: OnceLock<Arc<SeriesSet>>,
     pub account: Mutex<Account>,
+    /// Set if spans are exported.
+    pub span: OnceLock<Box<SpanContext>>,
 }
 
 impl OpenRequest {
@@ -62,6 +65,7 @@ impl OpenRequest {
             identity: Mutex::new(identity),
             id: OnceLock::new(),
             set: OnceLock::new(),
+            span: OnceLock::new(),
             account: Mutex::new(Account::new(start)),
             key,
             start,

@@ -110,8 +110,8 @@ pub struct Series {
     pub output_tokens: [u64; SOURCES],
     pub cached_tokens: u64,
     pub reasoning_tokens: u64,
-    /// By position in the configuration: met, then missed.
-    pub slos: Vec<[u64; 2]>,
+    /// By name, which outlasts a reload: met, then missed.
+    pub slos: std::collections::BTreeMap<String, [u64; 2]>,
 }
 
 /// What a request's samples are filed under.
@@ -199,8 +199,8 @@ impl Series {
         }
     }
 
-    pub fn add_verdict(&mut self, slo: usize, met: bool) {
-        grown(&mut self.slos, slo)[usize::from(!met)] += 1;
+    pub fn add_verdict(&mut self, slo: &str, met: bool) {
+        self.slos.entry(slo.into()).or_default()[usize::from(!met)] += 1;
     }
 
     fn merge(&mut self, other: &Self) {
@@ -213,8 +213,8 @@ impl Series {
         for (class, histogram) in other.first_token.iter().enumerate() {
             grown(&mut self.first_token, class).merge(histogram);
         }
-        for (slo, verdicts) in other.slos.iter().enumerate() {
-            add_each(grown(&mut self.slos, slo).as_mut_slice(), verdicts);
+        for (slo, verdicts) in &other.slos {
+            add_each(self.slos.entry(slo.clone()).or_default().as_mut_slice(), verdicts);
         }
         self.first_answer.merge(&other.first_answer);
         self.abandoned_wait.merge(&other.abandoned_wait);

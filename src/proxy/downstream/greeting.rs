@@ -48,7 +48,7 @@ async fn greet(
         let greeted = greeting.as_mut().poll(cx);
         let is_unwanted = is_over_limit || proxy.drain.stage() == Stage::Closing;
         let has_waited_enough = greeted.is_pending()
-            && (silent.has_lasted(true, proxy.shared.config.timeouts.header_read.0, cx)
+            && (silent.has_lasted(true, proxy.timeouts().header_read.0, cx)
                 || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
         if has_waited_enough { Poll::Ready(None) } else { greeted }
     })

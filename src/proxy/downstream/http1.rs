@@ -32,7 +32,8 @@ pub async fn serve(proxy: &Proxy, connection: Connection, is_over_limit: bool) {
         has_replied: false,
     };
     while let Some((request, _presence)) = Box::pin(client.next_request()).await {
-        match exchange::run(proxy, &mut client, request).await {
+        let successor = proxy.successor();
+        match exchange::run(successor.as_deref().unwrap_or(proxy), &mut client, request).await {
             Conclusion::Delivered if client.may_go_on() => {}
             Conclusion::Upgraded(mut upstream) => {
                 // A tunnel may be silent for as long as its two ends like.
@@ -74,7 +75,7 @@ impl Http1Client<'_> {
             let request = parser.poll_request(cx);
             let is_unwanted = self.is_over_limit || self.proxy.drain.stage() == Stage::Closing;
             let has_waited_enough = request.is_pending()
-                && (slow.has_lasted(true, config.timeouts.header_read.0, cx)
+                && (slow.has_lasted(true, self.proxy.timeouts().header_read.0, cx)
                     || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
             if has_waited_enough { Poll::Ready(None) } else { request }
         });
@@ -102,11 +103,8 @@ impl Http1Client<'_> {
                         return Poll::Ready(None);
                     }
                     Poll::Pending => {
-                        let is_over = idle.has_lasted(
-                            true,
-                            self.proxy.shared.config.timeouts.client_idle.0,
-                            cx,
-                        );
+                        let is_over =
+                            idle.has_lasted(true, self.proxy.timeouts().client_idle.0, cx);
                         return if is_over { Poll::Ready(None) } else { Poll::Pending };
                     }
                 }
@@ -134,8 +132,7 @@ impl Http1Client<'_> {
     async fn close(self) {
         let was_refused = self.parser.as_ref().is_some_and(|parser| parser.has_failed());
         let may_be_sending = was_refused || self.body.is_some() || self.connection.has_unread();
-        let patience =
-            if may_be_sending { self.proxy.shared.config.timeouts.flush.0 } else { Duration::ZERO };
+        let patience = if may_be_sending { self.proxy.timeouts().flush.0 } else { Duration::ZERO };
         drop((self.body, self.parser));
         self.connection.close_gently(patience).await;
     }

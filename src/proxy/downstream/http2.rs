@@ -54,7 +54,7 @@ async fn accept_streams(
         .max_pending_accept_reset_streams(RESET_STREAMS)
         .max_local_error_reset_streams(Some(RESET_STREAMS))
         .handshake::<_, Tracked>(io);
-    let Ok(Ok(mut served)) = tokio::time::timeout(config.timeouts.header_read.0, handshake).await
+    let Ok(Ok(mut served)) = tokio::time::timeout(proxy.timeouts().header_read.0, handshake).await
     else {
         return false;
     };
@@ -73,9 +73,9 @@ async fn accept_streams(
                 Poll::Ready(_) => return Poll::Ready(is_closing),
                 Poll::Pending => {}
             }
-            let idle_limit = if is_over_limit { BRIEFLY } else { config.timeouts.client_idle.0 };
+            let idle_limit = if is_over_limit { BRIEFLY } else { proxy.timeouts().client_idle.0 };
             let should_close = proxy.drain.stage() == Stage::Closing
-                || (is_over_limit && has_served)
+                || (has_served && (is_over_limit || proxy.drain.stage() == Stage::Shedding))
                 || idle.has_lasted(streams.open.get() == 0, idle_limit, cx);
             if should_close && !std::mem::replace(&mut is_closing, true) {
                 served.graceful_shutdown();
@@ -84,7 +84,7 @@ async fn accept_streams(
             // An idle gRPC client can take seconds to acknowledge a GOAWAY, and one that has stopped
             // reading never takes our last bytes.
             let patience =
-                if connection.is_flushed() { BRIEFLY / 2 } else { config.timeouts.flush.0 };
+                if connection.is_flushed() { BRIEFLY / 2 } else { proxy.timeouts().flush.0 };
             let is_finished =
                 finished.has_lasted(is_closing && streams.work.get() == 0, patience, cx);
             return if is_finished { Poll::Ready(true) } else { Poll::Pending };
@@ -115,6 +115,7 @@ fn start(
     let mut client =
         Http2Client { body, respond: Some(respond), streams: Rc::clone(streams), presence };
     let proxy = Rc::clone(proxy);
+    let proxy = proxy.successor().unwrap_or(proxy);
     tokio::task::spawn_local(async move { _ = exchange::run(&proxy, &mut client, request).await });
 }
 

@@ -1,0 +1,66 @@
+{{/*
+For the pods of a chart that depends on this one. Pass each `.Subcharts.tokenclock`.
+*/}}
+
+{{- define "tokenclock.name" -}}
+{{ printf "%s-tokenclock" (.Release.Name | trunc 42 | trimSuffix "-") }}
+{{- end }}
+
+{{/* For the pod's labels. The PodMonitor selects by them. */}}
+{{- define "tokenclock.podLabels" -}}
+tokenclock: {{ include "tokenclock.name" . }}
+{{- end }}
+
+{{/* An item of `volumes`. */}}
+{{- define "tokenclock.volume" -}}
+name: tokenclock
+configMap: {name: {{ include "tokenclock.name" . }}}
+{{- end }}
+
+{{/* The engine's `lifecycle`. A sidecar is signalled only after the engine has exited. */}}
+{{- define "tokenclock.lifecycle" -}}
+preStop:
+  httpGet: {path: "/drained?delay=10s&close=true", port: {{ .Values.adminPort }}}
+{{- end }}
+
+{{/* An item of `initContainers`. */}}
+{{- define "tokenclock.sidecar" -}}
+restartPolicy: Always
+{{ include "tokenclock.container" . }}
+{{- end }}
+
+{{- define "tokenclock.container" -}}
+name: tokenclock
+image: {{ printf "%s:%s" .Values.image.repository (toString .Values.image.tag) | quote }}
+ports:
+  - {name: tokenclock, containerPort: {{ .Values.port }}}
+  - {name: tokenclock-adm, containerPort: {{ .Values.adminPort }}}
+env:
+  - {name: TOKENCLOCK_CONFIG, value: /etc/tokenclock/tokenclock.toml}
+  - {name: TOKENCLOCK_UPSTREAM, value: {{ .Values.upstream | quote }}}
+  - {name: TOKENCLOCK_LISTEN, value: ":{{ .Values.port }}"}
+  - {name: TOKENCLOCK_ADMIN_LISTEN, value: ":{{ .Values.adminPort }}"}
+  {{- range .Values.env }}
+  - {{ toJson . }}
+  {{- end }}
+startupProbe:
+  httpGet: {path: /healthz, port: tokenclock-adm}
+  periodSeconds: 1
+  failureThreshold: 60
+livenessProbe:
+  httpGet: {path: /healthz, port: tokenclock-adm}
+  timeoutSeconds: 5
+readinessProbe:
+  httpGet: {path: /readyz, port: tokenclock-adm}
+  periodSeconds: 5
+  timeoutSeconds: 3
+resources: {{ toJson .Values.resources }}
+securityContext:
+  runAsNonRoot: true
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+volumeMounts:
+  - {name: tokenclock, mountPath: /etc/tokenclock, readOnly: true}
+{{- end }}

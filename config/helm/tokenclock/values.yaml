@@ -1,0 +1,46 @@
+# The model server. For a stand-alone proxy, its Service, such as http://vllm:8000.
+upstream: http://127.0.0.1:8000
+port: 8080
+adminPort: 9464
+
+image:
+  # Build it from the Dockerfile, and push it to your own registry.
+  repository: tokenclock
+  tag: 0.1.0
+
+# The configuration file, as TOML. Running pods reload it when it changes.
+config: |
+  # With no CPU limit, the default would be one worker for each of the node's cores.
+  workers = 2
+
+# More variables, such as OTEL_EXPORTER_OTLP_ENDPOINT, in the form of a container's `env`.
+env: []
+
+# No CPU limit: throttling would delay tokens.
+resources:
+  requests: {cpu: 250m, memory: 128Mi}
+  limits: {memory: 1Gi}
+
+# A Deployment and a Service of its own. Leave it off if only the sidecar template is used.
+proxy:
+  enabled: false
+  replicas: 1
+  # Causes are right only if one proxy sees all the traffic of one engine.
+  explain: false
+  graceSeconds: 300
+
+# These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+  # Also scrapes the engine's own /metrics through the sidecar. A stand-alone proxy never does.
+  engineMetrics: true
+rules:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

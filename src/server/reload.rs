@@ -1,0 +1,95 @@
+//! Takes on new settings and certificates, on SIGHUP or when their files change.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Server;
+use super::worker::Setup;
+use crate::base::threads::lock;
+use crate::config::Config;
+use crate::observe::Settings;
+use crate::proxy::Shared;
+
+pub struct Reloader {
+    file: Option<PathBuf>,
+    /// Those that the file names, even if they could not be loaded.
+    certificates: Vec<PathBuf>,
+    load: Box<dyn Fn() -> Result<Config>>,
+    /// Fingerprints of the files: when they were last loaded, and at the last look.
+    loaded: u64,
+    seen: u64,
+}
+
+impl Reloader {
+    pub const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+    pub fn new(
+        file: Option<PathBuf>,
+        load: impl Fn() -> Result<Config> + 'static,
+        server: &Server,
+    ) -> Self {
+        let certificates = server.config.certificate_files().cloned().collect();
+        let mut reloader = Self { file, certificates, load: Box::new(load), loaded: 0, seen: 0 };
+        reloader.loaded = reloader.fingerprint();
+        reloader
+    }
+
+    /// By content, since Kubernetes swaps a link and an editor may keep the time.
+    fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for path in self.file.iter().chain(&self.certificates).filter(|path| path.is_file()) {
+            std::fs::read(path).ok().hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    /// A change must last for two looks, so that a file is not read while it is being written.
+    pub fn look(&mut self, server: &Server) {
+        let now = self.fingerprint();
+        if std::mem::replace(&mut self.seen, now) == now && now != self.loaded {
+            self.reload(server);
+        }
+    }
+
+    pub fn reload(&mut self, server: &Server) {
+        // A pipe would now read as an empty file, which is valid and would undo every setting.
+        let is_spent = self.file.as_ref().is_some_and(|path| path.exists() && !path.is_file());
+        self.loaded = self.fingerprint();
+        let new = if is_spent { Ok(Config::clone(&server.config)) } else { (self.load)() };
+        let named = new.as_ref().map(|new| new.certificate_files().cloned().collect());
+        if let Some(named) = named.ok().filter(|named| *named != self.certificates) {
+            self.certificates = named;
+            self.loaded = self.fingerprint();
+        }
+        match new.and_then(|new| apply(server, &new)) {
+            Ok(left) if left.is_empty() => tracing::info!("reloaded the settings"),
+            Ok(left) => tracing::warn!(
+                "reloaded the settings, but these need a restart: {}",
+                left.join(", ")
+            ),
+            Err(error) => {
+                server.exporter.note_reload(None);
+                tracing::warn!("cannot reload, so the old settings stay: {error:#}");
+            }
+        }
+    }
+}
+
+/// Returns the keys that were not applied.
+fn apply(server: &Server, new: &Config) -> Result<Vec<String>> {
+    let (config, left) = server.exporter.current().reloaded(new);
+    config.validate()?;
+    let (config, old) = (Arc::new(config), server.setup.borrow().clone());
+    let settings =
+        Settings::new(&config, &old.shared.settings.budget, server.exporter.has_tokenizer())?;
+    let shared = Shared::new(&config, settings, &old.shared.load)?;
+    let tls = crate::net::tls::for_listener(&config.tls)?;
+    *lock(&server.admin.reloaded) = Arc::clone(&shared);
+    server.setup.send_replace(Setup { shared, tls, ..old });
+    server.exporter.note_reload(Some(&config));
+    Ok(left)
+}

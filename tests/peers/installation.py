@@ -1,0 +1,125 @@
+"""A real API server takes the chart and the component under the restricted Pod Security level, the release
+workflow is valid, and the wheel runs. Name checks on the command line to run only those."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+from engines import conda
+from harness import ROOT, check, free_address, get, running, wait_for
+
+CHART = ROOT / "config/helm/tokenclock"
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+ENGINE = """
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: engine, labels: {tokenclock: enabled}}
+spec:
+  selector: {matchLabels: {app: engine}}
+  template:
+    metadata: {labels: {app: engine}}
+    spec:
+      containers:
+        - {name: engine, image: engine, securityContext: SECURITY}
+""".replace("SECURITY", json.dumps(RESTRICTED))
+SERVICE = """---
+{apiVersion: v1, kind: Service, metadata: {name: engine, labels: {tokenclock: enabled}}, spec: {ports: [{port: 80}]}}
+"""
+SIDECAR = """
+      initContainers:
+        - {{ include "tokenclock.sidecar" .Subcharts.tokenclock | indent 10 | trim }}
+      volumes:
+        - {{ include "tokenclock.volume" .Subcharts.tokenclock | indent 10 | trim }}
+"""
+
+
+def tool(name: str, *arguments: str | Path) -> list[str | Path]:
+    packages = ["kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd", "actionlint"]
+    return [conda("kubernetes", *packages) / "bin" / name, *arguments]
+
+
+def output(command: list[str | Path], given: str | None = None) -> str:
+    return subprocess.run(command, input=given, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@contextlib.contextmanager
+def api_server(folder: Path) -> Iterator[list[str | Path]]:
+    """Gives the start of a kubectl command that reaches it."""
+    store, peers, address, token = free_address(), free_address(), free_address(), secrets.token_hex()
+    key = folder / "key.pem"
+    output(["openssl", "genrsa", "-out", key, "2048"])
+    (folder / "tokens").write_text(f"{token},tester,1,system:masters\n")
+    etcd = f"--data-dir {folder}/etcd --listen-client-urls http://{store} --advertise-client-urls http://{store}"
+    etcd += f" --listen-peer-urls http://{peers} --initial-advertise-peer-urls http://{peers} --initial-cluster default=http://{peers}"
+    flags = f"--etcd-servers http://{store} --bind-address 127.0.0.1 --secure-port {address.split(':')[1]}"
+    flags += f" --advertise-address 127.0.0.1 --endpoint-reconciler-type none --cert-dir {folder} --token-auth-file {folder}/tokens"
+    flags += f" --service-account-key-file {key} --service-account-signing-key-file {key} --service-account-issuer https://{address}"
+    kubectl = tool("kubectl", f"--kubeconfig={os.devnull}", f"--cache-dir={folder}/cache", f"--server=https://{address}")
+    kubectl += [f"--token={token}", f"--certificate-authority={folder}/apiserver.crt"]
+    with (
+        running(*tool("etcd", *etcd.split()), ready=f"http://{store}/health"),
+        running(*tool("kube-apiserver", *flags.split()), ready="Serving securely"),
+    ):
+        wait_for("the API server", lambda: not subprocess.run([*kubectl, "get", "ns/default"], capture_output=True).returncode)
+        yield kubectl
+
+
+def manifests(folder: Path) -> None:
+    (folder / "charts").mkdir()
+    (folder / "templates").mkdir()
+    output(tool("helm", "package", CHART, "-d", folder / "charts"))
+    (folder / "Chart.yaml").write_text("{apiVersion: v2, name: parent, version: 1.0.0, dependencies: [{name: tokenclock, version: '*'}]}")
+    (folder / "templates/engine.yaml").write_text(ENGINE + SIDECAR)
+    (folder / "engine.yaml").write_text(ENGINE + SERVICE)
+    component = os.path.relpath(ROOT / "config/kustomize", folder)
+    (folder / "kustomization.yaml").write_text(json.dumps({"resources": ["engine.yaml"], "components": [component]}))
+    proxy = "--set=proxy.enabled=true,upstream=http://engine,dashboard.enabled=true"
+    rendered = {
+        "the stand-alone proxy": output(tool("helm", "template", "a", CHART, proxy)),
+        "the sidecar template": output(tool("helm", "template", "b", folder)),
+        "the component": output(tool("kubectl", "kustomize", folder)),
+    }
+    monitored = output(tool("helm", "template", "c", CHART, "--set=podMonitor.enabled=true,rules.enabled=true"))
+    specs = {resource["kind"]: resource.get("spec") for resource in yaml.safe_load_all(monitored)}
+    rules = yaml.safe_load((ROOT / "config/prometheus/rules.yml").read_text())
+    check(specs["PrometheusRule"] == rules and len(specs["PodMonitor"]["podMetricsEndpoints"]) == 2, "the chart has the rules and both scrapes")
+    with api_server(folder) as kubectl:
+        output([*kubectl, "label", "ns/default", "pod-security.kubernetes.io/warn=restricted"])
+        create = [*kubectl, "create", "--dry-run=server", "--warnings-as-errors", "-f-"]
+        for name, text in rendered.items():
+            check("/healthz" in text and "created" in output(create, text), f"{name} is accepted as restricted")
+        lax = rendered["the component"].replace("runAsNonRoot: true", "runAsNonRoot: false")
+        check(subprocess.run(create, input=lax, text=True, capture_output=True).returncode != 0, "one that runs as root is not")
+    check(output(tool("actionlint", ROOT / ".github/workflows/release.yml")) == "", "the release workflow is valid")
+
+
+def wheel(folder: Path) -> None:
+    subprocess.run(["maturin", "build", "--locked", "--out", folder], cwd=ROOT, check=True)
+    output([sys.executable, "-m", "venv", folder / "venv"])
+    output([folder / "venv/bin/pip", "install", "--no-index", *folder.glob("*.whl")])
+    admin = free_address()
+    flags = ["demo", "--listen", free_address(), "--admin-listen", admin]
+    with contextlib.chdir(folder), running(folder / "venv/bin/tokenclock", *flags, ready=f"http://{admin}/healthz"):
+        wait_for("the demo's traffic", lambda: b"time_to_first_token_seconds_count" in get(f"http://{admin}/metrics"))
+        check(b"Timeline" in get(f"http://{admin}/"), "the wheel runs the demo")
+
+
+if __name__ == "__main__":
+    for part in (manifests, wheel):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            with tempfile.TemporaryDirectory() as temporary:
+                part(Path(temporary))
