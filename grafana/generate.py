@@ -14,7 +14,7 @@ SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 TARGET = 'job=~"$job", instance=~"$instance"'
 MODEL = "gen_ai_request_model"
 SELECTED = f'{TARGET}, {MODEL}=~"$model"'
-FAILED = 'outcome!~"ok|cancelled|rejected"'
+FAILED = 'outcome!~"ok|cancelled|rejected|unknown"'
 
 TTFT = "gen_ai_server_time_to_first_token_seconds"
 TPOT = "gen_ai_server_time_per_output_token_seconds"

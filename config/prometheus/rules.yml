@@ -31,7 +31,7 @@ groups:
             or increase(tokenclock_requests_total[5m])
           )
       - record: job_model:tokenclock_failures:increase5m
-        expr: sum without (outcome) (job_model_outcome:tokenclock_requests:increase5m{outcome!~"ok|cancelled|rejected"})
+        expr: sum without (outcome) (job_model_outcome:tokenclock_requests:increase5m{outcome!~"ok|cancelled|rejected|unknown"})
       - record: job_model_slo:tokenclock_slo_missed:ratio_rate5m
         expr: |
           sum by (job, gen_ai_request_model, slo) (rate(tokenclock_slo_requests_total{result="missed"}[5m]))

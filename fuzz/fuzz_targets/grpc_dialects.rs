@@ -2,7 +2,7 @@
 
 #![no_main]
 
-const PATHS: [&str; 7] = [
+const PATHS: [&str; 11] = [
     "/ppl.llm.proto.LLMService/Generation",
     "/inference.GRPCInferenceService/ModelStreamInfer",
     "/inference.GRPCInferenceService/ModelInfer",
@@ -10,6 +10,10 @@ const PATHS: [&str; 7] = [
     "/sglang.grpc.scheduler.SglangScheduler/Generate",
     "/fmaas.GenerationService/GenerateStream",
     "/fmaas.GenerationService/Generate",
+    "/vllm.Inference/Generate",
+    "/vllm.Inference/GenerateStream",
+    "/sglang.api.v1.SglangService/Generate",
+    "/trtllm.TrtllmService/Generate",
 ];
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-const PATHS: [&str; 12] = [
+const PATHS: [&str; 21] = [
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/embeddings",
@@ -15,6 +15,15 @@ const PATHS: [&str; 12] = [
     "/generate_stream",
     "/v2/models/m/generate_stream",
     "/v1/chatqna",
+    "/invocations",
+    "/inference/v1/generate",
+    "/v1/chat/completions/batch",
+    "/v1/rerank",
+    "/v1/score",
+    "/classify",
+    "/pooling",
+    "/v1/audio/transcriptions",
+    "/v1/audio/speech",
 ];
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -26,12 +35,17 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             if is_sse && number > 0 { [b"data: ", line, b"\n\n"].concat() } else { line.to_vec() },
         )
     };
-    let parts: Vec<_> = lines.split(|byte| *byte == b'\n').enumerate().map(part).collect();
-    let content_type = if is_sse { "text/event-stream" } else { "application/json" };
-    tokenclock_fuzz::exchange(
-        PATHS[usize::from(route % 128) % PATHS.len()],
-        content_type,
-        &parts,
-        *size,
-    );
+    let mut parts: Vec<_> = lines.split(|byte| *byte == b'\n').enumerate().map(part).collect();
+    let path = PATHS[usize::from(route % 128) % PATHS.len()];
+    if path.ends_with("transcriptions") {
+        let field = b"--b\r\ncontent-disposition: form-data; name=stream\r\n\r\n";
+        parts[0].1 = [&field[..], &parts[0].1, b"\r\n--b--"].concat();
+    }
+    let content_type = match route {
+        // Both directions get it, and only a form reads the boundary.
+        ..128 => "text/event-stream; boundary=b",
+        128..224 => "application/json; boundary=b",
+        224.. => "audio/wav; boundary=b",
+    };
+    tokenclock_fuzz::exchange(path, content_type, &parts, *size);
 });

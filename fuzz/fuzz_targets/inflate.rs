@@ -8,9 +8,14 @@ const LIMIT: usize = 100_000;
 // How much a decoder yields before it notices damage depends on the cuts, so only the limit is checked.
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((size, input)) = data.split_first() else { return };
-    for encoding in [Encoding::Gzip, Encoding::Deflate] {
-        let (mut inflater, mut produced) =
-            (Inflater::new(encoding, LIMIT).ok().flatten().expect("a decoder"), 0);
+    for encoding in [Encoding::Gzip, Encoding::Deflate, Encoding::Zstd] {
+        let (mut inflater, mut produced) = (
+            Inflater::new(encoding, LIMIT, &Budget::new(1 << 20))
+                .ok()
+                .flatten()
+                .expect("a decoder"),
+            0,
+        );
         _ = input.chunks(usize::from(*size) + 1).try_for_each(|piece| {
             inflater.push(piece, |plain| {
                 produced += plain.len();

@@ -9,12 +9,13 @@ fn policy(name: &[u8]) -> Keep {
     match name.first() {
         Some(b'n') => Keep::Nothing,
         Some(b'a') => Keep::Aside,
+        Some(b'o') => Keep::Outline,
         _ => Keep::All,
     }
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let limits = JsonLimits { value: LIMIT, kept: LIMIT * 4, aside: 50, depth: 8 };
+    let limits = JsonLimits { value: LIMIT, kept: LIMIT * 8, aside: 50, depth: 8 };
     let parsed = however_cut(data, |mut pieces| {
         let (mut parser, mut values) =
             (JsonValues::new(policy, limits, &Budget::new(0)), Vec::new());

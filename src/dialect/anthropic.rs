@@ -3,6 +3,7 @@
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Members, Raw, members};
+use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
 use super::usage::Stated;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
@@ -11,7 +12,7 @@ use crate::record::Usage;
 
 pub static MESSAGES: Dialect = Dialect {
     name: "anthropic_messages",
-    operation: "chat",
+    operation: Operation::Chat,
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"stop_sequences" => Keep::All,
         b"messages" | b"system" => Keep::Aside,

@@ -110,6 +110,11 @@ impl Blame {
         }
     }
 
+    /// For an error that has nothing but a number, which may be no HTTP status.
+    pub(super) fn of_code(code: u32) -> Self {
+        Self::of_http_status(code).unwrap_or(Self::Server)
+    }
+
     pub(super) fn of_triton_message(message: &str) -> Self {
         let refusal = TRITON_REFUSALS.iter().find(|(words, _)| message.contains(words));
         refusal.map_or(Self::Server, |(_, blame)| *blame)

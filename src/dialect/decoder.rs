@@ -1,18 +1,18 @@
 //! What a dialect is made of, and how it describes a request.
 
 use super::json::{self, Raw, members};
+use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf;
 use super::vocabulary::{Fact, Facts};
-use crate::framing::{JsonValue, Keep, Parsed};
+use crate::framing::{Form, JsonValue, Keep, Parsed};
 use crate::record::Unmeasured;
 
 #[derive(Debug)]
 pub struct Dialect {
     /// The `protocol` label.
     pub name: &'static str,
-    /// OpenTelemetry's `gen_ai.operation.name`.
-    pub operation: &'static str,
+    pub operation: Operation,
     pub format: RequestFormat,
     pub scope: Scope,
     /// Makes the decoder for one exchange, given its path.
@@ -23,6 +23,8 @@ pub struct Dialect {
 pub enum RequestFormat {
     /// A JSON request. Says which members are settings to keep, and which are the prompt.
     Json(fn(&[u8]) -> Keep),
+    /// A multipart form, of which these fields are kept.
+    Form(&'static [&'static str]),
     Grpc,
 }
 
@@ -44,6 +46,14 @@ pub trait Decoder: Send {
     /// Reads the headers of a successful reply.
     fn headers(&mut self, _headers: &http::HeaderMap, _facts: &mut dyn Facts) {}
 
+    /// Whether a reply that calls itself neither JSON nor a stream of events is plain bytes.
+    fn may_be_opaque(&self) -> bool {
+        false
+    }
+
+    /// Reads part of a reply of plain bytes, which ends with its body.
+    fn opaque(&mut self, _bytes: &[u8], _facts: &mut dyn Facts) {}
+
     /// Reads one event of a streamed reply.
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed;
 
@@ -61,6 +71,7 @@ pub trait Decoder: Send {
 /// A whole request body or message.
 pub enum Request<'a> {
     Json(JsonValue<'a>),
+    Form(&'a Form),
     Grpc(&'a [u8]),
 }
 
@@ -68,14 +79,21 @@ impl<'a> Request<'a> {
     pub(super) fn json(self) -> Result<JsonValue<'a>, Unmeasured> {
         match self {
             Self::Json(value) => Ok(value),
-            Self::Grpc(_) => Err(Unmeasured::UnsupportedFormat),
+            _ => Err(Unmeasured::UnsupportedFormat),
+        }
+    }
+
+    pub(super) fn form(self) -> Result<&'a Form, Unmeasured> {
+        match self {
+            Self::Form(form) => Ok(form),
+            _ => Err(Unmeasured::UnsupportedFormat),
         }
     }
 
     pub(super) fn message(self) -> Result<protobuf::Message<'a>, Unmeasured> {
         match self {
             Self::Grpc(bytes) => protobuf::Message::new(bytes),
-            Self::Json(_) => Err(Unmeasured::UnsupportedFormat),
+            _ => Err(Unmeasured::UnsupportedFormat),
         }
     }
 }
@@ -212,6 +230,7 @@ fn output_limit(settings: &str) -> Option<u32> {
 pub fn reply_member(name: &[u8]) -> Keep {
     match name {
         b"data" | b"embedding" | b"embeddings" | b"context" | b"prompt" => Keep::Nothing,
+        b"results" | b"scores" | b"segments" | b"words" => Keep::Nothing,
         _ => Keep::All,
     }
 }

@@ -143,6 +143,20 @@ impl Ledger {
         }
     }
 
+    /// Settles, and then tells the fact that ends the request.
+    pub fn close(&mut self, last: Fact, facts: &mut dyn Facts) {
+        self.settle(facts);
+        facts.tell(last);
+    }
+
+    /// Tells that a sequence finished, or that the request failed if that is what the reason means.
+    pub fn finish(&mut self, index: u32, reason: &str, facts: &mut dyn Facts) {
+        match Fact::finished(index, reason) {
+            failure @ Fact::Failed(_) => self.close(failure, facts),
+            finish => facts.tell(finish),
+        }
+    }
+
     /// Output is summed over the choices, and input over the prompts.
     fn sum_of_shares(&self) -> Option<Usage> {
         fn sum(counts: impl Iterator<Item = Option<u32>>) -> Option<u32> {

@@ -4,6 +4,7 @@ use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Raw, members};
 use super::ledger::Ledger;
+use super::operation::Operation;
 use super::output::Pieces;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
@@ -11,7 +12,7 @@ use crate::record::Usage;
 
 pub static COMPLETION: Dialect = Dialect {
     name: "llamacpp",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"n" | b"n_cmpl" => Keep::All,
         b"prompt" => Keep::Aside,

@@ -6,6 +6,7 @@ mod blame;
 mod decoder;
 mod json;
 mod ledger;
+mod operation;
 mod output;
 mod prompt;
 mod protobuf;
@@ -15,24 +16,33 @@ mod vocabulary;
 
 // The dialects, and the table that finds them.
 mod anthropic;
+mod invocations;
 mod llamacpp;
 mod ollama;
 mod opea;
 mod openai;
+mod pooling;
 mod ppl;
 mod responses;
 mod routes;
 mod sglang;
+mod sglang_service;
 mod smg;
+mod speech;
 mod tgi;
 mod tgis;
+mod transcription;
 mod triton;
+mod trtllm;
+mod vllm_inference;
+mod vllm_tokens;
 
 pub use blame::Blame;
 pub use decoder::{
     Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, reply_member,
 };
 pub use json::Text;
+pub use operation::Operation;
 pub use prompt::Prompt;
 pub use routes::{Routes, by_name, names};
 pub use vocabulary::{Content, Fact, Facts, Finish, Sort, TextSize, Tokens};

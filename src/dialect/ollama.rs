@@ -3,6 +3,7 @@
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Members, Raw, members};
+use super::operation::Operation;
 use super::output::Pieces;
 use super::timing;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
@@ -11,7 +12,7 @@ use crate::record::{ServerTiming, Usage};
 
 pub static CHAT: Dialect = Dialect {
     name: "ollama_chat",
-    operation: "chat",
+    operation: Operation::Chat,
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" | b"options" => Keep::All,
         b"messages" | b"prompt" | b"system" | b"input" => Keep::Aside,
@@ -22,11 +23,11 @@ pub static CHAT: Dialect = Dialect {
 };
 
 pub static GENERATE: Dialect =
-    Dialect { name: "ollama_generate", operation: "text_completion", ..CHAT };
+    Dialect { name: "ollama_generate", operation: Operation::TextCompletion, ..CHAT };
 
 pub static EMBED: Dialect = Dialect {
     name: "ollama_embed",
-    operation: "embeddings",
+    operation: Operation::Embeddings,
     decoder: |_| Box::new(Ollama { embeds: true }),
     ..CHAT
 };

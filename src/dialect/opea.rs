@@ -4,6 +4,7 @@
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Raw, Text, members};
 use super::openai::{Api, OpenAi};
+use super::operation::Operation;
 use super::output::Pieces;
 use super::vocabulary::{Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
@@ -11,7 +12,7 @@ use crate::framing::{Keep, Parsed};
 /// The prompt is not counted, because the model sees retrieved text that we do not.
 pub static OPEA: Dialect = Dialect {
     name: "opea",
-    operation: "chat",
+    operation: Operation::Chat,
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" => Keep::All,
         name if is_output_limit(name) => Keep::All,

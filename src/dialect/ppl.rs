@@ -6,6 +6,7 @@
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{LARGEST_BATCH, Text};
+use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::{Message, Value};
 use super::vocabulary::{Content, Fact, Facts, Tokens};
@@ -14,7 +15,7 @@ use crate::record::Unmeasured;
 
 pub static PPL: Dialect = Dialect {
     name: "ppl",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     format: RequestFormat::Grpc,
     scope: Scope::Exchange,
     decoder: |_| Box::new(Ppl),

@@ -20,6 +20,10 @@ impl Prompt {
         TEXT_MEMBERS.iter().any(|member| member.as_bytes() == name)
     }
 
+    pub(super) fn of_text(text: &[u8]) -> Option<Self> {
+        (!text.is_empty()).then(|| Self::Texts(vec![text.into()]))
+    }
+
     pub fn size(&self) -> usize {
         match self {
             Self::Json(json) => json.len(),

@@ -90,6 +90,12 @@ impl<'a> Message<'a> {
         Ok(self.optional(number)?.unwrap_or_default())
     }
 
+    /// The length of the longest element of a repeated string field.
+    pub fn longest(self, number: u64) -> u32 {
+        let longest = self.each(number).flatten().map(<[u8]>::len).max();
+        longest.unwrap_or(0).try_into().unwrap_or(u32::MAX)
+    }
+
     /// The length of a repeated integer field, packed or not.
     pub fn count(self, number: u64) -> u32 {
         let lengths = self.values(number).map(|value| match value {

@@ -3,6 +3,7 @@
 use super::blame::{Blame, is_failure};
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
 use super::json::{self, Members, Raw, members};
+use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
@@ -11,7 +12,7 @@ use crate::record::Usage;
 
 pub static RESPONSES: Dialect = Dialect {
     name: "openai_responses",
-    operation: "chat",
+    operation: Operation::Chat,
     format: RequestFormat::Json(|name| match name {
         b"model" | b"stream" => Keep::All,
         b"input" | b"instructions" => Keep::Aside,

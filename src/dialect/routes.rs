@@ -7,12 +7,15 @@ use http::Method;
 
 use super::decoder::{Dialect, RequestFormat};
 use super::{
-    anthropic, llamacpp, ollama, opea, openai, ppl, responses, sglang, smg, tgi, tgis, triton,
+    anthropic, invocations, llamacpp, ollama, opea, openai, pooling, ppl, responses, sglang,
+    sglang_service, smg, speech, tgi, tgis, transcription, triton, trtllm, vllm_inference,
+    vllm_tokens,
 };
 
 /// Each matches at the end of a path, so under any prefix. `*` is one segment. The first wins.
 static ROUTES: &[(&str, &Dialect)] = &[
     ("/chat/completions", &openai::CHAT),
+    ("/chat/completions/batch", &openai::CHAT_BATCH),
     ("/completions", &openai::COMPLETIONS),
     ("/api/embeddings", &ollama::EMBED),
     ("/api/embed", &ollama::EMBED),
@@ -26,8 +29,18 @@ static ROUTES: &[(&str, &Dialect)] = &[
     ("/v2/models/*/generate_stream", &triton::GENERATE),
     ("/v2/models/*/versions/*/generate", &triton::GENERATE),
     ("/v2/models/*/versions/*/generate_stream", &triton::GENERATE),
+    ("/inference/v1/generate", &vllm_tokens::TOKENS),
     ("/generate", &tgi::TGI),
     ("/generate_stream", &tgi::TGI),
+    ("/invocations", &invocations::INVOCATIONS),
+    ("/rerank", &pooling::RERANK),
+    ("/reranking", &pooling::RERANK),
+    ("/score", &pooling::SCORE),
+    ("/classify", &pooling::CLASSIFY),
+    ("/pooling", &pooling::POOLING),
+    ("/audio/transcriptions", &transcription::TRANSCRIPTION),
+    ("/audio/translations", &transcription::TRANSCRIPTION),
+    ("/audio/speech", &speech::SPEECH),
     ("/v1/chatqna", &opea::OPEA),
     ("/v1/codegen", &opea::OPEA),
     ("/v1/codetrans", &opea::OPEA),
@@ -46,6 +59,10 @@ static ROUTES: &[(&str, &Dialect)] = &[
     ("/inference.GRPCInferenceService/ModelInfer", &triton::INFER),
     ("/vllm.grpc.engine.VllmEngine/Generate", &smg::VLLM),
     ("/sglang.grpc.scheduler.SglangScheduler/Generate", &smg::SGLANG),
+    ("/vllm.Inference/Generate", &vllm_inference::INFERENCE),
+    ("/vllm.Inference/GenerateStream", &vllm_inference::INFERENCE),
+    ("/sglang.api.v1.SglangService/Generate", &sglang_service::SERVICE),
+    ("/trtllm.TrtllmService/Generate", &trtllm::TRTLLM),
     ("/fmaas.GenerationService/GenerateStream", &tgis::TGIS),
     ("/fmaas.GenerationService/Generate", &tgis::TGIS),
 ];

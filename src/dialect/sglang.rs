@@ -4,13 +4,14 @@ use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use super::json::{self, Raw, members};
 use super::ledger::Ledger;
+use super::operation::Operation;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::{Keep, Parsed};
 use crate::record::Usage;
 
 pub static SGLANG: Dialect = Dialect {
     name: "sglang",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     format: RequestFormat::Json(member),
     scope: Scope::Exchange,
     decoder: |_| Box::new(Sglang::default()),
@@ -20,12 +21,17 @@ pub fn member(name: &[u8]) -> Keep {
     match name {
         b"model" | b"stream" | b"sampling_params" => Keep::All,
         b"text" | b"input_ids" => Keep::Aside,
+        b"input_embeds" => Keep::Outline,
         _ => Keep::Nothing,
     }
 }
 
 members! {
-    struct Settings<'a> { sampling_params: Raw<'a>, n: Raw<'a> }
+    struct Settings<'a> { sampling_params: Raw<'a>, n: Raw<'a>, input_embeds: Raw<'a> }
+}
+
+members! {
+    struct Outline<'a> { items: Raw<'a>, depth: Raw<'a> }
 }
 
 members! {
@@ -61,7 +67,7 @@ impl Sglang {
     /// `position` is the frame's place in a non-streamed batch, whose frames have no index.
     fn read(&mut self, frame: Frame, position: u32, facts: &mut dyn Facts) {
         if frame.error.is_set() {
-            return self.close(Fact::Failed(Blame::of_error(frame.error.json())), facts);
+            return self.ledger.close(Fact::Failed(Blame::of_error(frame.error.json())), facts);
         }
         let Some(meta) = frame.meta_info else { return facts.tell(Fact::Foreign) };
         facts.tell_id(meta.id.word());
@@ -86,16 +92,12 @@ impl Sglang {
             ) {
                 // An abort says why with a status.
                 Fact::Failed(_) => {
-                    self.close(Fact::Failed(Blame::of_error(meta.finish_reason.json())), facts);
+                    self.ledger
+                        .close(Fact::Failed(Blame::of_error(meta.finish_reason.json())), facts);
                 }
                 fact => facts.tell(fact),
             }
         }
-    }
-
-    fn close(&mut self, last: Fact, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
-        facts.tell(last);
     }
 }
 
@@ -108,7 +110,10 @@ impl Decoder for Sglang {
         // A batch may have one set of parameters for each prompt, all with the same `n`.
         let sampling = settings.sampling_params.items().first().and_then(|first| first.object());
         let per_prompt = sampling.and_then(|s: Settings| s.n.count()).unwrap_or(1).max(1);
-        let prompts = request.shape.items.max(1);
+        let embeds: Outline = settings.input_embeds.object().unwrap_or_default();
+        // A prompt is a list of vectors, one for each token, and a batch is a list of those.
+        let embedded = embeds.items.count().filter(|_| embeds.depth.count() > Some(2));
+        let prompts = embedded.unwrap_or(request.shape.items).max(1);
         ask.sequences = per_prompt.saturating_mul(prompts);
         self.ledger = Ledger::per_choice(prompts, per_prompt);
         Ok(vec![ask])
@@ -116,7 +121,7 @@ impl Decoder for Sglang {
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         if json::is_done(event) {
-            self.close(Fact::End, facts);
+            self.ledger.close(Fact::End, facts);
         } else {
             self.read(json::parse(&json::utf8(event))?, 0, facts);
         }
@@ -128,7 +133,7 @@ impl Decoder for Sglang {
         for (position, frame) in (0..).zip(json::parse_each(&text)?) {
             self.read(frame, position, facts);
         }
-        self.close(Fact::End, facts);
+        self.ledger.close(Fact::End, facts);
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
@@ -12,7 +13,7 @@ use crate::record::Usage;
 
 pub static VLLM: Dialect = Dialect {
     name: "vllm_grpc",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     format: RequestFormat::Grpc,
     scope: Scope::Exchange,
     decoder: |_| Box::new(Generate::new(&VLLM_FIELDS)),
@@ -99,7 +100,7 @@ impl Generate {
 /// The error's second field is an HTTP status, as text.
 fn failure(error: Message) -> Fact<'static> {
     let status = error.str(2).ok().and_then(|status| status.parse().ok());
-    Fact::Failed(status.and_then(Blame::of_http_status).unwrap_or(Blame::Server))
+    Fact::Failed(status.map_or(Blame::Server, Blame::of_code))
 }
 
 /// Every message of every sequence repeats these, so they replace and never add up.
@@ -120,9 +121,7 @@ impl Decoder for Generate {
             sequences: self.sequences,
             max_tokens: request.message(4)?.stated(8)?,
             input_ids: Some(request.message(2)?.count(2)).filter(|count| *count > 0),
-            prompt: text
-                .filter(|text| !text.is_empty())
-                .map(|text| Prompt::Texts(vec![text.into()])),
+            prompt: text.and_then(Prompt::of_text),
             bytes: request.size(),
             ..Ask::default()
         }])

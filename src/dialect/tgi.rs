@@ -3,6 +3,7 @@
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope};
 use super::json::{self, Raw, members};
+use super::operation::Operation;
 use super::output::Pieces;
 use super::sglang::{SGLANG, Sglang};
 use super::timing;
@@ -13,21 +14,26 @@ use crate::record::{ServerTiming, Usage};
 /// `/generate` is also SGLang's route, and `/` is anyone's, so the body decides.
 pub static TGI: Dialect = Dialect {
     name: "tgi",
-    operation: "text_completion",
-    format: RequestFormat::Json(|name| match name {
-        b"parameters" => Keep::All,
-        b"inputs" => Keep::Aside,
-        other => super::sglang::member(other),
-    }),
+    operation: Operation::TextCompletion,
+    format: RequestFormat::Json(member),
     scope: Scope::Body,
     decoder: |path| Box::new(Tgi { streams: path.ends_with("_stream"), sglang: None }),
 };
+
+pub fn member(name: &[u8]) -> Keep {
+    match name {
+        b"parameters" => Keep::All,
+        b"inputs" => Keep::Aside,
+        other => super::sglang::member(other),
+    }
+}
 
 members! {
     struct Settings<'a> {
         inputs: Raw<'a>,
         text: Raw<'a>,
         input_ids: Raw<'a>,
+        input_embeds: Raw<'a>,
         parameters: Option<Parameters<'a>>,
     }
 }
@@ -75,7 +81,10 @@ impl Decoder for Tgi {
                 repeats: if repeats_prompt && !stream { Repeats::Text } else { Repeats::Nothing },
                 ..ask
             }])
-        } else if settings.text.is_set() || settings.input_ids.is_set() {
+        } else if [settings.text, settings.input_ids, settings.input_embeds]
+            .into_iter()
+            .any(Raw::is_set)
+        {
             let asks = self.sglang.insert(Sglang::default()).request(Request::Json(request))?;
             Ok(asks.into_iter().map(|ask| Ask { dialect: Some(&SGLANG), ..ask }).collect())
         } else {

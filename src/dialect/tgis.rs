@@ -2,6 +2,7 @@
 
 use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope};
 use super::json::{LARGEST_BATCH, Text};
+use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
@@ -11,7 +12,7 @@ use crate::record::Usage;
 
 pub static TGIS: Dialect = Dialect {
     name: "tgis",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     format: RequestFormat::Grpc,
     scope: Scope::Exchange,
     decoder: |path| Box::new(Tgis { stream: path.ends_with("Stream") }),

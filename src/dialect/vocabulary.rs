@@ -20,6 +20,8 @@ pub enum Fact<'a> {
         content: Content,
         tokens: Tokens,
     },
+    /// Sound, in pieces whose size and number say nothing about tokens.
+    Audio,
     /// The model reasons at this point, whether or not any of that is shown.
     Reasons {
         index: u32,
@@ -65,6 +67,10 @@ pub enum Fact<'a> {
     /// The server took the request, and generates nothing in this exchange.
     Acknowledged,
     Failed(Blame),
+    /// The server says when it finishes, though the request did not show that it would.
+    EndIsMarked,
+    /// Nothing follows the finish of the last sequence.
+    EndIfFinished,
     End,
 }
 

@@ -172,6 +172,9 @@ impl Tracker for RequestTracker {
     }
 
     fn asked(&mut self, description: &Description, at: Stamp) {
+        if self.sight == Sight::Followed && !description.dialect.operation.streams_tokens() {
+            self.sight = Sight::Lost;
+        }
         let bytes = description.request_bytes.try_into().unwrap_or(u32::MAX);
         self.tell(Event::Asked {
             at,

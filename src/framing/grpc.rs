@@ -97,8 +97,10 @@ impl GrpcMessages {
     fn start_message(&mut self, is_compressed: bool, length: usize) -> Parsed {
         self.missing = length;
         if is_compressed {
-            self.inflater =
-                Some(Inflater::new(self.encoding, self.limit)?.ok_or(Unmeasured::MalformedReply)?);
+            self.inflater = Some(
+                Inflater::new(self.encoding, self.limit, self.message.budget())?
+                    .ok_or(Unmeasured::MalformedReply)?,
+            );
         }
         self.message.admit(length)
     }

@@ -34,6 +34,10 @@ impl Held {
         if length > self.limit { Err(Unmeasured::EventTooLarge) } else { Ok(()) }
     }
 
+    pub fn budget(&self) -> &Arc<Budget> {
+        self.lease.budget()
+    }
+
     pub fn clear(&mut self) {
         self.bytes.clear();
         if self.bytes.capacity() >= STEP {

@@ -1,10 +1,12 @@
 //! A running decoder for compressed bodies. It reads a copy: the compressed bytes pass untouched.
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::sync::Arc;
 
 use flate2::write::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 
 use super::Parsed;
+use crate::base::budget::{Budget, Lease};
 use crate::record::Unmeasured;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,6 +14,7 @@ pub enum Encoding {
     Identity,
     Gzip,
     Deflate,
+    Zstd,
     Other,
 }
 
@@ -22,6 +25,7 @@ impl Encoding {
             b"" | b"identity" => Self::Identity,
             b"gzip" | b"x-gzip" => Self::Gzip,
             b"deflate" => Self::Deflate,
+            b"zstd" => Self::Zstd,
             _ => Self::Other,
         }
     }
@@ -30,38 +34,63 @@ impl Encoding {
 /// The most that the bytes of one read may expand to. Parsing more would hold up other streams.
 pub const LARGEST_BURST: usize = 2 << 20;
 
+/// RFC 9659 allows a zstd body a window of 8 MiB, which the decoder fills as it goes.
+const ZSTD_WINDOW_LOG: u32 = 23;
+/// What a zstd decoder takes beside its window.
+const ZSTD_TABLES: usize = 256 * 1024;
+
 pub struct Inflater {
     encoding: Encoding,
     /// Made at the first byte, which tells zlib from raw deflate.
     decoder: Option<Box<dyn Decompressor>>,
-    /// Plain bytes that may still be produced.
-    allowance: usize,
+    limit: usize,
+    produced: usize,
+    window: Lease,
 }
 
 impl Inflater {
     /// Returns `None` where there is nothing to decode.
-    pub fn new(encoding: Encoding, limit: usize) -> Result<Option<Self>, Unmeasured> {
+    pub fn new(
+        encoding: Encoding,
+        limit: usize,
+        budget: &Arc<Budget>,
+    ) -> Result<Option<Self>, Unmeasured> {
         match encoding {
             Encoding::Identity => Ok(None),
             Encoding::Other => Err(Unmeasured::UnsupportedEncoding),
-            _ => Ok(Some(Self { encoding, decoder: None, allowance: limit })),
+            _ => Ok(Some(Self {
+                encoding,
+                decoder: None,
+                limit,
+                produced: 0,
+                window: Lease::new(budget),
+            })),
         }
     }
 
     pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8]) -> Parsed) -> Parsed {
         let Some(first) = bytes.first() else { return Ok(()) };
-        let decoder = self.decoder.get_or_insert_with(|| decoder_for(self.encoding, *first));
+        let decoder = match &mut self.decoder {
+            Some(decoder) => decoder,
+            none => {
+                none.insert(decoder_for(self.encoding, *first).or(Err(Unmeasured::InternalError))?)
+            }
+        };
         let mut burst = LARGEST_BURST;
         while !bytes.is_empty() {
+            let window = self.produced.min(1 << ZSTD_WINDOW_LOG) + ZSTD_TABLES;
+            if self.encoding == Encoding::Zstd && !self.window.cover(window) {
+                return Err(Unmeasured::MemoryBudget);
+            }
             // One write fills at most the decoder's own buffer, so a bomb is met in small steps.
             let written = decoder.write(bytes).and_then(|used| decoder.flush().map(|()| used));
             let plain = decoder.output();
-            let within = plain.len().min(self.allowance).min(burst);
+            let within = plain.len().min(self.limit - self.produced).min(burst);
             emit(&plain[..within])?;
             if within < plain.len() {
                 return Err(Unmeasured::EventTooLarge);
             }
-            self.allowance -= within;
+            self.produced += within;
             burst -= within;
             match written {
                 Ok(used) if used > 0 || !plain.is_empty() => bytes = &bytes[used..],
@@ -73,14 +102,19 @@ impl Inflater {
     }
 }
 
-fn decoder_for(encoding: Encoding, first_byte: u8) -> Box<dyn Decompressor> {
+fn decoder_for(encoding: Encoding, first_byte: u8) -> io::Result<Box<dyn Decompressor>> {
     // `deflate` should mean zlib, but some servers leave out the wrapper.
     let has_zlib_header = first_byte & 0x8F == 0x08;
-    match encoding {
+    Ok(match encoding {
+        Encoding::Zstd => {
+            let mut decoder = zstd::stream::write::Decoder::new(Vec::new())?;
+            decoder.window_log_max(ZSTD_WINDOW_LOG)?;
+            Box::new(decoder)
+        }
         Encoding::Deflate if has_zlib_header => Box::new(ZlibDecoder::new(Vec::new())),
         Encoding::Deflate => Box::new(DeflateDecoder::new(Vec::new())),
         _ => Box::new(MultiGzDecoder::new(Vec::new())),
-    }
+    })
 }
 
 trait Decompressor: Write + Send {
@@ -100,6 +134,12 @@ impl Decompressor for ZlibDecoder<Vec<u8>> {
 }
 
 impl Decompressor for DeflateDecoder<Vec<u8>> {
+    fn output(&mut self) -> &mut Vec<u8> {
+        self.get_mut()
+    }
+}
+
+impl Decompressor for zstd::stream::write::Decoder<'static, Vec<u8>> {
     fn output(&mut self) -> &mut Vec<u8> {
         self.get_mut()
     }

@@ -19,6 +19,8 @@ pub enum Keep {
     Nothing,
     /// Note its shape, set it aside, and replace it with `true`, or `null` if it holds nothing.
     Aside,
+    /// Replace it with its count of `items` and its `depth`, or `null` if it holds nothing.
+    Outline,
 }
 
 /// What the members that were set aside hold.
@@ -70,6 +72,8 @@ struct State {
     /// Set inside the value of a member that is not kept, with the shape before that value.
     leaving_out: Option<(Keep, Shape)>,
     shape: Shape,
+    /// How deeply the current member's value nests.
+    member_depth: usize,
     aside_overflowed: bool,
     /// The depth of the member whose value is being left out of what is set aside.
     unwanted_at: Option<usize>,
@@ -196,8 +200,15 @@ impl JsonValues {
     }
 
     fn end_value(&mut self) -> Parsed {
-        if let Some((_, before)) = self.state.leaving_out.take() {
-            self.kept.extend(if self.state.shape == before { b"null" } else { b"true" })?;
+        let depth = std::mem::take(&mut self.state.member_depth);
+        match self.state.leaving_out.take() {
+            None => {}
+            Some((_, before)) if before == self.state.shape => self.kept.extend(b"null")?,
+            Some((Keep::Outline, before)) => {
+                let items = std::mem::replace(&mut self.state.shape, before).items - before.items;
+                self.kept.extend(format!(r#"{{"items":{items},"depth":{depth}}}"#).as_bytes())?;
+            }
+            Some(_) => self.kept.extend(b"true")?,
         }
         self.state.member_start = self.kept.len();
         Ok(())
@@ -228,7 +239,7 @@ impl State {
     }
 
     fn step(&mut self, byte: u8) {
-        if matches!(self.leaving_out, Some((Keep::Aside, _))) {
+        if matches!(self.leaving_out, Some((Keep::Aside | Keep::Outline, _))) {
             self.note_shape(byte);
         }
         match byte {
@@ -248,6 +259,7 @@ impl State {
         let is_scalar = byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.');
         let starts_scalar = is_scalar && !self.in_scalar;
         self.in_scalar = is_scalar;
+        self.member_depth = self.member_depth.max(self.depth - 1);
         let add = |count: &mut u32, seen: bool| *count = count.saturating_add(seen.into());
         add(&mut self.shape.items, self.depth == 2 && matches!(byte, b'"' | b'[' | b'{'));
         add(&mut self.shape.strings, byte == b'"');

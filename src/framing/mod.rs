@@ -1,11 +1,13 @@
 //! Turns bytes into whole events, wherever the bytes were cut. Knows no meaning and no time.
 
+mod form;
 mod grpc;
 mod held;
 mod inflate;
 mod json;
 mod sse;
 
+pub use form::{Form, FormFields};
 pub use grpc::GrpcMessages;
 pub use held::Held;
 pub use inflate::{Encoding, Inflater};

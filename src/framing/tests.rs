@@ -161,13 +161,16 @@ fn every_flavour_of_compression_is_read() {
     raw.write_all(b"one two").unwrap();
     let bodies = [
         ("GZIP", [gzip(b"one"), gzip(b" two")].concat()),
+        ("zstd", [&b"one"[..], b" two"].map(|text| zstd::encode_all(text, 3).unwrap()).concat()),
         ("deflate", zlib.finish().unwrap()),
         ("deflate", raw.finish().unwrap()),
     ];
     for (name, body) in bodies {
         let plain = however_cut(&body, |pieces| {
             let mut inflater =
-                Inflater::new(Encoding::named(name.as_bytes()), LIMIT).unwrap().unwrap();
+                Inflater::new(Encoding::named(name.as_bytes()), LIMIT, &Budget::new(1 << 20))
+                    .unwrap()
+                    .unwrap();
             let mut plain = Vec::new();
             for piece in pieces {
                 let collect = |bytes: &[u8]| {
@@ -179,5 +182,57 @@ fn every_flavour_of_compression_is_read() {
             plain
         });
         assert_eq!(text(&plain), "one two", "{name}");
+    }
+}
+
+#[test]
+fn a_zstd_window_is_charged_to_the_budget_and_a_bomb_stops_at_the_limit() {
+    let bomb = zstd::encode_all(&vec![0; 16 << 20][..], 3).unwrap();
+    let inflate = |limit, budget| {
+        let mut inflater = Inflater::new(Encoding::Zstd, limit, &Budget::new(budget))?.unwrap();
+        bomb.chunks(8).try_for_each(|piece| inflater.push(piece, |_| Ok(())))
+    };
+    assert_eq!(inflate(16 << 20, 9 << 20), Ok(()));
+    assert_eq!(inflate(16 << 20, 1 << 20), Err(Unmeasured::MemoryBudget));
+    assert_eq!(inflate(1 << 20, 9 << 20), Err(Unmeasured::EventTooLarge));
+}
+
+fn form(body: &str) -> Result<Vec<(Option<String>, usize)>, Unmeasured> {
+    however_cut(body.as_bytes(), |pieces| {
+        let mut parser = FormFields::new("multipart/form-data; Boundary=\"b\"", &["model"])?;
+        let mut found = Vec::new();
+        for piece in pieces {
+            parser.push(piece, |form| {
+                found.push((form.field("model").map(str::to_owned), form.length));
+                Ok(())
+            })?;
+        }
+        Ok(found)
+    })
+}
+
+#[test]
+fn a_forms_fields_are_found_before_and_after_a_file() {
+    let model = "--b\r\ncontent-disposition: form-data; name=model\r\n\r\nwhisper\r\n";
+    let file = "--b\r\nContent-Disposition: form-data; filename=\"model\"; name=\"file\"\r\n\
+        Content-Type: audio/wav\r\n\r\nRIFF\r\n\r\n--a\r\n-\r\n";
+    for body in [format!("{model}{file}--b--"), format!("preamble\r\n{file}{model}--b--")] {
+        let expected = Ok(vec![(Some("whisper".into()), body.len())]);
+        assert_eq!(
+            (form(&body), form(&format!("{body}\r\n--b--\r\n"))),
+            (expected.clone(), expected)
+        );
+    }
+    assert_eq!(form(&format!("{file}--b--")), Ok(vec![(None, file.len() + 5)]));
+    assert_eq!(form(model), Ok(vec![]));
+}
+
+#[test]
+fn a_form_buffers_no_long_field_or_header() {
+    let long = "x".repeat(9000);
+    for start in ["--b\r\nname: ", "--b\r\ncontent-disposition: form-data; name=model\r\n\r\n"] {
+        let mut parser = FormFields::new("multipart/form-data; boundary=b", &["model"]).unwrap();
+        let pushed = parser.push(format!("{start}{long}").as_bytes(), |_| Ok(()));
+        assert_eq!(pushed, Err(Unmeasured::EventTooLarge));
     }
 }

@@ -19,7 +19,9 @@ pub enum Ending {
     /// The upstream took the request, and generates nothing in this exchange.
     Acknowledged,
     /// We stopped waiting for an end that may never be sent.
-    Evicted(Unmeasured),
+    Evicted,
+    /// We do not look for its replies, and so never learn how it ends.
+    Unfollowed(Unmeasured),
 }
 
 impl Ending {
@@ -31,7 +33,8 @@ impl Ending {
             Self::Reported(Blame::Load, _) => Outcome::Overloaded,
             Self::Reported(Blame::Server, _) => Outcome::UpstreamError,
             Self::ClientLeft => Outcome::Cancelled,
-            Self::Marked | Self::BodyEnded | Self::Acknowledged | Self::Evicted(_) => Outcome::Ok,
+            Self::Marked | Self::BodyEnded | Self::Acknowledged | Self::Evicted => Outcome::Ok,
+            Self::Unfollowed(_) => Outcome::Unknown,
         }
     }
 }

@@ -166,6 +166,14 @@ impl Meter {
                 };
                 return Step::Chunk(sequence.chunk(chunk, start, timed, tolerance));
             }
+            Fact::Audio => {
+                let Self { start, stream, tolerance, .. } = *self;
+                let timed = self.timed(arrival);
+                let chunk = self.sequence(0, at).and_then(|sequence| sequence.audio(at, stream));
+                if let Some((chunk, sequence)) = chunk.zip(self.sequences.first_mut()) {
+                    return Step::Chunk(sequence.chunk(chunk, start, timed, tolerance));
+                }
+            }
             Fact::Text { index, text } => {
                 self.transcribe(index, at, |transcript| transcript.append(&text.bytes()));
             }
@@ -204,7 +212,10 @@ impl Meter {
             Fact::Timing(timing) => {
                 self.server_timing = Some(timing.or(self.server_timing.unwrap_or_default()))
             }
-            Fact::Id(_) | Fact::Unindexed { .. } => {}
+            Fact::EndIfFinished if self.all_finished_at().is_some() => {
+                return Step::Ended(Ending::Marked);
+            }
+            Fact::Id(_) | Fact::Unindexed { .. } | Fact::EndIsMarked | Fact::EndIfFinished => {}
             Fact::Usage(usage) => self.usage = usage.or(self.usage),
             Fact::UsageIsPartial => self.usage_is_partial = true,
             Fact::PromptWasText => self.asked.input_ids = None,
@@ -302,9 +313,13 @@ impl Meter {
                 (Outcome::Truncated, Some("the reply ended without finishing"), at)
             }
             (Ending::BodyEnded | Ending::Marked, _) => (Outcome::Ok, None, at),
-            (Ending::Evicted(reason), _) => {
-                self.lose_timing(reason);
+            (Ending::Evicted, _) => {
+                self.lose_timing(Unmeasured::NoFinalMessage);
                 (Outcome::Ok, None, at)
+            }
+            (Ending::Unfollowed(reason), _) => {
+                self.lose_timing(reason);
+                (Outcome::Unknown, None, at)
             }
         }
     }

@@ -1,5 +1,7 @@
 //! The timing and counts of one output of a request.
 
+use std::time::Duration;
+
 use super::bounds::{Bounds, Tolerance};
 use super::gaps::Gaps;
 use super::measurement::Closed;
@@ -16,6 +18,9 @@ use crate::record::{SequenceRecord, TokenSource};
 
 /// One step of an engine makes at most this many events: text, a tool's name, its arguments.
 const EVENTS_PER_STEP: u64 = 3;
+
+/// Audio that arrives within this of the last is the same write, cut up on its way.
+const SAME_AUDIO: Duration = Duration::from_millis(1);
 
 /// What a sequence needs to know of its request in order to close.
 pub struct Whole {
@@ -43,6 +48,7 @@ pub struct Sequence {
     pub final_tokens: Option<u32>,
     gaps: Gaps,
     latest_event_was_chunk: bool,
+    latest_audio: Option<Stamp>,
     finish_reason: Option<String>,
     trace: Trace,
     pub transcript: Option<Box<Transcript>>,
@@ -118,6 +124,13 @@ impl Sequence {
         Some(chunk)
     }
 
+    /// Notes audio, and returns it if it is a chunk. It has no tokens, and so no pace.
+    pub fn audio(&mut self, at: Stamp, is_stream: bool) -> Option<Chunk> {
+        let is_new = self.latest_audio.replace(at).is_none_or(|last| at.since(last) >= SAME_AUDIO);
+        let (sort, size) = (Some(Sort::Structured), TextSize::default());
+        (is_new && is_stream).then_some(Chunk { sort, size, tokens: 0, is_stated: false })
+    }
+
     /// Some servers list a step's tokens in an event of their own, after those with its text.
     fn lists_earlier_tokens(&self, content: Content, listed: u64) -> bool {
         let is_bare = matches!(content, Content::Nothing | Content::Blank);
@@ -175,7 +188,8 @@ impl Sequence {
         let followed = |count: Option<u64>| count.filter(|_| whole.is_followed);
         let stated = (whole.usage.output_tokens.or(self.final_tokens).map(u64::from))
             .or(followed(is_counted.then_some(self.tokens)));
-        let at_least = followed(self.has_chunks().then_some(self.tokens));
+        let at_least =
+            followed((self.has_chunks() && self.latest_audio.is_none()).then_some(self.tokens));
         (stated.map(|tokens| (tokens, TokenSource::Server)))
             .or(at_least.map(|tokens| (tokens, TokenSource::Chunks)))
     }
@@ -223,7 +237,8 @@ impl Sequence {
                 finish_reason: self.finish_reason,
                 ..SequenceRecord::default()
             },
-            trace: (whole.succeeded && timed_until.is_some()).then_some(self.trace),
+            trace: (whole.succeeded && timed_until.is_some() && self.latest_audio.is_none())
+                .then_some(self.trace),
         }
     }
 }

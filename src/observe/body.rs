@@ -10,7 +10,9 @@ use crate::dialect::{
     Blame, Decoder, Dialect, Fact, Facts, Prompt, Request, RequestFormat, reply_member,
 };
 use crate::framing::{BOM, SseEvent, SseEvents};
-use crate::framing::{Encoding, GrpcMessages, Inflater, JsonLimits, JsonValues, Parsed};
+use crate::framing::{
+    Encoding, FormFields, GrpcMessages, Inflater, JsonLimits, JsonValues, Parsed,
+};
 use crate::record::Unmeasured;
 
 /// A request's settings are parsed in one go, so they get far less room than its prompt.
@@ -64,7 +66,8 @@ struct Plain(Option<Inflater>);
 impl Plain {
     fn new(headers: &HeaderMap, settings: &Settings) -> Result<Self, Unmeasured> {
         let limit = settings.limits.decompressed.bytes();
-        Inflater::new(encoding(headers, CONTENT_ENCODING.as_str()), limit).map(Self)
+        Inflater::new(encoding(headers, CONTENT_ENCODING.as_str()), limit, &settings.budget)
+            .map(Self)
     }
 
     fn expanded(&self, bytes: usize) -> usize {
@@ -86,6 +89,7 @@ pub struct RequestBody {
 
 enum RequestFraming {
     Json(JsonValues),
+    Form(Box<FormFields>),
     Grpc(GrpcMessages),
 }
 
@@ -99,6 +103,10 @@ impl RequestBody {
         let value = settings.limits.request_body.bytes();
         let framing = match dialect.format {
             RequestFormat::Grpc => RequestFraming::Grpc(grpc_messages(headers, value, settings)?),
+            RequestFormat::Form(wanted) => {
+                let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+                RequestFraming::Form(FormFields::new(content_type.unwrap_or(""), wanted)?.into())
+            }
             RequestFormat::Json(members) => {
                 let aside = if settings.wants_prompts { value } else { ECHO_BYTES };
                 let depth = settings.limits.nesting;
@@ -117,14 +125,28 @@ impl RequestBody {
         let more = self.plain.expanded(more);
         match &self.framing {
             RequestFraming::Json(values) => values.pending() + more,
+            // A search for the boundary is far quicker than parsing.
+            RequestFraming::Form(_) => more / 16,
             RequestFraming::Grpc(messages) => grpc_weight(messages, more),
         }
     }
 
-    pub fn push(&mut self, bytes: &[u8], mut emit: impl FnMut(Request) -> Parsed) -> Parsed {
+    /// Emits each request, or the reason why one is skipped where later ones can still be read.
+    pub fn push(
+        &mut self,
+        bytes: &[u8],
+        mut emit: impl FnMut(Result<Request, Unmeasured>) -> Parsed,
+    ) -> Parsed {
         self.plain.push(bytes, |bytes| match &mut self.framing {
-            RequestFraming::Json(values) => values.push(bytes, |value| emit(Request::Json(value))),
-            RequestFraming::Grpc(messages) => messages.push(bytes, |one| emit(Request::Grpc(one?))),
+            RequestFraming::Json(values) => {
+                values.push(bytes, |value| emit(Ok(Request::Json(value))))
+            }
+            RequestFraming::Form(fields) => {
+                fields.push(bytes, |form| emit(Ok(Request::Form(form))))
+            }
+            RequestFraming::Grpc(messages) => {
+                messages.push(bytes, |one| emit(one.map(Request::Grpc)))
+            }
         })
     }
 }
@@ -147,6 +169,8 @@ enum ReplyFraming {
         is_complete: bool,
     },
     Grpc(GrpcMessages),
+    /// Audio, subtitles or tensors, which have no events.
+    Opaque,
 }
 
 /// What a reply's content type calls it.
@@ -161,6 +185,7 @@ enum Label {
 impl ReplyBody {
     pub fn new(
         dialect: &Dialect,
+        decoder: &dyn Decoder,
         headers: &HeaderMap,
         settings: &Arc<Settings>,
     ) -> Result<Self, Unmeasured> {
@@ -176,9 +201,14 @@ impl ReplyBody {
             RequestFormat::Grpc => {
                 ReplyFraming::Grpc(grpc_messages(headers, settings.limits.event.bytes(), settings)?)
             }
-            RequestFormat::Json(_) => {
-                ReplyFraming::Undecided { label, settings: Arc::clone(settings) }
+            // A page is what a gateway or a login screen answers in a model's place.
+            _ if label == Label::Other
+                && decoder.may_be_opaque()
+                && media_type(headers) != b"text/html" =>
+            {
+                ReplyFraming::Opaque
             }
+            _ => ReplyFraming::Undecided { label, settings: Arc::clone(settings) },
         };
         Ok(Self { plain: Plain::new(headers, settings)?, framing })
     }
@@ -188,6 +218,7 @@ impl ReplyBody {
         let more = self.plain.expanded(more);
         match &self.framing {
             ReplyFraming::Undecided { .. } => more,
+            ReplyFraming::Opaque => more / 16,
             ReplyFraming::Sse(events) => events.pending() + more,
             ReplyFraming::JsonLines(values) | ReplyFraming::Json { values, .. } => {
                 values.pending() + more
@@ -221,6 +252,7 @@ impl ReplyBody {
             ReplyFraming::Json { is_complete: false, .. } => {
                 return Err(Unmeasured::MalformedReply);
             }
+            ReplyFraming::Opaque => facts.tell(Fact::End),
             _ => {}
         }
         Ok(())
@@ -275,6 +307,12 @@ impl ReplyFraming {
                 decoder.whole(value.kept, facts)
             }),
             Self::Grpc(messages) => messages.push(bytes, |one| read(one, decoder, facts)),
+            Self::Opaque => {
+                if !bytes.is_empty() {
+                    decoder.opaque(bytes, facts);
+                }
+                Ok(())
+            }
         }
     }
 }

@@ -61,6 +61,13 @@ impl ByKey {
         self.unkeyed.newest().or_else(|| self.keyed.values().next()?.newest())
     }
 
+    /// The key of the request that ranks lowest, of those that have a key.
+    pub fn lowest<T: Ord>(&self, rank: impl Fn(&Open) -> T) -> Option<Box<[u8]>> {
+        let ranked =
+            self.keyed.iter().filter_map(|(key, twins)| Some((rank(twins.newest()?), key)));
+        ranked.min().map(|(_, key)| key.clone())
+    }
+
     pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut Twins> {
         if key.is_empty() {
             Some(&mut self.unkeyed)

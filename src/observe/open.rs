@@ -26,6 +26,10 @@ pub struct Open {
     description: Description,
     always_framed_as_stream: bool,
     pub end_is_marked: bool,
+    /// Its place among the requests of its exchange.
+    pub serial: u64,
+    /// Why its message could not be read, so that its replies cannot be found either.
+    pub unread: Option<Unmeasured>,
     /// Kept apart from the meter, which may have stopped following the output.
     last_output: Option<Stamp>,
     longest_silence: Duration,
@@ -50,6 +54,8 @@ impl Open {
             description,
             always_framed_as_stream: false,
             end_is_marked: true,
+            serial: 0,
+            unread: None,
             last_output: None,
             longest_silence: Duration::ZERO,
         }
@@ -117,7 +123,8 @@ impl Open {
 
     /// Returns the request's ending, if this fact is one.
     pub fn apply(&mut self, fact: Fact, at: Arrival) -> Option<Ending> {
-        if matches!(fact, Fact::Output { .. } | Fact::Foreign) {
+        self.end_is_marked |= matches!(fact, Fact::EndIsMarked);
+        if matches!(fact, Fact::Output { .. } | Fact::Audio | Fact::Foreign) {
             match self.last_output.replace(at.latest) {
                 Some(last) => {
                     self.longest_silence = self.longest_silence.max(at.latest.since(last))
@@ -150,15 +157,19 @@ impl Open {
     /// Ends it along with its exchange. One that may have ended unannounced is not blamed.
     pub fn end_with_exchange(self, ending: Ending, at: Arrival, exchange: &Common) {
         let may_be_over = match ending {
-            Ending::BodyEnded => !self.end_is_marked,
-            Ending::ClientLeft => self.unmarked_silence(at.latest).is_some(),
+            Ending::BodyEnded | Ending::ClientLeft => self.unmarked_silence(at.latest).is_some(),
             _ => self.seems_over(at.latest),
         };
-        if may_be_over { self.evict(at, exchange) } else { self.close(ending, at, exchange) }
+        if may_be_over || self.unread.is_some() {
+            self.evict(at, exchange)
+        } else {
+            self.close(ending, at, exchange)
+        }
     }
 
     pub fn evict(self, at: Arrival, exchange: &Common) {
-        self.close(Ending::Evicted(Unmeasured::NoFinalMessage), at, exchange);
+        let ending = self.unread.map_or(Ending::Evicted, Ending::Unfollowed);
+        self.close(ending, at, exchange);
     }
 
     pub fn close(self, ending: Ending, at: Arrival, exchange: &Common) {

@@ -82,10 +82,16 @@ impl Reading {
     fn request_data(&mut self, bytes: &[u8], at: Arrival) {
         let Self { request: Some(body), decoder, requests, .. } = self else { return };
         let pushed = body.push(bytes, |request| {
-            if requests.expects_request() {
-                requests.asked(decoder.request(request)?, at)?;
+            if !requests.expects_request() {
+                return Ok(());
             }
-            Ok(())
+            match request.and_then(|request| decoder.request(request)) {
+                Err(reason) if requests.scope() == Scope::Message => {
+                    requests.unreadable_message(reason.in_request(), at);
+                    Ok(())
+                }
+                asks => requests.asked(asks?, at),
+            }
         });
         if let Err(reason) = pushed
             && requests.expects_request()
@@ -104,7 +110,7 @@ impl Reading {
     }
 
     pub fn reply_head(&mut self, headers: &HeaderMap, at: Arrival) {
-        match ReplyBody::new(self.requests.dialect(), headers, &self.settings) {
+        match ReplyBody::new(self.requests.dialect(), &*self.decoder, headers, &self.settings) {
             Ok(body) => {
                 self.decoder.headers(headers, &mut self.requests.at(at));
                 self.reply = Some(body);

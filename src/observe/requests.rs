@@ -22,7 +22,8 @@ pub struct Requests {
     pub exchange: Common,
     by_key: ByKey,
     open: usize,
-    opened_any: bool,
+    /// How many have ever been opened.
+    opened: u64,
     expects_request: bool,
     reply_is_stream: Option<bool>,
     reply_fault: Option<Unmeasured>,
@@ -45,7 +46,7 @@ impl Requests {
             exchange: Common { origin, start, sent: None, status: None, grpc_status: None },
             by_key: ByKey::default(),
             open: 0,
-            opened_any: false,
+            opened: 0,
             expects_request: true,
             reply_is_stream: None,
             reply_fault: None,
@@ -83,8 +84,11 @@ impl Requests {
     }
 
     fn begin(&mut self, start: Arrival) -> Open {
-        self.opened_any = true;
-        Open::new(self.dialect, &self.settings, &*self.recorder, &self.exchange.origin, start)
+        let mut open =
+            Open::new(self.dialect, &self.settings, &*self.recorder, &self.exchange.origin, start);
+        open.serial = self.opened;
+        self.opened += 1;
+        open
     }
 
     fn insert(&mut self, key: Box<[u8]>, mut open: Open) {
@@ -120,7 +124,7 @@ impl Requests {
         }
         self.expects_request = false;
         let mut placeholder = self.remove(b"").take_oldest();
-        if self.opened_any && placeholder.is_none() {
+        if self.opened > 0 && placeholder.is_none() {
             // The reply ended before the request did, and was recorded.
             return Ok(());
         }
@@ -138,6 +142,16 @@ impl Requests {
         } else if self.by_key.get(&ask.key).is_some_and(is_over) {
             self.remove(&ask.key).into_each().for_each(|open| open.evict(at, &self.exchange));
         }
+        if !ask.key.is_empty()
+            && self
+                .by_key
+                .get(b"")
+                .and_then(Twins::newest)
+                .is_some_and(|open| open.unread.is_some())
+        {
+            // This client names its requests, so no reply will come for a nameless one.
+            self.remove(b"").into_each().for_each(|open| open.evict(at, &self.exchange));
+        }
         ask.end_is_marked |= self.marking_models.contains(&ask.model);
         let mut open = self.begin(at);
         let crowded =
@@ -146,7 +160,7 @@ impl Requests {
             None => self.admit(open, ask, at),
             Some(reason) => {
                 open.asked(Ask { prompt: None, ..ask }, at, &self.settings);
-                open.close(Ending::Evicted(reason), at, &self.exchange);
+                open.close(Ending::Unfollowed(reason), at, &self.exchange);
             }
         }
     }
@@ -173,12 +187,31 @@ impl Requests {
             // A body of another kind is simply other traffic.
             Scope::Body if reason == Unmeasured::MalformedRequest => {}
             // It may not be a generation at all, so not even its duration is published.
-            Scope::Body | Scope::Message => {
-                let mut open = self.begin(at);
-                open.lose_timing(reason);
-                open.lose_track(reason);
+            Scope::Body => {
+                let open = self.begin_unread(reason, at);
                 self.insert(Box::default(), open);
             }
+            Scope::Message => self.unreadable_message(reason, at),
+        }
+    }
+
+    fn begin_unread(&mut self, reason: Unmeasured, at: Arrival) -> Open {
+        let mut open = self.begin(at);
+        open.lose_timing(reason);
+        open.lose_track(reason);
+        open
+    }
+
+    /// One request on a stream cannot be read, so its id is not known. It may have none, and then
+    /// it stays open so that its replies are not taken for those of the next that has none.
+    pub fn unreadable_message(&mut self, reason: Unmeasured, at: Arrival) {
+        let mut open = self.begin_unread(reason, at);
+        open.unread = Some(reason);
+        let others_have_ids = self.open > self.by_key.get(b"").map_or(0, Twins::count);
+        if others_have_ids || self.open >= self.settings.limits.batch {
+            open.evict(at, &self.exchange);
+        } else {
+            self.insert(Box::default(), open);
         }
     }
 
@@ -231,12 +264,20 @@ impl Requests {
         for open in self.by_key.extract(|_| true) {
             open.end_with_exchange(ending, at, &self.exchange);
         }
-        self.opened_any
+        self.opened > 0
     }
 
     /// Takes the facts of events that arrived at one instant.
     pub fn at(&mut self, at: Arrival) -> impl Facts {
         Arrived { requests: self, at }
+    }
+
+    /// Whose an error without an id is, if not a request's that has none. A server that sends such
+    /// errors works through a stream's requests in order.
+    fn owner_of_nameless_error(&self, now: Stamp) -> Option<Box<[u8]>> {
+        let has_nameless = self.by_key.get(b"").is_some_and(|twins| twins.count() > 0);
+        (self.scope() == Scope::Message && !has_nameless)
+            .then(|| self.by_key.lowest(|open| (open.seems_over(now), open.serial)))?
     }
 
     fn close_oldest(&mut self, key: &[u8], ending: Ending, at: Arrival) {
@@ -270,6 +311,12 @@ impl Facts for Arrived<'_> {
     fn about(&mut self, key: &[u8], fact: Fact) {
         if let Fact::IsStream(is_stream) = fact {
             return self.requests.reply_is_stream(is_stream);
+        }
+        if matches!(fact, Fact::Failed(_))
+            && key.is_empty()
+            && let Some(owner) = self.requests.owner_of_nameless_error(self.at.latest)
+        {
+            return self.about(&owner, fact);
         }
         // Replies to requests that we do not know, or no longer know, are passed over.
         let Some(open) = self.requests.by_key.get_mut(key).and_then(Twins::newest_mut) else {

@@ -5,7 +5,7 @@
 export const CAUSES = { prefill: "others' prefill", pause: "engine pause", alone: "put aside", unknown: "unexplained stall" };
 
 /** @param {string} outcome @returns {boolean} */
-export const isFailure = (outcome) => !["ok", "cancelled", "rejected"].includes(outcome);
+export const isFailure = (outcome) => !["ok", "cancelled", "rejected", "unknown"].includes(outcome);
 
 /** @param {number} value @returns {string} */
 export const amount = (value) => value.toLocaleString("en", value < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });

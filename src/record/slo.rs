@@ -30,7 +30,7 @@ pub fn verdict(slo: &Slo, record: &Record) -> Option<bool> {
     }
     let passes = |end| passes_a_target(slo, record, end);
     match record.outcome {
-        Outcome::Rejected => None,
+        Outcome::Rejected | Outcome::Unknown => None,
         Outcome::Ok | Outcome::Cancelled if passes(End::Best) => Some(false),
         Outcome::Ok => (record.unmeasured.is_none() && !passes(End::Worst)).then_some(true),
         Outcome::Cancelled => None,

@@ -26,6 +26,8 @@ const STREAMS: &[(&str, f64, u64, f64)] = &[
     ("vllm-chat-stream-per-request-metrics-queued", 1386.99, 16, 36.67),
     ("vllm-chat-stream-token-ids", 113.77, 12, 51.96),
     ("vllm-chat-stream-usage", 165.67, 12, 87.48),
+    ("vllm-inference-generate-stream", 37.37, 12, 30.28),
+    ("vllm-invocations-stream", 80.16, 12, 37.65),
     ("vllm-completions-stream", 42.93, 12, 45.48),
     ("vllm-completions-stream-echo", 51.8, 12, 52.12),
     ("vllm-completions-stream-force-usage", 44.07, 16, 30.15),
@@ -66,6 +68,7 @@ fn others() -> Vec<(&'static str, Value)> {
         ("triton-grpc-error-model", refused.clone()),
         ("triton-grpc-stream-error", ended("upstream_error", 208.47)),
         ("triton-grpc-stream-no-final", ended("ok", 211.62)),
+        ("vllm-chat-batch", whole(72, 24)),
         ("vllm-chat-nonstream", whole(36, 12)),
         ("vllm-chat-nonstream-per-request-metrics", whole(36, 16)),
         ("vllm-chat-stream-engine-sigterm", ended("truncated", 181.97)),
@@ -83,12 +86,9 @@ fn others() -> Vec<(&'static str, Value)> {
     ]
 }
 
-const FORWARDED: &[&str] =
-    &["vllm-chat-batch", "vllm-inference-generate-stream", "vllm-invocations-stream"];
-
 pub fn names() -> Vec<&'static str> {
     let tables = STREAMS.iter().map(|row| row.0).chain(WITHHELD.iter().map(|row| row.0));
-    tables.chain(others().into_iter().map(|row| row.0)).chain(FORWARDED.iter().copied()).collect()
+    tables.chain(others().into_iter().map(|row| row.0)).collect()
 }
 
 #[test]
@@ -119,9 +119,6 @@ fn whole_replies_and_failures_have_their_outcomes() {
     for (name, expected) in others() {
         println!("{name}");
         Capture::load(name).whole().assert(expected);
-    }
-    for name in FORWARDED {
-        assert_eq!(Capture::load(name).whole().other_traffic.len(), 1);
     }
 }
 

@@ -3,9 +3,12 @@
 
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod audio;
 mod captures;
 mod causes;
 mod engine_captures;
+mod engine_routes;
+mod engine_services;
 mod engines;
 mod field_cases;
 mod forms;
@@ -17,6 +20,7 @@ mod output;
 mod pace;
 mod repeats;
 mod rig;
+mod script;
 mod sequences;
 mod timings;
 mod triton;

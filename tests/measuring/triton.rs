@@ -5,6 +5,7 @@ use tokenclock::meter::Ending;
 use tokenclock::record::Outcome;
 
 use crate::rig::*;
+use crate::script::Script;
 use crate::wire::{Proto, proto};
 
 const STREAM_INFER: &str = "/inference.GRPCInferenceService/ModelStreamInfer";
@@ -217,4 +218,67 @@ fn an_oversized_message_costs_only_the_requests_that_were_open() {
     rig.end().assert_all(
         json!([{"unmeasured": "event_too_large"}, {"unmeasured": null, "ttft_ms": 30}]),
     );
+}
+
+/// Dynamo uses typed lists, and flags no reply as final.
+fn dynamo_token(id: &str, reason: &str) -> Proto {
+    let tensor =
+        |name, text| proto().bytes(1, name).bytes(2, "BYTES").bytes(5, proto().bytes(8, text));
+    let outputs =
+        proto().bytes(5, tensor("text_output", "a")).bytes(5, tensor("finish_reason", reason));
+    proto().bytes(2, outputs.bytes(3, id))
+}
+
+#[test]
+fn dynamos_request_ends_with_its_finish_reason() {
+    let begun = || {
+        let call = Script::call(STREAM_INFER, request("a"));
+        call.reply(100, dynamo_token("a", "")).reply(110, dynamo_token("a", ""))
+    };
+    begun().reply(120, dynamo_token("a", "length")).run().assert(json!({
+        "outcome": "ok", "unmeasured": null, "duration_ms": 120, "sequences": [{"tpot_ms": 10}],
+    }));
+    begun().run().assert(json!({"outcome": "truncated"}));
+    Script::call(STREAM_INFER, request("a")).run().assert(json!({"outcome": "truncated"}));
+}
+
+#[test]
+fn an_error_without_an_id_is_the_oldest_requests() {
+    Script::call(STREAM_INFER, request("z"))
+        .ask(0, request("a"))
+        .reply(10, proto().bytes(1, "no worker"))
+        .reply(50, dynamo_token("a", "stop"))
+        .run()
+        .assert_all(json!([
+            {"request_id": "z", "outcome": "upstream_error"}, {"request_id": "a", "outcome": "ok"},
+        ]));
+}
+
+#[test]
+fn an_unreadable_request_hides_no_later_one() {
+    let huge = message(REQUEST, "", &[texts("text_input", &[&"x".repeat(2000)])]);
+    for (first, reason) in [(huge, "request_too_large"), (Proto(vec![0xff]), "malformed_request")] {
+        let begun = || {
+            let mut script = Script::call(STREAM_INFER, first.clone());
+            script.setup.config.limits.request_body = tokenclock::config::Size::kib(1);
+            script
+        };
+        let named = begun().ask(10, request("b")).reply(40, token("b", true)).run();
+        named.assert_all(json!([
+            {"outcome": "unknown", "unmeasured": reason}, {"ttft_ms": 30, "unmeasured": null},
+        ]));
+        // Its reply must not be taken for the first token of the next that has no id.
+        let nameless = begun().ask(10, request("")).reply(11, token("", true)).run();
+        assert!(nameless.first_tokens.is_empty());
+    }
+}
+
+#[test]
+fn a_request_past_the_limit_is_not_called_ok() {
+    let mut script = Script::call(STREAM_INFER, request("a")).ask(0, request("b"));
+    script.setup.config.limits.batch = 1;
+    script.reply(50, token("a", true)).run().assert_all(json!([
+        {"request_id": "b", "outcome": "unknown", "unmeasured": "too_many_sequences"},
+        {"request_id": "a", "outcome": "ok"},
+    ]));
 }

@@ -1,6 +1,6 @@
 """grpcio clients and servers exchange messages through the proxy.
 
-Triton's, vLLM's and SGLang's messages are encoded by their published packages, not by our schemas.
+Triton's, vLLM's, SGLang's and TensorRT-LLM's messages are encoded by their published packages, not by our schemas.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 from harness import ROOT, Json, Sidecar, check, free_address, tokenclock
 from smg_grpc_proto import sglang_scheduler_pb2 as sglang
+from smg_grpc_proto import trtllm_service_pb2 as trtllm
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 from tritonclient.grpc import InferenceServerClient, InferInput
 from tritonclient.grpc import service_pb2 as triton
@@ -88,6 +89,31 @@ def sglang_server(_request: bytes, _context: grpc.ServicerContext) -> Iterator[A
         )
 
 
+def trtllm_server(_request: bytes, _context: grpc.ServicerContext) -> Iterator[Any]:
+    for total in (2, 4):
+        time.sleep(GAP)
+        for index in (1, 0):
+            chunk = {"token_ids": [5, 70000], "completion_tokens": total, "sequence_index": index}
+            yield trtllm.GenerateResponse(request_id="t", chunk=chunk)
+    for index in (1, 0):
+        complete = {"output_token_ids": [5, 70000] * 2, "finish_reason": "length", "sequence_index": index}
+        yield trtllm.GenerateResponse(request_id="t", complete=complete | {"prompt_tokens": 6, "completion_tokens": 4})
+
+
+def dynamo_replies(request: Any) -> Iterator[Any]:
+    """Typed lists, no final flag, and an error that names no request."""
+    if request.id == "lost":
+        yield triton.ModelStreamInferResponse(error_message="no worker")
+        return
+    for reason in (b"", b"", b"length"):
+        time.sleep(GAP)
+        outputs = [
+            {"name": name, "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [value]}}
+            for name, value in (("text_output", b"Hi"), ("finish_reason", reason))
+        ]
+        yield triton.ModelStreamInferResponse(infer_response={"id": request.id, "outputs": outputs})
+
+
 def triton_reply(request: Any, is_final: bool) -> Any:
     outputs = [
         {"name": "text_output", "datatype": "BYTES", "shape": [1]},
@@ -102,6 +128,9 @@ def triton_reply(request: Any, is_final: bool) -> Any:
 
 def triton_stream(requests: Iterator[bytes], _context: grpc.ServicerContext) -> Iterator[Any]:
     for request in map(triton.ModelInferRequest.FromString, requests):
+        if request.model_name == "dynamo":
+            yield from dynamo_replies(request)
+            continue
         if request.id == "bad":
             yield triton.ModelStreamInferResponse(error_message="refused", infer_response={"id": request.id})
             continue
@@ -127,6 +156,7 @@ def start_server(address: str, compression: grpc.Compression) -> grpc.Server:
         "ppl.llm.proto.LLMService": {"Generation": streaming(ppl_server)},
         "vllm.grpc.engine.VllmEngine": {"Generate": streaming(vllm_server)},
         "sglang.grpc.scheduler.SglangScheduler": {"Generate": streaming(sglang_server)},
+        "trtllm.TrtllmService": {"Generate": streaming(trtllm_server)},
         "inference.GRPCInferenceService": {
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(triton_stream, response_serializer=encode),
             "ModelInfer": grpc.unary_unary_rpc_method_handler(infer),
@@ -162,6 +192,10 @@ def everything_seen(address: str, compression: grpc.Compression) -> list[object]
                 "/sglang.grpc.scheduler.SglangScheduler/Generate",
                 sglang.GenerateRequest(request_id="s", tokenized={"input_ids": [1]}, **two),
             ),
+            (
+                "/trtllm.TrtllmService/Generate",
+                trtllm.GenerateRequest(request_id="t", sampling_config={"num_return_sequences": 2}, streaming=True),
+            ),
         ]:
             call = channel.unary_stream(path)(request.SerializeToString())
             seen += [list(call), call.initial_metadata(), call.trailing_metadata(), call.code()]
@@ -183,6 +217,8 @@ def triton_seen(address: str) -> list[object]:
         client.start_stream(lambda result, error: seen.append(str(error) if error else result.get_response()))
         for name in ("a", "bad", "b"):
             client.async_stream_infer("llm", inputs, request_id=name, enable_empty_final_response=True)
+        for name in ("lost", "d"):
+            client.async_stream_infer("dynamo", inputs, request_id=name)
         client.stop_stream()
         seen.append(client.infer("llm", inputs[:1], request_id="unary").get_response())
     return seen
@@ -195,6 +231,9 @@ def check_records(sidecar: Sidecar) -> None:
         ("ppl", "9"): ("upstream_error", []),
         ("vllm_grpc", "v"): ("ok", [4, 4]),
         ("sglang_grpc", "s"): ("ok", [4, 4]),
+        ("trtllm_grpc", "t"): ("ok", [4, 4]),
+        ("triton_grpc", "lost"): ("upstream_error", []),
+        ("triton_grpc", "d"): ("ok", [3]),
         ("triton_grpc", "a"): ("ok", [6]),
         ("triton_grpc", "bad"): ("upstream_error", []),
         ("triton_grpc", "b"): ("ok", [6]),

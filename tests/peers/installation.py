@@ -68,13 +68,18 @@ def api_server(folder: Path) -> Iterator[list[str | Path]]:
     flags = f"--etcd-servers http://{store} --bind-address 127.0.0.1 --secure-port {address.split(':')[1]}"
     flags += f" --advertise-address 127.0.0.1 --endpoint-reconciler-type none --cert-dir {folder} --token-auth-file {folder}/tokens"
     flags += f" --service-account-key-file {key} --service-account-signing-key-file {key} --service-account-issuer https://{address}"
-    kubectl = tool("kubectl", f"--kubeconfig={os.devnull}", f"--cache-dir={folder}/cache", f"--server=https://{address}")
+    kubectl = tool(
+        "kubectl", f"--kubeconfig={os.devnull}", f"--cache-dir={folder}/cache", f"--server=https://{address}"
+    )
     kubectl += [f"--token={token}", f"--certificate-authority={folder}/apiserver.crt"]
     with (
         running(*tool("etcd", *etcd.split()), ready=f"http://{store}/health"),
         running(*tool("kube-apiserver", *flags.split()), ready="Serving securely"),
     ):
-        wait_for("the API server", lambda: not subprocess.run([*kubectl, "get", "ns/default"], capture_output=True).returncode)
+        wait_for(
+            "the API server",
+            lambda: not subprocess.run([*kubectl, "get", "ns/default"], capture_output=True).returncode,
+        )
         yield kubectl
 
 
@@ -82,7 +87,9 @@ def manifests(folder: Path) -> None:
     (folder / "charts").mkdir()
     (folder / "templates").mkdir()
     output(tool("helm", "package", CHART, "-d", folder / "charts"))
-    (folder / "Chart.yaml").write_text("{apiVersion: v2, name: parent, version: 1.0.0, dependencies: [{name: tokenclock, version: '*'}]}")
+    (folder / "Chart.yaml").write_text(
+        "{apiVersion: v2, name: parent, version: 1.0.0, dependencies: [{name: tokenclock, version: '*'}]}"
+    )
     (folder / "templates/engine.yaml").write_text(ENGINE + SIDECAR)
     (folder / "engine.yaml").write_text(ENGINE + SERVICE)
     component = os.path.relpath(ROOT / "config/kustomize", folder)
@@ -96,14 +103,20 @@ def manifests(folder: Path) -> None:
     monitored = output(tool("helm", "template", "c", CHART, "--set=podMonitor.enabled=true,rules.enabled=true"))
     specs = {resource["kind"]: resource.get("spec") for resource in yaml.safe_load_all(monitored)}
     rules = yaml.safe_load((ROOT / "config/prometheus/rules.yml").read_text())
-    check(specs["PrometheusRule"] == rules and len(specs["PodMonitor"]["podMetricsEndpoints"]) == 2, "the chart has the rules and both scrapes")
+    check(
+        specs["PrometheusRule"] == rules and len(specs["PodMonitor"]["podMetricsEndpoints"]) == 2,
+        "the chart has the rules and both scrapes",
+    )
     with api_server(folder) as kubectl:
         output([*kubectl, "label", "ns/default", "pod-security.kubernetes.io/warn=restricted"])
         create = [*kubectl, "create", "--dry-run=server", "--warnings-as-errors", "-f-"]
         for name, text in rendered.items():
             check("/healthz" in text and "created" in output(create, text), f"{name} is accepted as restricted")
         lax = rendered["the component"].replace("runAsNonRoot: true", "runAsNonRoot: false")
-        check(subprocess.run(create, input=lax, text=True, capture_output=True).returncode != 0, "one that runs as root is not")
+        check(
+            subprocess.run(create, input=lax, text=True, capture_output=True).returncode != 0,
+            "one that runs as root is not",
+        )
     check(output(tool("actionlint", ROOT / ".github/workflows/release.yml")) == "", "the release workflow is valid")
 
 

@@ -91,7 +91,9 @@ def without_an_upstream(page: Page) -> None:
         page.unroute("**/live.json")
         expect(page.locator("#status")).not_to_have_text("Disconnected")
     expect(page.locator("#status")).to_have_text("Disconnected")
-    check("Cannot reach tokenclock" in page.locator("#notice").inner_text(), "it says what is wrong, from empty to gone")
+    check(
+        "Cannot reach tokenclock" in page.locator("#notice").inner_text(), "it says what is wrong, from empty to gone"
+    )
 
 
 def under_traffic(page: Page) -> None:
@@ -116,7 +118,9 @@ def under_traffic(page: Page) -> None:
         for _ in range(2):
             page.wait_for_event("requestfinished", lambda request: "timeline.json" in request.url)
         expect(plot).to_be_focused()
-        is_kept = plot.locator(".legend").inner_text() == reading and page.evaluate("String(getSelection())") == selected
+        is_kept = (
+            plot.locator(".legend").inner_text() == reading and page.evaluate("String(getSelection())") == selected
+        )
         check(is_kept and "UTC" in reading, "a refresh keeps the focus, the selection and the point being read")
         page.evaluate("getSelection().empty()")
         plot.press("Enter")
@@ -130,7 +134,10 @@ def under_traffic(page: Page) -> None:
         finds_the_culprit(page, "live")
         page.get_by_role("button", name="Resume").click()
         looks_right(page, "live")
-        check(all(url.startswith(f"http://{demo.admin}/") for url in seen), "it asks for nothing outside, and logs no error")
+        check(
+            all(url.startswith(f"http://{demo.admin}/") for url in seen),
+            "it asks for nothing outside, and logs no error",
+        )
         seen = report(page, demo.log)
     expect(page.locator("#groups")).to_contain_text(MARKUP)
     finds_the_culprit(page, "report")
@@ -140,7 +147,10 @@ def under_traffic(page: Page) -> None:
 
 def a_log_without_causes(page: Page) -> None:
     seen = report(page, ROOT / "tests/samples/requests-v1.jsonl")
-    check("Unavailable" in page.locator("#causes").inner_text() and len(seen) == 1, "an older log's causes are unavailable")
+    check(
+        "Unavailable" in page.locator("#causes").inner_text() and len(seen) == 1,
+        "an older log's causes are unavailable",
+    )
 
 
 def main() -> None:

@@ -20,7 +20,10 @@ from typing import Any
 import grpc
 from harness import Sidecar, check, free_address, get, post, simulator, tokenclock, wait_for
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest, ExportTraceServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 GRPC_CODES = {503: grpc.StatusCode.UNAVAILABLE, 500: grpc.StatusCode.RESOURCE_EXHAUSTED}
@@ -86,7 +89,9 @@ def over_grpc(cert: Path, key: Path) -> Iterator[Receiver]:
             return reply
 
         handlers = {"Export": grpc.unary_unary_rpc_method_handler(export)}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(f"opentelemetry.proto.collector.{service}", handlers)])
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(f"opentelemetry.proto.collector.{service}", handlers)]
+        )
     server.add_secure_port(receiver.address, grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())]))
     server.start()
     yield receiver
@@ -94,7 +99,12 @@ def over_grpc(cert: Path, key: Path) -> Iterator[Receiver]:
 
 
 def ask(sidecar: Sidecar, name: str, words: int = 3, tokens: int = 2, flags: str = "01") -> None:
-    body = {"model": "m", "stream": True, "max_tokens": tokens, "messages": [{"role": "user", "content": "secret " * words}]}
+    body = {
+        "model": "m",
+        "stream": True,
+        "max_tokens": tokens,
+        "messages": [{"role": "user", "content": "secret " * words}],
+    }
     headers = {"x-request-id": name, "traceparent": f"00-{TRACE}-{PARENT}-{flags}", "authorization": "Bearer secret"}
     status, _ = post(f"{sidecar.url}/v1/chat/completions", body, headers)
     if status != 200:
@@ -103,7 +113,10 @@ def ask(sidecar: Sidecar, name: str, words: int = 3, tokens: int = 2, flags: str
 
 def await_count(sidecar: Sidecar, result: str, least: int) -> None:
     pattern = rf'tokenclock_otlp_items_total{{signal="traces",result="{result}"}} (\d+)'
-    wait_for(f"{least} {result}", lambda: int(re.findall(pattern, get(f"http://{sidecar.admin}/metrics").decode())[0]) >= least)
+    wait_for(
+        f"{least} {result}",
+        lambda: int(re.findall(pattern, get(f"http://{sidecar.admin}/metrics").decode())[0]) >= least,
+    )
 
 
 def exports(upstream: str, protocol: str, receiver: Receiver, cert: Path) -> None:
@@ -126,12 +139,24 @@ def exports(upstream: str, protocol: str, receiver: Receiver, cert: Path) -> Non
             ask(sidecar, "culprit", words=10_000, flags="00")
             victim_done.result()
 
-    spans = {next(a.value.string_value for a in s.attributes if a.key == "tokenclock.request.id"): s for s in receiver.spans}
-    check(set(spans) == {"sent", "victim", "culprit"}, f"{protocol}: sampled spans and SLO misses come, the last at exit")
+    spans = {
+        next(a.value.string_value for a in s.attributes if a.key == "tokenclock.request.id"): s for s in receiver.spans
+    }
+    check(
+        set(spans) == {"sent", "victim", "culprit"}, f"{protocol}: sampled spans and SLO misses come, the last at exit"
+    )
     victim = spans["victim"]
-    check([victim.name, victim.trace_id.hex(), victim.parent_span_id.hex()] == ["chat m", TRACE, PARENT], "under their parent")
-    check(victim.events and [link.span_id for link in victim.links] == [spans["culprit"].span_id], "a stall links to its culprit")
-    check("secret" not in str(receiver.spans) and receiver.keys == {"a b"}, "with our header, and no prompt or credential")
+    check(
+        [victim.name, victim.trace_id.hex(), victim.parent_span_id.hex()] == ["chat m", TRACE, PARENT],
+        "under their parent",
+    )
+    check(
+        victim.events and [link.span_id for link in victim.links] == [spans["culprit"].span_id],
+        "a stall links to its culprit",
+    )
+    check(
+        "secret" not in str(receiver.spans) and receiver.keys == {"a b"}, "with our header, and no prompt or credential"
+    )
     [point] = receiver.metrics["gen_ai.server.time_to_first_token"].exponential_histogram.data_points
     check(point.count == sum(point.positive.bucket_counts) == 6, f"{protocol}: the exponential histogram is whole")
 
@@ -142,7 +167,9 @@ def a_dead_receiver_costs_only_spans(upstream: str) -> None:
         for number in range(8):
             ask(sidecar, str(number))
         await_count(sidecar, "dropped", 4)
-    check(sidecar.process.returncode == 0, "with a dead receiver, traffic flows, losses are counted and the exit is clean")
+    check(
+        sidecar.process.returncode == 0, "with a dead receiver, traffic flows, losses are counted and the exit is clean"
+    )
 
 
 def main() -> None:

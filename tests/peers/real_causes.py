@@ -62,7 +62,9 @@ def long_prompt_and_queue() -> None:
                 warm_up(mended)
                 for address in (engine, mended):
                     target = f"http://{address}/v1/completions"
-                    longest_gaps.append(summary("bench", "--target", target, "--replay", sidecar.log)["max_gap_ms"]["max"])
+                    longest_gaps.append(
+                        summary("bench", "--target", target, "--replay", sidecar.log)["max_gap_ms"]["max"]
+                    )
             close("the replayed stall, ms", longest_gaps[0], stall["ms"], 0.35)
             check(longest_gaps[1] < longest_gaps[0] / 3, f"smaller batches shrink it: {longest_gaps} ms")
 
@@ -77,7 +79,9 @@ def preemption() -> None:
     with vllm("--max-model-len 512 --num-gpu-blocks-override 6 --block-size 128") as engine:
         warm_up(engine)
         with tokenclock("serve", "--upstream", engine) as sidecar:
-            records = run(sidecar, [(f"user-{number}", 1.5 * number, 200, 100) for number in range(2)] + [("last", 3, 100, 100)])
+            records = run(
+                sidecar, [(f"user-{number}", 1.5 * number, 200, 100) for number in range(2)] + [("last", 3, 100, 100)]
+            )
         preempted = counter(engine, "vllm:num_preemptions_total")
     aside = [stall for record in records.values() for stall in record["stalls"] if stall["cause"] == "alone"]
     check(len(aside) == preempted > 0, f"each of vLLM's {preempted:g} preemptions is a stall alone: {aside}")
@@ -89,7 +93,12 @@ def llama_cpp_queue() -> None:
     # It states its prefill, and no queue: a request waits until an earlier one has ended.
     ends = sorted(400 * number + records[f"user-{number}"]["duration_ms"] for number in range(4))
     for number, freed in zip((2, 3), ends, strict=False):
-        close("llama.cpp's queue time, ms", records[f"user-{number}"]["ttft_parts"]["queue_ms"], freed - 400 * number, 0.15)
+        close(
+            "llama.cpp's queue time, ms",
+            records[f"user-{number}"]["ttft_parts"]["queue_ms"],
+            freed - 400 * number,
+            0.15,
+        )
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ def triton() -> Iterator[tuple[str, str]]:
         flags += f" --http-address 127.0.0.1 --http-port {http.split(':')[1]}"
         flags += f" --grpc-address 127.0.0.1 --grpc-port {grpc.split(':')[1]}"
         env = {"PYTHONHOME": str(prefix), "LD_LIBRARY_PATH": f"{prefix}/lib", "PATH": f"{prefix}/bin:/usr/bin:/bin"}
-        with running(home(prefix) / "bin/tritonserver", *flags.split(), ready=f"http://{http}/v2/health/ready", env=env):
+        with running(
+            home(prefix) / "bin/tritonserver", *flags.split(), ready=f"http://{http}/v2/health/ready", env=env
+        ):
             yield http, grpc
 
 

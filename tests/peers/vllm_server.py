@@ -20,7 +20,7 @@ def install(prefix: Path) -> None:
     listed = subprocess.run([prefix / "bin/python", "-c", query], check=True, capture_output=True, text=True)
     needed = [line for line in listed.stdout.splitlines() if "extra ==" not in line]
     needed = [line for line in needed if not line.startswith(("torch", "intel-openmp"))]
-    pip_install(prefix, *needed, "pandas", "smg-grpc-servicer==0.14.1")
+    pip_install(prefix, *needed, "pandas", "av", "scipy", "soundfile", "soxr", "smg-grpc-servicer==0.14.1")
     # Its command line looks for a package that is named vllm.
     alias = prefix / f"lib/python3.12/site-packages/vllm-{VERSION}+cpu.dist-info"
     alias.mkdir(exist_ok=True)
@@ -28,7 +28,7 @@ def install(prefix: Path) -> None:
 
 
 @contextlib.contextmanager
-def vllm(flags: str = "") -> Iterator[str]:
+def vllm(flags: str = "", model: Path | None = None) -> Iterator[str]:
     packages = ["python=3.12", "pytorch-cpu=2.13.0", "torchvision=*=cpu*", "gperftools", "libnuma"]
     prefix, address = conda("vllm", *packages, then=install), free_address()
     env = {
@@ -44,8 +44,8 @@ def vllm(flags: str = "") -> Iterator[str]:
         "OMP_NUM_THREADS": "1",
     }
     usual = f"--served-model-name {MODEL} --host 127.0.0.1 --port {address.split(':')[1]} --enforce-eager"
-    usual += " --dtype bfloat16 --max-model-len 4096 --max-num-seqs 8"
+    usual += " --dtype bfloat16 --max-num-seqs 8" + ("" if model else " --max-model-len 4096")
     ready = "ready to accept" if "--grpc" in flags else f"http://{address}/health"
     arguments = f"{usual} {flags}".split()
-    with running(prefix / "bin/vllm", "serve", weights(), *arguments, ready=ready, env=env, seconds=600):
+    with running(prefix / "bin/vllm", "serve", model or weights(), *arguments, ready=ready, env=env, seconds=600):
         yield address

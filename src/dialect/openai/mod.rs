@@ -16,6 +16,7 @@ use super::decoder::{
 };
 use super::json::{self, List, Raw, Text, members};
 use super::ledger::Ledger;
+use super::operation::Operation;
 use super::output::Pieces;
 use super::usage::Stated;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
@@ -24,27 +25,34 @@ use crate::record::Usage;
 
 pub static CHAT: Dialect = Dialect {
     name: "openai_chat",
-    operation: "chat",
+    operation: Operation::Chat,
     format: RequestFormat::Json(member),
     scope: Scope::Exchange,
     decoder: |path| Box::new(OpenAi::new(Api::Chat, path)),
 };
 
+/// vLLM's several conversations in one request.
+pub static CHAT_BATCH: Dialect = Dialect {
+    name: "openai_chat_batch",
+    decoder: |path| Box::new(OpenAi::new(Api::ChatBatch, path)),
+    ..CHAT
+};
+
 pub static COMPLETIONS: Dialect = Dialect {
     name: "openai_completions",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     decoder: |path| Box::new(OpenAi::new(Api::Completions, path)),
     ..CHAT
 };
 
 pub static EMBEDDINGS: Dialect = Dialect {
     name: "openai_embeddings",
-    operation: "embeddings",
+    operation: Operation::Embeddings,
     decoder: |path| Box::new(OpenAi::new(Api::Embeddings, path)),
     ..CHAT
 };
 
-fn member(name: &[u8]) -> Keep {
+pub fn member(name: &[u8]) -> Keep {
     match name {
         b"model" | b"stream" | b"n" | b"n_cmpl" | b"best_of" | b"echo" | b"stop" => Keep::All,
         b"messages" | b"prompt" | b"input" => Keep::Aside,
@@ -102,6 +110,7 @@ impl<'a> Event<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Api {
     Chat,
+    ChatBatch,
     Completions,
     Embeddings,
 }
@@ -175,8 +184,7 @@ impl OpenAi {
             facts.tell(Fact::Foreign);
         }
         if let Some(blame) = failure {
-            self.ledger.settle(facts);
-            facts.tell(Fact::Failed(blame));
+            self.ledger.close(Fact::Failed(blame), facts);
         }
         Ok(())
     }
@@ -297,7 +305,8 @@ impl Decoder for OpenAi {
         let settings: Settings = json::parse(&text)?;
         let per_prompt = settings.n.count().or(settings.n_cmpl.count()).unwrap_or(1).max(1);
         // An array of token ids has no items, and so is one prompt.
-        let prompts = if self.api == Api::Completions { request.shape.items.max(1) } else { 1 };
+        let takes_several = matches!(self.api, Api::Completions | Api::ChatBatch);
+        let prompts = if takes_several { request.shape.items.max(1) } else { 1 };
         ask.sequences = per_prompt.saturating_mul(prompts);
         ask.hidden_candidates = settings.best_of.count() > Some(per_prompt);
         self.ledger = Ledger::new(prompts, per_prompt);
@@ -324,8 +333,7 @@ impl Decoder for OpenAi {
         if !json::is_done(event) {
             return self.read(event, true, facts);
         }
-        self.ledger.settle(facts);
-        facts.tell(Fact::End);
+        self.ledger.close(Fact::End, facts);
         Ok(())
     }
 

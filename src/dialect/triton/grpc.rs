@@ -4,6 +4,7 @@ use super::tensors::{self, List, Tensors};
 use crate::dialect::blame::Blame;
 use crate::dialect::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
 use crate::dialect::json::{self, Text};
+use crate::dialect::operation::Operation;
 use crate::dialect::prompt::Prompt;
 use crate::dialect::protobuf::Message;
 use crate::dialect::vocabulary::{Fact, Facts};
@@ -12,20 +13,25 @@ use crate::record::Unmeasured;
 
 pub static INFER: Dialect = Dialect {
     name: "triton_grpc",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     format: RequestFormat::Grpc,
     scope: Scope::Body,
-    decoder: |_| Box::new(Infer { two_way: false }),
+    decoder: |_| Box::new(Infer { two_way: false, expects_empty_finals: false }),
 };
 
-pub static STREAM_INFER: Dialect =
-    Dialect { scope: Scope::Message, decoder: |_| Box::new(Infer { two_way: true }), ..INFER };
+pub static STREAM_INFER: Dialect = Dialect {
+    scope: Scope::Message,
+    decoder: |_| Box::new(Infer { two_way: true, expects_empty_finals: false }),
+    ..INFER
+};
 
 /// More tensors, or elements of a setting, than any model has. Bounds the work per message.
 const MOST_ELEMENTS: usize = 4096;
 
 struct Infer {
     two_way: bool,
+    /// A request on this stream has asked for a last reply that may hold nothing else.
+    expects_empty_finals: bool,
 }
 
 impl Decoder for Infer {
@@ -43,6 +49,8 @@ impl Decoder for Infer {
         let texts: Vec<_> = texts.iter().map(|text| text.bytes().into_owned()).collect();
         // That backend always flags its last reply.
         let is_vllm_backend = inputs.find("sampling_parameters").is_some();
+        let wants_final = flag(request, "triton_enable_empty_final_response")? == Some(true);
+        self.expects_empty_finals |= wants_final;
         Ok(vec![Ask {
             key: if self.two_way { request.bytes(3)?.into() } else { Box::default() },
             id: request.name(3)?,
@@ -50,9 +58,7 @@ impl Decoder for Infer {
             stream: ask.stream && self.two_way,
             prompt: (!texts.is_empty()).then_some(Prompt::Texts(texts)),
             bytes: request.size(),
-            end_is_marked: !self.two_way
-                || is_vllm_backend
-                || flag(request, "triton_enable_empty_final_response")?,
+            end_is_marked: !self.two_way || is_vllm_backend || wants_final,
             ..ask
         }])
     }
@@ -72,30 +78,40 @@ impl Decoder for Infer {
             return Ok(());
         }
         let outputs = TensorList::new(response, 6)?;
+        let states_finishes = outputs.find("finish_reason").is_some();
+        if states_finishes {
+            facts.about(key, Fact::EndIsMarked);
+        }
         let is_known = tensors::read(&outputs, key, facts);
         if !is_known && !outputs.0.is_empty() {
             facts.about(key, Fact::Foreign);
         }
-        if flag(response, "triton_final_response")? {
-            if is_known {
-                // An answer that is empty and final is finished, though it names no reason.
-                facts.about(key, Fact::finished(0, ""));
+        match flag(response, "triton_final_response")? {
+            Some(true) => {
+                if is_known {
+                    // An answer that is empty and final is finished, though it names no reason.
+                    facts.about(key, Fact::finished(0, ""));
+                }
+                facts.about(key, Fact::End);
             }
-            facts.about(key, Fact::End);
+            Some(false) if self.expects_empty_finals => {}
+            // Dynamo speaks this protocol too, and flags nothing.
+            _ if states_finishes => facts.about(key, Fact::EndIfFinished),
+            _ => {}
         }
         Ok(())
     }
 }
 
 /// Reads a boolean from the `parameters` map of a request or response.
-fn flag(message: Message, name: &str) -> Result<bool, Unmeasured> {
+fn flag(message: Message, name: &str) -> Result<Option<bool>, Unmeasured> {
     for entry in message.messages(4) {
         let entry = entry?;
         if entry.bytes(1)? == name.as_bytes() {
-            return Ok(entry.message(2)?.uint(1)? != 0);
+            return Ok(Some(entry.message(2)?.uint(1)? != 0));
         }
     }
-    Ok(false)
+    Ok(None)
 }
 
 struct Tensor<'a> {

@@ -6,12 +6,13 @@ use crate::dialect::decoder::{
     Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after,
 };
 use crate::dialect::json::{self, Raw, Text, members};
+use crate::dialect::operation::Operation;
 use crate::dialect::vocabulary::{Fact, Facts};
 use crate::framing::{Keep, Parsed};
 
 pub static GENERATE: Dialect = Dialect {
     name: "triton_generate",
-    operation: "text_completion",
+    operation: Operation::TextCompletion,
     format: RequestFormat::Json(|name| match name {
         b"text_input" | b"input_ids" => Keep::Aside,
         b"id" | b"parameters" => Keep::All,

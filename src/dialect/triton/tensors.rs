@@ -65,7 +65,7 @@ pub fn read(outputs: &dyn Tensors, key: &[u8], facts: &mut dyn Facts) -> bool {
         counts = outputs.numbers("sequence_length");
     }
     let reasons = outputs.texts("finish_reason");
-    let listed = texts.len().max(counts.len());
+    let listed = texts.len().max(counts.len()).max(reasons.len());
     let stated_index = outputs.number("sequence_index").max(outputs.number("batch_index"));
     if stated_index.is_none() && listed > 0 {
         facts.about(key, Fact::Unindexed { listed });

@@ -129,8 +129,8 @@ impl Otlp {
         place.send(Ended {
             outline: context.outline(request.start.wall_time()),
             record: record.clone(),
-            operation: dialect.operation,
-            is_grpc: !matches!(dialect.format, crate::dialect::RequestFormat::Json(_)),
+            operation: dialect.operation.name(),
+            is_grpc: matches!(dialect.format, crate::dialect::RequestFormat::Grpc),
             missed_slos,
         });
     }

@@ -11,7 +11,7 @@ use super::attributes::{attributes, nanos};
 use crate::base::threads::lock;
 use crate::config::{Config, Otlp, Sampler};
 use crate::observe::TraceParent;
-use crate::record::{Figure, Outcome, Record};
+use crate::record::{Figure, Record};
 
 const MOST_LINKS: usize = 16;
 const SAMPLED: u32 = 1;
@@ -127,7 +127,7 @@ impl Ended {
                 .max(start),
             attributes: [attributes(self.standard(config)), attributes(self.ours())].concat(),
             events: stalls.collect(),
-            status: (record.outcome != Outcome::Ok).then_some(status),
+            status: record.outcome.is_error().then_some(status),
             ..self.outline
         }
     }
@@ -140,10 +140,10 @@ impl Ended {
             .sequences
             .iter()
             .map(|each| {
-                each.finish_reason.as_deref().unwrap_or(if record.outcome == Outcome::Ok {
-                    "unknown"
-                } else {
+                each.finish_reason.as_deref().unwrap_or(if record.outcome.is_error() {
                     "error"
+                } else {
+                    "unknown"
                 })
             })
             .collect();
@@ -168,7 +168,7 @@ impl Ended {
             ("server.address", json!(upstream.map(|url| url.host()))),
             ("server.port", json!(upstream.map(|url| url.port))),
             ("http.response.status_code", json!(record.status)),
-            ("error.type", json!((record.outcome != Outcome::Ok).then(|| record.outcome.name()))),
+            ("error.type", json!(record.outcome.is_error().then(|| record.outcome.name()))),
         ]
     }
 

@@ -99,7 +99,7 @@ impl PerRequest {
         let (mut series, created) = (set.merged(), Some(set.created));
         let set = &set.labels;
         let mut base = SeriesId { created, ..SeriesId::default() }
-            .with("gen_ai_operation_name", set.operation)
+            .with("gen_ai_operation_name", set.operation.name())
             .with("gen_ai_provider_name", &config.provider)
             .with(MODEL, set.model())
             .with("protocol", set.protocol);
@@ -120,7 +120,7 @@ impl PerRequest {
             let tokens = series.input_tokens[source as usize];
             self.input_tokens.add(base.with("token_source", source.name()), tokens);
         }
-        if set.operation != "embeddings" {
+        if set.operation.has_output() {
             self.add_output(config, &base, series);
         }
     }

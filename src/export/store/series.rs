@@ -8,7 +8,7 @@ use super::histogram::{Exemplar, Histogram, just_before_now};
 use crate::base::clock::Stamp;
 use crate::base::threads::lock;
 use crate::config::Buckets;
-use crate::dialect::Dialect;
+use crate::dialect::{Dialect, Operation};
 use crate::meter::{ChunkSamples, TokenGap};
 use crate::record::{Cause, Outcome, PartsSource, Record, TokenSource};
 
@@ -20,7 +20,7 @@ const OUTCOMES: usize = Outcome::ALL.len();
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SetLabels {
     pub protocol: &'static str,
-    pub operation: &'static str,
+    pub operation: Operation,
     /// The model, then one value for each configured header.
     pub values: Vec<String>,
 }

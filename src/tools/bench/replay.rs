@@ -152,7 +152,8 @@ impl<'a> Replay<'a> {
 }
 
 fn is_generation(record: &Record) -> bool {
-    record.outcome != Outcome::Rejected && !record.protocol.contains("embed")
+    let dialect = crate::dialect::by_name(&record.protocol);
+    record.outcome != Outcome::Rejected && dialect.is_none_or(|it| it.operation.continues_text())
 }
 
 fn limit(record: &Record, sequences: u32) -> u32 {
