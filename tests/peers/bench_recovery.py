@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import math
 import random
 import resource
 import subprocess
 import tempfile
 import time
-from pathlib import Path
 
 from harness import BINARY, ROOT, check, close, free_address, running, summary, tokenclock
 

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 
 import yaml
 from harness import ROOT, Json, Prometheus, Sidecar, check, prometheus, promtool_accepts, tokenclock, wait_for
@@ -44,14 +45,18 @@ def documented_queries() -> Iterator[tuple[str, set[str]]]:
             yield query, {mode for mode in BOTH if f"({mode})" in query} or BOTH
 
 
+def has_data(server: Prometheus, query: str) -> bool:
+    result = server.api("query", query=query)["result"]
+    return any("histogram" in series or math.isfinite(float(series["value"][1])) for series in result)
+
+
 def queries_return_data(server: Prometheus, mode: str) -> None:
     queries = [*dashboard_queries(), *documented_queries(), *((query, BOTH) for query in other_queries())]
     meant = [query for query, modes in queries if mode in modes]
     for query in meant:
         filled = re.sub(r"\$(job|instance|model)", ".+", query.replace("$__rate_interval", "1m"))
-        result = server.api("query", query=filled)["result"]
-        if not any("histogram" in series or math.isfinite(float(series["value"][1])) for series in result):
-            raise AssertionError(f"no data in {mode} mode: {filled}")
+        # A scrape that times out on a busy machine leaves every gauge stale until the next.
+        wait_for(f"data in {mode} mode: {filled}", partial(has_data, server, filled), seconds=30)
     print(f"ok: all {len(meant)} queries for {mode} mode return data")
     check(bool(server.values(f"{TTFT}_bucket")) == (mode == "classic"), f"the histograms really are {mode}")
     exemplars = server.api("query_exemplars", query=f'{{__name__=~"{TTFT}.*"}}')

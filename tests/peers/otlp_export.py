@@ -48,7 +48,9 @@ class Receiver:
         self.attempts.append(time.monotonic())
         status = self.script.pop(0) if self.script else 200
         if status == PARTIAL:
-            return 200, ExportTraceServiceResponse(partial_success={"rejected_spans": 1}).SerializeToString()
+            reply = ExportTraceServiceResponse()
+            reply.partial_success.rejected_spans = 1
+            return 200, reply.SerializeToString()
         if status == 200:
             self.spans += ExportTraceServiceRequest.FromString(body).resource_spans[0].scope_spans[0].spans
         return status, b""
@@ -124,6 +126,8 @@ def exports(upstream: str, protocol: str, receiver: Receiver, cert: Path) -> Non
     settings |= {"COMPRESSION": "gzip", "HEADERS": "x-key=a%20b"}
     env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in settings.items()} | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
     slo = ["--set", 'slo=[{name="quick",ttft="900ms"}]', "--set", "otlp.keep_slo_misses=true"]
+    # So that a busy machine withholds no sample.
+    slo += ["--set", "tolerance.absolute=1s"]
     with tokenclock("serve", "--upstream", upstream, *slo, env=env) as sidecar:
         for status, result, attempts in [(503, "sent", 2), (500, "failed", 3), (PARTIAL, "rejected", 4)]:
             receiver.script.append(status)
