@@ -7,6 +7,16 @@ use std::time::Duration;
 
 use crate::base::clock::Stamp;
 
+/// Like `eprintln!`, which would panic if standard error is a pipe whose reader has left.
+macro_rules! tell {
+    ($($words:tt)*) => {{
+        use std::io::Write;
+        _ = writeln!(std::io::stderr(), $($words)*);
+    }};
+}
+
+pub(crate) use tell;
+
 pub fn install() {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)

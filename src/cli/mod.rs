@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
+use crate::base::diagnostics::tell;
 use crate::base::{diagnostics, threads};
 use crate::config::ListenAddress;
 use crate::net;
@@ -45,7 +46,7 @@ pub fn main() -> ExitCode {
     let command = Command::parse();
     diagnostics::install();
     run(command).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        tell!("error: {error:#}");
         // The same as for a bad flag. 1 means that the command ran and found failures.
         ExitCode::from(2)
     })

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use crate::base::budget::Budget;
+use crate::base::diagnostics::tell;
 use crate::config::{self, Config, Override};
 use crate::observe::Settings;
 use crate::proxy::Shared;
@@ -125,8 +126,8 @@ pub async fn check(options: Check) -> Result<()> {
     let answer =
         tokio::time::timeout(std::time::Duration::from_secs(2), shared.check_upstreams()).await;
     match answer.unwrap_or_else(|_| Err("no answer within two seconds".into())) {
-        Ok(()) => eprintln!("the upstream answers"),
-        Err(cause) => eprintln!("warning: the upstream does not answer: {cause}"),
+        Ok(()) => tell!("the upstream answers"),
+        Err(cause) => tell!("warning: the upstream does not answer: {cause}"),
     }
     Ok(())
 }

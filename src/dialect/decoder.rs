@@ -47,7 +47,7 @@ pub trait Decoder: Send {
     fn headers(&mut self, _headers: &http::HeaderMap, _facts: &mut dyn Facts) {}
 
     /// Whether a reply that calls itself neither JSON nor a stream of events is plain bytes.
-    fn may_be_opaque(&self) -> bool {
+    fn is_opaque(&self, _media_type: &[u8]) -> bool {
         false
     }
 

@@ -72,8 +72,8 @@ impl Decoder for Pooling {
         }
     }
 
-    fn may_be_opaque(&self) -> bool {
-        true
+    fn is_opaque(&self, media_type: &[u8]) -> bool {
+        !media_type.starts_with(b"text/")
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {

@@ -77,8 +77,8 @@ impl Decoder for Speech {
         facts.tell(Fact::Usage(Usage::of(count("x-vllm-omni-input-tokens"), output)));
     }
 
-    fn may_be_opaque(&self) -> bool {
-        true
+    fn is_opaque(&self, media_type: &[u8]) -> bool {
+        !media_type.starts_with(b"text/")
     }
 
     fn opaque(&mut self, bytes: &[u8], facts: &mut dyn Facts) {

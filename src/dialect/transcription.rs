@@ -16,7 +16,12 @@ pub static TRANSCRIPTION: Dialect = Dialect {
     scope: Scope::Exchange,
     decoder: |path| {
         let deployment = segment_after(path, "deployments");
-        Box::new(Transcription { deployment, stream: false, finish_reason: None })
+        Box::new(Transcription {
+            deployment,
+            stream: false,
+            has_deltas: false,
+            finish_reason: None,
+        })
     },
 };
 
@@ -44,6 +49,8 @@ members! {
 struct Transcription {
     deployment: Option<String>,
     stream: bool,
+    /// Segments then only repeat them.
+    has_deltas: bool,
     /// Long audio is cut into pieces that each finish, so this counts only if nothing follows it.
     finish_reason: Option<String>,
 }
@@ -67,6 +74,12 @@ impl Transcription {
             facts.tell(Fact::finished(0, &reason));
         }
     }
+}
+
+fn tell_text(text: Raw, facts: &mut dyn Facts) {
+    let mut pieces = Pieces::new(facts, 0);
+    pieces.text(Sort::Text, text.text());
+    pieces.emit(Tokens::Unstated);
 }
 
 /// Tells what any event may hold, and returns its usage.
@@ -94,9 +107,9 @@ impl Decoder for Transcription {
         }])
     }
 
-    /// Plain text and subtitles.
-    fn may_be_opaque(&self) -> bool {
-        !self.stream
+    /// Plain text and subtitles. A page is what a login screen answers in a model's place.
+    fn is_opaque(&self, media_type: &[u8]) -> bool {
+        !self.stream && media_type != b"text/html"
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
@@ -110,9 +123,11 @@ impl Decoder for Transcription {
         let usage = read_common(&event, &text, facts);
         match (event.r#type.word(), &event.choices) {
             (Some("transcript.text.delta"), _) => {
-                let mut pieces = Pieces::new(facts, 0);
-                pieces.text(Sort::Text, event.delta.text());
-                pieces.emit(Tokens::Unstated);
+                self.has_deltas = true;
+                tell_text(event.delta, facts);
+            }
+            (Some("transcript.text.segment"), _) if !self.has_deltas => {
+                tell_text(event.text, facts)
             }
             (Some("transcript.text.done"), _) => {
                 facts.tell(Fact::finished(0, ""));
@@ -131,9 +146,7 @@ impl Decoder for Transcription {
         let reply: Event = json::parse(&text)?;
         read_common(&reply, &text, facts);
         if reply.text.is_present() {
-            let mut pieces = Pieces::new(facts, 0);
-            pieces.text(Sort::Text, reply.text.text());
-            pieces.emit(Tokens::Unstated);
+            tell_text(reply.text, facts);
         } else {
             facts.tell(Fact::Foreign);
         }

@@ -30,6 +30,7 @@ members! {
         request_id: Raw<'a>,
         choices: Option<List<Choice<'a>>>,
         usage: Raw<'a>,
+        object: Raw<'a>,
         error: Raw<'a>,
     }
 }
@@ -62,7 +63,7 @@ impl Decoder for Generate {
         let text = json::utf8(event);
         let frame: Frame = json::parse(&text)?;
         facts.tell_id(frame.request_id.word());
-        if frame.error.is_set() {
+        if frame.error.is_set() || frame.object.word() == Some("error") {
             self.ledger.close(Fact::Failed(Blame::of_error(&text)), facts);
             return Ok(());
         }

@@ -33,7 +33,12 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
 }
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    matches!(&*media_type(headers), b"text/event-stream" | b"application/x-ndjson")
+    let media = media_type(headers);
+    media == b"text/event-stream" || is_json_lines(&media)
+}
+
+fn is_json_lines(media: &[u8]) -> bool {
+    [&b"ndjson"[..], b"jsonl", b"jsonlines"].iter().any(|name| media.ends_with(name))
 }
 
 fn encoding(headers: &HeaderMap, name: &str) -> Encoding {
@@ -191,9 +196,7 @@ impl ReplyBody {
     ) -> Result<Self, Unmeasured> {
         let label = match &*media_type(headers) {
             b"text/event-stream" => Label::Sse,
-            b"application/x-ndjson" | b"application/ndjson" | b"application/jsonl" => {
-                Label::JsonLines
-            }
+            media if is_json_lines(media) => Label::JsonLines,
             media if media == b"application/json" || media.ends_with(b"+json") => Label::Json,
             _ => Label::Other,
         };
@@ -201,11 +204,7 @@ impl ReplyBody {
             RequestFormat::Grpc => {
                 ReplyFraming::Grpc(grpc_messages(headers, settings.limits.event.bytes(), settings)?)
             }
-            // A page is what a gateway or a login screen answers in a model's place.
-            _ if label == Label::Other
-                && decoder.may_be_opaque()
-                && media_type(headers) != b"text/html" =>
-            {
+            _ if label == Label::Other && decoder.is_opaque(&media_type(headers)) => {
                 ReplyFraming::Opaque
             }
             _ => ReplyFraming::Undecided { label, settings: Arc::clone(settings) },
@@ -234,6 +233,10 @@ impl ReplyBody {
         facts: &mut dyn Facts,
     ) -> Parsed {
         self.plain.push(bytes, |bytes| self.framing.push(bytes, decoder, facts))
+    }
+
+    pub fn is_opaque(&self) -> bool {
+        matches!(self.framing, ReplyFraming::Opaque)
     }
 
     /// The body ended in good order.

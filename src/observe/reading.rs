@@ -134,8 +134,10 @@ impl Reading {
     pub fn settle(&mut self, ending: Ending, at: Arrival) {
         let Some(mut body) = self.reply.take() else { return };
         let complete = ending == Ending::BodyEnded;
+        // An event that lacks its last line end came with the last bytes.
+        let last = if body.is_opaque() { at } else { self.latest_reply_data };
         let ended = match complete {
-            true => body.end(&mut *self.decoder, &mut self.requests.at(self.latest_reply_data)),
+            true => body.end(&mut *self.decoder, &mut self.requests.at(last)),
             false => Ok(()),
         };
         match ended {

@@ -83,10 +83,9 @@ impl Watch {
 
     pub fn reply_head(&mut self, status: StatusCode, headers: &HeaderMap, at: Arrival) {
         self.read(|reading| reading.requests.exchange.status = Some(status.as_u16()));
-        if let Some(path) = self
-            .post
-            .as_ref()
-            .filter(|_| self.reading.is_none() && !self.is_left_out && is_event_stream(headers))
+        let is_other = self.reading.as_ref().is_none_or(|reading| !reading.requests.needs_reply());
+        if let Some(path) =
+            self.post.as_ref().filter(|_| is_other && !self.is_left_out && is_event_stream(headers))
         {
             self.recorder.unknown_stream(path);
         }

@@ -31,8 +31,11 @@ const rates = [
   { label: "within the targets", values: summaries.map((it) => it.goodput?.per_second) },
 ];
 new Plot(addSection("goodput", `Goodput in requests/s, against ${unit}`, true)).show({ ...frame, format: amount, lines: rates });
-const rows = levels.map(({ load, summary }) => [
+/** @param {Percentiles | null} found */
+const p99 = (found) => duration(found?.p99) + (found && found.count < 100 ? " (few samples)" : "");
+const rows = levels.map(({ load, summary, verdict: judged }) => [
   axis.name(load), amount(summary.requests), typeof summary.goodput?.share === "number" ? percent(summary.goodput.share) : "–",
-  duration(summary.ttft_ms?.p50), duration(summary.ttft_ms?.p99), duration(summary.tpot_ms?.p50), duration(summary.tpot_ms?.p99),
+  duration(summary.ttft_ms?.p50), p99(summary.ttft_ms), duration(summary.tpot_ms?.p50), p99(summary.tpot_ms),
+  !judged ? "–" : judged.passes ? "passes" : judged.queue_grows ? "fails: the queue grows" : "fails",
 ]);
-addSection("levels", "Levels", true).append(table(["Load", "Requests", "Met the targets", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99"], rows, 1));
+addSection("levels", "Levels", true).append(table(["Load", "Requests", "Met the targets", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99", "Result"], rows, 1));

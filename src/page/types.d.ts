@@ -47,4 +47,4 @@ type ReportData = {
   title: string; report: Summary & { by: string | null; groups: Record<string, Summary> }; interval_ms: number; intervals: Interval[];
   distributions: Record<string, [number, number][]>; lanes: Lane[];
 };
-type LoadData = { title: string; unit: string; verdict: string | null; levels: { load: number; summary: Summary }[] };
+type LoadData = { title: string; unit: string; verdict: string | null; levels: { load: number; verdict: { passes: boolean; queue_grows: boolean } | null; summary: Summary }[] };

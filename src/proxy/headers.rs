@@ -47,6 +47,10 @@ pub fn keeps_alive(version: Version, headers: &HeaderMap) -> bool {
     version == Version::HTTP_11 && !has_token(headers, &header::CONNECTION, "close")
 }
 
+pub fn ends_connection(reply: &response::Parts) -> bool {
+    reply.version != Version::HTTP_2 && !keeps_alive(reply.version, &reply.headers)
+}
+
 /// Chunking frames a body only if it is the last of its codings.
 pub fn is_chunked(headers: &HeaderMap) -> bool {
     let last_field = headers.get_all(header::TRANSFER_ENCODING).iter().next_back();
@@ -143,6 +147,13 @@ pub fn request_for_http2(mut head: request::Parts, target: Host) -> request::Par
 pub fn reply_for(client: Version, mut head: response::Parts) -> response::Parts {
     if head.status != StatusCode::SWITCHING_PROTOCOLS {
         remove_hop_by_hop(&mut head.headers, client == Version::HTTP_11);
+    }
+    // hyper takes a length that is repeated, and refuses to write one.
+    let lengths: Vec<_> = tokens(&head.headers, &header::CONTENT_LENGTH).collect();
+    if let [first, _, ..] = lengths[..]
+        && let Ok(length) = HeaderValue::from_str(first)
+    {
+        head.headers.insert(header::CONTENT_LENGTH, length);
     }
     if client == Version::HTTP_2 {
         remove(&mut head.headers, |name| name == header::TE);

@@ -10,17 +10,26 @@
 //!    `headers` rewrote it, and waits for the reply's. Meanwhile `exchange::upload` moves the
 //!    request's body. What the server provably did not take is sent again.
 //! 4. The responder writes the reply's head. On HTTP/1 hyper is then put away on both sides, with
-//!    all its buffers; it stays only while an upload still needs decoding.
+//!    all its buffers. The client's stays while an upload or a pipelined request still needs it.
+//!    That works because `lent` only lends hyper the connection: a gate stops its reads at the
+//!    head's end, and it is given an empty body to write.
 //! 5. `exchange::download` relays the reply's body. Each read is cut into pieces (`body::Http1Body`
 //!    follows the chunks), and each piece is lent to the observer and pushed to a `body::Outflow`.
-//!    That hands it to the client's `body::Sink`, or queues it while the client is behind.
+//!    That hands it to the client's `body::Sink`, or queues it while the client is behind. A full
+//!    queue stops the reads.
 //! 6. When the body has ended or broken, the upstream's connection is pooled or closed, and the
 //!    client gets what is queued. If no reply came, a `failure::Failure` is sent in its place.
+//! 7. `run` returns a `Conclusion`, by which an HTTP/1 connection takes its next request, closes,
+//!    or after a 101 becomes a tunnel.
 //!
 //! # Rules of a turn
 //!
-//! Every `poll_` function registers the task's waker unless it is ready, so the order of calls
-//! decides only what is noticed first, and never whether the task is woken. A body moves at most
+//! Each turn moves the upload, asks the responder whether the client has left, reads the upstream,
+//! and checks the time limits. The client comes before the upstream so that, if both have news,
+//! the request counts as cancelled.
+//!
+//! A `poll_` function that is pending has registered the task's waker, unless it was told that
+//! there is no room: then the wake comes from the sink that is full. A body moves at most
 //! `TURN_BYTES` in one turn, and then lets other tasks run.
 
 mod body;

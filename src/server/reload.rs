@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Server;
 use super::worker::Setup;
@@ -82,7 +82,10 @@ impl Reloader {
 /// Returns the keys that were not applied.
 fn apply(server: &Server, new: &Config) -> Result<Vec<String>> {
     let (config, left) = server.exporter.current().reloaded(new);
-    config.validate()?;
+    // The file is valid by itself, so the fault lies in taking only part of it.
+    config
+        .validate()
+        .with_context(|| format!("it rests on {}, which needs a restart", left.join(", ")))?;
     let (config, old) = (Arc::new(config), server.setup.borrow().clone());
     let settings =
         Settings::new(&config, &old.shared.settings.budget, server.exporter.has_tokenizer())?;

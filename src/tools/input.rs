@@ -33,13 +33,18 @@ pub fn name(path: &Path) -> String {
     if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
 }
 
-/// A slip on the command line must not cost the user a file.
-pub fn refuse_to_overwrite<'a>(
+/// A slip on the command line must not cost the user a file, or a long run.
+pub fn check_output<'a>(
     output: Option<&Path>,
     others: impl IntoIterator<Item = &'a Path>,
 ) -> Result<()> {
     use std::os::unix::fs::MetadataExt;
 
+    if let Some(output) = output
+        && output.parent().is_some_and(|folder| folder != "" && !folder.is_dir())
+    {
+        bail!("cannot write {}: its folder does not exist", output.display());
+    }
     let identity = |path: &Path| {
         path.metadata().ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
     };

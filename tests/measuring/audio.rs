@@ -3,7 +3,9 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use crate::rig::{DONE, Setup, at, usage};
+use tokenclock::meter::Ending;
+
+use crate::rig::{DONE, Setup, at, post, usage};
 use crate::script::Script;
 
 const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
@@ -134,4 +136,19 @@ fn speech_also_comes_in_events() {
     let error = json!({"type": "speech.audio.error", "error": {"message": "no memory"}});
     speak().events(&[(9, delta(b"a")), (20, error)]).assert(json!({"outcome": "upstream_error"}));
     speak().events(&[(9, delta(b"a"))]).assert(json!({"outcome": "truncated"}));
+}
+
+#[test]
+fn an_empty_reply_lasts_until_its_end() {
+    let found =
+        post("/pooling", "{}").typed("application/octet-stream").stop(900, Ending::BodyEnded);
+    found.assert(json!({"outcome": "ok", "duration_ms": 900}));
+}
+
+#[test]
+fn text_is_no_speech_and_segments_alone_are_a_transcript() {
+    let found = speak().typed("text/plain").bytes(9, "oops").run();
+    found.assert(json!({"unmeasured": "unsupported_format", "ttft_ms": null}));
+    let segment = json!({"type": "transcript.text.segment", "text": "ab"});
+    transcribe("true").events(&[(70, segment)]).assert(json!({"ttft_ms": 70}));
 }

@@ -25,7 +25,9 @@ fn an_invocation_is_told_by_its_body() {
         post("/invocations", body).json(&reply).assert(expected);
     }
     post("/invocations", json!({"inputs": "Hi", "stream": true}))
-        .events(&[(80, json!({"token": {"text": "a"}, "generated_text": "a"}))])
+        .typed("application/jsonlines")
+        .bytes(80, json!({"token": {"text": "a"}, "generated_text": "a"}).to_string())
+        .run()
         .assert(json!({"protocol": "tgi", "outcome": "ok", "ttft_ms": 80}));
     let other = post("/invocations", json!({"instances": [[1.5]]})).json("[0.2]");
     assert_eq!((other.records.len(), other.other_traffic.len()), (0, 1));

@@ -151,3 +151,44 @@ fn an_upstream_that_is_ourselves_is_refused_in_every_spelling() {
         assert!(text(&output.stderr).contains("tokenclock's own address"), "{upstream} {listen}");
     }
 }
+
+#[tokio::test]
+async fn a_refusal_that_leaves_the_body_unread_says_that_the_connection_ends() {
+    for expect in ["Expect: 100-continue\r\n", ""] {
+        let server = Server::new().await;
+        let sidecar = Sidecar::start(server.address, "");
+        let mut client = End::connect(sidecar.address).await;
+        client
+            .send(format!("POST /x HTTP/1.1\r\nHost: a\r\n{expect}Content-Length: 9\r\n\r\n"))
+            .await;
+        let mut upstream = server.accept().await;
+        upstream.head().await;
+        upstream.send("HTTP/1.1 401 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n").await;
+        assert!(client.head().await.to_lowercase().contains("connection: close"));
+    }
+}
+
+#[tokio::test]
+async fn a_repeated_length_is_passed_on_once() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &post("/x", "", "")).await;
+    upstream.send("HTTP/1.1 200 OK\r\nContent-Length: 2, 2\r\n\r\nok").await;
+    assert_eq!(client.message().await.1, "ok");
+}
+
+#[tokio::test]
+async fn an_upgrade_in_mid_upload_loses_none_of_the_body() {
+    const UPGRADE: &str = "Connection: upgrade\r\nUpgrade: x\r\n";
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, body) = (End::connect(sidecar.address).await, "x".repeat(20_000_000));
+    let serve = async {
+        let mut upstream = server.accept().await;
+        upstream.head().await;
+        upstream.send(format!("HTTP/1.1 101 Go\r\n{UPGRADE}\r\n")).await;
+        let received = upstream.take(body.len() + 1).await;
+        assert_eq!(received.iter().position(|byte| *byte == b'!'), Some(body.len()));
+    };
+    tokio::join!(client.send(post("/x", UPGRADE, &body) + "!"), serve);
+}

@@ -183,6 +183,10 @@ impl Responder for Http1Client<'_> {
         _ = self.connection.poll_flush(&mut Context::from_waker(Waker::noop()));
     }
 
+    fn abandon_request(&mut self) {
+        self.keeps_alive &= self.body.is_none();
+    }
+
     fn send_head(&mut self, mut head: response::Parts, body: ReplyBody) -> Option<Sink> {
         self.keeps_alive &= self.proxy.drain.stage() == Stage::Serving;
         if !self.keeps_alive

@@ -30,6 +30,9 @@ pub trait Responder {
 
     fn send_continue(&mut self);
 
+    /// What is left of the request's body will not be read, and the reply's head should say so.
+    fn abandon_request(&mut self) {}
+
     /// `None` if the client has left, or the head cannot be said in its version.
     fn send_head(&mut self, head: response::Parts, body: ReplyBody) -> Option<Sink>;
 

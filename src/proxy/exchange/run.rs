@@ -64,6 +64,9 @@ impl<R: Responder> Exchange<'_, R> {
     ) -> ControlFlow<Conclusion, (Download, Delivery)> {
         let (head, link) = reply.into_parts();
         self.observer.reply_head(head.status, &head.headers, link.arrival());
+        if headers::ends_connection(&head) {
+            self.client.abandon_request();
+        }
         let head = headers::reply_for(self.version, head);
         let promised = match head.status.as_u16() {
             _ if self.version == Version::HTTP_2 => None,
@@ -194,6 +197,7 @@ impl<R: Responder> Exchange<'_, R> {
             self.observer.end(failure.ending(), Stamp::now());
             return Conclusion::Broken;
         }
+        self.client.abandon_request();
         let (head, text) = failure.reply(self.is_grpc);
         self.observer.answered_locally(head.status, self.is_grpc.then(|| failure.grpc_status()));
         self.observer.end(failure.ending(), Stamp::now());
@@ -207,6 +211,20 @@ impl<R: Responder> Exchange<'_, R> {
         self.deliver(delivery).await
     }
 
+    /// Returns false if the client leaves or a time limit passes first.
+    async fn finish_upload(&mut self) -> bool {
+        poll_fn(|cx| {
+            let is_unbegun = self.upload.as_ref().is_some_and(|upload| upload.awaits_continue);
+            if is_unbegun || self.poll_upload(cx).is_ready() {
+                return Poll::Ready(true);
+            }
+            let is_over =
+                self.poll_client_left(cx).is_ready() || self.poll_deadlines(None, cx).is_ready();
+            if is_over { Poll::Ready(false) } else { Poll::Pending }
+        })
+        .await
+    }
+
     /// After a 101 the two connections are joined, and their bytes are no longer looked at.
     async fn switch_protocols(&mut self, reply: Response<Link>) -> Conclusion {
         let (head, link) = reply.into_parts();
@@ -214,6 +232,11 @@ impl<R: Responder> Exchange<'_, R> {
         let Some(upstream) = link.into_connection().filter(|_| self.may_upgrade) else {
             return self.answer_with(Failure::INVALID_REPLY).await;
         };
+        // The new protocol starts only behind the request's body, part of which may still be queued.
+        if !self.finish_upload().await {
+            self.client_left().await;
+            return Conclusion::Broken;
+        }
         self.observer.reply_head(head.status, &head.headers, arrival);
         self.observer.end(Ending::BodyEnded, arrival);
         match self.client.send_head(headers::reply_for(self.version, head), ReplyBody::None) {

@@ -13,6 +13,7 @@ use super::level::{Level, Runner};
 use super::results::cache_warning;
 use super::search::Search;
 use super::sweep::{Point, Sweep};
+use crate::base::diagnostics::tell;
 use crate::page::{self, Document};
 use crate::tokenizer::Tokenizer;
 use crate::tools::input;
@@ -28,7 +29,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         options.replay.as_deref(),
         options.tokenizer.as_deref().map(Path::new),
     ];
-    input::refuse_to_overwrite(options.request_log.as_deref(), inputs.into_iter().flatten())?;
+    input::check_output(options.request_log.as_deref(), inputs.into_iter().flatten())?;
     let tokenizer = options.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
     let mut runner = Runner::new(options, tokenizer.as_ref())?;
     let mut log: BufWriter<Box<dyn Write + Send>> = BufWriter::new(match &options.request_log {
@@ -38,7 +39,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         ),
         None => Box::new(std::io::sink()),
     });
-    input::refuse_to_overwrite(
+    input::check_output(
         options.html.as_deref(),
         inputs.into_iter().flatten().chain(options.request_log.as_deref()),
     )?;
@@ -51,7 +52,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         .filter(|load| load.is_finite() || !options.find_capacity)
         .unwrap_or(1.0);
     if options.warmup > 0 && runner.warm_up(first)? {
-        eprintln!("interrupted during the warm-up");
+        tell!("interrupted during the warm-up");
         return Ok(INTERRUPTED.into());
     }
     let status = match options.has_levels() {
@@ -73,8 +74,8 @@ fn conclude(options: &Options, level: Level) -> Result<u8> {
         }
         None => (results.tally.into_report(String::new()), Ok(())),
     };
-    cache_warning(&report.all, options).inspect(|warning| eprintln!("{warning}"));
-    eprint!("{}", results.legacy);
+    cache_warning(&report.all, options).inspect(|warning| tell!("{warning}"));
+    _ = write!(std::io::stderr(), "{}", results.legacy);
     let (mut json, mut text) = (serde_json::to_value(&report)?, table::render(&report, true));
     if let Some(original) = replay.map(|replay| replay.original.into_report(String::new())) {
         let mut compared = compare::json(&original, &report)?;
@@ -109,12 +110,12 @@ fn sweep(
             (level.verdict, level.results.tally.into_report(String::new()).all);
         // A lower rate will not mend a wrong address or model.
         let is_hopeless = search.passed.is_none() && level.results.failures == summary.requests;
-        cache_warning(&summary, options).inspect(|warning| eprintln!("{warning}"));
+        cache_warning(&summary, options).inspect(|warning| tell!("{warning}"));
         search.note(load, verdict.is_some_and(|verdict| verdict.passes));
         let request_rate =
             if options.replay.is_some() { summary.arrivals_per_second } else { Some(load) };
         sweep.levels.push(Point { load, request_rate, verdict, summary });
-        sweep.progress().inspect(|line| eprintln!("{line}"));
+        sweep.progress().inspect(|line| tell!("{line}"));
         if is_hopeless && options.find_capacity {
             break;
         }
@@ -137,12 +138,12 @@ fn sweep(
 /// Returns the exit status that the level calls for.
 fn warn(Level { sending, results, planned, replay, .. }: &Level, is_first: bool) -> u8 {
     let notes = replay.iter().filter(|_| is_first).flat_map(|replay| replay.notes());
-    notes.chain(results.warnings(sending)).for_each(|warning| eprintln!("{warning}"));
+    notes.chain(results.warnings(sending)).for_each(|warning| tell!("{warning}"));
     if !sending.was_interrupted {
         return (results.failures > 0).into();
     }
     let planned = planned.unwrap_or(sending.sent);
-    eprintln!(
+    tell!(
         "interrupted: {} of {planned} requests did not finish, and are left out",
         planned.saturating_sub(results.finished)
     );
@@ -161,6 +162,6 @@ fn print(options: &Options, json: &Value, text: String) -> Result<()> {
     if options.request_log.as_ref().is_none_or(|path| path != "-") {
         return options.presentation.print(json, || text);
     }
-    eprintln!("{}", if options.presentation.json { format!("{json:#}") } else { text });
+    tell!("{}", if options.presentation.json { format!("{json:#}") } else { text });
     Ok(())
 }

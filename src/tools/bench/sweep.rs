@@ -94,7 +94,10 @@ impl Sweep {
                 format!("At {load:.2} {} it fails, limited by {}.", self.unit, limit.words())
             }
             (Some(load), None) => format!("At {load:.2} {} no request could be judged.", self.unit),
-            (None, _) => "No level failed, so the capacity is higher.".into(),
+            (None, _) => {
+                "No level failed: the capacity is higher, or the levels were too short to reach it."
+                    .into()
+            }
         };
         let Some([low, high]) = capacity.share_interval.map(|ends| ends.map(|end| end * 100.0))
         else {

@@ -1,11 +1,12 @@
 //! Reads recorded traffic row by row: our own log, or a Mooncake, Azure or BurstGPT trace.
 
-use std::io::{BufRead, Cursor, Read};
+use std::io::{self, BufRead, Cursor, Read};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+use crate::base::diagnostics::tell;
 use crate::record::{LOG_VERSION, Outcome, Record, SequenceRecord, TokenSource, Usage};
 use crate::tools::report::{Entry, moment, reader};
 
@@ -22,31 +23,41 @@ pub struct Row {
 
 pub type Rows = Box<dyn Iterator<Item = Result<Row>>>;
 
-/// The format is known by the first line that is not blank.
+/// A file may open with a title, a message, or the rest of a line that was cut.
+const LINES_TO_KNOW_BY: u64 = 20;
+
+/// The format is known by the first line that is of one.
 pub fn rows(mut input: Box<dyn BufRead>) -> Result<Rows> {
-    let mut first = Vec::new();
-    while first.trim_ascii().is_empty() {
-        ensure!(
-            input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut first)? > 0,
-            "it is empty"
-        );
-    }
-    let start = String::from_utf8_lossy(&first).trim().to_lowercase();
-    let input = Cursor::new(first).chain(input);
-    match () {
-        () if start.starts_with('{') && start.contains("\"input_length\"") => {
-            Ok(json_lines(input, mooncake))
+    let mut opening = Vec::new();
+    for number in 1..=LINES_TO_KNOW_BY {
+        let before = opening.len();
+        input.by_ref().take(LONGEST_LINE - before as u64).read_until(b'\n', &mut opening)?;
+        let line = String::from_utf8_lossy(&opening[before..]).trim().to_lowercase();
+        if line.starts_with('{') && line.contains("\"input_length\"") {
+            return Ok(json_lines(Cursor::new(opening).chain(input), mooncake));
+        } else if line.starts_with('{') && line.contains("\"v\"") {
+            return Ok(up_to_a_cut(json_lines(Cursor::new(opening).chain(input), logged)));
+        } else if line.contains("timestamp") && !line.starts_with(['{', '[']) {
+            let delimiter = [b';', b'\t'].into_iter().find(|mark| line.contains(char::from(*mark)));
+            let input = Cursor::new(opening.split_off(before)).chain(input);
+            return table(input, delimiter.unwrap_or(b','), number);
         }
-        () if start.starts_with('{') && start.contains("\"v\"") => Ok(json_lines(input, logged)),
-        () if start.contains("timestamp") && !start.starts_with(['{', '[']) => table(
-            input,
-            [b';', b'\t']
-                .into_iter()
-                .find(|mark| start.contains(char::from(*mark)))
-                .unwrap_or(b','),
-        ),
-        () => bail!("it is not a request log, nor a Mooncake, Azure or BurstGPT trace"),
     }
+    ensure!(!opening.trim_ascii().is_empty(), "it is empty");
+    bail!("it is not a request log, nor a Mooncake, Azure or BurstGPT trace")
+}
+
+/// A gzipped log that outlived a crash just stops.
+fn up_to_a_cut(rows: Rows) -> Rows {
+    let is_cut = |error: &&anyhow::Error| {
+        error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|io| io.kind() == io::ErrorKind::UnexpectedEof)
+    };
+    Box::new(rows.take_while(move |row| {
+        let cut = row.as_ref().err().filter(is_cut);
+        cut.inspect(|row| tell!("warning: the log is cut short in {row}")).is_none()
+    }))
 }
 
 /// `parse` gives `None` for a line that it has warned of.
@@ -70,8 +81,8 @@ fn json_lines(
 
 /// A log that is still being written, or that outlived a crash, has lines that are cut short.
 fn logged(line: &[u8], number: u64) -> Result<Option<Row>> {
-    let entry = reader::parse(line)
-        .inspect_err(|cause| eprintln!("warning: row {number}: skipped: {cause}"));
+    let entry =
+        reader::parse(line).inspect_err(|cause| tell!("warning: row {number}: skipped: {cause}"));
     Ok(entry.ok().map(|entry| Row { entry, blocks: Vec::new() }))
 }
 
@@ -79,8 +90,8 @@ fn mooncake(line: &[u8], _: u64) -> Result<Option<Row>> {
     #[derive(Deserialize)]
     struct Line {
         timestamp: f64,
-        input_length: u32,
-        output_length: u32,
+        input_length: f64,
+        output_length: f64,
         #[serde(default)]
         hash_ids: Vec<u64>,
     }
@@ -88,10 +99,11 @@ fn mooncake(line: &[u8], _: u64) -> Result<Option<Row>> {
         anyhow!("{}", error.to_string().replace(" at line 1 column", " at column"))
     })?;
     let start = after_epoch(line.timestamp / 1e3).context("its timestamp is not a time")?;
-    Ok(Some(Row { blocks: line.hash_ids, ..traced(start, line.input_length, line.output_length)? }))
+    let [input, output] = [line.input_length, line.output_length].map(|it| count(&it.to_string()));
+    Ok(Some(Row { blocks: line.hash_ids, ..traced(start, input?, output?)? }))
 }
 
-fn table(input: impl Read + 'static, delimiter: u8) -> Result<Rows> {
+fn table(input: impl Read + 'static, delimiter: u8, headings_row: u64) -> Result<Rows> {
     let mut table = csv::ReaderBuilder::new()
         .delimiter(delimiter)
         .flexible(true)
@@ -115,12 +127,6 @@ fn table(input: impl Read + 'static, delimiter: u8) -> Result<Rows> {
         let [time, input, output] =
             columns.map(|column| String::from_utf8_lossy(cells.get(column).unwrap_or_default()));
         let start = time.parse().map_or_else(|_| moment::instant(&time), after_epoch);
-        // Data frames write whole numbers as `12.0`.
-        let count = |cell: &str| {
-            cell.trim_end_matches(".0")
-                .parse()
-                .map_err(|_| anyhow!("{cell:?} is not a count of tokens"))
-        };
         traced(
             start.with_context(|| format!("{time:?} is not a time"))?,
             count(&input)?,
@@ -130,7 +136,7 @@ fn table(input: impl Read + 'static, delimiter: u8) -> Result<Rows> {
     let is_blank = |cells: &csv::ByteRecord| cells.iter().all(<[u8]>::is_empty);
     let rows = table
         .into_byte_records()
-        .zip(2..)
+        .zip(headings_row + 1..)
         .filter(move |(cells, _)| !cells.as_ref().is_ok_and(is_blank));
     Ok(Box::new(rows.map(move |(cells, number): (_, u64)| {
         cells
@@ -138,6 +144,11 @@ fn table(input: impl Read + 'static, delimiter: u8) -> Result<Rows> {
             .and_then(|cells| parse(&cells))
             .with_context(|| format!("row {number}"))
     })))
+}
+
+/// Data frames write whole numbers as `12.0`.
+fn count(cell: &str) -> Result<u32> {
+    cell.trim_end_matches(".0").parse().map_err(|_| anyhow!("{cell:?} is not a count of tokens"))
 }
 
 fn after_epoch(seconds: f64) -> Option<SystemTime> {
@@ -199,10 +210,26 @@ mod tests {
             "{\"timestamp\":0,\"input_length\":9,\"output_length\":2}\r\n\r\n{\"timestamp\":1500,\"input_length\":7,\"output_length\":3,\"hash_ids\":[1]}",
             "TIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 18:20:01.5000000,9,2\r\n2023-11-16 18:20:03.0000000,7,3\r\n",
             "\ngeneratedtokens; NumImages; timestamp; CONTEXTTOKENS\n2;0;2024-05-12 00:00:01+00:00;9\n3;1;2024-05-12 02:00:02.5+02:00;7.0\n;;;\n",
+            "{\"timestamp\":0,\"input_length\":9.0,\"output_length\":2}\n{\"timestamp\":1500,\"input_length\":7,\"output_length\":3}",
+            "sep=;\nTimestamp;Request tokens;Response tokens\n5;9;2\n6.5;7;3",
             "Timestamp,Session ID,Model,Request tokens,Response tokens\n5,,\"GPT-4, new\",9,2\n6.5,a,ChatGPT,7,3",
         ] {
             assert_eq!(read(text).unwrap(), [(0, 9, 2), (1500, 7, 3)], "{text}");
         }
+    }
+
+    #[test]
+    fn a_log_that_is_cut_at_either_end_gives_its_whole_rows() {
+        use std::io::Write;
+
+        let record = traced(SystemTime::UNIX_EPOCH, 9, 2).unwrap().entry.record;
+        let line = serde_json::to_string(&record).unwrap() + "\n";
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        write!(gzip, "{}{line}{line}", &line[30..]).unwrap();
+        gzip.flush().unwrap();
+        let cut = flate2::read::GzDecoder::new(Cursor::new(gzip.get_ref().clone()));
+        let found = rows(Box::new(io::BufReader::new(cut))).unwrap().collect::<Result<Vec<_>>>();
+        assert_eq!(found.unwrap().len(), 2);
     }
 
     #[test]

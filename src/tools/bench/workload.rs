@@ -11,6 +11,7 @@ use super::Options;
 use super::dataset::{self, Exchange};
 use super::job::{DEFAULT_TOKENS, Facts, Job};
 use super::words::{Text, Writer};
+use crate::base::diagnostics::tell;
 use crate::tokenizer::Tokenizer;
 use crate::tools::input;
 
@@ -87,12 +88,12 @@ fn read_dataset(path: &Path, options: &Options, tokenizer: Option<&Tokenizer>) -
         !jobs.is_empty(),
         "{name} has no usable row ({skipped} skipped); a row is {{\"conversations\": [{{\"value\": PROMPT}}, {{\"value\": ANSWER}}]}}, or has messages, an instruction or turns"
     );
-    eprintln!(
+    tell!(
         "read {} rows from {name}, and skipped {skipped} without a prompt and its answer",
         jobs.len()
     );
     if tokenizer.is_none() && options.output_len.is_none() {
-        eprintln!(
+        tell!(
             "note: without --tokenizer the answers' token counts are unavailable, so each output limit is a quarter of the answer's characters"
         );
     }

@@ -14,6 +14,7 @@ use super::story::Story;
 use super::summary::Report;
 use super::tally::Tally;
 use super::{compare, table};
+use crate::base::diagnostics::tell;
 use crate::tools::input;
 
 #[derive(clap::Args)]
@@ -51,7 +52,7 @@ pub fn run(options: &Options) -> Result<()> {
         "name a request log, or pipe one to standard input"
     );
     let files = if options.files.is_empty() { &standard_input[..] } else { &options.files };
-    input::refuse_to_overwrite(options.html.as_deref(), files.iter().map(PathBuf::as_path))?;
+    input::check_output(options.html.as_deref(), files.iter().map(PathBuf::as_path))?;
     if let Some(id) = &options.request {
         return tell_story(id, files, options);
     }
@@ -63,7 +64,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
         (None, None) => {
             if report.all.requests == 0 && report.filtered_out > 0 {
-                eprintln!("note: only {}", report.selection);
+                tell!("note: only {}", report.selection);
             }
             return options.presentation.print(&report, || table::render(&report, false));
         }

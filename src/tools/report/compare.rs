@@ -23,13 +23,22 @@ fn changes(base: &Value, other: &Value) -> Option<Value> {
         let mut change = changes(value, &other[key]).filter(|_| key != "intervals")?;
         let interval =
             |figures: &Value| serde_json::from_value(figures["intervals"][key].clone()).ok();
-        if let Some((base, other)) = interval(base).zip(interval(other)) {
-            change["within_noise"] = overlap(base, other).into();
+        let [base, other] =
+            [base, other].map(|figures| figures[key].as_f64().zip(interval(figures)));
+        if let Some((base, other)) = base.zip(other) {
+            change["within_noise"] = is_noise(base, other).into();
         }
         Some((key.clone(), change))
     };
     let changed: Map<_, _> = members.filter_map(change).collect();
     Some(changed.into())
+}
+
+/// For two figures with their intervals. `None` if that rests on an end that too few samples leave open.
+fn is_noise(base: (f64, Interval), other: (f64, Interval)) -> Option<bool> {
+    let at_least = |(value, ends): (f64, Interval)| ends.map(|end| end.or(Some(value)));
+    let surely = overlap(at_least(base), at_least(other));
+    (surely == overlap(base.1, other.1)).then_some(surely)
 }
 
 /// An end that cannot be told might be anywhere.
@@ -79,8 +88,12 @@ fn side_by_side(names: [&str; 2], base: &Summary, other: &Summary) -> String {
     for (Figure { name, is_count, value: base, interval }, other) in
         figures(base).into_iter().zip(figures(other))
     {
-        let is_noise =
-            interval.zip(other.interval).is_some_and(|(base, other)| overlap(base, other));
+        let both = base.zip(interval).zip(other.value.zip(other.interval));
+        let remark = match both.map(|(base, other)| is_noise(base, other)) {
+            Some(Some(true)) => "within noise",
+            Some(None) => "too few samples",
+            _ => "",
+        };
         let other = other.value;
         if base.or(other).is_none() || (is_count && (base, other) == (Some(0.0), Some(0.0))) {
             continue;
@@ -99,7 +112,7 @@ fn side_by_side(names: [&str; 2], base: &Summary, other: &Summary) -> String {
             show(other),
             change.unwrap_or_default(),
             percent.unwrap_or_default(),
-            if is_noise { "within noise".into() } else { String::new() },
+            remark.into(),
         ]);
     }
     columns(&rows, 1)
@@ -142,7 +155,7 @@ fn figures(summary: &Summary) -> Vec<Figure> {
     ));
     for (cause, ms) in summary.stalled_ms.unwrap_or_default().each() {
         figures.push(count(
-            &format!("Stalled by {}, ms", cause.name()),
+            &format!("Stalled: {}, ms", cause.as_wait()),
             summary.stalled_ms.map(|_| ms as u64),
         ));
     }
@@ -159,4 +172,17 @@ fn figures(summary: &Summary) -> Vec<Figure> {
         }
     }
     figures
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_open_interval_does_not_dismiss_a_large_change() {
+        let open = (1131.0, [Some(954.0), None]);
+        assert_eq!(is_noise(open, (3077.0, [Some(2500.0), None])), None);
+        assert_eq!(is_noise(open, (1200.0, [Some(1000.0), None])), Some(true));
+        assert_eq!(is_noise(open, (500.0, [Some(400.0), Some(600.0)])), Some(false));
+    }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::moment::instant;
+use crate::base::diagnostics::tell;
 use crate::record::{LOG_VERSION, Record, SequenceRecord};
 use crate::tools::input;
 
@@ -41,9 +42,7 @@ pub fn read(path: &Path, mut take: impl FnMut(Entry) -> Result<()>) -> Result<u6
         line.clear();
         let length = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
         if length.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::UnexpectedEof) {
-            eprintln!(
-                "warning: {name} is cut short in line {number}; what comes before that was read"
-            );
+            tell!("warning: {name} is cut short in line {number}; what comes before that was read");
             skipped += 1;
             break;
         }
@@ -62,20 +61,20 @@ pub fn read(path: &Path, mut take: impl FnMut(Entry) -> Result<()>) -> Result<u6
             Err(cause) => {
                 skipped += 1;
                 if skipped <= MOST_WARNINGS {
-                    eprintln!("warning: {name}, line {number}: skipped: {cause}");
+                    tell!("warning: {name}, line {number}: skipped: {cause}");
                 }
             }
         }
     }
     if skipped > MOST_WARNINGS {
-        eprintln!("warning: {name}: skipped {} more lines", skipped - MOST_WARNINGS);
+        tell!("warning: {name}: skipped {} more lines", skipped - MOST_WARNINGS);
     }
     ensure!(
         taken > 0 || skipped <= 1,
         "{name} holds no request record; a log has one JSON object on each line"
     );
     if taken + skipped == 0 {
-        eprintln!("warning: {name} is empty");
+        tell!("warning: {name} is empty");
     }
     Ok(skipped)
 }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::SystemTime;
 
 use super::moment::{Moment, utc};
+use crate::base::diagnostics::tell;
 use crate::record::Record;
 
 const BUILT_IN_KEYS: [&str; 4] = ["model", "outcome", "protocol", "instance"];
@@ -115,7 +116,7 @@ impl<'a> Selection<'a> {
         let used =
             self.filters.conditions.iter().map(|condition| &*condition.key).chain(grouped_by);
         for key in used.filter(|key| self.log_start.is_some() && !known.contains(key)) {
-            eprintln!("warning: no record has the key {key:?}; the keys are {known:?}");
+            tell!("warning: no record has the key {key:?}; the keys are {known:?}");
         }
     }
 }
