@@ -108,11 +108,10 @@ impl Bench {
             in_step(together),
             Disturbance::None,
         ));
-        rows.push((
-            "SSE with Nagle on, frozen 30 ms in 50".into(),
-            Load { has_nagle: true, ..SSE },
-            Disturbance::Freeze(30),
-        ));
+        for frozen in [30, 80] {
+            let name = format!("SSE with Nagle on, frozen {frozen} ms in {}", frozen + 20);
+            rows.push((name, Load { has_nagle: true, ..SSE }, Disturbance::Freeze(frozen)));
+        }
         rows.push((
             "SSE with Nagle on, not frozen".into(),
             Load { has_nagle: true, ..SSE },

@@ -28,6 +28,8 @@ pub struct Received {
 pub struct Totals {
     pub segments: u32,
     pub bytes: u64,
+    /// The peer has closed its side.
+    pub is_closed: bool,
 }
 
 pub use platform::{delay_acknowledgements, enable_stamps, peek, receive, totals};
@@ -89,18 +91,25 @@ mod platform {
     #[derive(Clone, Copy, Debug)]
     #[repr(C)]
     pub struct Counters {
-        _earlier: [u64; 16],
+        state: u8,
+        _earlier: [u8; 127],
         bytes_received: u64,
         _between: [u32; 4],
         data_segments_in: u32,
         _data_segments_out: u32,
     }
 
+    const ESTABLISHED: u8 = 1;
+
     sockopt_impl!(TcpInfo, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, Counters);
 
     pub fn totals(stream: &TcpStream) -> Option<Totals> {
         let counters = getsockopt(stream, TcpInfo).ok()?;
-        Some(Totals { segments: counters.data_segments_in, bytes: counters.bytes_received })
+        Some(Totals {
+            segments: counters.data_segments_in,
+            bytes: counters.bytes_received,
+            is_closed: counters.state != ESTABLISHED,
+        })
     }
 
     /// Turning this off sends any acknowledgement that is owed.

@@ -6,6 +6,7 @@
 //! behind first maps the segments that wait, and takes them one by one.
 
 use std::io;
+use std::ops::Range;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ const RELEASE: Duration = Duration::from_micros(25);
 /// The same after a read that was this late. Every such peer is then released at once, and they queue.
 const LATE: Duration = Duration::from_millis(4);
 const SLOW_RELEASE: Duration = Duration::from_micros(1500);
+/// When Linux acknowledges a segment that nobody reads, counted from its arrival.
+const ACKNOWLEDGEMENT_TIMER: Range<Duration> = Duration::from_millis(36)..Duration::from_millis(50);
 /// Vigilance costs system calls, so it lapses if what it waits for does not come.
 const VIGILANT_READS: u8 = 32;
 
@@ -49,6 +52,7 @@ pub struct Socket {
     bytes_read: u64,
     /// When the latest read found the socket empty, if it did.
     emptied_at: Option<Stamp>,
+    latest_read_at: Stamp,
     usual_gap: Duration,
     vigilant_reads: u8,
     catching_up: Option<Box<CatchUp>>,
@@ -72,6 +76,7 @@ impl Socket {
             segments_read: 0,
             bytes_read: 0,
             emptied_at: Some(Stamp::default()),
+            latest_read_at: Stamp::default(),
             usual_gap: Duration::ZERO,
             vigilant_reads: 0,
             catching_up: None,
@@ -179,17 +184,30 @@ impl Socket {
         Some(Box::new(CatchUp { backlog, is_unmerged }))
     }
 
+    /// With Nagle's algorithm, a peer holds small writes until the one before is acknowledged, by
+    /// our read or by the kernel's timer, or until it closes. Their stamp is then not their own.
+    fn may_have_been_held(&self, stamp: Stamp, is_last: bool) -> bool {
+        let previous = self.latest.all.latest;
+        let follows_our_read = self.emptied_at.is_some_and(|emptied| {
+            let unacknowledged = emptied.since(previous);
+            let release = if unacknowledged > LATE { SLOW_RELEASE } else { RELEASE };
+            stamp <= emptied + release && unacknowledged > LEAST_GAP
+        });
+        let gap = stamp.since(previous);
+        let came_behind_unread = stamp < self.latest_read_at && gap > LEAST_GAP;
+        let has_closed = || kernel::totals(&self.stream).is_some_and(|totals| totals.is_closed);
+        follows_our_read
+            || (came_behind_unread
+                && (ACKNOWLEDGEMENT_TIMER.contains(&gap) || (is_last && has_closed())))
+    }
+
     fn note(&mut self, Received { count, stamp, read_at }: Received, is_emptied: bool) {
         let previous = self.latest;
         let stamp = stamp.max(previous.all.latest);
         let is_overdue = self.usual_gap > Duration::ZERO && self.is_overdue(stamp);
         let quiet = wakeups::quiet_until(stamp, read_at);
-        // With Nagle's algorithm, a peer holds small writes until we acknowledge the one before.
-        let may_have_been_held = self.emptied_at.is_some_and(|emptied| {
-            let unacknowledged = emptied.since(previous.all.latest);
-            let release = if unacknowledged > LATE { SLOW_RELEASE } else { RELEASE };
-            stamp <= emptied + release && unacknowledged > LEAST_GAP
-        });
+        let may_have_been_held = self.may_have_been_held(stamp, is_emptied);
+        self.latest_read_at = read_at;
         let earliest = match self.emptied_at {
             Some(_) if !may_have_been_held => quiet.clamp(previous.all.latest, stamp),
             None if !previous.end_is_exact => previous.all.earliest.max(self.earlier_stamp),

@@ -20,6 +20,11 @@ fn between(from: [Instant; 2], to: [Instant; 2]) -> [f64; 2] {
     [to[0] - from[1], to[1] - from[0]].map(|span| span.as_secs_f64() * 1e3)
 }
 
+fn longest_gap(writes: &[[Instant; 2]]) -> [f64; 2] {
+    let gaps = writes.windows(2).map(|pair| between(pair[0], pair[1]));
+    gaps.fold([0.0; 2], |a, b| [b[0].max(a[0]), b[1].max(a[1])])
+}
+
 #[track_caller]
 fn assert_overlap(bounds: Option<[f64; 2]>, [least, most]: [f64; 2]) {
     let [low, high] = bounds.unwrap();
@@ -64,11 +69,7 @@ async fn bounds_hold_the_truth_and_the_freeze_shows_as_ours() {
             sequence.bounds_ms.tpot,
             between(writes[0], writes[11]).map(|span| span / 11.0),
         );
-        let gaps = writes.windows(2).map(|pair| between(pair[0], pair[1]));
-        assert_overlap(
-            sequence.bounds_ms.max_gap,
-            gaps.fold([0.0; 2], |a, b| [b[0].max(a[0]), b[1].max(a[1])]),
-        );
+        assert_overlap(sequence.bounds_ms.max_gap, longest_gap(&writes));
         assert_eq!(
             sequence.max_gap_ms.is_none(),
             sequence.withheld.max_gap == Some(Doubt::LateRead)
@@ -79,6 +80,28 @@ async fn bounds_hold_the_truth_and_the_freeze_shows_as_ours() {
                 < scrape.sum("tokenclock_forward_delay_seconds_count")
         );
     }
+}
+
+#[tokio::test]
+async fn tokens_that_nagles_algorithm_held_until_the_close_make_no_false_gap() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &chat("m")).await;
+    upstream.0.get_ref().set_nodelay(false).unwrap();
+    upstream.pass(&mut client, SSE_HEAD).await;
+    let mut writes = Vec::new();
+    // The kernel acknowledges a connection's first segments without waiting for a read.
+    for number in 0..44 {
+        if number == 40 {
+            freeze(&sidecar).await;
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+        writes.push(timed(&mut upstream, &chunk(TOKEN)).await);
+    }
+    upstream.send(chunk(DONE)).await;
+    drop(upstream);
+    sidecar.process.signal(Signal::SIGCONT);
+    assert_overlap(sidecar.record().await.sequences[0].bounds_ms.max_gap, longest_gap(&writes));
 }
 
 #[tokio::test]
