@@ -30,11 +30,15 @@ def dashboard_queries() -> Iterator[tuple[str, set[str]]]:
         yield f"count by ({label}) ({selector}) unless count({selector})", BOTH
 
 
+def without_threshold(alert: str) -> str:
+    """The demo is too healthy to fire every alert. When each one fires is in `rules_test.yml`."""
+    return re.sub(r"(>|==) [\d.]+", ">= 0", alert).replace("> on", "> bool on")
+
+
 def other_queries() -> Iterator[str]:
     for group in yaml.safe_load(RULES.read_text())["groups"]:
         for rule in group["rules"]:
-            # The demo is too healthy to fire every alert, so their thresholds are lowered to zero.
-            yield rule["record"] if "record" in rule else re.sub(r"> [\d.]+( \* [\d.]+)?", ">= 0", rule["expr"])
+            yield rule["record"] if "record" in rule else without_threshold(rule["expr"])
     for trigger in yaml.safe_load((ROOT / "config/kubernetes/keda.yml").read_text())["spec"]["triggers"]:
         yield trigger["metadata"]["query"].replace('"vllm"', '"tokenclock"')
 
