@@ -43,7 +43,7 @@ fn contract(scrape: &str) -> String {
 #[tokio::test]
 async fn metric_names_and_log_keys_are_the_published_ones() {
     let server = Server::new().await;
-    let sidecar = Sidecar::start(server.address, "slo=[{name='chat',ttft='1h'}]");
+    let sidecar = Sidecar::withholding_nothing(server.address, "slo=[{name='chat',ttft='1h'}]");
     complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN, USAGE]).await;
     drop(server.streaming(sidecar.address).await);
     sidecar.records(2).await;
@@ -70,7 +70,7 @@ async fn metric_names_and_log_keys_are_the_published_ones() {
 #[tokio::test]
 async fn a_series_says_when_it_was_zero() {
     let server = Server::new().await;
-    let sidecar = Sidecar::start(server.address, "");
+    let sidecar = Sidecar::withholding_nothing(server.address, "");
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     let before = now();
     complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN]).await;
@@ -91,8 +91,10 @@ async fn a_series_says_when_it_was_zero() {
 #[tokio::test]
 async fn counters_are_born_at_zero_and_a_total_counts_once() {
     let server = Server::new().await;
-    let sidecar =
-        Sidecar::start(server.address, "slo=[{name='easy',ttft='1h'},{name='hard',ttft='1ns'}]");
+    let sidecar = Sidecar::withholding_nothing(
+        server.address,
+        "slo=[{name='easy',ttft='1h'},{name='hard',ttft='1ns'}]",
+    );
     for family in
         ["unmeasured_total", "requests_in_flight", "stalled_streams", "forward_delay_seconds_count"]
     {
@@ -131,7 +133,8 @@ async fn counters_are_born_at_zero_and_a_total_counts_once() {
 #[tokio::test]
 async fn a_hung_engine_shows_before_any_request_ends() {
     let server = Server::new().await;
-    let sidecar = Sidecar::start(server.address, "stall.waiting=50ms stall.streaming=1h");
+    let sidecar =
+        Sidecar::withholding_nothing(server.address, "stall.waiting=50ms stall.streaming=1h");
     let _open = (
         server.exchange(sidecar.address, &chat("new")).await,
         server.streaming(sidecar.address).await,
@@ -145,7 +148,7 @@ async fn a_hung_engine_shows_before_any_request_ends() {
 #[tokio::test]
 async fn refused_names_take_no_series_and_odd_names_stay_text() {
     let server = Server::new().await;
-    let sidecar = Sidecar::start(server.address, "");
+    let sidecar = Sidecar::withholding_nothing(server.address, "");
     let mut after_first = 0;
     for typo in 0..1000 {
         let (mut client, mut upstream) =
@@ -178,7 +181,7 @@ async fn headers_and_sizes_become_bounded_labels_and_a_trace_an_exemplar() {
     let server = Server::new().await;
     let settings =
         "labels.headers.tenant=x-tenant labels.max_header_values=1 labels.prompt_sizes=['1KiB']";
-    let sidecar = Sidecar::start(server.address, settings);
+    let sidecar = Sidecar::withholding_nothing(server.address, settings);
     for (tenant, size) in [("a", 10), ("b", 2000)] {
         let headers = format!(
             "x-tenant: {tenant}\r\nx-request-id: r1\r\ntraceparent: 00-{TRACE}-b7ad6b7169203331-01\r\n"
@@ -219,7 +222,7 @@ async fn headers_and_sizes_become_bounded_labels_and_a_trace_an_exemplar() {
 #[tokio::test]
 async fn buckets_reach_long_requests_and_can_be_set() {
     let server = Server::new().await;
-    let sidecar = Sidecar::start(server.address, "buckets.token_gap=[0.5,7777]");
+    let sidecar = Sidecar::withholding_nothing(server.address, "buckets.token_gap=[0.5,7777]");
     complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN]).await;
     sidecar.record().await;
     for bucket in [

@@ -84,7 +84,8 @@ impl Pki {
     fn sidecar(&self, server: &Server, more: &str) -> Sidecar {
         let settings = self.settings("tls", &["cert", "key"])
             + &self.settings("upstream_tls", &["ca", "cert", "key"]);
-        Sidecar::start(format!("https://localhost:{}", server.address.port()), &(settings + more))
+        let upstream = format!("https://localhost:{}", server.address.port());
+        Sidecar::withholding_nothing(upstream, &(settings + more))
     }
 }
 
