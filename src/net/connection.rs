@@ -15,8 +15,9 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
+use super::arrivals::Timing;
 use super::outbox::Outbox;
-use super::socket::{Socket, Timing};
+use super::socket::Socket;
 use super::tls::Session;
 use crate::base::clock::Arrival;
 

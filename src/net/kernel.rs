@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tokio::net::TcpStream;
 
+use super::arrivals::Totals;
 use crate::base::clock::Stamp;
 
 static HAS_STAMPS: AtomicBool = AtomicBool::new(cfg!(target_os = "linux"));
@@ -21,15 +22,6 @@ pub struct Received {
     /// When the last segment arrived of those that the kernel keeps together with the last byte.
     pub stamp: Stamp,
     pub read_at: Stamp,
-}
-
-/// All that a connection has received since it opened, read or not.
-#[derive(Clone, Copy)]
-pub struct Totals {
-    pub segments: u32,
-    pub bytes: u64,
-    /// The peer has closed its side.
-    pub is_closed: bool,
 }
 
 pub use platform::{delay_acknowledgements, enable_stamps, peek, receive, totals};

@@ -1,5 +1,6 @@
 //! Listeners, connections, TLS and arrival stamps. Knows nothing of LLMs.
 
+mod arrivals;
 mod backlog;
 mod connection;
 pub mod descriptors;

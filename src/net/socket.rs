@@ -1,59 +1,25 @@
-//! A TCP stream that knows when the bytes that it reads arrived, or between which two instants.
-//!
-//! The kernel stamps a read with the arrival of its last segment. So the last byte of a read is
-//! exact, and so are all of them if they came in one segment. Otherwise the earlier ones lie between
-//! that stamp and the last moment at which the socket is known to have been empty. A reader that is
-//! behind first maps the segments that wait, and takes them one by one.
+//! Reads a TCP stream, and makes the system calls from which `arrivals` learns when its bytes came.
+//! A reader that is behind first maps the segments that wait, and takes them one by one.
 
 use std::io;
-use std::ops::Range;
+
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
+use super::arrivals::{Arrivals, Extent, Read, Timing};
 use super::backlog::{self, Backlog};
 use super::kernel::{self, Received};
-use crate::base::clock::{Arrival, Stamp};
+use crate::base::clock::Stamp;
 use crate::base::wakeups;
 
-/// Narrowing a window that is no wider than this is not worth a system call.
-const NARROW: Duration = Duration::from_micros(200);
-/// Shorter gaps lie inside a burst, and say nothing of a peer's pace.
-const LEAST_GAP: Duration = Duration::from_micros(500);
-/// A segment that arrives this soon after a read may have been waiting for its acknowledgement.
-const RELEASE: Duration = Duration::from_micros(25);
-/// The same after a read that was this late. Every such peer is then released at once, and they queue.
-const LATE: Duration = Duration::from_millis(4);
-const SLOW_RELEASE: Duration = Duration::from_micros(1500);
-/// When Linux acknowledges a segment that nobody reads, counted from its arrival.
-const ACKNOWLEDGEMENT_TIMER: Range<Duration> = Duration::from_millis(36)..Duration::from_millis(50);
 /// Vigilance costs system calls, so it lapses if what it waits for does not come.
 const VIGILANT_READS: u8 = 32;
 
-/// When the bytes of one read arrived.
-#[derive(Clone, Copy, Default)]
-pub struct Timing {
-    pub all: Arrival,
-    /// The read ended with a segment, whose stamp is then that of its last byte.
-    pub end_is_exact: bool,
-}
-
 pub struct Socket {
     pub(super) stream: TcpStream,
-    latest: Timing,
-    /// The last stamp before that of `latest`. A read that stops inside a segment has that segment's.
-    earlier_stamp: Stamp,
-    /// Set while the count of segments may yet show `latest` to be a point.
-    segments_before_latest: Option<u32>,
-    /// No more than the segments that have been read, and most often just those.
-    segments_read: u32,
-    bytes_read: u64,
-    /// When the latest read found the socket empty, if it did.
-    emptied_at: Option<Stamp>,
-    latest_read_at: Stamp,
-    usual_gap: Duration,
+    arrivals: Arrivals,
     vigilant_reads: u8,
     catching_up: Option<Box<CatchUp>>,
     /// Bytes wait, although the runtime has been told that none do.
@@ -70,14 +36,7 @@ impl Socket {
     pub fn new(stream: TcpStream) -> Self {
         Self {
             stream,
-            latest: Timing::default(),
-            earlier_stamp: Stamp::default(),
-            segments_before_latest: None,
-            segments_read: 0,
-            bytes_read: 0,
-            emptied_at: Some(Stamp::default()),
-            latest_read_at: Stamp::default(),
-            usual_gap: Duration::ZERO,
+            arrivals: Arrivals::default(),
             vigilant_reads: 0,
             catching_up: None,
             is_readiness_hidden: false,
@@ -99,23 +58,12 @@ impl Socket {
 
     /// Of the latest read, as far as it is known without asking the kernel.
     pub fn rough_timing(&self) -> Timing {
-        self.latest
+        self.arrivals.rough_timing()
     }
 
     /// Of the latest read.
     pub fn timing(&mut self) -> Timing {
-        if let Some(before) = self.segments_before_latest.take()
-            && self.latest.all.width() > NARROW
-            && let Some(totals) = kernel::totals(&self.stream)
-        {
-            if totals.segments.wrapping_sub(before) == 1 {
-                self.latest.all = self.latest.all.latest.into();
-            }
-            if totals.bytes == self.bytes_read {
-                self.segments_read = totals.segments;
-            }
-        }
-        self.latest
+        self.arrivals.timing(|| kernel::totals(&self.stream))
     }
 
     /// Leaves what waits unread, so that the next readiness means that something has changed.
@@ -137,7 +85,7 @@ impl Socket {
                 ready!(self.stream.poll_read_ready(cx))?;
             }
             if self.catching_up.is_none()
-                && (self.is_vigilant() || self.is_overdue(wakeups::recently()))
+                && (self.is_vigilant() || self.arrivals.is_overdue(wakeups::recently()))
             {
                 self.catching_up = self.survey(buffer);
             }
@@ -166,16 +114,8 @@ impl Socket {
         }
     }
 
-    /// Whether more time has passed since the latest arrival than the peer's pace explains.
-    fn is_overdue(&self, now: Stamp) -> bool {
-        let is_bulk = !self.latest.end_is_exact && self.emptied_at.is_none();
-        !is_bulk && now.since(self.latest.all.latest) > self.usual_gap.max(2 * LEAST_GAP) * 3 / 2
-    }
-
     fn survey(&self, buffer: &mut [u8]) -> Option<Box<CatchUp>> {
-        let unread = || {
-            Some(kernel::totals(&self.stream)?.segments.wrapping_sub(self.segments_read) as usize)
-        };
+        let unread = || Some(self.arrivals.unread_segments(kernel::totals(&self.stream)?));
         let segments = unread().filter(|segments| *segments > 1)?;
         let all = kernel::peek(&self.stream, buffer).ok().filter(|all| all.count > 0)?;
         let stamp_at = |byte| Some(kernel::peek(&self.stream, &mut buffer[..byte]).ok()?.stamp);
@@ -184,100 +124,40 @@ impl Socket {
         Some(Box::new(CatchUp { backlog, is_unmerged }))
     }
 
-    /// With Nagle's algorithm, a peer holds small writes until the one before is acknowledged, by
-    /// our read or by the kernel's timer, or until it closes. Their stamp is then not their own.
-    fn may_have_been_held(&self, stamp: Stamp, is_last: bool) -> bool {
-        let previous = self.latest.all.latest;
-        let follows_our_read = self.emptied_at.is_some_and(|emptied| {
-            let unacknowledged = emptied.since(previous);
-            let release = if unacknowledged > LATE { SLOW_RELEASE } else { RELEASE };
-            stamp <= emptied + release && unacknowledged > LEAST_GAP
-        });
-        let gap = stamp.since(previous);
-        let came_behind_unread = stamp < self.latest_read_at && gap > LEAST_GAP;
-        let has_closed = || kernel::totals(&self.stream).is_some_and(|totals| totals.is_closed);
-        follows_our_read
-            || (came_behind_unread
-                && (ACKNOWLEDGEMENT_TIMER.contains(&gap) || (is_last && has_closed())))
-    }
-
     fn note(&mut self, Received { count, stamp, read_at }: Received, is_emptied: bool) {
-        let previous = self.latest;
-        let stamp = stamp.max(previous.all.latest);
-        let is_overdue = self.usual_gap > Duration::ZERO && self.is_overdue(stamp);
-        let quiet = wakeups::quiet_until(stamp, read_at);
-        let may_have_been_held = self.may_have_been_held(stamp, is_emptied);
-        self.latest_read_at = read_at;
-        let earliest = match self.emptied_at {
-            Some(_) if !may_have_been_held => quiet.clamp(previous.all.latest, stamp),
-            None if !previous.end_is_exact => previous.all.earliest.max(self.earlier_stamp),
-            _ => previous.all.latest,
-        };
-        let segment = self.next_segment();
-        let end_is_exact = (is_emptied || segment.is_some()) && !may_have_been_held;
-        let is_point = end_is_exact && segment == Some(Segment::Single);
-        let all = Arrival { earliest: if is_point { stamp } else { earliest }, latest: stamp };
-        self.latest = Timing { all, end_is_exact };
-        if stamp > previous.all.latest {
-            self.earlier_stamp = previous.all.latest;
-        }
-        self.segments_before_latest =
-            (end_is_exact && segment.is_none()).then_some(self.segments_read);
-        self.segments_read =
-            self.segments_read.wrapping_add(u32::from(is_emptied || segment.is_some()));
-        self.bytes_read += count as u64;
-        self.emptied_at = is_emptied.then_some(read_at);
-        let is_stale = is_overdue && read_at.since(stamp) > LEAST_GAP;
-        if previous.all.latest > Stamp::default() && !is_stale {
-            self.learn_pace(stamp.since(previous.all.latest), is_overdue);
-        }
+        let unplanned = if is_emptied { Extent::All } else { Extent::Buffer };
+        let extent = self.next_segment().unwrap_or(unplanned);
+        let quiet_until = wakeups::quiet_until(stamp, read_at);
+        let read = Read { count, extent, stamp, read_at, quiet_until };
+        let may_hold_more =
+            self.arrivals.note(read, !self.is_vigilant(), || kernel::totals(&self.stream));
         if is_emptied && self.is_vigilant() {
+            // Also brings the count of segments up to date, which the next survey rests on.
+            self.timing();
             self.acknowledge();
-        } else if is_emptied
-            && (may_have_been_held || read_at.since(stamp) > self.usual_gap.max(2 * LEAST_GAP))
-        {
-            // A read does not always send an acknowledgement, and the peer may be holding more.
-            kernel::delay_acknowledgements(&self.stream, false);
-            self.emptied_at = Some(Stamp::now());
+            self.vigilant_reads -= 1;
+            if self.is_vigilant() {
+                kernel::delay_acknowledgements(&self.stream, true);
+            }
+        } else if may_hold_more {
+            self.acknowledge();
         }
     }
 
     /// Takes the segment that was just read off the plan, if it was on it.
-    fn next_segment(&mut self) -> Option<Segment> {
+    fn next_segment(&mut self) -> Option<Extent> {
         let plan = self.catching_up.as_mut()?;
-        let segment = if plan.is_unmerged { Segment::Single } else { Segment::PerhapsMerged };
+        let extent = if plan.is_unmerged { Extent::Segment } else { Extent::MergedSegments };
         let was_planned = plan.backlog.lengths.pop_front().is_some();
         if !was_planned || (plan.backlog.lengths.is_empty() && !plan.backlog.reaches_last) {
             self.catching_up = None;
         }
-        was_planned.then_some(segment)
+        was_planned.then_some(extent)
     }
 
-    /// One long gap, be it the peer's or our own, must not hide the next late read.
-    fn learn_pace(&mut self, gap: Duration, is_overdue: bool) {
-        self.usual_gap = match self.usual_gap {
-            usual if gap < LEAST_GAP || self.is_vigilant() => usual,
-            usual if is_overdue => usual.max(LEAST_GAP) * 5 / 4,
-            Duration::ZERO => gap,
-            usual => (usual + gap) / 2,
-        };
-    }
-
-    /// At once, so that a peer with Nagle's algorithm never waits on us.
+    /// A read does not always send an acknowledgement, and a peer with Nagle's algorithm waits for one.
     fn acknowledge(&mut self) {
-        // Also brings the count of segments up to date, which the next survey rests on.
-        self.timing();
         kernel::delay_acknowledgements(&self.stream, false);
-        self.emptied_at = Some(Stamp::now());
-        self.vigilant_reads -= 1;
-        if self.is_vigilant() {
-            kernel::delay_acknowledgements(&self.stream, true);
-        }
+        self.arrivals.acknowledged(Stamp::now());
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Segment {
-    Single,
-    PerhapsMerged,
 }

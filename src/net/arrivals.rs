@@ -1,0 +1,202 @@
+//! Works out when the bytes of each read arrived, or between which two instants. It makes no system
+//! call and reads no clock: `socket` tells it what the kernel said.
+//!
+//! The kernel stamps a read with the arrival of its last segment. So the last byte of a read is
+//! exact, and so are all of them if they came in one segment. Otherwise the earlier ones lie between
+//! that stamp and the last moment at which the socket is known to have been empty.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::base::clock::{Arrival, Stamp};
+
+/// Narrowing a window that is no wider than this is not worth a system call.
+const NARROW: Duration = Duration::from_micros(200);
+/// Shorter gaps lie inside a burst, and say nothing of a peer's pace.
+const LEAST_GAP: Duration = Duration::from_micros(500);
+/// A segment that arrives this soon after a read may have been waiting for its acknowledgement.
+const RELEASE: Duration = Duration::from_micros(25);
+/// The same after a read that was this late. Every such peer is then released at once, and they queue.
+const LATE: Duration = Duration::from_millis(4);
+const SLOW_RELEASE: Duration = Duration::from_micros(1500);
+/// When Linux acknowledges a segment that nobody reads, counted from its arrival.
+const ACKNOWLEDGEMENT_TIMER: Range<Duration> = Duration::from_millis(36)..Duration::from_millis(50);
+
+/// When the bytes of one read arrived.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timing {
+    pub all: Arrival,
+    /// The read ended with a segment, whose stamp is then that of its last byte.
+    pub end_is_exact: bool,
+}
+
+/// All that a connection has received since it opened, read or not.
+#[derive(Clone, Copy, Debug)]
+pub struct Totals {
+    pub segments: u32,
+    pub bytes: u64,
+    /// The peer has closed its side.
+    pub is_closed: bool,
+}
+
+/// Where a read stopped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Extent {
+    /// It took all that waited.
+    All,
+    /// It filled the buffer, perhaps in the middle of a segment.
+    Buffer,
+    /// It took one segment, which a survey had found.
+    Segment,
+    /// Likewise, but the kernel may have merged several into that one.
+    MergedSegments,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Read {
+    pub count: usize,
+    pub extent: Extent,
+    pub stamp: Stamp,
+    pub read_at: Stamp,
+    /// Until then, the thread knows all its sockets to have been empty.
+    pub quiet_until: Stamp,
+}
+
+/// Follows the reads of one socket.
+pub struct Arrivals {
+    latest: Timing,
+    /// The last stamp before that of `latest`. A read that stops inside a segment has that segment's.
+    earlier_stamp: Stamp,
+    /// Set while the count of segments may yet show `latest` to be a point.
+    segments_before_latest: Option<u32>,
+    /// No more than the segments that have been read, and most often just those.
+    segments_read: u32,
+    bytes_read: u64,
+    /// When the latest read found the socket empty, if it did.
+    emptied_at: Option<Stamp>,
+    latest_read_at: Stamp,
+    usual_gap: Duration,
+}
+
+impl Default for Arrivals {
+    fn default() -> Self {
+        Self {
+            latest: Timing::default(),
+            earlier_stamp: Stamp::default(),
+            segments_before_latest: None,
+            segments_read: 0,
+            bytes_read: 0,
+            emptied_at: Some(Stamp::default()),
+            latest_read_at: Stamp::default(),
+            usual_gap: Duration::ZERO,
+        }
+    }
+}
+
+impl Arrivals {
+    /// Of the latest read, as far as it is known without asking the kernel.
+    pub fn rough_timing(&self) -> Timing {
+        self.latest
+    }
+
+    /// Of the latest read. `totals` is called only if it could narrow the window.
+    pub fn timing(&mut self, totals: impl FnOnce() -> Option<Totals>) -> Timing {
+        if let Some(before) = self.segments_before_latest.take()
+            && self.latest.all.width() > NARROW
+            && let Some(totals) = totals()
+        {
+            if totals.segments.wrapping_sub(before) == 1 {
+                self.latest.all = self.latest.all.latest.into();
+            }
+            if totals.bytes == self.bytes_read {
+                self.segments_read = totals.segments;
+            }
+        }
+        self.latest
+    }
+
+    /// The most segments that can be waiting.
+    pub fn unread_segments(&self, totals: Totals) -> usize {
+        totals.segments.wrapping_sub(self.segments_read) as usize
+    }
+
+    /// Whether more time has passed since the latest arrival than the peer's pace explains.
+    pub fn is_overdue(&self, now: Stamp) -> bool {
+        let is_bulk = !self.latest.end_is_exact && self.emptied_at.is_none();
+        !is_bulk && now.since(self.latest.all.latest) > self.usual_gap.max(2 * LEAST_GAP) * 3 / 2
+    }
+
+    /// Takes the next read. Unless it `shows_pace`, its gap is a wait of another kind than the
+    /// peer's usual ones. Returns whether the peer may be holding more until it is acknowledged.
+    pub fn note(
+        &mut self,
+        Read { count, extent, stamp, read_at, quiet_until }: Read,
+        shows_pace: bool,
+        totals: impl FnOnce() -> Option<Totals>,
+    ) -> bool {
+        let (previous, is_emptied) = (self.latest, extent == Extent::All);
+        let stamp = stamp.max(previous.all.latest);
+        let is_overdue = self.usual_gap > Duration::ZERO && self.is_overdue(stamp);
+        let may_have_been_held = self.may_have_been_held(stamp, is_emptied, totals);
+        self.latest_read_at = read_at;
+        let earliest = match self.emptied_at {
+            Some(_) if !may_have_been_held => quiet_until.clamp(previous.all.latest, stamp),
+            None if !previous.end_is_exact => previous.all.earliest.max(self.earlier_stamp),
+            _ => previous.all.latest,
+        };
+        let end_is_exact = extent != Extent::Buffer && !may_have_been_held;
+        let is_point = end_is_exact && extent == Extent::Segment;
+        let all = Arrival { earliest: if is_point { stamp } else { earliest }, latest: stamp };
+        self.latest = Timing { all, end_is_exact };
+        if stamp > previous.all.latest {
+            self.earlier_stamp = previous.all.latest;
+        }
+        self.segments_before_latest = (end_is_exact && is_emptied).then_some(self.segments_read);
+        self.segments_read = self.segments_read.wrapping_add(u32::from(extent != Extent::Buffer));
+        self.bytes_read += count as u64;
+        self.emptied_at = is_emptied.then_some(read_at);
+        let is_stale = is_overdue && read_at.since(stamp) > LEAST_GAP;
+        if shows_pace && previous.all.latest > Stamp::default() && !is_stale {
+            self.learn_pace(stamp.since(previous.all.latest), is_overdue);
+        }
+        is_emptied
+            && (may_have_been_held || read_at.since(stamp) > self.usual_gap.max(2 * LEAST_GAP))
+    }
+
+    /// All that has been read was acknowledged at this instant.
+    pub fn acknowledged(&mut self, at: Stamp) {
+        self.emptied_at = Some(at);
+    }
+
+    /// With Nagle's algorithm, a peer holds small writes until the one before is acknowledged, by
+    /// our read or by the kernel's timer, or until it closes. Their stamp is then not their own.
+    fn may_have_been_held(
+        &self,
+        stamp: Stamp,
+        is_last: bool,
+        totals: impl FnOnce() -> Option<Totals>,
+    ) -> bool {
+        let previous = self.latest.all.latest;
+        let follows_our_read = self.emptied_at.is_some_and(|emptied| {
+            let unacknowledged = emptied.since(previous);
+            let release = if unacknowledged > LATE { SLOW_RELEASE } else { RELEASE };
+            stamp <= emptied + release && unacknowledged > LEAST_GAP
+        });
+        let gap = stamp.since(previous);
+        let came_behind_unread = stamp < self.latest_read_at && gap > LEAST_GAP;
+        let has_closed = || totals().is_some_and(|totals| totals.is_closed);
+        follows_our_read
+            || (came_behind_unread
+                && (ACKNOWLEDGEMENT_TIMER.contains(&gap) || (is_last && has_closed())))
+    }
+
+    /// One long gap, be it the peer's or our own, must not hide the next late read.
+    fn learn_pace(&mut self, gap: Duration, is_overdue: bool) {
+        self.usual_gap = match self.usual_gap {
+            usual if gap < LEAST_GAP => usual,
+            usual if is_overdue => usual.max(LEAST_GAP) * 5 / 4,
+            Duration::ZERO => gap,
+            usual => (usual + gap) / 2,
+        };
+    }
+}
