@@ -43,14 +43,15 @@ spec:
             - {name: admin, containerPort: 9464}
           # vLLM starts only after this probe passes, so it must not depend on vLLM.
           startupProbe:
-            httpGet: {path: /healthz, port: admin}
+            httpGet: {path: /healthz, port: 9464}
             periodSeconds: 1
             failureThreshold: 60
           livenessProbe:
-            httpGet: {path: /healthz, port: admin}
+            httpGet: {path: /healthz, port: 9464}
             timeoutSeconds: 5
+            terminationGracePeriodSeconds: 15
           readinessProbe:
-            httpGet: {path: /readyz, port: admin}
+            httpGet: {path: /readyz, port: 9464}
             periodSeconds: 5
             timeoutSeconds: 3
           # No CPU limit: throttling would delay tokens.
@@ -101,4 +102,5 @@ metadata:
 spec:
   selector: {app: vllm}
   ports:
+    # A number, because before Kubernetes 1.33 a Service cannot find a native sidecar's port by name.
     - {name: http, port: 80, targetPort: 8080}

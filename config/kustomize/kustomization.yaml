@@ -8,15 +8,11 @@ configMapGenerator:
     files: [tokenclock.toml]
     # The sidecar reloads the file, and a new name would restart the engine.
     options: {disableNameSuffixHash: true}
+components: [drain]
 patches:
-  # A sidecar is signalled only after the engine has exited, so the engine waits for the drain.
-  - target: {kind: Deployment, labelSelector: tokenclock=enabled}
-    patch: |
-      - op: add
-        path: /spec/template/spec/containers/0/lifecycle
-        value: {preStop: {httpGet: {path: "/drained?delay=10s&close=true", port: 9464}}}
   - target: {kind: Deployment, labelSelector: tokenclock=enabled}
     path: sidecar.yaml
+  # A number, because before Kubernetes 1.33 a Service cannot find a native sidecar's port by name.
   - target: {kind: Service, labelSelector: tokenclock=enabled}
     patch: |
-      - {op: add, path: /spec/ports/0/targetPort, value: tokenclock}
+      - {op: add, path: /spec/ports/0/targetPort, value: 8080}

@@ -5,7 +5,6 @@ metadata:
 spec:
   template:
     spec:
-      terminationGracePeriodSeconds: 300
       initContainers:
         - name: tokenclock
           image: tokenclock:0.1.0
@@ -15,7 +14,7 @@ spec:
             - {name: tokenclock, containerPort: 8080}
             - {name: tokenclock-adm, containerPort: 9464}
           startupProbe: {httpGet: {path: /healthz, port: 9464}, periodSeconds: 1, failureThreshold: 60}
-          livenessProbe: {httpGet: {path: /healthz, port: 9464}, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: 9464}, timeoutSeconds: 5, terminationGracePeriodSeconds: 15}
           readinessProbe: {httpGet: {path: /readyz, port: 9464}, periodSeconds: 5, timeoutSeconds: 3}
           # No CPU limit: throttling would delay tokens.
           resources: {requests: {cpu: 250m, memory: 128Mi}, limits: {memory: 1Gi}}

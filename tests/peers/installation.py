@@ -4,7 +4,6 @@ workflow is valid, and the wheel runs. Name checks on the command line to run on
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import subprocess
@@ -14,46 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
-from engines import conda
 from harness import ROOT, check, free_address, get, running, wait_for
-
-CHART = ROOT / "config/helm/tokenclock"
-RESTRICTED = {
-    "runAsNonRoot": True,
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
-ENGINE = """
-apiVersion: apps/v1
-kind: Deployment
-metadata: {name: engine, labels: {tokenclock: enabled}}
-spec:
-  selector: {matchLabels: {app: engine}}
-  template:
-    metadata: {labels: {app: engine}}
-    spec:
-      containers:
-        - {name: engine, image: engine, securityContext: SECURITY}
-""".replace("SECURITY", json.dumps(RESTRICTED))
-SERVICE = """---
-{apiVersion: v1, kind: Service, metadata: {name: engine, labels: {tokenclock: enabled}}, spec: {ports: [{port: 80}]}}
-"""
-SIDECAR = """
-      initContainers:
-        - {{ include "tokenclock.sidecar" .Subcharts.tokenclock | indent 10 | trim }}
-      volumes:
-        - {{ include "tokenclock.volume" .Subcharts.tokenclock | indent 10 | trim }}
-"""
-
-
-def tool(name: str, *arguments: str | Path) -> list[str | Path]:
-    packages = ["kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd", "actionlint"]
-    return [conda("kubernetes", *packages) / "bin" / name, *arguments]
-
-
-def output(command: list[str | Path], given: str | None = None) -> str:
-    return subprocess.run(command, input=given, check=True, stdout=subprocess.PIPE, text=True).stdout
+from workloads import CHART, output, renderings, tool
 
 
 @contextlib.contextmanager
@@ -84,22 +45,7 @@ def api_server(folder: Path) -> Iterator[list[str | Path]]:
 
 
 def manifests(folder: Path) -> None:
-    (folder / "charts").mkdir()
-    (folder / "templates").mkdir()
-    output(tool("helm", "package", CHART, "-d", folder / "charts"))
-    (folder / "Chart.yaml").write_text(
-        "{apiVersion: v2, name: parent, version: 1.0.0, dependencies: [{name: tokenclock, version: '*'}]}"
-    )
-    (folder / "templates/engine.yaml").write_text(ENGINE + SIDECAR)
-    (folder / "engine.yaml").write_text(ENGINE + SERVICE)
-    component = os.path.relpath(ROOT / "config/kustomize", folder)
-    (folder / "kustomization.yaml").write_text(json.dumps({"resources": ["engine.yaml"], "components": [component]}))
-    proxy = "--set=proxy.enabled=true,upstream=http://engine,dashboard.enabled=true"
-    rendered = {
-        "the stand-alone proxy": output(tool("helm", "template", "a", CHART, proxy)),
-        "the sidecar template": output(tool("helm", "template", "b", folder)),
-        "the component": output(tool("kubectl", "kustomize", folder)),
-    }
+    rendered = renderings()
     monitored = output(tool("helm", "template", "c", CHART, "--set=podMonitor.enabled=true,rules.enabled=true"))
     specs = {resource["kind"]: resource.get("spec") for resource in yaml.safe_load_all(monitored)}
     rules = yaml.safe_load((ROOT / "config/prometheus/rules.yml").read_text())

@@ -23,6 +23,16 @@ preStop:
   httpGet: {path: "/drained?delay=10s&close=true", port: {{ .Values.adminPort }}}
 {{- end }}
 
+{{/* For the engine's `livenessProbe`. A hung engine's streams never end, so its restart must not wait for them. */}}
+{{- define "tokenclock.livenessGrace" -}}
+terminationGracePeriodSeconds: 15
+{{- end }}
+
+{{/* The Service's `targetPort`. Before Kubernetes 1.33, a Service cannot find a native sidecar's port by name. */}}
+{{- define "tokenclock.port" -}}
+{{ .Values.port }}
+{{- end }}
+
 {{/* An item of `initContainers`. */}}
 {{- define "tokenclock.sidecar" -}}
 restartPolicy: Always
@@ -44,14 +54,15 @@ env:
   - {{ toJson . }}
   {{- end }}
 startupProbe:
-  httpGet: {path: /healthz, port: tokenclock-adm}
+  httpGet: {path: /healthz, port: {{ .Values.adminPort }}}
   periodSeconds: 1
   failureThreshold: 60
 livenessProbe:
-  httpGet: {path: /healthz, port: tokenclock-adm}
+  httpGet: {path: /healthz, port: {{ .Values.adminPort }}}
   timeoutSeconds: 5
+  {{ include "tokenclock.livenessGrace" . }}
 readinessProbe:
-  httpGet: {path: /readyz, port: tokenclock-adm}
+  httpGet: {path: /readyz, port: {{ .Values.adminPort }}}
   periodSeconds: 5
   timeoutSeconds: 3
 resources: {{ toJson .Values.resources }}

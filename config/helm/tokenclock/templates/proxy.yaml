@@ -35,5 +35,5 @@ spec:
     {{- include "tokenclock.podLabels" . | nindent 4 }}
     app.kubernetes.io/component: tokenclock-proxy
   ports:
-    - {name: http, port: {{ .Values.port }}, targetPort: tokenclock}
+    - {name: http, port: {{ .Values.port }}, targetPort: {{ .Values.port }}}
 {{- end }}
