@@ -20,7 +20,7 @@ services:
       TOKENCLOCK_UPSTREAM: http://simulator:8000
       TOKENCLOCK_SLO: '[{name = "interactive", ttft = "500ms", tpot = "50ms", max_gap = "2s"}]'
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:9464:9464"]
-    stop_grace_period: 30s
+    stop_grace_period: 40s
     depends_on: [simulator]
 
   load:
@@ -31,7 +31,7 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
-    command: --config.file=/etc/prometheus/prometheus.yml --enable-feature=native-histograms,exemplar-storage
+    command: --config.file=/etc/prometheus/prometheus.yml --enable-feature=native-histograms,exemplar-storage,created-timestamp-zero-ingestion
     volumes: ["./prometheus:/etc/prometheus:ro"]
     ports: ["127.0.0.1:9090:9090"]
 

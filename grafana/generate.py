@@ -32,7 +32,11 @@ def rate(metric: str, by: str = "", where: str = SELECTED) -> str:
 
 def samples(metric: str, where: str = SELECTED) -> str:
     """The rate of a histogram's samples, whether it is stored as a native or a classic one."""
-    return f"histogram_count({rate(metric, where=where)}) or {rate(metric + '_count', where=where)}"
+    return f"$histogram_count({rate(metric, where=where)}) or {rate(metric + '_count', where=where)}"
+
+
+def mean(metric: str) -> str:
+    return f"($histogram_sum({rate(metric)}) or {rate(metric + '_sum')}) / ({samples(metric)})"
 
 
 def gauge(metric: str, by: str) -> str:
@@ -150,9 +154,6 @@ def waiting() -> list[Json]:
 def causes() -> list[Json]:
     queue, caused = "tokenclock_queue_wait_seconds", "tokenclock_stall_caused_seconds_total"
 
-    def mean(metric: str) -> str:
-        return f"(histogram_sum({rate(metric)}) or {rate(metric + '_sum')}) / ({samples(metric)})"
-
     return [
         lines(
             "Stalled time by cause",
@@ -256,7 +257,7 @@ def trust() -> list[Json]:
             "Tokens per chunk",
             "The mean, over the sequences whose tokens were counted.",
             "short",
-            (f"(histogram_sum({rate(sizes)}) or {rate(sizes + '_sum')}) / ({samples(sizes)})", "mean"),
+            (mean(sizes), "mean"),
         ),
         lines(
             "Withheld samples",
@@ -333,12 +334,35 @@ def variable(name: str, query: str) -> Json:
     }
 
 
+def native_function(name: str) -> Json:
+    """A hidden variable that holds the name of a function of native histograms, where the store has it.
+
+    VictoriaMetrics refuses a whole query that names one. It stores only classic series, so any function
+    can stand in: it is given nothing. It is told from Prometheus by its habit of dropping NaN.
+    """
+    has_it = f'label_replace(count(vector(NaN)), "function", "{name}", "", "")'
+    lacks_it = 'label_replace(absent(vector(NaN)), "function", "abs", "", "")'
+    return {
+        "name": name,
+        "type": "query",
+        "hide": 2,
+        "skipUrlSync": True,
+        "datasource": SOURCE,
+        "query": f"query_result({has_it} or {lacks_it})",
+        "regex": r'/function="(\w+)"/',
+        "refresh": 2,
+        "current": {"selected": True, "text": name, "value": name},
+    }
+
+
 def dashboard() -> str:
     variables = [
         {"name": "datasource", "label": "Data source", "type": "datasource", "query": "prometheus"},
         variable("job", "label_values(tokenclock_build_info, job)"),
         variable("instance", 'label_values(tokenclock_build_info{job=~"$job"}, instance)'),
         variable("model", f"label_values(tokenclock_requests_in_flight{{{TARGET}}}, {MODEL})"),
+        native_function("histogram_count"),
+        native_function("histogram_sum"),
     ]
     rows = [
         ("Are users waiting?", 4, waiting()),

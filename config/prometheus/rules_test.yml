@@ -1,3 +1,4 @@
+# Write a run of zeros as 0+0x20, because VictoriaMetrics' vmalert-tool takes 0x20 for a hexadecimal number.
 rule_files:
   - rules.yml
 evaluation_interval: 1m
@@ -9,7 +10,7 @@ tests:
       - series: tokenclock_requests_total{job="j", instance="a", gen_ai_request_model="m", outcome="ok"}
         values: 0+6x30
       - series: tokenclock_requests_total{job="j", instance="a", gen_ai_request_model="m", outcome="upstream_error"}
-        values: 0x9 10x20
+        values: 0+0x9 10x20
       - series: tokenclock_requests_total{job="j", instance="a", gen_ai_request_model="m", outcome="cancelled"}
         values: 0+4x30
     alert_rule_test:
@@ -56,7 +57,7 @@ tests:
       - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="lax", result="met"}', values: 0+80x20}
       - {series: 'tokenclock_slo_requests_total{gen_ai_request_model="m", slo="lax", result="missed"}', values: 0+20x20}
       - {series: 'tokenclock_slo_goal_ratio{gen_ai_request_model="m", slo="lax"}', values: 0.9x20}
-      - {series: 'tokenclock_config_last_reload_successful{instance="a"}', values: 0x20}
+      - {series: 'tokenclock_config_last_reload_successful{instance="a"}', values: 0+0x20}
     alert_rule_test:
       - alertname: TokenclockSloFastBurn
         eval_time: 10m
@@ -143,7 +144,7 @@ tests:
       - series: tokenclock_stall_caused_seconds_total{job="shared", tenant="batchco"}
         values: 0+120x30
       - series: tokenclock_stall_seconds_total{job="shared", tenant="batchco", cause="prefill"}
-        values: 0x30
+        values: 0+0x30
       - series: tokenclock_stall_caused_seconds_total{job="own", tenant="batchco"}
         values: 0+120x30
       - series: tokenclock_stall_seconds_total{job="own", tenant="batchco", cause="prefill"}

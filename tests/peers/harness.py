@@ -8,12 +8,14 @@ import os
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +32,8 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def get(url: str) -> bytes:
-    with urllib.request.urlopen(url, timeout=30) as reply:
+def get(url: str, headers: dict[str, str] | None = None) -> bytes:
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers or {}), timeout=30) as reply:
         return bytes(reply.read())
 
 
@@ -77,13 +79,14 @@ def close(what: str, ours: float, theirs: float, share: float) -> None:
 
 @contextlib.contextmanager
 def running(
-    *command: str | Path, ready: str, env: dict[str, str] | None = None, seconds: float = 90
+    *command: str | Path, ready: str, env: dict[str, str] | None = None, seconds: float = 90, saved: Path | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a program until the block ends. Its output is shown only if the block fails.
 
     `ready` is a URL that answers, or words that the program prints, once it has started.
+    `saved` is a file for its output.
     """
-    with tempfile.NamedTemporaryFile() as output:
+    with saved.open("w+b") if saved else tempfile.NamedTemporaryFile() as output:
 
         def is_ready() -> bool:
             if ready.startswith("http://"):
@@ -113,6 +116,7 @@ class Sidecar:
     address: str
     admin: str
     log: Path
+    output: Path
     process: subprocess.Popen[bytes]
     taken: int = 0
 
@@ -139,13 +143,25 @@ def simulator(flags: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
+def mock_server(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket.listen(128)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
 def tokenclock(*arguments: str | Path, env: dict[str, str] | None = None) -> Iterator[Sidecar]:
     """Runs `serve` or `demo`."""
     with tempfile.TemporaryDirectory() as folder:
         address, admin, log = free_address(), free_address(), Path(folder, "requests.jsonl")
         flags = ["--listen", address, "--admin-listen", admin, "--request-log", str(log)]
-        with running(BINARY, *arguments, *flags, ready=f"http://{admin}/healthz", env=env) as process:
-            yield Sidecar(address, admin, log, process)
+        output = Path(folder, "output.txt")
+        with running(BINARY, *arguments, *flags, ready=f"http://{admin}/healthz", env=env, saved=output) as process:
+            yield Sidecar(address, admin, log, output, process)
 
 
 @dataclass
@@ -160,19 +176,27 @@ class Prometheus:
 
 
 @contextlib.contextmanager
-def prometheus(target: str, native: bool = False, rules: Path | None = None) -> Iterator[Prometheus]:
-    """Runs a Prometheus 2 that scrapes `target` every second."""
+def prometheus(
+    target: str,
+    native: bool = False,
+    rules: Path | None = None,
+    program: str | Path = "prometheus",
+    feature: str | None = None,
+    job: Json | None = None,
+) -> Iterator[Prometheus]:
+    """Runs a Prometheus that scrapes `target` every second. `job` holds more settings of that scrape."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "2s"},
             "rule_files": [str(rules)] if rules else [],
-            "scrape_configs": [{"job_name": "tokenclock", "static_configs": [{"targets": [target]}]}],
+            "scrape_configs": [{"job_name": "tokenclock", "static_configs": [{"targets": [target]}]} | (job or {})],
         }
         config, address = Path(folder, "prometheus.yml"), free_address()
         config.write_text(json.dumps(settings))
         flags = [f"--config.file={config}", f"--storage.tsdb.path={folder}/data", f"--web.listen-address={address}"]
-        features = "--enable-feature=exemplar-storage" + (",native-histograms" if native else "")
-        with running("prometheus", *flags, features, ready=f"http://{address}/-/ready"):
+        features = ["exemplar-storage", "native-histograms" if native else None, feature]
+        flags += [f"--enable-feature={name}" for name in features if name]
+        with running(program, *flags, ready=f"http://{address}/-/ready"):
             server = Prometheus(address)
             wait_for("the first scrape", lambda: server.values("up") == [1])
             yield server

@@ -10,23 +10,42 @@ import urllib.request
 from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 
 import yaml
 from harness import ROOT, Json, Prometheus, Sidecar, check, prometheus, promtool_accepts, tokenclock, wait_for
 
 RULES = ROOT / "config/prometheus/rules.yml"
+DASHBOARD = json.loads((ROOT / "grafana/dashboards/tokenclock.json").read_text())
 BOTH = {"classic", "native"}
 TTFT = "gen_ai_server_time_to_first_token_seconds"
 
 
+def variables(form: str) -> Iterator[tuple[Json, str]]:
+    """The dashboard's variables whose query calls `form`, each with the arguments."""
+    for variable in DASHBOARD["templating"]["list"]:
+        if variable["query"].startswith(f"{form}("):
+            yield variable, variable["query"].removeprefix(f"{form}(").removesuffix(")")
+
+
+def filled_in(server: Prometheus, query: str) -> str:
+    """Gives the variables the values that Grafana would, with everything selected."""
+    for variable, arguments in variables("query_result"):
+        if f"${variable['name']}" in query:
+            [series] = server.api("query", query=arguments)["result"]
+            labels = ", ".join(f'{name}="{value}"' for name, value in series["metric"].items())
+            [value] = re.findall(variable["regex"].strip("/"), labels)
+            query = query.replace(f"${variable['name']}", value)
+    return re.sub(r"\$(job|instance|model)", ".+", query.replace("$__rate_interval", "1m"))
+
+
 def dashboard_queries() -> Iterator[tuple[str, set[str]]]:
-    dashboard = json.loads((ROOT / "grafana/dashboards/tokenclock.json").read_text())
-    for panel in dashboard["panels"]:
+    for panel in DASHBOARD["panels"]:
         for target in panel.get("targets", []):
             own_mode = {"classic" if target.get("format") == "heatmap" else "native"}
             yield target["expr"], own_mode if panel["type"] == "heatmap" else BOTH
-    for variable in dashboard["templating"]["list"][1:]:
-        selector, label = variable["query"].removeprefix("label_values(").removesuffix(")").rsplit(", ", 1)
+    for _, arguments in variables("label_values"):
+        selector, label = arguments.rsplit(", ", 1)
         yield f"count by ({label}) ({selector}) unless count({selector})", BOTH
 
 
@@ -58,11 +77,14 @@ def queries_return_data(server: Prometheus, mode: str) -> None:
     queries = [*dashboard_queries(), *documented_queries(), *((query, BOTH) for query in other_queries())]
     meant = [query for query, modes in queries if mode in modes]
     for query in meant:
-        filled = re.sub(r"\$(job|instance|model)", ".+", query.replace("$__rate_interval", "1m"))
+        filled = filled_in(server, query)
         # A scrape that times out on a busy machine leaves every gauge stale until the next.
         wait_for(f"data in {mode} mode: {filled}", partial(has_data, server, filled), seconds=30)
     print(f"ok: all {len(meant)} queries for {mode} mode return data")
     check(bool(server.values(f"{TTFT}_bucket")) == (mode == "classic"), f"the histograms really are {mode}")
+
+
+def exemplars_are_stored(server: Prometheus, mode: str) -> None:
     exemplars = server.api("query_exemplars", query=f'{{__name__=~"{TTFT}.*"}}')
     check(bool(exemplars), f"{len(exemplars)} series have exemplars in {mode} mode")
 
@@ -121,20 +143,21 @@ def send_unreadable_request(demo: Sidecar) -> None:
     urllib.request.urlopen(f"{demo.url}/v1/completions", body).read()
 
 
-def main() -> None:
+def scrape_the_demo(program: str | Path) -> None:
     with (
         tokenclock("demo") as demo,
-        prometheus(demo.admin, rules=RULES) as classic,
-        prometheus(demo.admin, native=True, rules=RULES) as native,
+        prometheus(demo.admin, rules=RULES, program=program) as classic,
+        prometheus(demo.admin, native=True, rules=RULES, program=program) as native,
     ):
         send_unreadable_request(demo)
         wait_for("enough traffic", lambda: len(demo.records()) >= 200)
         promtool_accepts(demo)
-        queries_return_data(classic, "classic")
-        queries_return_data(native, "native")
+        for mode, server in (("classic", classic), ("native", native)):
+            queries_return_data(server, mode)
+            exemplars_are_stored(server, mode)
         quantiles_match_the_log(native, demo)
         traffic_is_varied(classic, demo.records())
 
 
 if __name__ == "__main__":
-    main()
+    scrape_the_demo("prometheus")

@@ -26,6 +26,35 @@ need_prometheus() {
   (cd "$TOKENCLOCK_TEST_CACHE" && apt-get download -qq prometheus && dpkg -x prometheus_*.deb prometheus && rm prometheus_*.deb)
 }
 
+# Unpacks a package from another suite of Debian into a folder of the cache. apt gets a source list and
+# a state of its own, so that the system's are left alone.
+unpack_from_suite() {
+  local suite=$1 package=$2 folder="$TOKENCLOCK_TEST_CACHE/$3" state="$TOKENCLOCK_TEST_CACHE/apt/$1"
+  local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  [ -d "$folder" ] && return
+  [ -f "$keyring" ] || need_debian "$keyring" debian-archive-keyring
+  mkdir -p "$state/lists/partial"
+  echo "deb [signed-by=$keyring] http://deb.debian.org/debian $suite main" >"$state/sources.list"
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o Acquire::Languages=none)
+  "${apt[@]}" update
+  (cd "$state" && "${apt[@]}" download "$package" && dpkg -x "$package"_*.deb unpacked && rm "$package"_*.deb)
+  mv "$state/unpacked" "$folder"
+}
+
+# These three stay off PATH, where Prometheus 2 is. Their checks know their folders.
+need_prometheus3() {
+  unpack_from_suite sid prometheus prometheus3
+}
+
+need_victoria_metrics() {
+  unpack_from_suite sid victoria-metrics victoria-metrics
+}
+
+need_gvisor() {
+  unpack_from_suite bookworm-backports runsc gvisor
+}
+
 need_python() {
   local venv="$TOKENCLOCK_TEST_CACHE/venv"
   cmp -s tests/peers/requirements.txt "$venv/requirements.txt" && return
