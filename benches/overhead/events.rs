@@ -45,10 +45,15 @@ impl Events {
         }
     }
 
-    /// The head, and what comes before the first token.
+    pub fn head(self) -> String {
+        let media = if self == Self::Ollama { "application/x-ndjson" } else { "text/event-stream" };
+        SSE_HEAD.replace("text/event-stream", media)
+    }
+
+    /// What comes before the first token.
     pub fn opening(self) -> String {
         let event = match self {
-            Self::Ollama => return SSE_HEAD.replace("text/event-stream", "application/x-ndjson"),
+            Self::Ollama => return String::new(),
             Self::Anthropic => {
                 typed("message_start", r#","message":{"id":"msg_1","usage":{"input_tokens":400}}"#)
             }
@@ -57,7 +62,7 @@ impl Events {
             }
             _ => chat(r#"{"role":"assistant","content":""}"#, "null", "null", ""),
         };
-        format!("{SSE_HEAD}{}", chunk(&event))
+        chunk(&event)
     }
 
     pub fn closing(self) -> String {

@@ -7,7 +7,7 @@ use tokenclock::base::clock::Stamp;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::load::{Run, connect};
+use crate::load::{Opening, Run, connect};
 use crate::support::raw::{End, LAST_CHUNK, post};
 
 pub fn request_body(run: &Run, number: usize) -> String {
@@ -22,10 +22,22 @@ pub async fn serve(stream: TcpStream, run: Rc<Run>) {
     let number = Run::number_in(end.message().await.1.as_bytes()).unwrap();
     let mut stream = end.0.into_inner();
     stream.set_nodelay(!run.load.has_nagle).unwrap();
-    _ = stream.write_all(run.load.events.opening().as_bytes()).await;
+    let (head, opening) = (run.load.events.head(), run.load.events.opening());
+    let (at_once, mut with_first_token) = match run.load.opening {
+        Opening::None => (vec![head], None),
+        Opening::WithHead => (vec![head + &opening], None),
+        Opening::AfterHead => (vec![head, opening], None),
+        Opening::WithFirstToken => (vec![head], Some(opening)),
+    };
+    for bytes in at_once {
+        _ = stream.write_all(bytes.as_bytes()).await;
+    }
 
     let mut batches = run.batches.iter().cycle();
     let write = async |_| {
+        if let Some(opening) = with_first_token.take() {
+            stream.write_all(opening.as_bytes()).await.ok()?;
+        }
         let (bytes, at) = (batches.next()?.as_bytes(), Stamp::now());
         if run.load.event_padding == 0 {
             return stream.write_all(bytes).await.ok().map(|()| at);

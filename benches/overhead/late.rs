@@ -5,7 +5,9 @@ use std::time::Duration;
 use tokenclock::config::{Period, Slo};
 use tokenclock::record::{Figure, Record, slo};
 
-use crate::load::{Load, PACED, Transport};
+use crate::events::Events;
+use crate::load::{Load, Opening, PACED, Transport};
+use crate::published::Percentiles;
 use crate::table::{Bench, heading};
 use crate::trial::{Disturbance, Trial, ms};
 
@@ -28,7 +30,9 @@ struct Count {
     wrong_verdicts: f64,
     exact_ttfts: f64,
     samples: f64,
-    withheld: f64,
+    doubtful: f64,
+    ttft: Percentiles,
+    token_gap: Percentiles,
 }
 
 /// By `Figure`.
@@ -71,7 +75,17 @@ impl Count {
             self.requests += 1.0;
         }
         let scrape = trial.scrape.as_ref().unwrap();
-        self.withheld += scrape.sum("tokenclock_withheld_samples_total");
+        let streams = || trial.run.streams.iter();
+        let ttfts = streams().map(|stream| ms(stream.requested.get(), stream.writes.borrow()[0]));
+        self.ttft.add(ttfts, trial, "gen_ai_server_time_to_first_token_seconds");
+        let together = trial.run.load.chunks_per_write;
+        let gaps = streams().flat_map(|stream| {
+            let writes = stream.writes.borrow();
+            let gap = |pair: &[_]| ms(pair[0], pair[together]) / together as f64;
+            writes.windows(together + 1).map(gap).collect::<Vec<_>>()
+        });
+        self.token_gap.add(gaps, trial, "tokenclock_inter_token_latency_seconds");
+        self.doubtful += scrape.sum("tokenclock_withheld_samples_total");
         // Two for each gap, and five for each request.
         self.samples +=
             2.0 * scrape.sum("tokenclock_output_chunks_total") + 3.0 * trial.records.len() as f64;
@@ -84,7 +98,10 @@ impl Bench {
             "Bounds that miss, %",
             "Wrong SLO results",
             "TTFTs within 1 ms, %",
-            "Samples withheld, %",
+            "Doubtful samples, %",
+            "Gaps missing, %",
+            "TTFT p50, p90, p99: published (true), ms",
+            "Token gaps, likewise",
             "Target",
         ];
         heading("200 streams, 10 ms gaps", &columns);
@@ -101,6 +118,26 @@ impl Bench {
             rows.push((format!("{name}, frozen 80 ms in 100"), load, Disturbance::Freeze(80)));
             rows.push((format!("{name}, not frozen"), load, Disturbance::None));
             rows.push((format!("{name}, 256 streams in step"), in_step(load), Disturbance::None));
+        }
+        for frozen in [30, 80] {
+            let freeze = format!("frozen {frozen} ms in {}", frozen + 20);
+            let mut add = |name: &str, load| {
+                rows.push((format!("{name}, {freeze}"), load, Disturbance::Freeze(frozen)));
+            };
+            add("SSE, no opening event", Load { opening: Opening::None, ..SSE });
+            add("SSE, opening after the head", Load { opening: Opening::AfterHead, ..SSE });
+            add(
+                "SSE, opening with the first token",
+                Load { opening: Opening::WithFirstToken, ..SSE },
+            );
+            add(
+                "Anthropic",
+                Load { events: Events::Anthropic, opening: Opening::AfterHead, ..SSE },
+            );
+            for (name, load) in [("SSE", SSE), ("gRPC", GRPC)] {
+                let stalling = Load { streams: 16, chunks: 300, stalls: 0.007, ..in_step(load) };
+                add(&format!("{name}, 16 streams in step with stalls"), stalling);
+            }
         }
         let together = Load { chunks: 240, chunks_per_write: 4, ..SSE };
         rows.push((
@@ -128,17 +165,29 @@ impl Bench {
             self.ours(load, disturbance).await.iter().for_each(|trial| count.add(trial));
             let missed = 100.0 * count.missed_bounds / (3.0 * count.requests);
             let exact = 100.0 * count.exact_ttfts / count.requests;
-            let withheld = 100.0 * count.withheld / count.samples;
-            let is_true = missed < 0.1 && count.wrong_verdicts == 0.0;
+            let doubtful = 100.0 * count.doubtful / count.samples;
+            let missing = 100.0 * count.token_gap.missing_share();
+            let allowed = |truth: f64| match disturbance {
+                Disturbance::Freeze(frozen) => frozen as f64,
+                _ => (0.05 * truth).max(1.0),
+            };
+            let is_unbent =
+                [&count.ttft, &count.token_gap].iter().all(|found| found.are_within(allowed));
+            let is_true = is_unbent && missed < 0.1 && count.wrong_verdicts == 0.0;
             let (rule, holds) = match (disturbance, load.transport) {
-                (Disturbance::None, _) => ("withheld < 0.5", withheld < 0.5),
-                (_, Transport::Grpc) => ("miss < 0.1, none wrong", is_true),
-                _ => ("miss < 0.1, none wrong, TTFTs ≥ 90", is_true && exact >= 90.0),
+                (Disturbance::None, _) => {
+                    ("within 5% or 1 ms, missing < 1", is_unbent && missing < 1.0)
+                }
+                (_, Transport::Grpc) => ("within a freeze, miss < 0.1, none wrong", is_true),
+                _ => (
+                    "within a freeze, miss < 0.1, none wrong, TTFTs ≥ 90",
+                    is_true && exact >= 90.0,
+                ),
             };
             let verdict = self.judge(&name, rule.into(), Some(holds));
             println!(
-                "| {name} | {missed:.2} | {} | {exact:.1} | {withheld:.2} | {verdict} |",
-                count.wrong_verdicts
+                "| {name} | {missed:.2} | {} | {exact:.1} | {doubtful:.2} | {missing:.2} | {} | {} | {verdict} |",
+                count.wrong_verdicts, count.ttft, count.token_gap
             );
         }
     }

@@ -30,6 +30,19 @@ pub enum Transport {
     Grpc,
 }
 
+/// When the head comes, and the event that opens the stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Opening {
+    /// The head at once, and no such event.
+    None,
+    /// Both at once, in one write.
+    WithHead,
+    /// Both at once, in a write each.
+    AfterHead,
+    /// The head at once, and the event in a write of its own just before the first token, as vLLM does.
+    WithFirstToken,
+}
+
 #[derive(Clone, Copy)]
 pub struct Load {
     pub transport: Transport,
@@ -47,12 +60,16 @@ pub struct Load {
     pub events: Events,
     /// All streams send in the same instant, as those of one batch do.
     pub is_in_step: bool,
+    pub opening: Opening,
+    /// The share of gaps that are a stall of three seconds.
+    pub stalls: f64,
     /// The upstream leaves Nagle's algorithm on.
     pub has_nagle: bool,
     /// For tokenclock, as `key=value` words.
     pub settings: &'static str,
 }
 
+const STALL: Duration = Duration::from_secs(3);
 pub const FIRST_TOKEN: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
@@ -117,7 +134,10 @@ impl Run {
         for batch in 0..batches {
             if batch == 0 || !load.gap.is_zero() {
                 tokio::time::sleep_until(due.deadline()).await;
-                due = due + load.gap;
+                // Each stream stalls at a step of its own, while the others go on.
+                let place = (number * batches + batch) as f64;
+                let stalls = ((place + 1.0) * load.stalls).floor() > (place * load.stalls).floor();
+                due = due + if stalls { STALL } else { load.gap };
             }
             while load.gap.is_zero()
                 && stream.arrivals.borrow().len() < batch * load.chunks_per_write
@@ -184,6 +204,8 @@ pub const PACED: Load = Load {
     models: 1,
     events: Events::Chat,
     is_in_step: false,
+    opening: Opening::WithHead,
+    stalls: 0.0,
     has_nagle: false,
     settings: "",
 };

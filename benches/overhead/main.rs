@@ -19,6 +19,7 @@ mod linux {
     pub mod late;
     pub mod load;
     pub mod peers;
+    pub mod published;
     pub mod sections;
     #[path = "../../tests/support/mod.rs"]
     pub mod support;
@@ -27,7 +28,7 @@ mod linux {
 }
 
 #[cfg(target_os = "linux")]
-use linux::{events, frames, http1, http2, load, peers, support, table, trial};
+use linux::{events, frames, http1, http2, load, peers, published, support, table, trial};
 
 #[cfg(not(target_os = "linux"))]
 fn main() {

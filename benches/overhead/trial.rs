@@ -37,6 +37,7 @@ pub struct Trial {
     readings: [Reading; 4],
     pub records: Vec<Record>,
     pub scrape: Option<Scrape>,
+    pub native_scrape: Vec<u8>,
 }
 
 pub fn ms(from: Stamp, to: Stamp) -> f64 {
@@ -100,6 +101,9 @@ impl Trial {
             readings: [before, steady[0], steady[1], after],
             records,
             scrape: proxy.sidecar.as_ref().map(Sidecar::scrape),
+            native_scrape: proxy.sidecar.as_ref().map_or_else(Vec::new, |sidecar| {
+                crate::support::get(sidecar.admin, "/metrics", crate::published::ACCEPT).1
+            }),
         }
     }
 

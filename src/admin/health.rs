@@ -24,10 +24,10 @@ pub async fn readiness(admin: Arc<Admin>) -> Result<Reply> {
 }
 
 pub async fn flowing(admin: Arc<Admin>) -> Result<Reply> {
-    Ok(match in_background(move || admin.exporter.streams_if_all_stalled(Stamp::now())).await? {
+    Ok(match in_background(move || admin.exporter.hung_streams(Stamp::now())).await? {
         0 => text(StatusCode::OK, "ok"),
         count => {
-            text(StatusCode::SERVICE_UNAVAILABLE, &format!("every open stream is stalled: {count}"))
+            text(StatusCode::SERVICE_UNAVAILABLE, &format!("no open stream is flowing: {count}"))
         }
     })
 }
@@ -40,7 +40,12 @@ pub async fn drained(admin: Arc<Admin>, head: request::Parts) -> Result<Reply> {
     };
     let _shedding = closes.then(|| Shedding::begin(&admin));
     tokio::time::sleep(delay.0).await;
-    while admin.shared.load.work.get() > 0 {
+    if closes {
+        change_stage(&admin, Stage::Shedding, Stage::Emptying);
+    }
+    // A client that still has its connection would send its next request to an engine that is gone.
+    let load = &admin.shared.load;
+    while load.work.get() > 0 || (closes && load.kept_alive.get() > 0) {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     Ok(text(StatusCode::OK, "nothing is in flight"))
@@ -74,7 +79,9 @@ impl<'a> Shedding<'a> {
 impl Drop for Shedding<'_> {
     fn drop(&mut self) {
         if self.admin.closers.get() == 1 {
-            change_stage(self.admin, Stage::Shedding, Stage::Serving);
+            for stage in [Stage::Shedding, Stage::Emptying] {
+                change_stage(self.admin, stage, Stage::Serving);
+            }
         }
     }
 }

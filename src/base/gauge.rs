@@ -9,6 +9,8 @@ pub struct Load {
     pub streams: Gauge,
     /// The streams that a drain waits for: all but those that only watch a server's health.
     pub work: Gauge,
+    /// HTTP/1 connections whose latest reply did not say that they end.
+    pub kept_alive: Gauge,
     /// The replies that are not being read, because their clients are too far behind.
     pub held_back: Gauge,
     pub refused_connections: AtomicU64,

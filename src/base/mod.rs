@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod clock;
 pub mod diagnostics;
+pub mod files;
 pub mod gauge;
 pub mod memory;
 mod named_enum;

@@ -16,6 +16,8 @@ const WAKING: Duration = Duration::from_micros(100);
 
 /// Any longer freeze is sure to be noticed, even if new bytes come just as it ends.
 const HEARTBEAT: Duration = Duration::from_millis(20);
+/// Where reads have no stamps, nothing else shows a freeze.
+const QUICK_HEARTBEAT: Duration = Duration::from_millis(2);
 /// The runtime's timers are this coarse.
 const TIMER_SLACK: Duration = Duration::from_millis(3);
 
@@ -48,9 +50,9 @@ pub fn note_waking() {
 }
 
 /// Keeps this thread's heartbeat going, until there is no more need.
-pub async fn beat_while(is_needed: impl Fn() -> bool) {
+pub async fn beat_while(is_needed: impl Fn() -> bool, has_stamps: impl Fn() -> bool) {
     while is_needed() {
-        let due = Stamp::now() + HEARTBEAT;
+        let due = Stamp::now() + if has_stamps() { HEARTBEAT } else { QUICK_HEARTBEAT };
         THREAD.set(Wakeups { next_beat: Some(due), ..THREAD.get() });
         tokio::time::sleep_until(due.deadline()).await;
         if Stamp::now() > due + TIMER_SLACK {

@@ -45,7 +45,9 @@ enum Command {
 pub fn main() -> ExitCode {
     let command = Command::parse();
     diagnostics::install();
-    run(command).unwrap_or_else(|error| {
+    let result = run(command);
+    diagnostics::flush();
+    result.unwrap_or_else(|error| {
         tell!("error: {error:#}");
         // The same as for a bad flag. 1 means that the command ran and found failures.
         ExitCode::from(2)

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::base::budget::Budget;
 use crate::base::diagnostics::tell;
+use crate::base::files::check_writable;
 use crate::config::{self, Config, Override};
 use crate::observe::Settings;
 use crate::proxy::Shared;
@@ -130,11 +131,4 @@ pub async fn check(options: Check) -> Result<()> {
         Err(cause) => tell!("warning: the upstream does not answer: {cause}"),
     }
     Ok(())
-}
-
-fn check_writable(path: &Path) -> Result<()> {
-    ensure!(!path.is_dir(), "it is a folder");
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    Ok(rustix::fs::access(if path.exists() { path } else { folder }, rustix::fs::Access::WRITE_OK)?)
 }

@@ -73,6 +73,8 @@ fn sum(counts: impl IntoIterator<Item = Option<u32>>) -> Option<u32> {
 #[derive(Default)]
 struct Messages {
     input: Input,
+    /// Once a closing delta has come, whether any had a reason. vLLM gives none when it aborts.
+    has_reason: Option<bool>,
 }
 
 impl Messages {
@@ -100,6 +102,7 @@ impl Messages {
 
     fn finish(&mut self, usage: Raw, reason: Raw, facts: &mut dyn Facts) {
         facts.tell(Fact::Usage(self.read_usage(usage)));
+        self.has_reason = self.has_reason.max(Some(reason.is_set()));
         if let Some(reason) = reason.word() {
             facts.tell(Fact::finished(0, reason));
         }
@@ -145,6 +148,9 @@ impl Decoder for Messages {
                 pieces.value(event.content, Sort::Text);
                 pieces.emit(Tokens::Unstated);
                 self.finish(event.usage, event.stop_reason, facts);
+            }
+            "message_stop" if self.has_reason == Some(false) => {
+                facts.tell(Fact::Failed(Blame::Server))
             }
             "message_stop" => facts.tell(Fact::End),
             "content_block_stop" | "ping" => {}

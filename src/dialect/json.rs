@@ -114,6 +114,11 @@ pub fn parse_each<'a, T: Deserialize<'a>>(json: &'a str) -> Result<Vec<T>, Unmea
     }
 }
 
+/// A value that is all of a text, unless it is null.
+pub fn value(json: &str) -> Option<Raw<'_>> {
+    serde_json::from_str(json).ok().filter(|value: &Raw| value.is_present())
+}
+
 pub fn is_done(event: &[u8]) -> bool {
     event.trim_ascii() == b"[DONE]"
 }

@@ -123,15 +123,26 @@ impl Ledger {
         let usage = if !self.has_several() {
             self.latest
         } else if self.counts_per_choice || self.keeps_running_totals || self.shares.len() > 1 {
-            for (index, share) in self.shares.iter().filter(|_| !self.indexes_repeat) {
+            // Without running totals, trtllm-serve follows each prompt's last choice with that prompt's usage.
+            let are_of_prompts = !self.counts_per_choice
+                && !self.keeps_running_totals
+                && self.per_prompt > 1
+                && self.shares.len() == self.prompts as usize;
+            let are_of_choices = !self.indexes_repeat && !are_of_prompts;
+            for (index, share) in self.shares.iter().filter(|_| are_of_choices) {
                 if let Some(tokens) = share.output_tokens {
                     facts.tell(Fact::SequenceTokens { index: *index, tokens });
                 }
             }
             let sum = self.sum_of_shares();
-            partial |= self.total.is_none() && sum.is_some() && self.shares.len() < self.expected();
+            // With them, its last total is only the last prompt's.
+            let output = |usage: Option<Usage>| usage?.output_tokens;
+            let total =
+                self.total.filter(|_| self.prompts == 1 || output(self.total) >= output(sum));
+            let is_whole = are_of_prompts || self.shares.len() >= self.expected();
+            partial |= total.is_none() && sum.is_some() && !is_whole;
             let one_prompt = self.latest.filter(|_| self.prompts == 1);
-            self.total.or(sum).or(one_prompt.map(|usage| Usage::of(usage.input_tokens, None)))
+            total.or(sum).or(one_prompt.map(|usage| Usage::of(usage.input_tokens, None)))
         } else {
             self.total.or(self.shares.first().map(|(_, usage)| *usage))
         };

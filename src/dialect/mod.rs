@@ -26,6 +26,7 @@ mod ppl;
 mod responses;
 mod routes;
 mod sglang;
+mod sglang_runtime;
 mod sglang_service;
 mod smg;
 mod speech;

@@ -8,8 +8,8 @@ use http::Method;
 use super::decoder::{Dialect, RequestFormat};
 use super::{
     anthropic, invocations, llamacpp, ollama, opea, openai, pooling, ppl, responses, sglang,
-    sglang_service, smg, speech, tgi, tgis, transcription, triton, trtllm, vllm_inference,
-    vllm_tokens,
+    sglang_runtime, sglang_service, smg, speech, tgi, tgis, transcription, triton, trtllm,
+    vllm_inference, vllm_tokens,
 };
 
 /// Each matches at the end of a path, so under any prefix. `*` is one segment. The first wins.
@@ -62,6 +62,10 @@ static ROUTES: &[(&str, &Dialect)] = &[
     ("/vllm.Inference/Generate", &vllm_inference::INFERENCE),
     ("/vllm.Inference/GenerateStream", &vllm_inference::INFERENCE),
     ("/sglang.api.v1.SglangService/Generate", &sglang_service::SERVICE),
+    ("/sglang.runtime.v1.SglangService/Generate", &sglang_runtime::GENERATE),
+    ("/sglang.runtime.v1.SglangService/TextGenerate", &sglang_runtime::GENERATE),
+    ("/sglang.runtime.v1.SglangService/Complete", &sglang_runtime::COMPLETE),
+    ("/sglang.runtime.v1.SglangService/ChatComplete", &sglang_runtime::CHAT),
     ("/trtllm.TrtllmService/Generate", &trtllm::TRTLLM),
     ("/fmaas.GenerationService/GenerateStream", &tgis::TGIS),
     ("/fmaas.GenerationService/Generate", &tgis::TGIS),

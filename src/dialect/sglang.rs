@@ -2,12 +2,13 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::json::{self, Raw, members};
+use super::json::{self, Members, Raw, Text, members};
 use super::ledger::Ledger;
 use super::operation::Operation;
+use super::timing;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::{Keep, Parsed};
-use crate::record::Usage;
+use crate::record::{ServerTiming, Usage};
 
 pub static SGLANG: Dialect = Dialect {
     name: "sglang",
@@ -35,18 +36,7 @@ members! {
 }
 
 members! {
-    struct Frame<'a> { index: Raw<'a>, text: Raw<'a>, meta_info: Option<Meta<'a>>, error: Raw<'a> }
-}
-
-members! {
-    struct Meta<'a> {
-        id: Raw<'a>,
-        prompt_tokens: Raw<'a>,
-        completion_tokens: Raw<'a>,
-        cached_tokens: Raw<'a>,
-        reasoning_tokens: Raw<'a>,
-        finish_reason: Raw<'a>,
-    }
+    struct Frame<'a> { index: Raw<'a>, text: Raw<'a>, meta_info: Option<Members<'a>>, error: Raw<'a> }
 }
 
 members! {
@@ -70,30 +60,39 @@ impl Sglang {
             return self.ledger.close(Fact::Failed(Blame::of_error(frame.error.json())), facts);
         }
         let Some(meta) = frame.meta_info else { return facts.tell(Fact::Foreign) };
-        facts.tell_id(meta.id.word());
         let index = frame.index.count().unwrap_or(position);
+        self.read_output(index, frame.text.text(), &meta, facts);
+    }
+
+    /// Reads a sequence's text and `meta_info`, which the gRPC service also carries.
+    pub fn read_output(
+        &mut self,
+        index: u32,
+        text: Option<Text>,
+        meta: &Members,
+        facts: &mut dyn Facts,
+    ) {
+        facts.tell_id(meta.get("id").word());
+        let (count, finish) = (|name| meta.get(name).count(), meta.get("finish_reason"));
         let usage = Usage {
-            cached_tokens: meta.cached_tokens.count(),
-            reasoning_tokens: meta.reasoning_tokens.count(),
-            ..Usage::of(meta.prompt_tokens.count(), meta.completion_tokens.count())
+            cached_tokens: count("cached_tokens"),
+            reasoning_tokens: count("reasoning_tokens"),
+            ..Usage::of(count("prompt_tokens"), count("completion_tokens"))
         };
-        self.ledger.choice(index, Some(usage), meta.finish_reason.is_set());
-        if let Some(text) = frame.text.text() {
+        let queue_ms = timing::millis(meta.get("queue_time").json(), 1e-3);
+        timing::tell(ServerTiming { queue_ms, ..ServerTiming::default() }, facts);
+        self.ledger.choice(index, Some(usage), finish.is_set());
+        if let Some(text) = text {
             facts.tell(Fact::Snapshot { index, text });
         }
         let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
-        let content = Content::counted(frame.text.text());
-        facts.tell(Fact::Output { index, content, tokens });
-        if meta.finish_reason.is_set() {
-            let reason = meta.finish_reason.object::<Finish>().map(|finish| finish.r#type);
-            match Fact::finished(
-                index,
-                reason.unwrap_or(meta.finish_reason).word().unwrap_or_default(),
-            ) {
+        facts.tell(Fact::Output { index, content: Content::counted(text), tokens });
+        if finish.is_set() {
+            let reason = finish.object::<Finish>().map_or(finish, |finish| finish.r#type);
+            match Fact::finished(index, reason.word().unwrap_or_default()) {
                 // An abort says why with a status.
                 Fact::Failed(_) => {
-                    self.ledger
-                        .close(Fact::Failed(Blame::of_error(meta.finish_reason.json())), facts);
+                    self.ledger.close(Fact::Failed(Blame::of_error(finish.json())), facts);
                 }
                 fact => facts.tell(fact),
             }

@@ -1,11 +1,12 @@
 //! The thread that watches all workers' streams together, and completes their records.
 
 use std::collections::{HashMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::exporter::Exporter;
+use super::exporter::{Exporter, increment};
 use super::feed::Message;
 use super::store::labels::Claim;
 use super::store::open_requests::OpenRequest;
@@ -60,11 +61,11 @@ pub fn run(exporter: &Weak<Exporter>, feeds: &[Receiver<Message>]) {
                 messages.map(|message| state.receive(message, &exporter, &mut flushes)).count(),
             );
         }
-        state.advance(
-            if flushes.is_empty() { now - LAG } else { now + Duration::from_secs(1) },
-            &exporter,
-        );
-        state.forget_retired(now);
+        let until = if flushes.is_empty() { now - LAG } else { now + Duration::from_secs(1) };
+        if catch_unwind(AssertUnwindSafe(|| state.advance(until, &exporter))).is_err() {
+            state.start_over(&exporter);
+        }
+        state.forget_retired(now, RETIREMENT.min(exporter.config.labels.expire_after.0));
         crate::base::memory::tidy_thread();
     }
 }
@@ -109,6 +110,17 @@ impl Explaining {
         }
     }
 
+    /// After a panic, the requests so far go unexplained, and keep their records.
+    fn start_over(&mut self, exporter: &Exporter) {
+        (self.explainer, self.events) = Default::default();
+        for key in self.requests.keys().copied().collect::<Vec<_>>() {
+            if matches!(self.requests[&key].1, Stage::Open | Stage::Closed(_)) {
+                increment(&exporter.unexplained);
+                self.move_on(key, Stage::Explained, exporter);
+            }
+        }
+    }
+
     fn charge(&self, victim: &OpenRequest, gap: Stalled, exporter: &Exporter) {
         let (time, shard) = (gap.to.since(gap.from), exporter.background_shard());
         let culprit = gap.by.and_then(|key| self.requests.get(&key)).map(|(culprit, _)| culprit);
@@ -143,9 +155,9 @@ impl Explaining {
         self.retired.push_back((Stamp::now(), key));
     }
 
-    fn forget_retired(&mut self, now: Stamp) {
+    fn forget_retired(&mut self, now: Stamp, kept_for: Duration) {
         while let Some(&(since, key)) = self.retired.front()
-            && (self.retired.len() > MOST_RETIRED || now.since(since) > RETIREMENT)
+            && (self.retired.len() > MOST_RETIRED || now.since(since) > kept_for)
         {
             self.retired.pop_front();
             self.requests.remove(&key);

@@ -49,6 +49,7 @@ pub struct Exporter {
     pub(super) delays: Box<[OwnDelays]>,
     /// How often label sets have been removed, and their counts with them.
     pub(super) expiries: AtomicU64,
+    pub(super) unexplained: AtomicU64,
     pub(super) started: AtomicU64,
     pub(super) unmeasured: [AtomicU64; Unmeasured::ALL.len()],
     pub(super) withheld: [[AtomicU64; Doubt::ALL.len()]; Figure::ALL.len()],
@@ -86,11 +87,8 @@ impl Exporter {
         }
     }
 
-    /// How many streams are open, or zero if any of them is not stalled.
-    pub fn streams_if_all_stalled(&self, now: Stamp) -> usize {
-        let mut streams = self.open.view(&self.current().stall, now);
-        streams.retain(|request| request.identity.stream);
-        if streams.iter().all(|stream| stream.is_stalled) { streams.len() } else { 0 }
+    pub fn hung_streams(&self, now: Stamp) -> usize {
+        self.open.hung_streams(&self.current().stall, now)
     }
 
     pub fn has_tokenizer(&self) -> bool {
@@ -110,19 +108,19 @@ impl Exporter {
         }
     }
 
-    /// Waits, for a bounded time, until every request that has ended is in the log.
+    /// Waits until every request that has ended is in the log, or is counted as lost.
     pub fn flush(&self) {
         let patience = Duration::from_secs(2);
         if let Some(tokenizers) = &self.tokenizers {
-            tokenizers.flush(patience);
+            tokenizers.flush();
         }
         if let Some(feed) = self.feeds.last() {
             let (done, wait) = std::sync::mpsc::channel();
             feed.send(Message::Flush(done));
-            _ = wait.recv_timeout(patience);
+            _ = wait.recv();
         }
-        if self.log.as_ref().is_some_and(|log| !log.flush(patience)) {
-            tracing::warn!("the request log did not take its last records in time");
+        if let Some(lost @ 1..) = self.log.as_ref().map(|log| log.finish(patience)) {
+            tracing::warn!("the request log lost {lost} records since the start");
         }
         if self.otlp.get().is_some_and(|otlp| !otlp.flush(patience)) {
             tracing::warn!("the OTLP receiver did not take the last data in time");

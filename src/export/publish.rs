@@ -10,7 +10,7 @@ use super::store::open_requests::OpenRequest;
 use super::store::series::{Filing, SeriesSet};
 use crate::base::clock::Stamp;
 use crate::base::threads::lock;
-use crate::meter::Withheld;
+use crate::meter::Doubtful;
 use crate::record::{Lane, Record, Sample, slo};
 
 impl Exporter {
@@ -38,15 +38,14 @@ impl Exporter {
         })
     }
 
-    pub(super) fn count_withheld(&self, withheld: Withheld) {
-        let Withheld { first_answer, gap, token_gaps } = withheld;
+    pub(super) fn count_doubtful(&self, doubtful: Doubtful) {
         let counts = [
-            (Sample::FirstAnswer, first_answer.into()),
-            (Sample::InterChunk, gap.into()),
-            (Sample::InterToken, token_gaps),
+            (Sample::FirstAnswer, doubtful.first_answers),
+            (Sample::InterChunk, doubtful.chunk_gaps),
+            (Sample::InterToken, doubtful.token_gaps),
         ];
         for (sample, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
-            self.read_late[sample as usize].fetch_add(count.into(), Relaxed);
+            self.read_late[sample as usize].fetch_add(count, Relaxed);
         }
     }
 

@@ -73,6 +73,18 @@ impl RequestLog {
         self.flush(Duration::ZERO);
     }
 
+    /// Waits for as long as records keep being written. Returns how many never were.
+    pub fn finish(&self, patience: Duration) -> u64 {
+        let mut waiting = usize::MAX;
+        while !self.flush(patience) {
+            let earlier = std::mem::replace(&mut waiting, self.shared.queued.load(Relaxed));
+            if waiting == earlier {
+                break;
+            }
+        }
+        self.lost() + self.shared.queued.load(Relaxed) as u64
+    }
+
     /// Returns whether everything was handled in time.
     pub fn flush(&self, patience: Duration) -> bool {
         let (done, wait) = mpsc::channel();
@@ -154,11 +166,9 @@ impl Writer {
 
     fn add(&mut self, record: &Record) {
         crate::base::threads::breathe();
-        self.shared.queued.fetch_sub(1, Relaxed);
-        match serde_json::to_writer(&mut self.batch, record) {
-            Ok(()) => self.batch.push(b'\n'),
-            Err(_) => _ = self.shared.lost.fetch_add(1, Relaxed),
-        }
+        // Nothing in a record can fail to be written as JSON.
+        _ = serde_json::to_writer(&mut self.batch, record);
+        self.batch.push(b'\n');
         if self.batch.len() >= BATCH_BYTES {
             self.write_batch();
         }
@@ -181,6 +191,7 @@ impl Writer {
             self.shared.lost.fetch_add(lost as u64, Relaxed);
             warn_rarely("cannot write the request log, so records are being lost", &error);
         }
+        self.shared.queued.fetch_sub(memchr::memchr_iter(b'\n', &self.batch).count(), Relaxed);
         self.batch.clear();
     }
 }

@@ -47,6 +47,7 @@ impl Exporter {
             slowest: Mutex::default(),
             delays: (0..workers).map(|_| OwnDelays::default()).collect(),
             expiries: AtomicU64::default(),
+            unexplained: AtomicU64::default(),
             started: AtomicU64::default(),
             unmeasured: Default::default(),
             withheld: Default::default(),

@@ -49,13 +49,15 @@ impl Recorder for WorkerExporter {
         let feed = self.feed().filter(|feed| !feed.is_full());
         if let Some(feed) = feed {
             feed.send(Message::Opened(Arc::clone(&open)));
+        } else if self.feed().is_some() {
+            increment(&self.exporter.unexplained);
         }
         Box::new(RequestTracker {
             home: self.clone(),
             sight: if feed.is_some() { Sight::Followed } else { Sight::Unexplained },
             latest_event: start,
             size_class: 0,
-            trace_id: origin.trace_id(),
+            trace_id: origin.sampled_trace_id(),
             counting: None,
             open,
             slot,
@@ -127,7 +129,7 @@ impl RequestTracker {
             series.chunks += chunks;
             series.add_samples(samples, filing);
         });
-        exporter.count_withheld(samples.withheld);
+        exporter.count_doubtful(samples.doubtful);
     }
 
     fn tell(&mut self, event: Event) {
@@ -199,7 +201,10 @@ impl Tracker for RequestTracker {
         self.add_samples(samples, 1, Claim::Served);
         if self.open.progress(at.latest) && self.sight == Sight::Followed {
             match self.home.feed().is_some_and(Feed::is_full) {
-                true => self.lose_sight(),
+                true => {
+                    increment(&self.home.exporter.unexplained);
+                    self.lose_sight();
+                }
                 false => self.tell(Event::Chunk(at)),
             }
         }
@@ -225,6 +230,10 @@ impl Tracker for RequestTracker {
         let end = record
             .duration_ms
             .map_or_else(Stamp::now, |ms| self.open.start + Duration::from_secs_f64(ms / 1e3));
+        let was_waiting = matches!(record.outcome, Outcome::Cancelled | Outcome::Timeout);
+        if was_waiting || record.outcome == Outcome::Ok {
+            self.home.exporter.open.note_end(&self.open, end, !was_waiting);
+        }
         let complete = self.end(end, record.outcome != Outcome::Ok);
         measurement.last_samples().for_each(|samples| self.add_samples(samples, 0, claim));
         let (exporter, trace_id) = (Arc::clone(&self.home.exporter), self.trace_id);

@@ -107,9 +107,10 @@ impl GrpcMessages {
 
     fn collect(&mut self, part: &[u8], burst: &mut usize) -> Parsed {
         let Some(inflater) = &mut self.inflater else { return self.message.extend(part) };
-        inflater.push(part, |plain| {
+        let keep = |plain: &[u8]| {
             *burst = burst.checked_sub(plain.len()).ok_or(Unmeasured::EventTooLarge)?;
             self.message.extend(plain)
-        })
+        };
+        if self.missing == 0 { inflater.decode(part, keep) } else { inflater.push(part, keep) }
     }
 }

@@ -36,8 +36,9 @@ pub const LARGEST_BURST: usize = 2 << 20;
 
 /// RFC 9659 allows a zstd body a window of 8 MiB, which the decoder fills as it goes.
 const ZSTD_WINDOW_LOG: u32 = 23;
-/// What a zstd decoder takes beside its window.
-const ZSTD_TABLES: usize = 256 * 1024;
+/// What decoders were measured to keep resident: zstd's beside its window, and the others' in all.
+const ZSTD_TABLES: usize = 64 * 1024;
+const DEFLATE_DECODER: usize = 96 * 1024;
 
 pub struct Inflater {
     encoding: Encoding,
@@ -45,7 +46,7 @@ pub struct Inflater {
     decoder: Option<Box<dyn Decompressor>>,
     limit: usize,
     produced: usize,
-    window: Lease,
+    memory: Lease,
 }
 
 impl Inflater {
@@ -63,12 +64,19 @@ impl Inflater {
                 decoder: None,
                 limit,
                 produced: 0,
-                window: Lease::new(budget),
+                memory: Lease::new(budget),
             })),
         }
     }
 
-    pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8]) -> Parsed) -> Parsed {
+    /// Decodes some of a stream, and is charged for what it keeps until more comes.
+    pub fn push(&mut self, bytes: &[u8], emit: impl FnMut(&[u8]) -> Parsed) -> Parsed {
+        self.decode(bytes, emit)?;
+        self.charge()
+    }
+
+    /// For the last bytes, after which nothing is kept.
+    pub fn decode(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8]) -> Parsed) -> Parsed {
         let Some(first) = bytes.first() else { return Ok(()) };
         let decoder = match &mut self.decoder {
             Some(decoder) => decoder,
@@ -78,10 +86,6 @@ impl Inflater {
         };
         let mut burst = LARGEST_BURST;
         while !bytes.is_empty() {
-            let window = self.produced.min(1 << ZSTD_WINDOW_LOG) + ZSTD_TABLES;
-            if self.encoding == Encoding::Zstd && !self.window.cover(window) {
-                return Err(Unmeasured::MemoryBudget);
-            }
             // One write fills at most the decoder's own buffer, so a bomb is met in small steps.
             let written = decoder.write(bytes).and_then(|used| decoder.flush().map(|()| used));
             let plain = decoder.output();
@@ -98,7 +102,17 @@ impl Inflater {
             }
             plain.clear();
         }
+        // A burst must not leave its size behind in every stream.
+        decoder.output().shrink_to(1024);
         Ok(())
+    }
+
+    fn charge(&mut self) -> Parsed {
+        let resident = match self.encoding {
+            Encoding::Zstd => self.produced.min(1 << ZSTD_WINDOW_LOG) + ZSTD_TABLES,
+            _ => DEFLATE_DECODER,
+        };
+        self.memory.cover(resident).then_some(()).ok_or(Unmeasured::MemoryBudget)
     }
 }
 

@@ -121,7 +121,7 @@ fn grpc(encoding: Encoding, messages: &[(u8, &[u8])]) -> Result<Vec<String>, Unm
     };
     however_cut(&messages.iter().flat_map(framed).collect::<Vec<_>>(), |pieces| {
         let (mut parser, mut seen) =
-            (GrpcMessages::new(encoding, LIMIT, &Budget::new(0)), Vec::new());
+            (GrpcMessages::new(encoding, LIMIT, &Budget::new(1 << 20)), Vec::new());
         for piece in pieces {
             parser.push(piece, |message| {
                 seen.push(text(message?));

@@ -25,6 +25,10 @@ impl Bounds {
         Self { low: self.low.max(other.low), high: self.high.max(other.high) }
     }
 
+    pub fn middle(self) -> Duration {
+        (self.low + self.high) / 2
+    }
+
     pub fn as_millis(self) -> [f64; 2] {
         [millis(self.low), millis(self.high)]
     }

@@ -1,12 +1,17 @@
 //! The gaps between a sequence's chunks, and between its tokens.
+//!
+//! After a late read, several of the server's writes share one stamp. Leaving their gaps out would
+//! bend a histogram, since the long gaps of a stall are still sure and the short ones are not. But
+//! the sum of those gaps is known, so they are placed: evenly, unless the sum shows a stall, which
+//! then goes into one of them.
 
 use std::time::Duration;
 
 use super::bounds::{Bounds, Tolerance};
-use super::pace::per_token;
+use super::pace::{TOGETHER, per_token};
 use super::samples::{ChunkSamples, TokenGap};
 use super::trace::Chunk;
-use crate::base::clock::Arrival;
+use crate::base::clock::{Arrival, Stamp};
 use crate::record::TokenSource;
 
 /// The chunks that share one stamp.
@@ -14,15 +19,30 @@ use crate::record::TokenSource;
 struct Burst {
     first: Arrival,
     last: Arrival,
+    chunks: u64,
     tokens: u64,
     all_stated: bool,
+}
+
+/// Where a burst's writes are taken to lie.
+struct Placed {
+    writes: u64,
+    /// Before the first write, unless that began the sequence; and before each of the others.
+    first_gap: Option<Duration>,
+    later_gap: Duration,
 }
 
 #[derive(Default)]
 pub struct Gaps {
     latest: Option<Burst>,
-    /// The end of the last burst before the latest that brought any tokens.
-    previous: Option<Arrival>,
+    /// The end of the burst before the latest, and the instant at which that was placed.
+    previous: Option<(Arrival, Stamp)>,
+    /// The gaps before bursts that brought no token, which belong to the next token.
+    without_tokens: Duration,
+    /// The mean gaps of the latest bursts, whose median is the pace.
+    recent: [Option<Duration>; 3],
+    /// How many chunks the server wrote at once, when that could last be seen.
+    chunks_per_write: u64,
     /// By the stamps, and at the least and the most.
     longest: Option<(Duration, Bounds)>,
 }
@@ -35,44 +55,78 @@ impl Gaps {
     }
 
     pub fn chunk(&mut self, chunk: Chunk, at: Arrival, tolerance: Tolerance) -> ChunkSamples {
-        let mut samples = ChunkSamples::default();
-        let mut burst = Burst { first: at, last: at, tokens: 0, all_stated: true };
-        if let Some(latest) = self.latest {
-            if latest.last.latest == at.latest {
-                burst = Burst { last: at, ..latest };
-            } else {
-                samples = self.token_samples(tolerance);
-                if latest.tokens > 0 || self.previous.is_none() {
-                    self.previous = Some(latest.last);
-                }
-            }
-            samples.gap = tolerance.span(latest.last, at);
-            samples.withheld.gap = samples.gap.is_none();
-            self.longest = self.longest_until(at);
-        }
+        self.longest = self.longest_until(at);
+        let is_same_burst = self.latest.is_some_and(|burst| burst.last.latest == at.latest);
+        let samples = if is_same_burst { ChunkSamples::default() } else { self.close(tolerance) };
+        let fresh = Burst { first: at, last: at, chunks: 0, tokens: 0, all_stated: true };
+        let burst = self.latest.get_or_insert(fresh);
+        burst.last = at;
+        burst.chunks += 1;
         burst.tokens = burst.tokens.saturating_add(chunk.tokens);
         burst.all_stated &= chunk.is_stated;
-        self.latest = Some(burst);
         samples
     }
 
-    /// The inter-token samples of the latest burst.
-    pub fn token_samples(&self, tolerance: Tolerance) -> ChunkSamples {
+    /// Ends the latest burst, and returns its samples.
+    pub fn close(&mut self, tolerance: Tolerance) -> ChunkSamples {
         let mut samples = ChunkSamples::default();
-        let Some((Burst { first, tokens, all_stated, .. }, previous)) =
-            self.latest.zip(self.previous)
-        else {
-            return samples;
-        };
-        match tolerance.span(previous, first) {
-            Some(gap) => {
-                let source = if all_stated { TokenSource::Server } else { TokenSource::Chunks };
-                samples.token_gap =
-                    per_token(gap, tokens).map(|each| TokenGap { each, tokens, source });
-            }
-            None => samples.withheld.token_gaps = tokens.try_into().unwrap_or(u32::MAX),
+        let Some(burst) = self.latest.take() else { return samples };
+        let is_gap_sure = self
+            .previous
+            .is_none_or(|(previous, _)| tolerance.admits(Bounds::between(previous, burst.first)));
+        let is_one_write = burst.first.width() <= tolerance.absolute;
+        let Placed { writes, first_gap, later_gap } = self.place(burst, is_one_write);
+        samples.chunk_gaps = [
+            (first_gap.unwrap_or_default(), first_gap.is_some().into()),
+            (later_gap, writes - 1),
+            (Duration::ZERO, burst.chunks - writes),
+        ];
+
+        let source = if burst.all_stated { TokenSource::Server } else { TokenSource::Chunks };
+        let shared =
+            |span, tokens| Some(TokenGap { each: per_token(span, tokens)?, tokens, source });
+        let in_first = burst.tokens.div_ceil(writes);
+        let later_span = later_gap.saturating_mul((writes - 1).try_into().unwrap_or(u32::MAX));
+        let first_span = first_gap.map(|gap| gap + std::mem::take(&mut self.without_tokens));
+        if in_first == 0 {
+            self.without_tokens = first_span.unwrap_or_default() + later_span;
         }
+        samples.token_gaps = [
+            first_span.and_then(|span| shared(span, in_first)),
+            shared(later_span, burst.tokens - in_first),
+        ];
+
+        samples.doubtful.chunk_gaps =
+            u64::from(!is_gap_sure) + if is_one_write { 0 } else { burst.chunks - 1 };
+        samples.doubtful.token_gaps = burst.tokens - if is_gap_sure { in_first } else { 0 };
         samples
+    }
+
+    fn place(&mut self, burst: Burst, is_one_write: bool) -> Placed {
+        if is_one_write {
+            self.chunks_per_write = burst.chunks;
+        }
+        let writes = burst.chunks.div_ceil(self.chunks_per_write.max(1));
+        let mut recent = self.recent;
+        recent.sort_unstable();
+        let pace = recent[1].or(recent[2]);
+        let over = |span, count| per_token(span, count).unwrap_or_default();
+        // The last of several writes in a window is expected one share of it before its end.
+        let doubt = if is_one_write { Duration::ZERO } else { burst.last.width() };
+        let end = burst.last.latest - over(doubt, writes + 1).min(pace.unwrap_or(doubt));
+        let window = end.since(burst.first.earliest);
+        let Some((_, previous_end)) = self.previous.replace((burst.last, end)) else {
+            return Placed { writes, first_gap: None, later_gap: over(window, writes) };
+        };
+        let sum = end.since(previous_end);
+        let mean = over(sum, writes);
+        if mean >= TOGETHER {
+            self.recent = [self.recent[1], self.recent[2], Some(mean)];
+        }
+        let unless_stalled = pace.filter(|pace| mean > *pace * 3).unwrap_or(mean);
+        let later_gap = unless_stalled.min(over(window, writes - 1));
+        let later = later_gap.saturating_mul((writes - 1).try_into().unwrap_or(u32::MAX));
+        Placed { writes, first_gap: Some(sum.saturating_sub(later)), later_gap }
     }
 
     /// The server has now stated `stated` tokens for chunks that were taken to hold `assumed`.

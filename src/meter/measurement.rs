@@ -1,11 +1,13 @@
 //! A request that has ended, before a tokenizer has had its say.
 
+use std::time::Duration;
+
 use super::bounds::{Bounds, Tolerance};
 use super::pace::{self, Bill, Reasoning};
 use super::samples::ChunkSamples;
 use super::trace::Trace;
 use super::transcript::Transcript;
-use crate::record::{Doubt, millis};
+use crate::record::{Doubt, from_millis, millis};
 use crate::record::{Record, SequenceRecord, TokenSource};
 
 pub struct Closed {
@@ -14,6 +16,8 @@ pub struct Closed {
     /// Present if the sequence qualifies for a time per output token.
     pub trace: Option<Trace>,
     pub reasoning: Reasoning,
+    /// The most that its first chunk took.
+    pub wait: Duration,
     pub transcript: Option<Box<Transcript>>,
 }
 
@@ -51,7 +55,11 @@ impl Measurement {
     }
 
     pub fn into_record(mut self) -> Record {
-        let paced = |closed: Closed| closed.into_record(self.longest_stop, self.tolerance);
+        // With several sequences, the engine's time is not any one's.
+        let stated = self.record.server_timing.filter(|_| self.sequences.len() == 1);
+        let decoding = stated.and_then(|stated| stated.decode_ms).map(from_millis);
+        let paced =
+            |closed: Closed| closed.into_record(self.longest_stop, decoding, self.tolerance);
         self.record.sequences = self.sequences.into_iter().map(paced).collect();
         let soonest =
             |sequence: &&SequenceRecord| sequence.bounds_ms.ttft.map_or(f64::MAX, |[low, _]| low);
@@ -62,7 +70,12 @@ impl Measurement {
 }
 
 impl Closed {
-    fn into_record(self, longest_stop: u32, tolerance: Tolerance) -> SequenceRecord {
+    fn into_record(
+        self,
+        longest_stop: u32,
+        decoding: Option<Duration>,
+        tolerance: Tolerance,
+    ) -> SequenceRecord {
         let mut record = self.record;
         let bill = match record.token_source.zip(record.output_tokens) {
             Some((TokenSource::Server, tokens)) => {
@@ -77,6 +90,12 @@ impl Closed {
             record.withheld.tpot = record.bounds_ms.tpot.map(|_| Doubt::LateRead);
             return record;
         };
+        let pace = match (pace.allowing_for_a_rush(self.wait, tolerance), decoding, bill) {
+            (pace, Some(decoding), Bill::Server { tokens, .. }) => {
+                pace.beside_stated(decoding, tokens)
+            }
+            (pace, ..) => pace,
+        };
         let bounds = pace.with_late_reads();
         record.bounds_ms.tpot = Some(bounds.as_millis());
         if !tolerance.admits(pace.bounds) {
@@ -84,7 +103,7 @@ impl Closed {
         } else if !tolerance.admits_late(bounds) {
             record.withheld.tpot = Some(Doubt::LateRead);
         } else {
-            // The end that flatters nobody.
+            // The slow end of the bounds, so that the server never looks faster than it may be.
             record.tpot_ms = Some(millis(pace.bounds.high));
             let size = (pace.tokens_per_chunk * 100.0).round() / 100.0;
             record.tokens_per_chunk = Some(size).filter(|_| !matches!(bill, Bill::Unknown));

@@ -16,4 +16,4 @@ pub use bounds::Tolerance;
 pub use ending::Ending;
 pub use measurement::Measurement;
 pub use request::{Meter, Step};
-pub use samples::{ChunkSamples, TokenGap, Withheld};
+pub use samples::{ChunkSamples, Doubtful, TokenGap};

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::bounds::Bounds;
+use super::bounds::{Bounds, Tolerance};
 use super::trace::{Stretch, Thought, Trace};
 use crate::dialect::Sort;
 
@@ -18,7 +18,7 @@ const FEWEST_BYTES_PER_TOKEN: u64 = 2;
 const TELLING_CHUNKS: u64 = 8;
 
 /// No engine takes two steps within this time.
-const TOGETHER: Duration = Duration::from_millis(1);
+pub const TOGETHER: Duration = Duration::from_millis(1);
 
 /// What is known of a sequence's tokens apart from its stream.
 #[derive(Clone, Copy)]
@@ -48,6 +48,41 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// A gateway can hold tokens back and let them go at once. Those were made during the `wait` for
+    /// the first, so the span shows the engine's pace only after them.
+    pub fn allowing_for_a_rush(self, wait: Duration, tolerance: Tolerance) -> Self {
+        let Stretch { last, tokens, first_arrival, rush: (until, rushed), .. } = self.stretch;
+        let (span, inside) = (self.stretch.span(), tokens - first_arrival.tokens);
+        if rushed <= first_arrival.tokens {
+            return self;
+        }
+        let scaled = |pace: Duration, time: Duration, count: u64| {
+            let factor = time.div_duration_f64(span) * inside as f64 / count as f64;
+            Duration::try_from_secs_f64(pace.as_secs_f64() * factor).unwrap_or(Duration::MAX)
+        };
+        let Bounds { low, high } = self.bounds;
+        let slowest = scaled(high, wait + span, (tokens - 1).max(1)).max(high);
+        let after = |pace| scaled(pace, last.since(until), tokens - rushed);
+        let widened = Bounds { low, high: slowest };
+        let bounds = match after(high) {
+            _ if tolerance.admits(widened) => self.bounds,
+            // The wait is too short for the rushed tokens at the later pace, or none came later.
+            later if later > slowest => widened,
+            later => Bounds { low: after(low), high: later },
+        };
+        Self { bounds, ..self }
+    }
+
+    /// The engine says that it took `decoding` for `tokens`. If the wire is much faster, the tokens
+    /// were not sent as they were made.
+    pub fn beside_stated(self, decoding: Duration, tokens: u64) -> Self {
+        let stated = per_token(decoding, tokens).zip(per_token(decoding, tokens.saturating_sub(1)));
+        match stated.filter(|(least, _)| *least > self.bounds.high.mul_f64(1.25)) {
+            Some((_, high)) => Self { bounds: Bounds { high, ..self.bounds }, ..self },
+            None => self,
+        }
+    }
+
     /// The bounds, with the doubt about when the span's two ends arrived.
     pub fn with_late_reads(&self) -> Bounds {
         let Stretch { first_doubt, last_doubt, chunks, chunks_after_first_arrival, .. } =
@@ -85,7 +120,11 @@ pub fn pace(trace: &Trace, bill: Bill, longest_stop: u32) -> Option<Pace> {
     let whole = trace.whole.filter(|whole| !whole.span().is_zero())?;
     let (tokens, reasoning, is_billed) = match bill {
         Bill::Unknown => return per_chunk(trace, whole),
-        _ if trace.has_running_total && whole.first_arrival.is_stated => {
+        Bill::Server { tokens, .. } | Bill::Text(tokens)
+            if trace.has_running_total
+                && whole.first_arrival.is_stated
+                && tokens >= whole.tokens =>
+        {
             return between(whole, whole.tokens - whole.first_arrival.tokens, 0);
         }
         Bill::Text(tokens) => (tokens, Reasoning::Unstated, false),
@@ -95,6 +134,10 @@ pub fn pace(trace: &Trace, bill: Bill, longest_stop: u32) -> Option<Pace> {
     let thought = trace.thought.unwrap_or_default();
     match reasoning {
         Reasoning::Tokens(billed @ 1..) => all.with_reasoning(thought, billed),
+        // Text of fewer bytes than the bill has tokens is not all that was made.
+        _ if trace.thought.is_none() && all.text_contradicts_the_bill() => {
+            all.place(Beyond::Unbounded)
+        }
         // Some servers show reasoning and state none.
         Reasoning::Tokens(0) if thought.bytes == 0 => all.place(NOTHING),
         _ if trace.thought.is_none() && reasoning != Reasoning::Shared => all.place(NOTHING),
@@ -180,6 +223,11 @@ impl Placing<'_> {
     fn text_holds_the_bill(self) -> bool {
         self.tokens <= self.stretch.tokens + THOUGHT_MARKS
             || self.stretch.bytes / FEWEST_BYTES_PER_TOKEN >= self.tokens
+    }
+
+    fn text_contradicts_the_bill(self) -> bool {
+        let Stretch { bytes, tokens, last_sort, .. } = self.stretch;
+        bytes > 0 && last_sort == Some(Sort::Text) && self.tokens > bytes + tokens + THOUGHT_MARKS
     }
 
     /// About how long this many tokens take.

@@ -137,6 +137,11 @@ impl Meter {
         self.unmeasured
     }
 
+    /// An opening event, such as a role, does not end this wait.
+    pub fn awaits_first_token(&self) -> bool {
+        self.unmeasured.is_none() && !self.sequences.iter().any(Sequence::has_chunks)
+    }
+
     /// From here on, times are left out. Counts and the outcome still hold.
     pub fn lose_timing(&mut self, reason: Unmeasured) {
         self.unmeasured.get_or_insert(reason);

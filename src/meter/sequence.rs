@@ -139,7 +139,7 @@ impl Sequence {
 
     fn restate(&mut self, stated: u64) {
         let assumed = std::mem::take(&mut self.unstated_in_a_row);
-        self.tokens = (self.tokens - assumed).saturating_add(stated);
+        self.tokens = self.tokens.saturating_sub(assumed).saturating_add(stated);
         self.unstated -= assumed.min(self.unstated);
         self.trace.restate(assumed, stated);
         self.gaps.restate(assumed, stated);
@@ -158,12 +158,13 @@ impl Sequence {
         let (is_first, had_answer) = (self.trace.whole.is_none(), self.trace.answer.is_some());
         self.trace.chunk(chunk, at);
         let mut samples = self.gaps.chunk(chunk, at, tolerance);
+        let wait = || tolerance.span(start, at).unwrap_or(Bounds::between(start, at).middle());
         if is_first {
-            samples.first_token = tolerance.span(start, at);
+            samples.first_token = Some(wait());
         }
         if !had_answer && self.trace.answer.is_some() {
-            samples.first_answer = tolerance.span(start, at);
-            samples.withheld.first_answer = samples.first_answer.is_none();
+            samples.first_answer = Some(wait());
+            samples.doubtful.first_answers = tolerance.span(start, at).is_none().into();
         }
         samples
     }
@@ -211,13 +212,14 @@ impl Sequence {
         let withheld = ByFigure { ttft: doubt(ttft), tpot: None, max_gap: doubt(gap_bounds) };
         let count = self.output_tokens(whole);
         Closed {
-            last_samples: self.gaps.token_samples(whole.tolerance),
+            last_samples: self.gaps.close(whole.tolerance),
             reasoning: match whole.usage.thought_tokens() {
                 Some(tokens) => Reasoning::Tokens(tokens.into()),
                 None if whole.bills_reasoning => Reasoning::Shared,
                 None => Reasoning::Unstated,
             },
             transcript: self.transcript.take(),
+            wait: ttft.map_or(Duration::ZERO, |ttft| ttft.high),
             record: SequenceRecord {
                 index: self.index,
                 ttft_ms: wait_for(first),

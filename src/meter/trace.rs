@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::pace::TOGETHER;
 use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Sort, TextSize};
 
@@ -30,6 +31,10 @@ pub struct Stretch {
     pub bytes: u64,
     pub chunks_after_first_arrival: u64,
     pub first_arrival: FirstArrival,
+    /// The last chunk up to which tokens came faster than an engine makes them, and the tokens by then.
+    pub rush: (Stamp, u64),
+    /// The fewest tokens after the first arrival, going by their words too.
+    later_words: u64,
     pub last_sort: Option<Sort>,
     pub ends_multibyte: bool,
 }
@@ -59,6 +64,8 @@ impl Stretch {
             bytes: 0,
             chunks_after_first_arrival: 0,
             first_arrival: FirstArrival { tokens: 0, words: 0, is_stated, sort, is_multibyte },
+            rush: (at, 0),
+            later_words: 0,
             last_sort: sort,
             ends_multibyte: false,
         });
@@ -77,16 +84,25 @@ impl Stretch {
             first.sort = if sort > first.sort { sort } else { first.sort };
         } else {
             stretch.chunks_after_first_arrival += 1;
+            stretch.later_words = stretch.later_words.saturating_add(tokens.max(size.words.into()));
+        }
+        let least = TOGETHER.saturating_mul(stretch.later_words.try_into().unwrap_or(u32::MAX));
+        if stretch.span() <= least {
+            stretch.rush = (at, stretch.tokens);
         }
     }
 
     /// The server has now stated `stated` tokens for chunks that were taken to hold `assumed`.
     fn restate(&mut self, assumed: u64, stated: u64) {
         self.tokens = self.tokens.saturating_sub(assumed).saturating_add(stated);
+        let first = &mut self.first_arrival;
         if self.first == self.last {
-            let first = &mut self.first_arrival;
             (first.tokens, first.words, first.is_stated) = (self.tokens, self.tokens, true);
         }
+        // The chunks that were overcounted can reach back into the first arrival.
+        first.tokens = first.tokens.min(self.tokens);
+        let (until, rushed) = &mut self.rush;
+        *rushed = if *until == self.last { self.tokens } else { self.tokens.min(*rushed) };
     }
 
     pub fn first_chunk(&self) -> Arrival {

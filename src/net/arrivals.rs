@@ -5,7 +5,6 @@
 //! exact, and so are all of them if they came in one segment. Otherwise the earlier ones lie between
 //! that stamp and the last moment at which the socket is known to have been empty.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use crate::base::clock::{Arrival, Stamp};
@@ -14,13 +13,11 @@ use crate::base::clock::{Arrival, Stamp};
 const NARROW: Duration = Duration::from_micros(200);
 /// Shorter gaps lie inside a burst, and say nothing of a peer's pace.
 const LEAST_GAP: Duration = Duration::from_micros(500);
-/// A segment that arrives this soon after a read may have been waiting for its acknowledgement.
-const RELEASE: Duration = Duration::from_micros(25);
-/// The same after a read that was this late. Every such peer is then released at once, and they queue.
+/// After a read that was this late, what comes within `RELEASE` may have waited for its acknowledgement.
 const LATE: Duration = Duration::from_millis(4);
-const SLOW_RELEASE: Duration = Duration::from_micros(1500);
-/// When Linux acknowledges a segment that nobody reads, counted from its arrival.
-const ACKNOWLEDGEMENT_TIMER: Range<Duration> = Duration::from_millis(36)..Duration::from_millis(50);
+const RELEASE: Duration = Duration::from_micros(1500);
+/// Linux acknowledges a segment that nobody reads, no sooner than this after its arrival.
+const ACKNOWLEDGEMENT_TIMER: Duration = Duration::from_millis(36);
 
 /// When the bytes of one read arrived.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,7 +53,8 @@ pub enum Extent {
 pub struct Read {
     pub count: usize,
     pub extent: Extent,
-    pub stamp: Stamp,
+    /// Without one, even the last byte is only known to have come before the read.
+    pub stamp: Option<Stamp>,
     pub read_at: Stamp,
     /// Until then, the thread knows all its sockets to have been empty.
     pub quiet_until: Stamp,
@@ -135,16 +133,18 @@ impl Arrivals {
         totals: impl FnOnce() -> Option<Totals>,
     ) -> bool {
         let (previous, is_emptied) = (self.latest, extent == Extent::All);
-        let stamp = stamp.max(previous.all.latest);
+        let is_stamped = stamp.is_some();
+        let stamp = stamp.unwrap_or(read_at).max(previous.all.latest);
         let is_overdue = self.usual_gap > Duration::ZERO && self.is_overdue(stamp);
-        let may_have_been_held = self.may_have_been_held(stamp, is_emptied, totals);
+        let may_have_been_held =
+            is_stamped && self.may_have_been_held(stamp, quiet_until, is_emptied, totals);
         self.latest_read_at = read_at;
         let earliest = match self.emptied_at {
             Some(_) if !may_have_been_held => quiet_until.clamp(previous.all.latest, stamp),
             None if !previous.end_is_exact => previous.all.earliest.max(self.earlier_stamp),
             _ => previous.all.latest,
         };
-        let end_is_exact = extent != Extent::Buffer && !may_have_been_held;
+        let end_is_exact = is_stamped && extent != Extent::Buffer && !may_have_been_held;
         let is_point = end_is_exact && extent == Extent::Segment;
         let all = Arrival { earliest: if is_point { stamp } else { earliest }, latest: stamp };
         self.latest = Timing { all, end_is_exact };
@@ -173,21 +173,23 @@ impl Arrivals {
     fn may_have_been_held(
         &self,
         stamp: Stamp,
+        quiet_until: Stamp,
         is_last: bool,
         totals: impl FnOnce() -> Option<Totals>,
     ) -> bool {
         let previous = self.latest.all.latest;
-        let follows_our_read = self.emptied_at.is_some_and(|emptied| {
-            let unacknowledged = emptied.since(previous);
-            let release = if unacknowledged > LATE { SLOW_RELEASE } else { RELEASE };
-            stamp <= emptied + release && unacknowledged > LEAST_GAP
-        });
-        let gap = stamp.since(previous);
-        let came_behind_unread = stamp < self.latest_read_at && gap > LEAST_GAP;
-        let has_closed = || totals().is_some_and(|totals| totals.is_closed);
-        follows_our_read
-            || (came_behind_unread
-                && (ACKNOWLEDGEMENT_TIMER.contains(&gap) || (is_last && has_closed())))
+        let released =
+            |emptied: Stamp| emptied.since(previous) > LATE && stamp <= emptied + RELEASE;
+        if self.emptied_at.is_some_and(released) {
+            return true;
+        }
+        let window = stamp.since(previous.max(quiet_until));
+        let came_behind_unread = stamp < self.latest_read_at && window > LEAST_GAP;
+        let is_possible = is_last && (came_behind_unread || window >= ACKNOWLEDGEMENT_TIMER);
+        let Some(totals) = is_possible.then(totals).flatten() else { return false };
+        // What the timer releases is merged with the segment before it, whose stamp is then lost.
+        let is_merged = self.unread_segments(totals) > 1;
+        (came_behind_unread && totals.is_closed) || (is_merged && window >= ACKNOWLEDGEMENT_TIMER)
     }
 
     /// One long gap, be it the peer's or our own, must not hide the next late read.
@@ -200,3 +202,6 @@ impl Arrivals {
         };
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -128,14 +128,6 @@ impl Connection {
         progress
     }
 
-    /// Returns bytes that were taken last.
-    pub fn put_back(&self, bytes: &[u8], arrival: Arrival) {
-        if !bytes.is_empty() {
-            let timing = Timing { all: arrival, end_is_exact: false };
-            self.0.borrow_mut().unread.push_front((Bytes::copy_from_slice(bytes), timing));
-        }
-    }
-
     /// Up to `most` of the bytes that wait for `poll_read`.
     pub fn peek(&self, most: usize) -> Vec<u8> {
         self.0.borrow().unread.iter().flat_map(|(bytes, _)| bytes).copied().take(most).collect()
@@ -278,9 +270,9 @@ impl State {
         self.earlier_timing = None;
         let ending = match (received, &mut self.tls) {
             (Err(error), _) => Err(error.kind()),
-            (Ok(0), Some(_)) => Err(io::ErrorKind::UnexpectedEof),
+            // Many servers close TLS without `close_notify`, and their clients take that for an end.
             // A failed write has consumed the error that this read would have found.
-            (Ok(0), None) => self.outbox.failure.map_or(Ok(()), Err),
+            (Ok(0), _) => self.outbox.failure.map_or(Ok(()), Err),
             (Ok(count), None) => return Poll::Ready(&scratch.received[..count]),
             (Ok(count), Some(tls)) => {
                 scratch.decrypted.clear();

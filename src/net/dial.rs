@@ -36,6 +36,23 @@ pub async fn dial(url: &UpstreamUrl, tls: Option<&ClientTls>) -> Result<Connecti
     Ok(connection)
 }
 
+/// The proxy that the usual variables name for a request of our own. `HTTPS_PROXY` is not for plain
+/// HTTP, and none is for this host.
+pub fn proxy_for(url: &http::Uri) -> Option<ureq::Proxy> {
+    let host = url.host()?.trim_matches(['[', ']']);
+    let is_local = host.eq_ignore_ascii_case("localhost")
+        || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    let names = [format!("{}_proxy", url.scheme_str()?), "all_proxy".into()];
+    let variable = |name: &str| {
+        let mut values = [name, &name.to_uppercase()].map(std::env::var).into_iter().flatten();
+        values.find(|value| !value.is_empty())
+    };
+    let is_exempt = ureq::Proxy::try_from_env().is_some_and(|proxy| proxy.is_no_proxy(url));
+    let address =
+        names.iter().find_map(|name| variable(name)).filter(|_| !is_local && !is_exempt)?;
+    ureq::Proxy::new(&address).ok()
+}
+
 async fn resolve(url: &UpstreamUrl) -> io::Result<Vec<SocketAddr>> {
     if url.is_localhost() {
         // The sidecar's usual upstream should not cost a trip to the resolver's thread.

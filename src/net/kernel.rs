@@ -1,4 +1,4 @@
-//! What Linux tells about received bytes. Elsewhere, the time of the read has to do.
+//! What Linux tells about received bytes. Elsewhere, reads have no stamp.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -13,14 +13,18 @@ static HAS_STAMPS: AtomicBool = AtomicBool::new(cfg!(target_os = "linux"));
 
 /// `kernel` for receive timestamps, or `read` for the time of each read.
 pub fn clock_name() -> &'static str {
-    if HAS_STAMPS.load(Relaxed) { "kernel" } else { "read" }
+    if has_stamps() { "kernel" } else { "read" }
+}
+
+pub fn has_stamps() -> bool {
+    HAS_STAMPS.load(Relaxed)
 }
 
 #[derive(Clone, Copy)]
 pub struct Received {
     pub count: usize,
     /// When the last segment arrived of those that the kernel keeps together with the last byte.
-    pub stamp: Stamp,
+    pub stamp: Option<Stamp>,
     pub read_at: Stamp,
 }
 
@@ -29,6 +33,7 @@ pub use platform::{delay_acknowledgements, enable_stamps, peek, receive, totals}
 #[cfg(target_os = "linux")]
 mod platform {
     use std::os::fd::AsRawFd;
+    use std::sync::OnceLock;
 
     use nix::sys::socket::sockopt::ReceiveTimestampns;
     use nix::sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, setsockopt};
@@ -37,6 +42,7 @@ mod platform {
 
     use super::*;
     use crate::base::clock::from_kernel;
+    use crate::base::diagnostics::completes;
 
     pub fn enable_stamps(socket: &impl AsFd) {
         // Fixes the start of our own clock, so that no stamp can lie before it.
@@ -64,6 +70,9 @@ mod platform {
         struct Control([u8; 64]);
 
         let (mut control, mut slices) = (Control([0; 64]), [io::IoSliceMut::new(buffer)]);
+        // At an end of file, gVisor leaves both this buffer and its length as they were. So it starts
+        // as a well-formed message without content.
+        control.0[..size_of::<usize>()].copy_from_slice(&size_of::<libc::cmsghdr>().to_ne_bytes());
         let message = recvmsg::<()>(stream.as_raw_fd(), &mut slices, Some(&mut control.0), flags)?;
         let read_at = Stamp::now();
         let stamp = match message.cmsgs().ok().and_then(|mut controls| controls.next()) {
@@ -76,7 +85,7 @@ mod platform {
         if message.bytes > 0 && HAS_STAMPS.load(Relaxed) != stamp.is_some() {
             HAS_STAMPS.store(stamp.is_some(), Relaxed);
         }
-        Ok(Received { count: message.bytes, stamp: stamp.unwrap_or(read_at), read_at })
+        Ok(Received { count: message.bytes, stamp, read_at })
     }
 
     /// The start of `struct tcp_info`, which has been this long since Linux 4.6.
@@ -96,7 +105,12 @@ mod platform {
     sockopt_impl!(TcpInfo, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, Counters);
 
     pub fn totals(stream: &TcpStream) -> Option<Totals> {
-        let counters = getsockopt(stream, TcpInfo).ok()?;
+        static IS_WHOLE: OnceLock<bool> = OnceLock::new();
+        // nix panics if the kernel's answer is shorter, and has no other way to tell.
+        let is_whole = || completes(|| _ = getsockopt(stream, TcpInfo));
+        IS_WHOLE.get_or_init(is_whole).then_some(())?;
+        // A sandbox can answer with zeros.
+        let counters = getsockopt(stream, TcpInfo).ok().filter(|it| it.data_segments_in > 0)?;
         Some(Totals {
             segments: counters.data_segments_in,
             bytes: counters.bytes_received,
@@ -119,7 +133,7 @@ mod platform {
     pub fn receive(stream: &TcpStream, buffer: &mut [u8]) -> io::Result<Received> {
         let count = io::Read::read(&mut &*socket2::SockRef::from(stream), buffer)?;
         let read_at = Stamp::now();
-        Ok(Received { count, stamp: read_at, read_at })
+        Ok(Received { count, stamp: None, read_at })
     }
 
     pub fn peek(_: &TcpStream, _: &mut [u8]) -> io::Result<Received> {

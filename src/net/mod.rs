@@ -13,6 +13,6 @@ mod stream;
 pub mod tls;
 
 pub use connection::{Connection, READ_BYTES};
-pub use dial::{DialError, dial};
-pub use kernel::{clock_name, delay_acknowledgements};
+pub use dial::{DialError, dial, proxy_for};
+pub use kernel::{clock_name, delay_acknowledgements, has_stamps};
 pub use listen::{accept, listen};

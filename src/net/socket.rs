@@ -118,8 +118,8 @@ impl Socket {
         let unread = || Some(self.arrivals.unread_segments(kernel::totals(&self.stream)?));
         let segments = unread().filter(|segments| *segments > 1)?;
         let all = kernel::peek(&self.stream, buffer).ok().filter(|all| all.count > 0)?;
-        let stamp_at = |byte| Some(kernel::peek(&self.stream, &mut buffer[..byte]).ok()?.stamp);
-        let backlog = backlog::survey(all.count, all.stamp, segments, stamp_at)?;
+        let stamp_at = |byte| kernel::peek(&self.stream, &mut buffer[..byte]).ok()?.stamp;
+        let backlog = backlog::survey(all.count, all.stamp?, segments, stamp_at)?;
         let is_unmerged = backlog.reaches_last && unread()? == backlog.lengths.len() + 1;
         Some(Box::new(CatchUp { backlog, is_unmerged }))
     }
@@ -127,7 +127,7 @@ impl Socket {
     fn note(&mut self, Received { count, stamp, read_at }: Received, is_emptied: bool) {
         let unplanned = if is_emptied { Extent::All } else { Extent::Buffer };
         let extent = self.next_segment().unwrap_or(unplanned);
-        let quiet_until = wakeups::quiet_until(stamp, read_at);
+        let quiet_until = wakeups::quiet_until(stamp.unwrap_or(read_at), read_at);
         let read = Read { count, extent, stamp, read_at, quiet_until };
         let may_hold_more =
             self.arrivals.note(read, !self.is_vigilant(), || kernel::totals(&self.stream));

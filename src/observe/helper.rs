@@ -9,14 +9,19 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::reading::Direction;
+use super::reading::{Direction, Reading};
 use super::watch::Watch;
 use crate::base::budget::{Budget, Lease};
-use crate::base::clock::Arrival;
+use crate::base::clock::{Arrival, Stamp};
 use crate::base::threads::{self, lock};
+use crate::record::Unmeasured;
 
 /// What a waiting call costs beside its bytes.
 const CALL_COST: usize = 128;
+
+/// Bytes that have waited longer than this are not parsed, so that records and the gauge of open
+/// requests never lag further behind, however little CPU there is.
+const OLDEST_DATA: Duration = Duration::from_secs(2);
 
 type Call = Box<dyn FnOnce(&mut Watch) + Send>;
 
@@ -43,11 +48,11 @@ impl Helper {
         Errand { helper: Arc::clone(self), desk: Arc::new(Mutex::new(desk)), has_lost: [false; 2] }
     }
 
-    /// Waits, for a bounded time, until the calls so far are made.
-    pub fn flush(&self, patience: Duration) {
+    /// Waits until the calls so far are made. `OLDEST_DATA` bounds that.
+    pub fn flush(&self) {
         let (done, wait) = mpsc::channel();
         if self.jobs.send(Box::new(move || _ = done.send(()))).is_ok() {
-            _ = wait.recv_timeout(patience);
+            _ = wait.recv();
         }
     }
 }
@@ -82,14 +87,20 @@ impl Errand {
         }
         let cost = bytes.len() + CALL_COST;
         if lock(&self.desk).admit(cost) {
-            let bytes = bytes.to_vec();
-            self.add_at_cost(
-                Box::new(move |watch| watch.read(|reading| reading.data(direction, &bytes, at))),
-                cost,
-            );
+            let (bytes, due) = (bytes.to_vec(), Stamp::now() + OLDEST_DATA);
+            let read = move |reading: &mut Reading| {
+                if Stamp::now() > due {
+                    return reading.lose_data(direction, Unmeasured::Backlog, at);
+                }
+                reading.data(direction, &bytes, at);
+                threads::breathe();
+            };
+            self.add_at_cost(Box::new(move |watch| watch.read(read)), cost);
         } else {
             self.has_lost[direction as usize] = true;
-            self.add(Box::new(move |watch| watch.read(|reading| reading.lose_data(direction, at))));
+            let lose =
+                move |it: &mut Reading| it.lose_data(direction, Unmeasured::MemoryBudget, at);
+            self.add(Box::new(move |watch| watch.read(lose)));
         }
     }
 
@@ -123,6 +134,5 @@ fn work(mut watch: Box<Watch>, desk: &Mutex<Desk>) {
         desk.lease.cover(left);
         drop(desk);
         call(&mut watch);
-        threads::breathe();
     }
 }

@@ -83,7 +83,7 @@ impl Open {
     }
 
     pub fn awaits_first_token(&self) -> bool {
-        self.last_output.is_none() && self.meter.unmeasured().is_none()
+        self.meter.awaits_first_token()
     }
 
     pub fn model(&self) -> &Option<String> {

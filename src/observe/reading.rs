@@ -69,12 +69,12 @@ impl Reading {
     }
 
     /// Part of a body could not be kept until there was time to read it.
-    pub fn lose_data(&mut self, direction: Direction, at: Arrival) {
+    pub fn lose_data(&mut self, direction: Direction, reason: Unmeasured, at: Arrival) {
         match direction {
             Direction::Request if self.request.take().is_some() => {
-                self.requests.unreadable_request(Unmeasured::MemoryBudget, at);
+                self.requests.unreadable_request(reason, at);
             }
-            Direction::Reply if self.reply.is_some() => self.give_up(Unmeasured::MemoryBudget),
+            Direction::Reply if self.reply.is_some() => self.give_up(reason),
             Direction::Request | Direction::Reply => {}
         }
     }

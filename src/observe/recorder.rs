@@ -82,8 +82,9 @@ pub struct TraceParent {
 }
 
 impl Origin {
-    pub fn trace_id(&self) -> Option<u128> {
-        self.parent.as_ref().map(|parent| parent.trace_id)
+    /// Only a trace that is sampled has a span for an exemplar to lead to.
+    pub fn sampled_trace_id(&self) -> Option<u128> {
+        self.parent.as_ref().filter(|parent| parent.flags & 1 != 0).map(|parent| parent.trace_id)
     }
 
     pub fn new(head: &request::Parts, label_headers: &[(String, HeaderName)]) -> Self {

@@ -33,6 +33,12 @@ pub fn file(path: &str) -> Option<(&'static str, &'static str)> {
     }
 }
 
+/// Whether a file that starts with these bytes came from `self_contained`.
+pub fn is_own_document(start: &[u8]) -> bool {
+    start.starts_with(b"<!doctype html>")
+        && memchr::memmem::find(start, b"<title>tokenclock report</title>").is_some()
+}
+
 /// One page that holds its style, its scripts and its data.
 pub fn self_contained(document: Document, data: &impl Serialize) -> serde_json::Result<String> {
     let own = match document {

@@ -9,12 +9,20 @@ use slab::Slab;
 pub enum Stage {
     #[default]
     Serving,
-    /// Clients are asked to take their next request elsewhere. This stage alone can end.
+    /// Replies ask clients to take their next request elsewhere. This stage and the next can end.
     Shedding,
-    /// New requests are still served, but no HTTP/1 connection is kept for another.
+    /// Likewise, and connections that stay idle are closed.
+    Emptying,
+    /// The process will stop, and still takes new connections.
     Leaving,
-    /// Open requests finish, and nothing else is served.
+    /// No new connection is taken, and the open ones finish.
     Closing,
+}
+
+impl Stage {
+    pub fn closes_idle_connections(self) -> bool {
+        matches!(self, Self::Emptying | Self::Closing)
+    }
 }
 
 /// Reading the stage takes no lock, because connections do so for every chunk.

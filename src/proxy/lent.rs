@@ -11,12 +11,8 @@ use hyper::rt::{Read, ReadBufCursor, Write};
 use crate::base::clock::Arrival;
 use crate::net::Connection;
 
-/// hyper says this as soon as a body is read. Whether to go on is the upstream's to say.
-pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Gate {
-    Open,
     /// Shuts behind the next blank line, since hyper would read on into the body.
     UntilBlankLine {
         at_line_start: bool,
@@ -25,9 +21,11 @@ pub enum Gate {
 }
 
 impl Gate {
+    pub const OPEN: Self = Self::UntilBlankLine { at_line_start: false };
+
     /// How many of `bytes` may pass.
     fn pass(&mut self, bytes: &[u8]) -> usize {
-        let Self::UntilBlankLine { at_line_start } = self else { return bytes.len() };
+        let Self::UntilBlankLine { at_line_start } = self else { return 0 };
         for (position, byte) in bytes.iter().enumerate() {
             match byte {
                 b'\n' if *at_line_start => {
@@ -91,7 +89,7 @@ impl Read for Lent {
 
 impl Write for Lent {
     fn poll_write(self: Pin<&mut Self>, _: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.0.connection.stage(bytes.strip_prefix(CONTINUE).unwrap_or(bytes));
+        self.0.connection.stage(bytes);
         Poll::Ready(Ok(bytes.len()))
     }
 
@@ -134,7 +132,7 @@ mod tests {
         for head in ["HTTP/1.1 200 OK\r\na: b\r\n\r\n", "HTTP/1.1 200 OK\na: b\n\n"] {
             let reply = format!("{head}3\r\n\r\n\r\n");
             for cut in 0..head.len() {
-                let mut gate = Gate::UntilBlankLine { at_line_start: false };
+                let mut gate = Gate::OPEN;
                 let (first, second) = reply.as_bytes().split_at(cut);
                 assert_eq!(gate.pass(first) + gate.pass(second), head.len());
                 assert!(gate == Gate::Shut);

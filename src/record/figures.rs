@@ -40,7 +40,7 @@ impl Doubt {
                 "tokenclock read too late to tell when chunks arrived; give it more CPU"
             }
             Self::UnplacedTokens => {
-                "the server billed tokens that it did not stream; have it state running usage \
+                "the stream did not show when its tokens were made; turn off buffering in any gateway before the server, and have it state running usage \
                  (vLLM: --enable-force-include-usage; for others, see docs/protocols.md)"
             }
         }
@@ -79,4 +79,9 @@ impl<T: Copy> ByFigure<T> {
 /// Milliseconds, to the microsecond.
 pub fn millis(span: Duration) -> f64 {
     (span.as_nanos() as f64 / 1e3).round() / 1e3
+}
+
+/// Zero for what is not a span of time.
+pub fn from_millis(ms: f64) -> Duration {
+    Duration::try_from_secs_f64(ms / 1e3).unwrap_or_default()
 }

@@ -11,7 +11,7 @@ mod unmeasured;
 mod usage;
 
 pub use explanation::{ByCause, Cause, PartsSource, ServerTiming, Stall, TtftParts};
-pub use figures::{ByFigure, Doubt, Figure, Sample, millis};
+pub use figures::{ByFigure, Doubt, Figure, Sample, from_millis, millis};
 pub use lane::{Lane, unix_millis};
 pub use outcome::Outcome;
 pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};

@@ -94,14 +94,25 @@ pub struct SequenceRecord {
 }
 
 impl SequenceRecord {
-    /// In logs from before there were bounds, a figure is its own.
-    pub fn bounds(&self, figure: Figure) -> Option<[f64; 2]> {
-        let published = match figure {
+    fn published(&self, figure: Figure) -> Option<f64> {
+        match figure {
             Figure::Ttft => self.ttft_ms,
             Figure::Tpot => self.tpot_ms,
             Figure::MaxGap => self.max_gap_ms,
-        };
-        self.bounds_ms.get(figure).or(published.map(|ms| [ms; 2]))
+        }
+    }
+
+    /// In logs from before there were bounds, a figure is its own.
+    pub fn bounds(&self, figure: Figure) -> Option<[f64; 2]> {
+        self.bounds_ms.get(figure).or(self.published(figure).map(|ms| [ms; 2]))
+    }
+
+    /// What the figure adds to a distribution. A late read withholds short figures more often than
+    /// long ones, so those count at the middle of their bounds and are not left out.
+    pub fn sample(&self, figure: Figure) -> Option<f64> {
+        let is_late = self.withheld.get(figure) == Some(Doubt::LateRead);
+        let middle = self.bounds(figure).filter(|_| is_late).map(|[low, high]| low.midpoint(high));
+        self.published(figure).or(middle)
     }
 }
 

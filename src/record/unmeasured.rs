@@ -14,6 +14,7 @@ named_enum! {
         NestingTooDeep = "nesting_too_deep",
         TooManySequences = "too_many_sequences",
         MemoryBudget = "memory_budget",
+        Backlog = "backlog",
         NoFinalMessage = "no_final_message",
         AmbiguousId = "ambiguous_id",
         AmbiguousSequence = "ambiguous_sequence",

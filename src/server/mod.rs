@@ -87,7 +87,7 @@ impl Server {
         std::thread::sleep(self.config.shutdown.delay.0);
         self.stage.send_replace(Stage::Closing);
         self.workers.into_iter().for_each(|worker| _ = worker.join());
-        self.helper.flush(std::time::Duration::from_secs(2));
+        self.helper.flush();
         self.exporter.flush();
     }
 }

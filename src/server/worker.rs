@@ -121,7 +121,8 @@ async fn work(
                     serve(&proxy, &setup, accepted);
                     if heartbeat.as_ref().is_none_or(|task| task.is_finished()) {
                         let connections = connections.clone();
-                        heartbeat = Some(tokio::task::spawn_local(wakeups::beat_while(move || connections.get() > 0)));
+                        let beat = wakeups::beat_while(move || connections.get() > 0, net::has_stamps);
+                        heartbeat = Some(tokio::task::spawn_local(beat));
                     }
                 }
                 // The acceptor has stopped.

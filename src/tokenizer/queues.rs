@@ -35,8 +35,8 @@ pub struct TokenizerQueues {
 /// The counting that is under way for one request.
 pub struct Counting {
     tokenizer: Arc<Tokenizer>,
-    /// The prompt's count. Its job is dropped unrun if the second value is gone by then.
-    input: Option<(Receiver<u64>, Arc<()>)>,
+    /// The prompt's count, or `None` if it has no text. Its job is dropped unrun if the second value is gone by then.
+    input: Option<(Receiver<Option<u64>>, Arc<()>)>,
 }
 
 impl TokenizerQueues {
@@ -98,27 +98,31 @@ impl TokenizerQueues {
         Some(Counting { tokenizer: Arc::clone(tokenizer), input })
     }
 
-    fn count_prompt(&self, tokenizer: Arc<Tokenizer>, prompt: Prompt) -> (Receiver<u64>, Arc<()>) {
+    fn count_prompt(
+        &self,
+        tokenizer: Arc<Tokenizer>,
+        prompt: Prompt,
+    ) -> (Receiver<Option<u64>>, Arc<()>) {
         let ((sender, receiver), wanted) = (mpsc::sync_channel(1), Arc::new(()));
-        let (is_wanted, skipped) = (Arc::downgrade(&wanted), Arc::clone(&self.skipped));
+        let is_wanted = Arc::downgrade(&wanted);
         let mut lease = Lease::new(&self.budget);
         // A JSON prompt is charged to the budget already.
         let has_room = matches!(prompt, Prompt::Json(_)) || lease.cover(prompt.size());
         let job = move |is_queued: bool| {
             let _lease = lease;
-            if !(is_queued && has_room) {
-                skipped.fetch_add(1, Relaxed);
-            } else if is_wanted.strong_count() > 0
-                && let Some(texts) = prompt.texts()
-                && let Some(count) = texts.iter().map(|text| count_safely(&tokenizer, text)).sum()
-            {
+            if !is_queued || is_wanted.strong_count() == 0 {
+                return;
+            }
+            let Some(texts) = prompt.texts() else {
+                _ = sender.send(None);
+                return;
+            };
+            if let count @ Some(_) = texts.iter().map(|text| count_safely(&tokenizer, text)).sum() {
                 _ = sender.send(count);
             }
         };
         if has_room {
-            submit(&self.prompts, Box::new(job))
-        } else {
-            job(false)
+            submit(&self.prompts, Box::new(job));
         }
         (receiver, wanted)
     }
@@ -133,17 +137,21 @@ impl TokenizerQueues {
         let (deadline, skipped) = (Stamp::now() + self.patience, Arc::clone(&self.skipped));
         let job = move |is_queued: bool| {
             let has_time = is_queued && Stamp::now() < deadline;
-            if has_time {
-                measurement.tokenize(|text| count_safely(&counting.tokenizer, text));
-            } else {
-                skipped.fetch_add(1, Relaxed);
-            }
+            let skip = || _ = skipped.fetch_add(1, Relaxed);
+            measurement.tokenize(|text| {
+                let count = has_time.then(|| count_safely(&counting.tokenizer, text)).flatten();
+                if count.is_none() {
+                    skip();
+                }
+                count
+            });
             let record = measurement.record();
             if let Some((input, _)) =
                 counting.input.as_ref().filter(|_| record.input_tokens.is_none())
             {
                 let wait = if has_time { deadline.since(Stamp::now()) } else { Duration::ZERO };
-                record.input_tokens = input.recv_timeout(wait).ok().and_then(|n| n.try_into().ok());
+                let count = input.recv_timeout(wait).inspect_err(|_| skip());
+                record.input_tokens = count.ok().flatten().and_then(|count| count.try_into().ok());
                 record.input_token_source = record.input_tokens.map(|_| TokenSource::Tokenizer);
             }
             publish(measurement.into_record());
@@ -151,11 +159,11 @@ impl TokenizerQueues {
         submit(&self.outputs, Box::new(job));
     }
 
-    /// Waits until the requests that have ended are published.
-    pub fn flush(&self, patience: Duration) {
+    /// Waits until the requests that have ended are published. Counts that are overdue take no time.
+    pub fn flush(&self) {
         let (done, wait) = mpsc::channel();
         if self.outputs.send(Box::new(move |_| _ = done.send(()))).is_ok() {
-            _ = wait.recv_timeout(patience);
+            _ = wait.recv();
         }
     }
 }

@@ -1,21 +1,47 @@
 //! Opens the text files that users give us, however they were saved.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use flate2::bufread::MultiGzDecoder;
 
 /// Reads a file or, for `-`, standard input. Undoes gzip, and skips a byte-order mark.
 pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
-    let prepare = || -> Result<Box<dyn BufRead>> {
-        let source: Box<dyn Read> = if path == Path::new("-") {
-            Box::new(io::stdin())
-        } else {
-            Box::new(File::open(path)?)
+    decode(path, source(path))
+}
+
+/// Likewise, but a read that has to wait fails once `is_abandoned` is set.
+pub fn open_until(path: &Path, is_abandoned: &Arc<AtomicBool>) -> Result<Box<dyn BufRead>> {
+    let ((sender, blocks), own_path) = (mpsc::sync_channel(2), path.to_owned());
+    std::thread::spawn(move || {
+        let pass_on = || {
+            let (mut source, mut block) = (source(&own_path)?, [0; 1 << 16]);
+            while let count @ 1.. = source.read(&mut block)?
+                && sender.send(Ok(block[..count].to_vec())).is_ok()
+            {}
+            Ok(())
         };
-        let mut reader: Box<dyn BufRead> = Box::new(BufReader::with_capacity(1 << 16, source));
+        if let Err(error) = pass_on() {
+            _ = sender.send(Err(error));
+        }
+    });
+    let (current, is_abandoned) = (Cursor::default(), Arc::clone(is_abandoned));
+    decode(path, Ok(Box::new(Abandonable { blocks, current, is_abandoned })))
+}
+
+fn source(path: &Path) -> io::Result<Box<dyn Read>> {
+    Ok(if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
+}
+
+fn decode(path: &Path, source: io::Result<Box<dyn Read>>) -> Result<Box<dyn BufRead>> {
+    let prepare = || -> Result<Box<dyn BufRead>> {
+        let mut reader: Box<dyn BufRead> = Box::new(BufReader::with_capacity(1 << 16, source?));
         if reader.fill_buf()?.starts_with(b"\x1F\x8B") {
             reader = Box::new(BufReader::new(MultiGzDecoder::new(reader)));
         }
@@ -33,24 +59,25 @@ pub fn name(path: &Path) -> String {
     if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
 }
 
-/// A slip on the command line must not cost the user a file, or a long run.
-pub fn check_output<'a>(
-    output: Option<&Path>,
-    others: impl IntoIterator<Item = &'a Path>,
-) -> Result<()> {
-    use std::os::unix::fs::MetadataExt;
+/// A source that a thread of its own reads, since nothing can interrupt a read from a quiet pipe.
+struct Abandonable {
+    blocks: Receiver<io::Result<Vec<u8>>>,
+    current: Cursor<Vec<u8>>,
+    is_abandoned: Arc<AtomicBool>,
+}
 
-    if let Some(output) = output
-        && output.parent().is_some_and(|folder| folder != "" && !folder.is_dir())
-    {
-        bail!("cannot write {}: its folder does not exist", output.display());
-    }
-    let identity = |path: &Path| {
-        path.metadata().ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
-    };
-    let Some(output) = output.filter(|path| identity(path).is_some()) else { return Ok(()) };
-    match others.into_iter().any(|other| identity(other) == identity(output)) {
-        true => bail!("{} is also an input, and would be overwritten", output.display()),
-        false => Ok(()),
+impl Read for Abandonable {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while self.current.fill_buf()?.is_empty() {
+            match self.blocks.recv_timeout(Duration::from_millis(50)) {
+                Ok(block) => self.current = Cursor::new(block?),
+                Err(RecvTimeoutError::Disconnected) => break,
+                Err(_) if self.is_abandoned.load(Relaxed) => {
+                    return Err(io::Error::other("it is no longer wanted"));
+                }
+                Err(_) => {}
+            }
+        }
+        self.current.read(out)
     }
 }

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod demo;
 mod input;
+mod output;
 pub mod ppl;
 pub mod report;
 pub mod simulate;

@@ -127,3 +127,20 @@ fn a_small_body_cannot_make_for_a_long_parse_or_a_large_tree() {
     streamed(CHAT, STREAM, &[(1, choices)])
         .assert(json!({"unmeasured": "malformed_reply", "sequences": []}));
 }
+
+#[test]
+fn a_decompressor_is_charged_to_the_budget() {
+    use std::io::Write;
+
+    let event = format!("data: {}\n\n", content("a"));
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    gzip.write_all(event.as_bytes()).and_then(|()| gzip.flush()).unwrap();
+    for (encoding, bytes, kib) in [
+        ("gzip", gzip.get_ref().clone(), 96),
+        ("zstd", zstd::encode_all(event.as_bytes(), 0).unwrap(), 64),
+    ] {
+        let mut rig = post(CHAT, STREAM);
+        rig.head(200, &[("content-encoding", encoding)]).bytes(100, bytes);
+        assert_eq!((rig.budget.held(), rig.so_far().first_tokens), (kib * 1024, vec![100.0]));
+    }
+}

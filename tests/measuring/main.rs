@@ -6,6 +6,7 @@
 mod audio;
 mod captures;
 mod causes;
+mod contradictions;
 mod engine_captures;
 mod engine_routes;
 mod engine_services;

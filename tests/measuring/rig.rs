@@ -9,7 +9,7 @@ use tokenclock::base::budget::Budget;
 use tokenclock::base::clock::{Arrival, Stamp};
 use tokenclock::config::Config;
 use tokenclock::dialect::{Dialect, Prompt};
-use tokenclock::meter::{ChunkSamples, Ending, Measurement, TokenGap};
+use tokenclock::meter::{ChunkSamples, Ending, Measurement};
 use tokenclock::observe::{Description, Observer, Origin, Recorder, Settings, Tracker};
 use tokenclock::record::{Outcome, Record, millis};
 
@@ -30,6 +30,7 @@ pub struct Found {
     pub first_answers: Vec<f64>,
     pub gaps: Vec<f64>,
     pub token_gaps: Vec<(f64, u64)>,
+    pub doubtful_token_gaps: u64,
     /// What a tokenizer was given. The rig's own counts words.
     pub prompts: Vec<String>,
     pub texts: Vec<String>,
@@ -56,8 +57,14 @@ impl Found {
         assert_like(&self.records, &expected);
     }
 
-    fn add_token_gap(&mut self, gap: TokenGap) {
-        self.token_gaps.push((millis(gap.each), gap.tokens));
+    fn add(&mut self, samples: ChunkSamples) {
+        self.first_tokens.extend(samples.first_token.map(millis));
+        self.first_answers.extend(samples.first_answer.map(millis));
+        for (gap, count) in samples.chunk_gaps() {
+            self.gaps.extend(std::iter::repeat_n(millis(gap), count as usize));
+        }
+        self.token_gaps.extend(samples.token_gaps().map(|gap| (millis(gap.each), gap.tokens)));
+        self.doubtful_token_gaps += samples.doubtful.token_gaps;
     }
 }
 
@@ -106,11 +113,7 @@ impl Tracker for Collector {
     }
 
     fn chunk(&mut self, samples: ChunkSamples, _: Arrival) {
-        let mut found = self.found.lock().unwrap();
-        found.first_tokens.extend(samples.first_token.map(millis));
-        found.first_answers.extend(samples.first_answer.map(millis));
-        found.gaps.extend(samples.gap.map(millis));
-        samples.token_gap.into_iter().for_each(|gap| found.add_token_gap(gap));
+        self.found.lock().unwrap().add(samples);
     }
 
     fn excuse_silence(&mut self) {
@@ -122,10 +125,7 @@ impl Tracker for Collector {
     }
 
     fn close(self: Box<Self>, mut measurement: Measurement) {
-        measurement
-            .last_samples()
-            .filter_map(|samples| samples.token_gap)
-            .for_each(|gap| self.found.lock().unwrap().add_token_gap(gap));
+        measurement.last_samples().for_each(|samples| self.found.lock().unwrap().add(samples));
         measurement.tokenize(|text| {
             self.found.lock().unwrap().texts.push(text.into());
             Some(text.split_whitespace().count() as u64)

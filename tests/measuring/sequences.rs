@@ -61,7 +61,7 @@ fn choices_in_separate_events_are_keyed_by_index_and_timed_apart() {
             {"index": 0, "ttft_ms": 105, "tpot_ms": 30, "output_tokens": 2, "finish_reason": "length"},
             {"index": 1, "ttft_ms": 100, "tpot_ms": 10, "output_tokens": 2, "finish_reason": "stop"},
         ]}));
-        assert_eq!(found.gaps, [10.0, 30.0]);
+        assert_eq!(found.gaps, [30.0, 10.0]);
     }
 }
 

@@ -122,7 +122,7 @@ async fn the_upstream_decides_whether_to_continue() {
     .await;
     is_transparent(&[
         client(head),
-        server("HTTP/1.1 417 Expectation Failed\r\ncontent-length: 0\r\n\r\n"),
+        server("HTTP/1.1 417 Expectation Failed\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"),
     ])
     .await;
     // A client may stop waiting, and a server may never say anything.

@@ -8,6 +8,7 @@ mod bounds;
 mod breaks;
 mod chunks;
 mod cli;
+mod files;
 mod frames;
 mod http1;
 mod http2;

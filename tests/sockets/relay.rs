@@ -154,7 +154,8 @@ fn an_upstream_that_is_ourselves_is_refused_in_every_spelling() {
 
 #[tokio::test]
 async fn a_refusal_that_leaves_the_body_unread_says_that_the_connection_ends() {
-    for expect in ["Expect: 100-continue\r\n", ""] {
+    let (expects, closes) = ("Expect: 100-continue\r\n", "Connection: close\r\n");
+    for (expect, close) in [(expects, closes), ("", closes), (expects, "")] {
         let server = Server::new().await;
         let sidecar = Sidecar::start(server.address, "");
         let mut client = End::connect(sidecar.address).await;
@@ -163,7 +164,7 @@ async fn a_refusal_that_leaves_the_body_unread_says_that_the_connection_ends() {
             .await;
         let mut upstream = server.accept().await;
         upstream.head().await;
-        upstream.send("HTTP/1.1 401 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n").await;
+        upstream.send(format!("HTTP/1.1 401 No\r\n{close}Content-Length: 0\r\n\r\n")).await;
         assert!(client.head().await.to_lowercase().contains("connection: close"));
     }
 }
@@ -191,4 +192,37 @@ async fn an_upgrade_in_mid_upload_loses_none_of_the_body() {
         assert_eq!(received.iter().position(|byte| *byte == b'!'), Some(body.len()));
     };
     tokio::join!(client.send(post("/x", UPGRADE, &body) + "!"), serve);
+}
+
+#[tokio::test]
+async fn a_connection_that_an_early_reply_kept_alive_takes_the_next_request() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, body) = (End::connect(sidecar.address).await, "x".repeat(4 << 20));
+    client
+        .send(format!("POST /x HTTP/1.1\r\nhost: h\r\ncontent-length: {}\r\n\r\n", body.len()))
+        .await;
+    let mut upstream = server.accept().await;
+    upstream.head().await;
+    upstream.pass(&mut client, EMPTY_OK).await;
+    upstream.reset();
+    client.send(body + GET).await;
+    assert_eq!(server.accept().await.head().await, GET);
+}
+
+#[tokio::test]
+async fn a_request_may_have_many_chunk_extensions_and_its_trailers_keep_their_case() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let mut client = End::connect(sidecar.address).await;
+    let (head, end) = (
+        "POST /x HTTP/1.1\r\nhost: h\r\ntransfer-encoding: chunked\r\n\r\n",
+        "0\r\nX-Sum: 1\r\n\r\n",
+    );
+    let chunks = format!("1;signature={}\r\na\r\n", "f".repeat(57)).repeat(400);
+    client.send(format!("{head}{chunks}{end}")).await;
+    let (mut upstream, expected) =
+        (server.accept().await, format!("{head}{}{end}", chunk("a").repeat(400)));
+    assert_eq!(upstream.take(expected.len()).await, expected.as_bytes());
+    upstream.pass(&mut client, EMPTY_OK).await;
 }

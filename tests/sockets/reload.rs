@@ -81,14 +81,16 @@ async fn connections_are_closed_only_while_a_closing_drain_waits() {
 }
 
 #[tokio::test]
-async fn flowing_fails_only_while_every_open_stream_is_stalled() {
+async fn flowing_fails_while_no_stream_flows_even_if_requests_keep_coming() {
     let server = Server::new().await;
     let sidecar = Sidecar::start(server.address, "stall.streaming=1ms stall.waiting=1h");
     assert_eq!(sidecar.get("/flowing").0, 200);
-    let _stalled = server.streaming(sidecar.address).await;
+    let stalled = server.streaming(sidecar.address).await;
     eventually("the stall", || (sidecar.get("/flowing").0 == 503).then_some(())).await;
     let _waiting = server.exchange(sidecar.address, &chat("m")).await;
-    assert_eq!(sidecar.get("/flowing").0, 200);
+    assert_eq!(sidecar.get("/flowing").0, 503);
+    drop(stalled);
+    eventually("the recovery", || (sidecar.get("/flowing").0 == 200).then_some(())).await;
 }
 
 #[tokio::test]

@@ -1,11 +1,15 @@
 //! Health, readiness, signals, and a drain that cuts no stream.
 
-use nix::sys::signal::Signal;
+use std::io::{BufRead, BufReader, Write};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tokenclock::record::Outcome;
+use tokio::io::AsyncBufReadExt;
 
 use crate::frames::*;
 use crate::support::raw::*;
-use crate::support::{Sidecar, eventually};
+use crate::support::{Sidecar, command, eventually, words};
 
 async fn terminate(sidecar: &Sidecar) {
     sidecar.process.signal(Signal::SIGTERM);
@@ -142,4 +146,69 @@ async fn a_drain_waits_for_the_last_bytes_behind_a_closed_window() {
     terminate(&sidecar).await;
     idle.rest().await;
     assert_eq!(success(reply).await.len(), 5100 * PPL_TOKEN.len());
+}
+
+#[tokio::test]
+async fn a_connection_whose_stream_began_before_a_drain_gets_one_more_reply_that_says_close() {
+    for settings in ["", "shutdown.delay=1h", "shutdown.delay=0s"] {
+        let server = Server::new().await;
+        let sidecar = Sidecar::start(server.address, settings);
+        let (mut client, mut upstream) = server.streaming(sidecar.address).await;
+        let mut hook = End::connect(sidecar.admin).await;
+        if settings.is_empty() {
+            hook.send("GET /drained?close=true HTTP/1.1\r\nhost: h\r\n\r\n").await;
+            let is_draining = || sidecar.get("/live.json").1.contains(r#""draining":true"#);
+            eventually("the drain", || is_draining().then_some(())).await;
+        } else {
+            terminate(&sidecar).await;
+        }
+        upstream.pass(&mut client, &(chunk(DONE) + LAST_CHUNK)).await;
+        client.send(GET).await;
+        // A probe also connects to the upstream, and sends nothing.
+        let mut upstream = loop {
+            let mut next = server.accept().await;
+            if !soon(next.0.fill_buf()).await.unwrap().is_empty() {
+                break next;
+            }
+        };
+        upstream.send(EMPTY_OK).await;
+        assert!(client.head().await.contains("connection: close"), "{settings}");
+    }
+}
+
+#[tokio::test]
+async fn a_closing_drain_answers_only_once_idle_connections_are_gone() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut idle, mut upstream) = server.exchange(sidecar.address, GET).await;
+    upstream.pass(&mut idle, EMPTY_OK).await;
+    assert_eq!(sidecar.get("/drained?close=true").0, 200);
+    assert_eq!(idle.rest().await, (String::new(), true));
+}
+
+#[tokio::test]
+async fn output_that_nobody_reads_holds_up_neither_traffic_nor_the_exit() {
+    let (server, (reader, writer)) = (Server::new().await, std::io::pipe().unwrap());
+    let mut child = command()
+        .args(words(
+            "serve --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0 --workers 1 --request-log -",
+        ))
+        .args(["--upstream", &server.address.to_string()])
+        .stdout(writer.try_clone().unwrap())
+        .stderr(writer.try_clone().unwrap())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(&reader).lines().map(Result::unwrap);
+    let line = lines.find(|line| line.contains("listening on ")).unwrap();
+    let address = line.split(['n', ',']).find_map(|part| part.trim().parse().ok()).unwrap();
+    std::thread::spawn(move || (&writer).write_all(&[b'\n'; 1 << 20]));
+    for route in ["a", "b", "c", "d"] {
+        // A stream on an unknown route earns a warning.
+        let (mut client, mut upstream) =
+            server.exchange(address, &post(&format!("/{route}"), "", "")).await;
+        upstream.pass(&mut client, &format!("{SSE_HEAD}{}{LAST_CHUNK}", chunk(TOKEN))).await;
+        drop(server.streaming(address).await);
+    }
+    kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGTERM).unwrap();
+    assert!(eventually("the exit", || child.try_wait().unwrap()).await.success());
 }

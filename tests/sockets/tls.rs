@@ -187,3 +187,22 @@ async fn a_rotated_certificate_serves_new_connections_and_old_ones_go_on() {
     let connection = new.connect(&sidecar, "http/1.1").await;
     assert_eq!(connection.get_ref().1.peer_certificates(), Some(&[new.certificate][..]));
 }
+
+#[tokio::test]
+async fn a_reply_that_ends_by_closing_without_close_notify_is_whole() {
+    let (pki, server) = (Pki::new(), Server::new().await);
+    let sidecar = pki.sidecar(&server, "");
+    let mut client = End::new(pki.connect(&sidecar, "http/1.1").await);
+    client.send(chat("m")).await;
+    let mut upstream =
+        End::new(pki.acceptor("http/1.1").accept(server.accept_stream().await).await.unwrap());
+    upstream.message().await;
+    upstream.send(format!("HTTP/1.1 200 OK\r\n\r\n{TOKEN}")).await;
+    client.head().await;
+    client.take(chunk(TOKEN).len()).await;
+    upstream.send(DONE).await;
+    drop(upstream);
+    let body = chunk(DONE) + LAST_CHUNK;
+    assert_eq!(client.take(body.len()).await, body.as_bytes());
+    assert_eq!(sidecar.record().await.outcome, tokenclock::record::Outcome::Ok);
+}

@@ -87,6 +87,21 @@ pub fn resolve(file: &Otlp, signal: Signal, variables: Variables) -> Option<Sett
     set(&mut otlp.batch_delay, general("BSP_SCHEDULE_DELAY"), span);
     set(&mut otlp.metrics_interval, general("METRIC_EXPORT_INTERVAL"), span);
 
+    if signal == Signal::Metrics
+        && exporter("TEMPORALITY_PREFERENCE")
+            .is_some_and(|(value, _)| !value.eq_ignore_ascii_case("cumulative"))
+    {
+        tracing::warn!(
+            "OTLP metrics are cumulative, whatever temporality is asked for; a collector's cumulativetodelta processor converts them"
+        );
+    }
+
+    // No standard has these schemes, but vLLM's guide uses the first.
+    for (scheme, standard) in [("grpc://", "http://"), ("grpcs://", "https://")] {
+        if let Some(rest) = url.strip_prefix(scheme) {
+            (url, otlp.protocol) = (format!("{standard}{rest}"), OtlpProtocol::Grpc);
+        }
+    }
     match otlp.protocol {
         OtlpProtocol::Http if rank % 2 == 1 => {
             url = format!("{}/v1/{}", url.trim_end_matches('/'), signal.name())
@@ -155,6 +170,7 @@ mod tests {
                 "X_ENDPOINT=http://c,X_PROTOCOL=smoke,X_TIMEOUT=soon",
                 Some("http://c/v1/traces"),
             ),
+            (Signal::Traces, "X_TRACES_ENDPOINT=grpc://c:4317", Some("http://c:4317")),
             (Signal::Traces, "X_ENDPOINT=http://c,TRACES_EXPORTER=none", None),
             (Signal::Metrics, "X_ENDPOINT=http://c,SDK_DISABLED=TRUE", None),
         ] {

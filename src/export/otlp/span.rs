@@ -11,7 +11,7 @@ use super::attributes::{attributes, nanos};
 use crate::base::threads::lock;
 use crate::config::{Config, Otlp, Sampler};
 use crate::observe::TraceParent;
-use crate::record::{Figure, Record};
+use crate::record::{Figure, Outcome, Record};
 
 const MOST_LINKS: usize = 16;
 const SAMPLED: u32 = 1;
@@ -127,7 +127,9 @@ impl Ended {
                 .max(start),
             attributes: [attributes(self.standard(config)), attributes(self.ours())].concat(),
             events: stalls.collect(),
-            status: record.outcome.is_error().then_some(status),
+            // A client that leaves has made a choice, and nothing has failed.
+            status: (record.outcome.is_error() && record.outcome != Outcome::Cancelled)
+                .then_some(status),
             ..self.outline
         }
     }

@@ -74,7 +74,7 @@ impl Transport {
             "a client certificate and its key go together"
         );
         let client = match (otlp.protocol, signal) {
-            (OtlpProtocol::Http, _) => Client::Http(agent(otlp)?, url),
+            (OtlpProtocol::Http, _) => Client::Http(agent(&url, otlp)?, url),
             (_, Signal::Traces) => Client::Grpc(
                 channel(url, otlp)?,
                 "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -190,7 +190,7 @@ fn pem(path: Option<&Path>) -> Result<Option<Vec<u8>>> {
         .transpose()
 }
 
-fn agent(otlp: &Otlp) -> Result<ureq::Agent> {
+fn agent(url: &Uri, otlp: &Otlp) -> Result<ureq::Agent> {
     let convert = |ders: Vec<rustls::pki_types::CertificateDer>| {
         ders.iter().map(|der| tls::Certificate::from_der(der).to_owned()).collect::<Vec<_>>()
     };
@@ -210,7 +210,8 @@ fn agent(otlp: &Otlp) -> Result<ureq::Agent> {
         .tls_config(tls.build())
         .timeout_global(Some(otlp.timeout.0))
         .http_status_as_error(false)
-        .max_redirects(0);
+        .max_redirects(0)
+        .proxy(crate::net::proxy_for(url));
     Ok(config.build().into())
 }
 

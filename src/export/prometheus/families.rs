@@ -225,7 +225,7 @@ fn in_flight(exporter: &Exporter, now: Stamp) -> [Family; 3] {
 }
 
 fn withheld(exporter: &Exporter) -> Family {
-    let help = "Samples that are left out because their bounds are wider than the tolerance.";
+    let help = "Samples with bounds wider than the tolerance. Histograms hold those of a late read as estimates.";
     let mut family = Family::new("tokenclock_withheld_samples_total", FamilyType::Counter, help);
     for (figure, counts) in Figure::ALL.into_iter().zip(&exporter.withheld) {
         let base = SeriesId::default().with("figure", figure.name());
@@ -343,6 +343,18 @@ fn process_wide(exporter: &Exporter) -> Vec<Family> {
             FamilyType::Counter,
             "Records that the request log could not take.",
             exporter.log.as_ref().map_or(0, |log| log.lost()).into(),
+        ),
+        single(
+            "tokenclock_unexplained_total",
+            FamilyType::Counter,
+            "Requests whose waits were not explained, because that work fell behind or failed.",
+            exporter.unexplained.load(Relaxed).into(),
+        ),
+        single(
+            "tokenclock_diagnostics_dropped_total",
+            FamilyType::Counter,
+            "Messages for the operator that standard error did not take.",
+            crate::base::diagnostics::dropped().into(),
         ),
         single(
             "tokenclock_tokenizer_skipped_total",

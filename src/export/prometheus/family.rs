@@ -65,7 +65,9 @@ impl Family {
     }
 
     pub fn add(&mut self, id: SeriesId, value: impl Into<Value>) {
-        self.series.push((id, value.into()));
+        // Only what counts up from zero has a creation time.
+        let created = id.created.filter(|_| !matches!(self.r#type, FamilyType::Gauge));
+        self.series.push((SeriesId { created, ..id }, value.into()));
     }
 
     /// Adds a histogram that exists only once it has a sample.

@@ -126,11 +126,28 @@ impl OpenView {
 pub struct OpenRequests {
     by_worker: Box<[Mutex<Slab<Arc<OpenRequest>>>]>,
     count: AtomicU64,
+    ended: Mutex<Ended>,
 }
+
+/// What the requests that are over have shown of the engine.
+#[derive(Clone, Copy, Default)]
+struct Ended {
+    last_output: Stamp,
+    /// The span over which one stream after another has given up without any output.
+    unanswered_from: Stamp,
+    unanswered_until: Stamp,
+}
+
+/// Clients that give up and ask again leave no longer a pause than this.
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 impl OpenRequests {
     pub fn new(workers: usize) -> Self {
-        Self { by_worker: (0..workers).map(|_| Mutex::default()).collect(), count: 0.into() }
+        Self {
+            by_worker: (0..workers).map(|_| Mutex::default()).collect(),
+            count: 0.into(),
+            ended: Mutex::default(),
+        }
     }
 
     /// Returns its slot, and how many other requests were in flight.
@@ -144,6 +161,43 @@ impl OpenRequests {
     pub fn remove(&self, worker: usize, key: usize) {
         lock(&self.by_worker[worker]).try_remove(key);
         self.count.fetch_sub(1, Relaxed);
+    }
+
+    /// A request has ended. `is_answered` if that end came from a working engine.
+    pub fn note_end(&self, request: &OpenRequest, end: Stamp, is_answered: bool) {
+        let mut ended = lock(&self.ended);
+        let last_chunk = Stamp::from_nanos(request.last_chunk.load(Relaxed));
+        ended.last_output = ended.last_output.max(if is_answered { end } else { last_chunk });
+        if !is_answered && lock(&request.identity).stream {
+            if request.start > ended.unanswered_until + RETRY_PAUSE {
+                ended.unanswered_from = request.start;
+            }
+            ended.unanswered_until = ended.unanswered_until.max(end);
+        }
+    }
+
+    /// How many streams are open, if the engine has hung: it has owed output to some stream, and given
+    /// none to any, for longer than a stream may be silent. Otherwise zero.
+    pub fn hung_streams(&self, stall: &Stall, now: Stamp) -> usize {
+        let mut streams = self.view(stall, now);
+        streams.retain(|request| request.identity.stream);
+        let ended = *lock(&self.ended);
+        let latest_sign = |view: &OpenView| match view.request.silence_is_excused.load(Relaxed) {
+            true => now,
+            false => Stamp::from_nanos(view.request.last_chunk.load(Relaxed)),
+        };
+        let last_output = streams.iter().map(latest_sign).fold(ended.last_output, Stamp::max);
+        let shows_hang = |view: &OpenView| {
+            let start = view.request.start;
+            let is_retry = start <= ended.unanswered_until + RETRY_PAUSE;
+            let (owed_since, threshold) = match view.phase {
+                Phase::Waiting if is_retry => (start.min(ended.unanswered_from), stall.waiting),
+                Phase::Waiting => (start, stall.waiting),
+                _ => (start, stall.streaming),
+            };
+            now.since(owed_since.max(last_output)) > threshold.0
+        };
+        if streams.iter().any(shows_hang) { streams.len() } else { 0 }
     }
 
     pub fn view(&self, stall: &Stall, now: Stamp) -> Vec<OpenView> {
@@ -180,5 +234,31 @@ mod tests {
         assert_eq!(state(9999), (Phase::Streaming, false));
         table.remove(0, key);
         assert!(table.view(&Stall::default(), at(0)).is_empty());
+    }
+
+    #[test]
+    fn a_hang_shows_while_requests_keep_coming_or_give_up() {
+        let at = |seconds| Stamp::default() + Duration::from_secs(seconds);
+        let (table, dialect) =
+            (OpenRequests::new(1), crate::dialect::by_name("openai_chat").unwrap());
+        let open = |start| {
+            let identity = Identity { dialect, model: None, stream: true, request_bytes: 0 };
+            let request = OpenRequest::new(0, at(start), BTreeMap::new(), identity);
+            (table.insert(0, &request).0, request)
+        };
+        let hung = |now| table.hung_streams(&Stall::default(), at(now));
+        for start in [100, 130] {
+            let (slot, impatient) = open(start);
+            assert_eq!(hung(start + 25), 0);
+            table.note_end(&impatient, at(start + 25), false);
+            table.remove(0, slot);
+        }
+        let (_, waiting) = open(158);
+        assert_eq!((hung(159), hung(161)), (0, 1));
+        waiting.progress(at(162));
+        open(175);
+        assert_eq!((hung(176), hung(178)), (0, 2));
+        table.note_end(&open(178).1, at(179), true);
+        assert_eq!(hung(180), 0);
     }
 }

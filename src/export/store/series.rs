@@ -10,7 +10,7 @@ use crate::base::threads::lock;
 use crate::config::Buckets;
 use crate::dialect::{Dialect, Operation};
 use crate::meter::{ChunkSamples, TokenGap};
-use crate::record::{Cause, Outcome, PartsSource, Record, TokenSource};
+use crate::record::{Cause, Figure, Outcome, PartsSource, Record, TokenSource};
 
 pub const TOKENS_PER_CHUNK_BUCKETS: [f64; 6] = [1.0, 1.5, 2.0, 4.0, 8.0, 16.0];
 
@@ -141,10 +141,10 @@ impl Series {
         if let Some(wait) = samples.first_answer {
             self.first_answer.observe(&buckets.first_token, wait.as_secs_f64(), 1);
         }
-        if let Some(gap) = samples.gap {
-            self.chunk_gap.observe(&buckets.token_gap, gap.as_secs_f64(), 1);
+        for (gap, count) in samples.chunk_gaps() {
+            self.chunk_gap.observe(&buckets.token_gap, gap.as_secs_f64(), count);
         }
-        if let Some(gap) = samples.token_gap {
+        for gap in samples.token_gaps() {
             self.add_token_gap(gap, buckets);
         }
     }
@@ -168,7 +168,8 @@ impl Series {
             if let Some(tokens) = sequence.tokens_per_chunk {
                 self.tokens_per_chunk.observe(&TOKENS_PER_CHUNK_BUCKETS, tokens, 1);
             }
-            if let Some((millis, source)) = sequence.tpot_ms.zip(sequence.token_source) {
+            if let Some((millis, source)) = sequence.sample(Figure::Tpot).zip(sequence.token_source)
+            {
                 let histogram = &mut self.per_output_token[source as usize];
                 filing.observe(histogram, &buckets.token_gap, millis / 1e3);
             }

@@ -5,6 +5,7 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::piece::Trailers;
 use crate::proxy::limits::MOST_HEADERS;
 
 /// The most that a size line, or the last chunk with its trailers, may take. hyper allows as much.
@@ -34,7 +35,7 @@ enum Place {
 /// The body has ended.
 #[derive(Debug, PartialEq)]
 pub struct End {
-    pub trailers: Option<Box<HeaderMap>>,
+    pub trailers: Option<Box<Trailers>>,
     /// Bytes at the end of the input that are no part of it.
     pub surplus: usize,
 }
@@ -119,10 +120,10 @@ fn size_line(bytes: &[u8]) -> Result<Option<(u64, usize)>, Malformed> {
     }
 }
 
-type Trailers = Option<Box<HeaderMap>>;
+type Fields = Option<Box<Trailers>>;
 
 /// The fields after the last chunk, and their length with the blank line. `None` until that comes.
-fn trailers(bytes: &[u8]) -> Result<Option<(Trailers, usize)>, Malformed> {
+fn trailers(bytes: &[u8]) -> Result<Option<(Fields, usize)>, Malformed> {
     if bytes.starts_with(b"\r\n") {
         return Ok(Some((None, 2)));
     }
@@ -138,8 +139,9 @@ fn trailers(bytes: &[u8]) -> Result<Option<(Trailers, usize)>, Malformed> {
     let field = |field: &httparse::Header| {
         Some((HeaderName::try_from(field.name).ok()?, HeaderValue::from_bytes(field.value).ok()?))
     };
-    let map = fields.iter().map(field).collect::<Option<HeaderMap>>().ok_or(Malformed)?;
-    Ok(Some((Some(Box::new(map)), length)))
+    let spellings = fields.iter().map(|field| field.name.to_owned()).collect();
+    let fields = fields.iter().map(field).collect::<Option<HeaderMap>>().ok_or(Malformed)?;
+    Ok(Some((Some(Box::new(Trailers { fields, spellings })), length)))
 }
 
 #[cfg(test)]
@@ -168,7 +170,7 @@ mod tests {
         for piece in 1..=body.len() {
             let (coded, payload, end) = follow(body, piece);
             assert_eq!((&*coded, &*payload), (body, "0\r\n\r\nabcde!"));
-            assert_eq!(end.unwrap().unwrap().trailers.unwrap()["sum"], "1");
+            assert_eq!(end.unwrap().unwrap().trailers.unwrap().fields["sum"], "1");
         }
         assert_eq!(follow("0\r\n\r\nHTTP", 99).2, Ok(Some(End { trailers: None, surplus: 4 })));
     }

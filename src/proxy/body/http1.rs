@@ -1,4 +1,4 @@
-//! An HTTP/1 reply's body, read straight from its connection.
+//! An HTTP/1 body, read straight from its connection.
 
 use std::task::{Context, Poll, ready};
 

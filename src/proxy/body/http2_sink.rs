@@ -86,7 +86,7 @@ impl Http2Sink {
             _ if self.has_ended => {}
             Tail::End(None) => self.put(&[], true),
             Tail::End(Some(trailers)) => {
-                self.has_ended = self.stream.send_trailers(*trailers).is_ok()
+                self.has_ended = self.stream.send_trailers(trailers.fields).is_ok()
             }
             Tail::Broken(reset) => {
                 // The empty frame shows when the head, too, has been written.

@@ -4,7 +4,7 @@ use std::task::{Context, Poll, ready};
 
 use h2::{Reason, RecvStream};
 
-use super::piece::{Piece, Step, Tail};
+use super::piece::{Piece, Step, Tail, Trailers};
 use crate::net::Connection;
 
 pub struct Http2Body {
@@ -44,7 +44,7 @@ impl Http2Body {
                 }
                 Poll::Ready(Some(Err(error))) => break Tail::Broken(reset_code(&error)),
                 Poll::Ready(None) => match ready!(self.stream.poll_trailers(cx)) {
-                    Ok(trailers) => break Tail::End(trailers.map(Box::new)),
+                    Ok(trailers) => break Tail::End(trailers.map(Trailers::of)),
                     Err(error) => break Tail::Broken(reset_code(&error)),
                 },
                 Poll::Pending => {

@@ -1,7 +1,7 @@
 //! What reading a body yields.
 
 use h2::Reason;
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 
 use crate::base::clock::Arrival;
 
@@ -30,7 +30,25 @@ pub enum Step {
 /// How a body ends.
 #[derive(Clone, Debug)]
 pub enum Tail {
-    End(Option<Box<HeaderMap>>),
+    End(Option<Box<Trailers>>),
     /// With the peer's code, if it reset an HTTP/2 stream.
     Broken(Option<Reason>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trailers {
+    pub fields: HeaderMap,
+    /// Their names as an HTTP/1 peer wrote them, which the map has put in lower case.
+    pub spellings: Vec<String>,
+}
+
+impl Trailers {
+    pub fn of(fields: HeaderMap) -> Box<Self> {
+        Box::new(Self { fields, spellings: Vec::new() })
+    }
+
+    pub fn spelling<'a>(&'a self, name: &'a HeaderName) -> &'a str {
+        let name = name.as_str();
+        self.spellings.iter().find(|own| own.eq_ignore_ascii_case(name)).map_or(name, |own| own)
+    }
 }

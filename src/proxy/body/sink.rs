@@ -59,11 +59,13 @@ impl Sink {
             (Self::Http2(sink), tail) => sink.end(tail),
             (Self::Chunks(connection), Tail::End(trailers)) => {
                 connection.stage(b"0\r\n");
-                for (name, value) in trailers.iter().flat_map(|trailers| trailers.iter()) {
-                    if ![CONTENT_LENGTH, TRANSFER_ENCODING, HOST].contains(name) {
-                        connection.stage(
-                            &[name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat(),
-                        );
+                if let Some(trailers) = &trailers {
+                    let is_allowed =
+                        |name| ![CONTENT_LENGTH, TRANSFER_ENCODING, HOST].contains(name);
+                    for (name, value) in trailers.fields.iter().filter(|(name, _)| is_allowed(name))
+                    {
+                        let name = trailers.spelling(name).as_bytes();
+                        connection.stage(&[name, b": ", value.as_bytes(), b"\r\n"].concat());
                     }
                 }
                 connection.stage(b"\r\n");

@@ -1,24 +1,26 @@
 //! Serves a client that speaks HTTP/1. Its exchanges run one after another on this task.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use http::header::{CONNECTION, CONTENT_LENGTH};
 use http::{HeaderValue, Response, StatusCode, Version, response};
-use http_body::Body;
 
-use super::parser::Parser;
+use super::parser::{Head, Parser};
 use super::presence::{BRIEFLY, Presence};
+use crate::base::gauge::Entered;
 use crate::net::Connection;
-use crate::proxy::body::{Piece, Sink, Step, Tail};
+use crate::proxy::body::{Http1Body, Piece, Sink, Step, Tail};
 use crate::proxy::drain::Stage;
 use crate::proxy::exchange::{self, Conclusion, Incoming, ReplyBody, Responder};
 use crate::proxy::headers;
-use crate::proxy::lent::{CONTINUE, NoBody};
+use crate::proxy::lent::NoBody;
 use crate::proxy::timer::Lull;
 use crate::proxy::worker::Proxy;
+
+const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 pub async fn serve(proxy: &Proxy, connection: Connection, is_over_limit: bool) {
     let mut client = Http1Client {
@@ -30,11 +32,16 @@ pub async fn serve(proxy: &Proxy, connection: Connection, is_over_limit: bool) {
         is_over_limit,
         keeps_alive: false,
         has_replied: false,
+        promise: None,
     };
     while let Some((request, _presence)) = Box::pin(client.next_request()).await {
         let successor = proxy.successor();
         match exchange::run(successor.as_deref().unwrap_or(proxy), &mut client, request).await {
-            Conclusion::Delivered if client.may_go_on() => {}
+            Conclusion::Delivered if client.keeps_alive => {
+                if client.body.is_some() && !Box::pin(client.discard_body()).await {
+                    break;
+                }
+            }
             Conclusion::Upgraded(mut upstream) => {
                 // A tunnel may be silent for as long as its two ends like.
                 _ = Box::pin(client.tunnel(&mut upstream)).await;
@@ -52,36 +59,36 @@ pub async fn serve(proxy: &Proxy, connection: Connection, is_over_limit: bool) {
 struct Http1Client<'a> {
     proxy: &'a Proxy,
     connection: Connection,
-    /// Only from a request's first byte until both its body and its reply's head are through.
+    /// Only from a request's first byte until its reply's head is written.
     parser: Option<Box<Parser>>,
     /// The request's, until its end.
-    body: Option<Box<hyper::body::Incoming>>,
+    body: Option<Box<Http1Body>>,
     version: Version,
     is_over_limit: bool,
     keeps_alive: bool,
     has_replied: bool,
+    /// Held while the client has been left to believe that it can send another request.
+    promise: Option<Entered>,
 }
 
 impl Http1Client<'_> {
     async fn next_request(&mut self) -> Option<(Box<Incoming>, Presence)> {
         let config = &self.proxy.shared.config;
-        if self.parser.is_none() {
-            self.await_bytes().await?;
-        }
+        self.await_bytes().await?;
         self.connection.set_vigilant(false);
-        let parser = self.parser.get_or_insert_with(|| Parser::new(&self.connection, config));
+        let parser = self.parser.insert(Parser::new(&self.connection, config));
         let (mut slow, mut unwanted) = (Lull::default(), Lull::default());
         let request = poll_fn(|cx| {
-            let request = parser.poll_request(cx);
+            let request = parser.poll_head(cx);
             let is_unwanted = self.is_over_limit || self.proxy.drain.stage() == Stage::Closing;
             let has_waited_enough = request.is_pending()
                 && (slow.has_lasted(true, self.proxy.timeouts().header_read.0, cx)
                     || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
             if has_waited_enough { Poll::Ready(None) } else { request }
         });
-        let (request, arrival) = request.await?;
-        let (head, body) = request.into_parts();
-        self.body = (!body.is_end_stream()).then(|| Box::new(body));
+        let Head { parts: head, arrival, framing } = request.await?;
+        let body = |framing| Box::new(Http1Body { connection: self.connection.clone(), framing });
+        self.body = framing.map(body);
         self.version = head.version;
         self.keeps_alive = !self.is_over_limit && headers::keeps_alive(head.version, &head.headers);
         self.has_replied = false;
@@ -99,12 +106,14 @@ impl Http1Client<'_> {
                 match self.connection.poll_fill(cx) {
                     Poll::Ready(Ok(true)) => {}
                     Poll::Ready(_) => return Poll::Ready(None),
-                    Poll::Pending if self.proxy.drain.stage() == Stage::Closing => {
-                        return Poll::Ready(None);
-                    }
                     Poll::Pending => {
-                        let is_over =
-                            idle.has_lasted(true, self.proxy.timeouts().client_idle.0, cx);
+                        // A client that has just had a reply may be sending its next request. That
+                        // is served, and its reply says that the connection ends.
+                        let patience = match self.proxy.drain.stage().closes_idle_connections() {
+                            true => BRIEFLY,
+                            false => self.proxy.timeouts().client_idle.0,
+                        };
+                        let is_over = idle.has_lasted(true, patience, cx);
                         return if is_over { Poll::Ready(None) } else { Poll::Pending };
                     }
                 }
@@ -114,17 +123,23 @@ impl Http1Client<'_> {
         .await
     }
 
-    fn may_go_on(&self) -> bool {
-        self.keeps_alive && self.body.is_none() && self.proxy.drain.stage() == Stage::Serving
-    }
-
-    fn put_parser_away(&mut self) {
-        if self.has_replied && self.body.is_none() {
-            self.parser = self.parser.take().and_then(Parser::put_away);
+    /// The reply came early, and did not say that the connection ends. So what the upstream left of
+    /// the request is read here, for as long as it keeps coming. Returns whether it ended.
+    async fn discard_body(&mut self) -> bool {
+        let patience = self.proxy.timeouts().flush.0;
+        while self.body.is_some() {
+            let read = poll_fn(|cx| self.poll_request(cx, true, |_| {}));
+            match tokio::time::timeout(patience, read).await {
+                Ok(Step::More) => tokio::task::yield_now().await,
+                Ok(Step::Tail(Tail::End(_))) => {}
+                Ok(Step::Tail(Tail::Broken(_))) | Err(_) => return false,
+            }
         }
+        true
     }
 
     async fn tunnel(mut self, upstream: &mut Connection) -> std::io::Result<(u64, u64)> {
+        self.promise = None;
         poll_fn(|cx| self.connection.poll_flush(cx)).await?;
         tokio::io::copy_bidirectional(&mut self.connection, upstream).await
     }
@@ -133,7 +148,7 @@ impl Http1Client<'_> {
         let was_refused = self.parser.as_ref().is_some_and(|parser| parser.has_failed());
         let may_be_sending = was_refused || self.body.is_some() || self.connection.has_unread();
         let patience = if may_be_sending { self.proxy.timeouts().flush.0 } else { Duration::ZERO };
-        drop((self.body, self.parser));
+        drop((self.body, self.parser, self.promise));
         self.connection.close_gently(patience).await;
     }
 }
@@ -143,34 +158,16 @@ impl Responder for Http1Client<'_> {
         &mut self,
         cx: &mut Context,
         has_room: bool,
-        mut take: impl FnMut(Piece),
+        take: impl FnMut(Piece),
     ) -> Poll<Step> {
-        let (Some(parser), Some(body), true) = (&mut self.parser, &mut self.body, has_room) else {
-            return Poll::Pending;
-        };
-        // hyper's connection and body wake each other for every piece. This task polls both anyway.
-        let mut next = || Pin::new(&mut **body).poll_frame(&mut Context::from_waker(Waker::noop()));
-        let mut frame = next();
-        if frame.is_pending() {
-            parser.read(cx);
-            frame = next();
+        let Some(body) = self.body.as_mut().filter(|_| has_room) else { return Poll::Pending };
+        let step = ready!(body.poll_read(cx, take));
+        match step {
+            Step::More => {}
+            Step::Tail(Tail::End(_)) => self.body = None,
+            Step::Tail(Tail::Broken(_)) => self.keeps_alive = false,
         }
-        let tail = match ready!(frame).map(|frame| frame.map(http_body::Frame::into_data)) {
-            Some(Ok(Ok(bytes))) => {
-                let is_last = body.is_end_stream();
-                take(Piece::bare(&bytes, parser.arrival(), is_last));
-                if !is_last {
-                    return Poll::Ready(Step::More);
-                }
-                Tail::End(None)
-            }
-            Some(Ok(Err(other))) => Tail::End(other.into_trailers().ok().map(Box::new)),
-            Some(Err(_)) => return Poll::Ready(Step::Tail(Tail::Broken(None))),
-            None => Tail::End(None),
-        };
-        self.body = None;
-        self.put_parser_away();
-        Poll::Ready(Step::Tail(tail))
+        Poll::Ready(step)
     }
 
     fn poll_left(&mut self, cx: &mut Context) -> Poll<()> {
@@ -199,8 +196,8 @@ impl Responder for Http1Client<'_> {
         // hyper drops a `Content-Length` if the body says that it is empty, as a 304's would.
         let is_empty = body == ReplyBody::None && !has_length;
         self.has_replied =
-            self.parser.as_mut()?.write_head(Response::from_parts(head, NoBody { is_empty }));
-        self.put_parser_away();
+            self.parser.take()?.write_head(Response::from_parts(head, NoBody { is_empty }));
+        self.promise = self.keeps_alive.then(|| self.proxy.shared.load.kept_alive.enter());
         let adds_chunks =
             body == ReplyBody::Payload && !has_length && self.version == Version::HTTP_11;
         let sink = if adds_chunks { Sink::Chunks } else { Sink::Verbatim };

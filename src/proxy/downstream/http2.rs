@@ -75,7 +75,7 @@ async fn accept_streams(
             }
             let idle_limit = if is_over_limit { BRIEFLY } else { proxy.timeouts().client_idle.0 };
             let should_close = proxy.drain.stage() == Stage::Closing
-                || (has_served && (is_over_limit || proxy.drain.stage() == Stage::Shedding))
+                || (has_served && (is_over_limit || proxy.drain.stage() != Stage::Serving))
                 || idle.has_lasted(streams.open.get() == 0, idle_limit, cx);
             if should_close && !std::mem::replace(&mut is_closing, true) {
                 served.graceful_shutdown();

@@ -1,4 +1,4 @@
-//! hyper, for the time that it takes to parse one HTTP/1 request and write its reply's head.
+//! hyper, for the time that it takes to parse one HTTP/1 request's head and write its reply's.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -6,21 +6,31 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use http::{Request, Response};
+use http::{Request, Response, request};
+use http_body::Body;
 use hyper::body::Incoming;
 use hyper::server::conn::http1 as hyper1;
 
 use crate::base::clock::Arrival;
 use crate::config::Config;
 use crate::net::Connection;
+use crate::proxy::body::{ChunkTracker, Framing};
 use crate::proxy::lent::{Gate, Lent, Loan, NoBody};
 use crate::proxy::limits::{MOST_HEADERS, hyper_buffer};
+
+pub struct Head {
+    pub parts: request::Parts,
+    pub arrival: Arrival,
+    pub framing: Option<Framing>,
+}
 
 pub struct Parser {
     hyper: hyper1::Connection<Lent, Mailbox>,
     mailbox: Mailbox,
     /// hyper will do nothing more: with false if it met a fault.
     ending: Option<bool>,
+    /// Never read. If it were dropped, hyper would read the body itself, or close.
+    _body: Option<Incoming>,
 }
 
 /// Where hyper leaves a request and finds its reply. It needs no waker, since we poll hyper
@@ -70,18 +80,7 @@ impl Parser {
             .max_buf_size(hyper_buffer(config))
             .writev(false)
             .serve_connection(lent, mailbox.clone());
-        Box::new(Self { hyper, mailbox, ending: None })
-    }
-
-    /// Of the bytes that hyper read last.
-    pub fn arrival(&self) -> Arrival {
-        self.mailbox.0.loan.arrival.get()
-    }
-
-    /// Lets hyper read. It stops at a head, or at a piece of a body, until that has been taken.
-    pub fn read(&mut self, cx: &mut Context) {
-        self.mailbox.0.loan.gate.set(Gate::Open);
-        self.poll(cx);
+        Box::new(Self { hyper, mailbox, ending: None, _body: None })
     }
 
     fn poll(&mut self, cx: &mut Context) {
@@ -92,12 +91,30 @@ impl Parser {
         }
     }
 
-    /// `None` if the client has closed, or has sent something else and the refusal is staged.
-    pub fn poll_request(&mut self, cx: &mut Context) -> Poll<Option<(Request<Incoming>, Arrival)>> {
-        self.read(cx);
-        match self.mailbox.0.request.take() {
-            None if self.ending.is_none() => Poll::Pending,
-            request => Poll::Ready(request),
+    /// With the framing of its body, if it has one. `None` if the client has closed, or has sent
+    /// something else and the refusal is staged.
+    pub fn poll_head(&mut self, cx: &mut Context) -> Poll<Option<Head>> {
+        let Slots { loan, request, .. } = &*Rc::clone(&self.mailbox.0);
+        loop {
+            // A blank line can also come before a request.
+            if loan.gate.get() == Gate::Shut {
+                loan.gate.set(Gate::OPEN);
+            }
+            self.poll(cx);
+            if let Some((request, arrival)) = request.take() {
+                let (parts, body) = request.into_parts();
+                let framing = match body.size_hint().exact() {
+                    Some(0) => None,
+                    Some(left) => Some(Framing::Length { left }),
+                    None => Some(Framing::Chunks(ChunkTracker::default())),
+                };
+                self._body = Some(body);
+                return Poll::Ready(Some(Head { parts, arrival, framing }));
+            } else if self.ending.is_some() {
+                return Poll::Ready(None);
+            } else if loan.gate.get() != Gate::Shut {
+                return Poll::Pending;
+            }
         }
     }
 
@@ -106,23 +123,9 @@ impl Parser {
     }
 
     /// Returns whether the head was staged.
-    pub fn write_head(&mut self, reply: Response<NoBody>) -> bool {
+    pub fn write_head(mut self, reply: Response<NoBody>) -> bool {
         self.mailbox.0.reply.set(Some(reply));
-        self.mailbox.0.loan.gate.set(Gate::Shut);
         self.poll(&mut Context::from_waker(Waker::noop()));
         !self.mailbox.0.loan.connection.is_flushed()
-    }
-
-    /// Gives the connection back what hyper read beyond the request. After a reply without a body,
-    /// hyper may have parsed the next request already, and then has to stay.
-    pub fn put_away(self: Box<Self>) -> Option<Box<Self>> {
-        let next = self.mailbox.0.request.take();
-        if next.is_some() || self.has_failed() {
-            self.mailbox.0.request.set(next);
-            return Some(self);
-        }
-        let loan = &self.mailbox.0.loan;
-        loan.connection.put_back(&self.hyper.into_parts().read_buf, loan.arrival.get());
-        None
     }
 }

@@ -59,7 +59,8 @@ impl<R: Responder> Exchange<'_, R> {
         let had_room = delivery.outflow.has_room();
         match self.read_ahead(download, delivery, cx) {
             Poll::Ready(Tail::End(trailers)) => {
-                self.observer.reply_end(trailers.as_deref(), download.link.end_arrival());
+                let fields = trailers.as_ref().map(|trailers| &trailers.fields);
+                self.observer.reply_end(fields, download.link.end_arrival());
                 delivery.outflow.close(Tail::End(trailers));
                 return Poll::Ready(Ok(()));
             }

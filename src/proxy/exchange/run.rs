@@ -14,7 +14,7 @@ use super::responder::{ReplyBody, Responder};
 use super::state::{Conclusion, Exchange, Incoming, MOMENT, Stop};
 use crate::base::clock::Stamp;
 use crate::meter::Ending;
-use crate::proxy::body::{Outflow, Sink, Tail};
+use crate::proxy::body::{Outflow, Sink, Tail, Trailers};
 use crate::proxy::failure::Failure;
 use crate::proxy::headers;
 use crate::proxy::upstream::Link;
@@ -64,7 +64,9 @@ impl<R: Responder> Exchange<'_, R> {
     ) -> ControlFlow<Conclusion, (Download, Delivery)> {
         let (head, link) = reply.into_parts();
         self.observer.reply_head(head.status, &head.headers, link.arrival());
-        if headers::ends_connection(&head) {
+        // A client that was refused before it began its body may or may not still send that.
+        let is_unbegun = self.upload.as_ref().is_some_and(|upload| upload.awaits_continue);
+        if is_unbegun || headers::ends_connection(&head) {
             self.client.abandon_request();
         }
         let head = headers::reply_for(self.version, head);
@@ -138,7 +140,7 @@ impl<R: Responder> Exchange<'_, R> {
                 // With no proxy, a gRPC client would report a lost connection as UNAVAILABLE and
                 // might retry. A reset would make that INTERNAL.
                 delivery.outflow.close(match failure.reset {
-                    None if self.is_grpc => Tail::End(Some(Box::new(failure.grpc_trailers()))),
+                    None if self.is_grpc => Tail::End(Some(Trailers::of(failure.grpc_trailers()))),
                     reset => Tail::Broken(reset),
                 });
                 self.total = Some(Stamp::now() + self.timeouts().flush.0);

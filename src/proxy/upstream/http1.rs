@@ -84,7 +84,7 @@ fn poll_head<T>(
 ) -> Poll<T> {
     loop {
         if gate.get() == Gate::Shut {
-            gate.set(Gate::UntilBlankLine { at_line_start: false });
+            gate.set(Gate::OPEN);
         }
         hyper.take_if(|hyper| hyper.poll_without_shutdown(cx).is_ready());
         // Only hyper can make the reply ready, so that needs no waker of its own.

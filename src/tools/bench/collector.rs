@@ -81,7 +81,7 @@ impl Tracker for Collecting {
 
     fn chunk(&mut self, samples: ChunkSamples, at: Arrival) {
         self.tell(Event::Chunk(at));
-        self.token_gaps.extend(samples.token_gap);
+        self.token_gaps.extend(samples.token_gaps());
     }
 
     fn close(self: Box<Self>, mut measurement: Measurement) {
@@ -89,7 +89,7 @@ impl Tracker for Collecting {
         self.tell(Event::Ended { at: Stamp::now(), is_cut });
         let Self { collector, number, in_flight_at_start, mut token_gaps } = *self;
         measurement.record().in_flight_at_start = in_flight_at_start;
-        token_gaps.extend(measurement.last_samples().filter_map(|samples| samples.token_gap));
+        measurement.last_samples().for_each(|samples| token_gaps.extend(samples.token_gaps()));
         collector.in_flight.fetch_sub(1, Relaxed);
         _ = collector.messages.send(Message::Closed(number, Box::new(measurement), token_gaps));
     }

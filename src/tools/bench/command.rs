@@ -1,6 +1,5 @@
 //! What `bench` does: one run, a sweep or a search, and its output.
 
-use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
@@ -16,7 +15,7 @@ use super::sweep::{Point, Sweep};
 use crate::base::diagnostics::tell;
 use crate::page::{self, Document};
 use crate::tokenizer::Tokenizer;
-use crate::tools::input;
+use crate::tools::output::{Kind, Output};
 use crate::tools::report::{compare, table};
 
 /// The shell's convention for a process that was interrupted.
@@ -29,20 +28,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         options.replay.as_deref(),
         options.tokenizer.as_deref().map(Path::new),
     ];
-    input::check_output(options.request_log.as_deref(), inputs.into_iter().flatten())?;
-    let tokenizer = options.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
-    let mut runner = Runner::new(options, tokenizer.as_ref())?;
+    let inputs = || inputs.into_iter().flatten();
+    let page = |path| Output::new(path, Kind::Page, inputs().chain(options.request_log.as_deref()));
+    let page = options.html.as_deref().map(page).transpose()?;
     let mut log: BufWriter<Box<dyn Write + Send>> = BufWriter::new(match &options.request_log {
         Some(path) if path == "-" => Box::new(std::io::stdout()),
-        Some(path) => Box::new(
-            File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
-        ),
+        Some(path) => Box::new(Output::new(path, Kind::BenchLog, inputs())?),
         None => Box::new(std::io::sink()),
     });
-    input::check_output(
-        options.html.as_deref(),
-        inputs.into_iter().flatten().chain(options.request_log.as_deref()),
-    )?;
+    let tokenizer = options.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
+    let mut runner = Runner::new(options, tokenizer.as_ref())?;
     crate::net::descriptors::raise_limit()?;
 
     let first = options
@@ -56,21 +51,21 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         return Ok(INTERRUPTED.into());
     }
     let status = match options.has_levels() {
-        true => sweep(options, &mut runner, first, &mut log),
-        false => conclude(options, runner.run(first, &mut log)?),
+        true => sweep(options, &mut runner, first, &mut log, page),
+        false => conclude(options, runner.run(first, &mut log)?, page),
     };
     log.flush().context("cannot write the request log")?;
     status.map(ExitCode::from)
 }
 
 /// Prints the original's lines and the summary of a single run. Returns the exit status.
-fn conclude(options: &Options, level: Level) -> Result<u8> {
+fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8> {
     let status = warn(&level, true);
     let Level { mut results, sending, replay, fault, .. } = level;
     results.legacy.elapsed = sending.elapsed;
-    let (report, written) = match results.incident.zip(options.html.as_ref()) {
-        Some((incident, path)) => {
-            incident.write(path, &title(options), results.tally, String::new())
+    let (report, written) = match results.incident.zip(page) {
+        Some((incident, page)) => {
+            incident.write(&page, &title(options), results.tally, String::new())
         }
         None => (results.tally.into_report(String::new()), Ok(())),
     };
@@ -95,6 +90,7 @@ fn sweep(
     runner: &mut Runner,
     first: f64,
     log: &mut (dyn Write + Send),
+    page: Option<Output>,
 ) -> Result<u8> {
     let (mut sweep, mut search, mut listed) =
         (Sweep::new(options), Search::new(first), options.loads().iter().copied());
@@ -127,10 +123,9 @@ fn sweep(
     }
     let mut json = serde_json::to_value(&sweep)?;
     print(options, &json, sweep.table())?;
-    if let Some(path) = &options.html {
+    if let Some(output) = page {
         (json["title"], json["verdict"]) = (title(options).into(), json!(sweep.answer()));
-        std::fs::write(path, page::self_contained(Document::LoadTest, &json)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        output.replace_with(&page::self_contained(Document::LoadTest, &json)?)?;
     }
     fault.map_or(Ok(status), Err)
 }

@@ -1,6 +1,7 @@
 //! Runs one level of load, on three threads: one prepares jobs, one sends, and one adds up.
 
 use std::io::Write;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use super::verdict::{Judge, Verdict};
 use super::words::Writer;
 use super::workload::Workload;
 use super::{Options, assembly, schedule};
+use crate::base::diagnostics::tell;
 use crate::tokenizer::Tokenizer;
 
 const SEARCH_LEVEL: Duration = Duration::from_secs(30);
@@ -68,12 +70,11 @@ impl<'a> Runner<'a> {
         })
     }
 
-    /// It takes the jobs after the measured ones, so that it fills no cache with their prompts.
     /// Returns whether it was interrupted.
     pub fn warm_up(&mut self, load: f64) -> Result<bool> {
-        let (first, count) = (self.workload.requests(), self.options.warmup);
         let rate = if self.options.replay.is_some() { f64::INFINITY } else { load };
-        Ok(self.send(rate, first, Some(count), None, &mut std::io::sink())?.sending.was_interrupted)
+        let level = self.send(rate, 0, Some(self.options.warmup), None, &mut std::io::sink())?;
+        Ok(level.sending.was_interrupted)
     }
 
     pub fn run(&mut self, load: f64, log: &mut (dyn Write + Send)) -> Result<Level<'a>> {
@@ -92,6 +93,12 @@ impl<'a> Runner<'a> {
             None => Some(self.workload.requests()),
         };
         let level = self.send(load, self.sent as usize, count, replay, log)?;
+        let rows = self.workload.rows() as u64;
+        if (self.sent..self.sent + level.sending.sent).contains(&rows) && rows > 0 {
+            tell!(
+                "warning: the dataset's {rows} prompts were sent more than once, and a prefix cache shortens the TTFT of repeats"
+            );
+        }
         self.sent += level.sending.sent;
         Ok(level)
     }
@@ -115,6 +122,7 @@ impl<'a> Runner<'a> {
         let ((queue, jobs), (ready, prepared)) =
             (tokio::sync::mpsc::channel(ahead), tokio::sync::oneshot::channel::<()>());
 
+        let is_over = Arc::new(AtomicBool::new(false));
         let prepare = || {
             // The clock starts when `ready` is dropped.
             let (queue, mut ready, mut bytes) = (queue, Some(ready), 0);
@@ -124,7 +132,10 @@ impl<'a> Runner<'a> {
                 queue.blocking_send(job).is_ok()
             };
             if let Some((replay, path)) = replay.as_mut().zip(options.replay.as_ref()) {
-                return replay.read(path, send);
+                // Input that nobody waits for any more is no fault.
+                return replay
+                    .read(path, &is_over, send)
+                    .or_else(|fault| if is_over.load(Relaxed) { Ok(()) } else { Err(fault) });
             }
             let jobs =
                 workload.jobs(first..first.saturating_add(count.unwrap_or(usize::MAX)), writer);
@@ -152,6 +163,7 @@ impl<'a> Runner<'a> {
         let (sending, outcomes) = std::thread::scope(|scope| {
             let threads = [scope.spawn(prepare), scope.spawn(add_up)];
             let sending = runtime.block_on(sender.run(prepared, jobs, first as u64, &has_enough));
+            is_over.store(sending.was_interrupted || has_enough.load(Relaxed), Relaxed);
             (
                 sending,
                 threads.map(|thread| {

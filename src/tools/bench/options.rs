@@ -22,16 +22,16 @@ pub struct Options {
     /// The model to ask for, or for ppl to name in the log
     #[arg(long)]
     pub model: Option<String>,
-    /// The variable that holds the API key, if the server needs one
-    #[arg(long, alias = "api_key_env", default_value = "OPENAI_API_KEY", value_name = "NAME")]
-    pub api_key_env: String,
+    /// The variable that holds the API key [default: OPENAI_API_KEY, for https and loopback only]
+    #[arg(long, alias = "api_key_env", value_name = "NAME")]
+    pub api_key_env: Option<String>,
     /// A tokenizer.json, SentencePiece model, model folder or Hugging Face name
     #[arg(long, value_name = "FILE|DIR|HUB_NAME")]
     pub tokenizer: Option<String>,
     /// A ShareGPT, Alpaca or MT-Bench file: a row's first answer sets the output limit
     #[arg(long, value_name = "FILE")]
     pub dataset: Option<PathBuf>,
-    /// A request log, or a Mooncake, Azure or BurstGPT trace, whose arrivals and lengths are sent again
+    /// A request log, or a Mooncake, Qwen Bailian, Azure or BurstGPT trace, whose arrivals and lengths are sent again
     #[arg(long, value_name = "FILE", conflicts_with_all = ["dataset", "request_rate", "burstiness", "length_spread", "prefix_len", "n"])]
     pub replay: Option<PathBuf>,
     /// How many times faster a replay's requests arrive. Several make a sweep

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +18,6 @@ use crate::tools::report::{Entry, Tally};
 
 /// A log is in the order of its requests' ends. This many rows are held to sort it by their starts.
 const SORTED_ROWS: usize = 32_768;
-const BLOCK_TOKENS: usize = 512;
 const BYTES_PER_TOKEN: u64 = 4;
 pub const MOST_SEQUENCES: u32 = 1024;
 
@@ -49,10 +50,17 @@ impl<'a> Replay<'a> {
     }
 
     /// Hands each job to `send`, until that returns false.
-    pub fn read(&mut self, path: &Path, mut send: impl FnMut(Job) -> bool) -> Result<()> {
+    pub fn read(
+        &mut self,
+        path: &Path,
+        is_over: &Arc<AtomicBool>,
+        mut send: impl FnMut(Job) -> bool,
+    ) -> Result<()> {
         let name = input::name(path);
-        let mut rows =
-            trace::rows(input::open(path)?).with_context(|| name.clone())?.zip(0u64..).fuse();
+        let mut rows = trace::rows(input::open_until(path, is_over)?)
+            .with_context(|| name.clone())?
+            .zip(0u64..)
+            .fuse();
         let (mut held, mut times) = (BTreeMap::new(), None);
         let most = self.options.requests.map_or(u64::MAX, |most| most.get() as u64);
         while self.taken < most {
@@ -85,10 +93,14 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    fn job(&mut self, Row { entry: Entry { record, .. }, blocks }: &Row, due: Duration) -> Job {
+    fn job(
+        &mut self,
+        Row { entry: Entry { record, .. }, blocks, block_tokens }: &Row,
+        due: Duration,
+    ) -> Job {
         let length = self.input_tokens(record);
         let cached = record.usage.and_then(|usage| usage.cached_tokens).unwrap_or(0) as usize;
-        let blocks = blocks.iter().map(|id| (Text::Block(*id), BLOCK_TOKENS));
+        let blocks = blocks.iter().map(|id| (Text::Block(*id), *block_tokens));
         let parts = blocks.chain([(Text::Shared, cached), (Text::Own(self.taken), length)]);
         let prompt = self.writer.write(parts.scan(length, |left, (text, tokens)| {
             let tokens = tokens.min(*left);

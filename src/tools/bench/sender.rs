@@ -18,6 +18,7 @@ use super::schedule::Lateness;
 use super::{Generation, Options, Protocol};
 use crate::base::budget::Budget;
 use crate::base::clock::Stamp;
+use crate::base::diagnostics::tell;
 use crate::config::{Config, UpstreamUrl};
 use crate::observe::Settings;
 use crate::proxy::{Proxy, Shared};
@@ -74,13 +75,10 @@ impl<'a> Sender<'a> {
             "--extra-body is JSON, which a ppl request is not"
         );
         // A key for an OpenAI server that happens to be set is not for a ppl server to see.
-        let key = std::env::var(&options.api_key_env)
-            .ok()
-            .filter(|key| protocol != Protocol::Ppl && !key.is_empty());
-        let authorization =
-            key.map(|key| HeaderValue::try_from(format!("Bearer {}", key.trim()))).transpose();
-        let authorization = authorization
-            .with_context(|| format!("{} cannot be sent as a header", options.api_key_env))?;
+        let authorization = match protocol {
+            Protocol::Ppl => None,
+            _ => authorization(options.api_key_env.as_deref(), &url)?,
+        };
 
         let most_sequences =
             if options.replay.is_some() { MOST_SEQUENCES } else { options.n.get() };
@@ -195,5 +193,40 @@ impl<'a> Sender<'a> {
             request.headers_mut().insert(name, value);
         }
         request
+    }
+}
+
+/// A key that merely happens to be set is never sent where others could read it.
+fn may_send_key(url: &UpstreamUrl, is_named: bool) -> bool {
+    is_named || url.is_tls || url.is_loopback()
+}
+
+fn authorization(variable: Option<&str>, url: &UpstreamUrl) -> Result<Option<HeaderValue>> {
+    let name = variable.unwrap_or("OPENAI_API_KEY");
+    let Some(key) = std::env::var(name).ok().filter(|key| !key.is_empty()) else { return Ok(None) };
+    if !may_send_key(url, variable.is_some()) {
+        tell!("note: {name} is not sent over plain HTTP; give --api-key-env {name} to send it");
+        return Ok(None);
+    }
+    let value = HeaderValue::try_from(format!("Bearer {}", key.trim()));
+    value.map(Some).with_context(|| format!("{name} cannot be sent as a header"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_goes_only_where_it_is_safe_or_asked_for() {
+        for (url, is_named, expected) in [
+            ("http://models.example:8000", false, false),
+            ("http://10.0.0.1", false, false),
+            ("http://10.0.0.1", true, true),
+            ("https://models.example", false, true),
+            ("http://localhost:8000", false, true),
+            ("http://[::1]:8000", false, true),
+        ] {
+            assert_eq!(may_send_key(&url.parse().unwrap(), is_named), expected, "{url}");
+        }
     }
 }

@@ -21,6 +21,7 @@ pub enum Limit {
     Pace,
     Errors,
     Sender,
+    Doubt,
 }
 
 impl Limit {
@@ -32,6 +33,7 @@ impl Limit {
             Self::Pace => "the pace of tokens",
             Self::Errors => "failed requests",
             Self::Sender => "--concurrency or this machine, not the server",
+            Self::Doubt => "figures whose bounds straddle a target, or that were not measured",
         }
     }
 }
@@ -79,6 +81,12 @@ impl Judge {
             Some(true) if is_late => Limit::Sender,
             Some(true) => return self.met += 1,
             Some(false) => self.limit(record),
+            // Were such requests left out, a level would pass on its easy ones.
+            None if record.outcome == Outcome::Ok
+                && (record.stream || self.targets.duration.is_some()) =>
+            {
+                Limit::Doubt
+            }
             None => return,
         };
         *self.misses.entry(limit).or_default() += 1;
@@ -181,6 +189,19 @@ mod tests {
         );
         assert_eq!(judge(|_| [100.0, 60.0, 0.0, 0.0]), (false, false, Some(Limit::Pace)));
         assert_eq!(judge(|_| [100.0, 20.0, 0.0, 11e3]), (false, false, Some(Limit::Sender)));
+    }
+
+    #[test]
+    fn requests_whose_bounds_straddle_a_target_cannot_pass_a_level() {
+        let mut judge = Judge::new(Slo { tpot: Some(Period::millis(30)), ..Slo::default() }, 0.99);
+        for high in [20.0, 50.0, 50.0] {
+            let mut sequence = SequenceRecord { ttft_ms: Some(9.0), ..SequenceRecord::default() };
+            sequence.bounds_ms.tpot = Some([15.0, high]);
+            judge
+                .add(&Record { stream: true, sequences: vec![sequence], ..Record::default() }, 0.0);
+        }
+        let Verdict { passes, met, judged, limit, .. } = judge.verdict();
+        assert_eq!((passes, met, judged, limit), (false, 1, 3, Some(Limit::Doubt)));
     }
 
     #[test]

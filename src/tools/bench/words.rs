@@ -31,6 +31,11 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
+    /// Measured levels count from one.
+    pub fn is_warm_up(&self) -> bool {
+        self.level == 0
+    }
+
     /// Joins the first tokens of each text.
     pub fn write(&self, parts: impl IntoIterator<Item = (Text, usize)>) -> String {
         let mut words = Vec::new();

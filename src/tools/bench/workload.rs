@@ -29,6 +29,10 @@ impl<'a> Workload<'a> {
         Ok(Self { options, rows: rows.transpose()?.unwrap_or_default() })
     }
 
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
     /// How many a level has, unless its duration decides.
     pub fn requests(&self) -> usize {
         let all = if self.rows.is_empty() { DEFAULT_REQUESTS } else { self.rows.len() };
@@ -46,6 +50,13 @@ impl<'a> Workload<'a> {
         let prefix = writer.write([(Text::Shared, options.prefix_len)]);
         numbers.map(move |number| {
             let mut job = match number.checked_rem(self.rows.len()) {
+                // A warm-up of the measured prompts would leave them in the prefix cache.
+                Some(row) if writer.is_warm_up() => {
+                    let Job { system, prompt, facts, .. } = &self.rows[row];
+                    let words = system.iter().chain([prompt]).flat_map(|it| it.split_whitespace());
+                    let prompt = writer.write([(Text::Own(number as u64), words.count())]);
+                    Job { prompt, facts: facts.clone(), ..Job::default() }
+                }
                 Some(row) => self.rows[row].clone(),
                 None => {
                     let limit = options.output_len.map_or(DEFAULT_TOKENS, u32::from);
@@ -69,7 +80,7 @@ impl<'a> Workload<'a> {
 
 fn read_dataset(path: &Path, options: &Options, tokenizer: Option<&Tokenizer>) -> Result<Vec<Job>> {
     let wanted = options.requests.filter(|_| !options.has_levels());
-    let wanted = wanted.map_or(usize::MAX, |count| count.get().saturating_add(options.warmup));
+    let wanted = wanted.map_or(usize::MAX, usize::from);
     let (name, mut jobs) = (input::name(path), Vec::new());
     let skipped = dataset::read(input::open(path)?, |Exchange { system, prompt, answer }| {
         // About four characters make a token.

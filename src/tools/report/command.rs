@@ -16,6 +16,7 @@ use super::tally::Tally;
 use super::{compare, table};
 use crate::base::diagnostics::tell;
 use crate::tools::input;
+use crate::tools::output::{Kind, Output};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -52,7 +53,7 @@ pub fn run(options: &Options) -> Result<()> {
         "name a request log, or pipe one to standard input"
     );
     let files = if options.files.is_empty() { &standard_input[..] } else { &options.files };
-    input::check_output(options.html.as_deref(), files.iter().map(PathBuf::as_path))?;
+
     if let Some(id) = &options.request {
         return tell_story(id, files, options);
     }
@@ -96,7 +97,9 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<(Report, Option<[Re
     };
     let (mut whole, mut selection) = (tally(), Selection::new(&options.filters));
     let mut halves = options.split.map(|split| (split, [tally(), tally()]));
-    let mut incident = options.html.as_ref().map(|path| (path, Incident::default()));
+    let page = |path| Output::new(path, Kind::Page, files.iter().map(PathBuf::as_path));
+    let page = options.html.as_deref().map(page).transpose()?;
+    let mut incident = page.map(|page| (page, Incident::default()));
     for file in files {
         whole.skipped_lines += reader::read(file, |entry| {
             let entry =
@@ -126,9 +129,9 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<(Report, Option<[Re
     });
     let name = |file: &PathBuf| input::name(Path::new(file.file_name().unwrap_or_default()));
     let report = match incident {
-        Some((path, incident)) => {
+        Some((page, incident)) => {
             let title = files.iter().map(name).collect::<Vec<_>>().join(", ");
-            let (report, written) = incident.write(path, &title, whole, selection.describe());
+            let (report, written) = incident.write(&page, &title, whole, selection.describe());
             written.map(|()| report)?
         }
         None => whole.into_report(selection.describe()),

@@ -51,6 +51,14 @@ impl Blame {
         prune(&mut self.0, |[named, owned]| named.max(*owned));
     }
 
+    pub fn merge(&mut self, other: Self) {
+        for (id, [named, owned]) in other.0 {
+            let sums = self.0.entry(id).or_default();
+            *sums = [sums[0] + named, sums[1] + owned];
+        }
+        prune(&mut self.0, |[named, owned]| named.max(*owned));
+    }
+
     pub fn top(&self, suspects: &Suspects) -> Vec<Culprit> {
         let mut all: Vec<_> =
             self.0.iter().map(|(id, [named, owned])| (id, named.max(*owned))).collect();

@@ -6,8 +6,10 @@ use hdrhistogram::Histogram;
 use super::summary::{Intervals, Percentiles};
 
 /// Percentiles within 0.05%, and an exact mean, minimum and maximum.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Distribution {
+    /// A histogram takes a hundred kilobytes, so the samples of a small group stay as they are.
+    few: Vec<u64>,
     micros: Option<Histogram<u64>>,
     sum: f64,
     sum_of_squares: f64,
@@ -16,24 +18,51 @@ pub struct Distribution {
 
 /// Standard errors on either side of a 95% interval.
 pub const Z_95: f64 = 1.96;
+const MOST_UNBINNED: usize = 1024;
 const BANDS_PER_DECADE: f64 = 12.0;
 
 impl Distribution {
     pub fn add(&mut self, ms: Option<f64>) -> Result<()> {
         let Some(ms) = ms else { return Ok(()) };
-        let micros = match &mut self.micros {
-            Some(micros) => micros,
-            empty => empty.insert(Histogram::new(3)?),
-        };
-        micros.record((ms * 1e3).round() as u64)?;
+        self.few.push((ms * 1e3).round() as u64);
+        if self.few.len() >= MOST_UNBINNED {
+            self.bin()?;
+        }
         self.sum += ms;
         self.sum_of_squares += ms * ms;
         self.range = Some(self.range.map_or((ms, ms), |(min, max)| (min.min(ms), max.max(ms))));
         Ok(())
     }
 
+    fn bin(&mut self) -> Result<&mut Histogram<u64>> {
+        let micros = match &mut self.micros {
+            Some(micros) => micros,
+            empty => empty.insert(Histogram::new(3)?),
+        };
+        self.few.drain(..).try_for_each(|sample| micros.record(sample))?;
+        Ok(micros)
+    }
+
+    fn histogram(&self) -> Option<Histogram<u64>> {
+        let mut all = self.clone();
+        all.bin().ok()?;
+        all.micros
+    }
+
+    pub fn merge(&mut self, other: Self) -> Result<()> {
+        let Some((low, high)) = other.range else { return Ok(()) };
+        self.few.extend(other.few);
+        let micros = self.bin()?;
+        other.micros.map(|theirs| micros.add(theirs)).transpose()?;
+        self.sum += other.sum;
+        self.sum_of_squares += other.sum_of_squares;
+        self.range =
+            Some(self.range.map_or((low, high), |(min, max)| (min.min(low), max.max(high))));
+        Ok(())
+    }
+
     pub fn percentiles(&self) -> Option<Percentiles> {
-        let (micros, (min, max)) = (self.micros.as_ref()?, self.range?);
+        let ((min, max), micros) = (self.range?, self.histogram()?);
         let count = micros.len() as f64;
         // Aiming between two ranks keeps rounding from choosing the next one.
         let at_rank = |rank: f64| {
@@ -75,7 +104,7 @@ impl Distribution {
 
     /// The middle and count of each band, which are of equal width on a logarithmic axis.
     pub fn bands(&self) -> Vec<(f64, u64)> {
-        let (Some(micros), Some((min, max))) = (&self.micros, self.range) else {
+        let (Some(micros), Some((min, max))) = (self.histogram(), self.range) else {
             return Vec::new();
         };
         let band = |ms: f64| (ms.max(1e-3).log10() * BANDS_PER_DECADE).round() as i32;

@@ -7,9 +7,9 @@ use anyhow::Result;
 use super::culprits::{Blame, Suspects};
 use super::distribution::Distribution;
 use super::reader::Entry;
-use super::summary::{Brief, Goodput, Slow, Summary};
+use super::summary::{Brief, Goodput, Slow, Summary, add_to};
 use crate::config::Slo;
-use crate::record::{Outcome, Record, TokenSource, slo};
+use crate::record::{Figure, Outcome, Record, TokenSource, slo};
 
 const SLOWEST: usize = 5;
 
@@ -32,10 +32,6 @@ pub struct Group {
     /// Cached tokens, and the input tokens of the requests that state them.
     cached: [u64; 2],
     blame: Blame,
-}
-
-fn add_to(sum: &mut Option<u64>, count: u64) {
-    *sum = Some(sum.unwrap_or(0).saturating_add(count));
 }
 
 impl Group {
@@ -76,16 +72,50 @@ impl Group {
             self.duration_from_due.add(from_due(record.duration_ms))?;
             self.duration.add(record.duration_ms)?;
             for sequence in &record.sequences {
-                self.ttft.add(sequence.ttft_ms)?;
-                self.ttft_from_due.add(from_due(sequence.ttft_ms))?;
-                self.tpot.add(sequence.tpot_ms)?;
-                if let Some(source) = sequence.tpot_ms.and(sequence.token_source) {
+                let [ttft, tpot, max_gap] = Figure::ALL.map(|figure| sequence.sample(figure));
+                self.ttft.add(ttft)?;
+                self.ttft_from_due.add(from_due(ttft))?;
+                self.tpot.add(tpot)?;
+                if let Some(source) = tpot.and(sequence.token_source) {
                     *self.summary.tpot_samples_by_source.entry(source).or_default() += 1;
                 }
                 self.tokens_per_chunk.add(sequence.tokens_per_chunk)?;
-                self.max_gap.add(sequence.max_gap_ms)?;
+                self.max_gap.add(max_gap)?;
             }
         }
+        Ok(())
+    }
+
+    /// Its requests that were not refused, and then all. A name that has only been refused is more
+    /// likely a typo than a model.
+    pub fn weight(&self) -> (u64, u64) {
+        let refused = self.summary.outcomes.get(&Outcome::Rejected).unwrap_or(&0);
+        (self.summary.requests - refused, self.summary.requests)
+    }
+
+    pub fn merge(&mut self, other: Self) -> Result<()> {
+        let widest = |[first, last, end]: [SystemTime; 3], theirs: [SystemTime; 3]| {
+            [first.min(theirs[0]), last.max(theirs[1]), end.max(theirs[2])]
+        };
+        self.times = self.times.into_iter().chain(other.times).reduce(widest);
+        for (ours, theirs) in [
+            (&mut self.ttft, other.ttft),
+            (&mut self.tpot, other.tpot),
+            (&mut self.tokens_per_chunk, other.tokens_per_chunk),
+            (&mut self.max_gap, other.max_gap),
+            (&mut self.duration, other.duration),
+            (&mut self.abandoned_wait, other.abandoned_wait),
+            (&mut self.queue, other.queue),
+            (&mut self.prefill, other.prefill),
+            (&mut self.schedule_delay, other.schedule_delay),
+            (&mut self.ttft_from_due, other.ttft_from_due),
+            (&mut self.duration_from_due, other.duration_from_due),
+        ] {
+            ours.merge(theirs)?;
+        }
+        self.cached = [0, 1].map(|part| self.cached[part] + other.cached[part]);
+        self.blame.merge(other.blame);
+        self.summary.add_counts(other.summary, SLOWEST);
         Ok(())
     }
 

@@ -1,10 +1,9 @@
 //! What the HTML report shows beside the summary: figures over time, and the timeline's lanes.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
@@ -12,7 +11,8 @@ use super::reader::Entry;
 use super::summary::Report;
 use super::tally::Tally;
 use crate::page::{self, Document};
-use crate::record::{Lane, Outcome, unix_millis};
+use crate::record::{Figure, Lane, Outcome, unix_millis};
+use crate::tools::output::Output;
 
 const MOST_INTERVALS: u64 = 200;
 const MOST_LANES: usize = 10_000;
@@ -52,8 +52,10 @@ impl Incident {
             .zip(counted)
             .for_each(|(count, applies)| *count += u64::from(applies));
         for sequence in record.sequences.iter().filter(|_| record.outcome == Outcome::Ok) {
-            for (histogram, ms) in
-                interval.latencies.iter_mut().zip([sequence.ttft_ms, sequence.tpot_ms])
+            for (histogram, ms) in interval
+                .latencies
+                .iter_mut()
+                .zip([Figure::Ttft, Figure::Tpot].map(|it| sequence.sample(it)))
             {
                 ms.map(|ms| histogram.record((ms * 1e3) as u64)).transpose()?;
             }
@@ -106,7 +108,7 @@ impl Incident {
     /// Sums the tally up, and writes the page. The summary outlives a failure to write.
     pub fn write(
         self,
-        path: &Path,
+        output: &Output,
         title: &str,
         tally: Tally,
         selection: String,
@@ -133,7 +135,7 @@ impl Incident {
         let data = json!({"title": title, "report": report, "interval_ms": interval_ms, "intervals": intervals, "distributions": distributions, "lanes": lanes});
         let written = page::self_contained(Document::Report, &data)
             .map_err(Into::into)
-            .and_then(|page| std::fs::write(path, page));
-        (report, written.with_context(|| format!("cannot write {}", path.display())))
+            .and_then(|page| output.replace_with(&page));
+        (report, written)
     }
 }

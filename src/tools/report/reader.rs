@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::moment::instant;
 use crate::base::diagnostics::tell;
-use crate::record::{LOG_VERSION, Record, SequenceRecord};
+use crate::record::{Figure, LOG_VERSION, Record, SequenceRecord};
 use crate::tools::input;
 
 /// More than a record with the most sequences that can be configured.
@@ -90,7 +90,7 @@ pub fn parse(line: &[u8]) -> Result<Entry> {
         record.v
     );
     let figures = |each: &SequenceRecord| {
-        [each.ttft_ms, each.tpot_ms, each.max_gap_ms, each.tokens_per_chunk]
+        Figure::ALL.map(|figure| each.sample(figure)).into_iter().chain([each.tokens_per_chunk])
     };
     let sequences = record.sequences.iter().flat_map(figures);
     let parts = record

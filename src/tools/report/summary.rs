@@ -210,3 +210,60 @@ pub struct Culprit {
     pub request: Brief,
     pub stalled_others_ms: f64,
 }
+
+pub(super) fn add_to(sum: &mut Option<u64>, count: u64) {
+    *sum = Some(sum.unwrap_or(0).saturating_add(count));
+}
+
+fn add_each<K: Ord>(sums: &mut BTreeMap<K, u64>, counts: BTreeMap<K, u64>) {
+    for (key, count) in counts {
+        let sum = sums.entry(key).or_default();
+        *sum = sum.saturating_add(count);
+    }
+}
+
+impl Summary {
+    /// Adds all that is counted record by record. Its lists keep their `listed` worst requests.
+    pub(super) fn add_counts(&mut self, other: Self, listed: usize) {
+        self.requests += other.requests;
+        add_each(&mut self.outcomes, other.outcomes);
+        add_each(&mut self.unmeasured, other.unmeasured);
+        add_each(&mut self.output_tokens_by_source, other.output_tokens_by_source);
+        add_each(&mut self.tpot_samples_by_source, other.tpot_samples_by_source);
+        for (figure, counts) in other.withheld {
+            add_each(self.withheld.entry(figure).or_default(), counts);
+        }
+        let (ours, theirs) = (&mut self.token_comparison, other.token_comparison);
+        ours.pairs += theirs.pairs;
+        ours.equal_pairs += theirs.equal_pairs;
+        ours.unavailable += theirs.unavailable;
+        for (sum, count) in [
+            (&mut ours.server_tokens, theirs.server_tokens),
+            (&mut ours.tokenizer_tokens, theirs.tokenizer_tokens),
+            (&mut self.input_tokens, other.input_tokens),
+            (&mut self.output_tokens, other.output_tokens),
+        ] {
+            if let Some(count) = count {
+                add_to(sum, count);
+            }
+        }
+        if let Some(theirs) = other.goodput {
+            let ours = self.goodput.get_or_insert_default();
+            ours.met += theirs.met;
+            ours.missed += theirs.missed;
+            ours.not_counted += theirs.not_counted;
+        }
+        if let Some(stalled) = other.stalled_ms {
+            self.stalled_ms.get_or_insert_default().add(stalled);
+        }
+        if let Some(ms) = other.stalled_others_ms {
+            *self.stalled_others_ms.get_or_insert_default() += ms;
+        }
+        self.slowest.extend(other.slowest);
+        self.slowest.sort_by(|a, b| b.duration_ms.total_cmp(&a.duration_ms));
+        self.slowest.truncate(listed);
+        self.longest_waits.extend(other.longest_waits);
+        self.longest_waits.sort_by(|a, b| b.lost_ms.total_cmp(&a.lost_ms));
+        self.longest_waits.truncate(listed);
+    }
+}

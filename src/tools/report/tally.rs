@@ -1,5 +1,6 @@
 //! Adds records up into a report: all together, and in groups.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -9,11 +10,14 @@ use super::group::Group;
 use super::reader::Entry;
 use super::selection::value_of;
 use super::summary::{Report, Summary};
+use crate::base::diagnostics::tell;
 use crate::config::Slo;
-use crate::record::Outcome;
 
 const REPORT_VERSION: u32 = 1;
-const MOST_GROUPS: usize = 100;
+const MOST_LISTED: usize = 100;
+/// The groups that are followed while it is not yet known which are the largest.
+const MOST_FOLLOWED: usize = 2000;
+const OTHER: &str = "other";
 
 #[derive(Default)]
 pub struct Tally {
@@ -29,6 +33,45 @@ pub struct Tally {
 struct Groups {
     key: String,
     by_value: BTreeMap<String, Group>,
+    has_overflowed: bool,
+}
+
+impl Groups {
+    fn add(&mut self, entry: &Entry, targets: Option<&Slo>) -> Result<()> {
+        let value = value_of(&entry.record, &self.key);
+        self.by_value.entry(value.into()).or_default().add(entry, targets)?;
+        if self.by_value.len() > MOST_FOLLOWED {
+            self.has_overflowed = true;
+            self.keep_largest(MOST_FOLLOWED / 2)?;
+        }
+        Ok(())
+    }
+
+    fn keep_largest(&mut self, count: usize) -> Result<()> {
+        let mut named: Vec<_> = self.by_value.extract_if(.., |name, _| name != OTHER).collect();
+        named.sort_by_key(|(_, group)| Reverse(group.weight()));
+        for (_, small) in named.drain(count.min(named.len())..) {
+            self.by_value.entry(OTHER.into()).or_default().merge(small)?;
+        }
+        self.by_value.extend(named);
+        Ok(())
+    }
+
+    fn into_summaries(mut self, suspects: &Suspects) -> BTreeMap<String, Summary> {
+        if let Err(fault) = self.keep_largest(MOST_LISTED) {
+            tell!("warning: `{OTHER}` is incomplete: {fault}");
+        }
+        if self.has_overflowed {
+            tell!(
+                "warning: there are over {MOST_FOLLOWED} values of {}, so `{OTHER}` can hold the first requests of a row; --where gives one value whole",
+                self.key
+            );
+        }
+        self.by_value
+            .into_iter()
+            .map(|(name, group)| (name, group.into_summary(suspects)))
+            .collect()
+    }
 }
 
 impl Tally {
@@ -37,31 +80,25 @@ impl Tally {
     }
 
     pub fn grouped(self, by_model: bool, by: Option<&str>) -> Self {
-        let groups = |key: &str| Groups { key: key.into(), by_value: BTreeMap::new() };
+        let groups = |key: &str| Groups {
+            key: key.into(),
+            by_value: BTreeMap::new(),
+            has_overflowed: false,
+        };
         Self { models: by_model.then(|| groups("model")), groups: by.map(groups), ..self }
     }
 
     pub fn add(&mut self, entry: &Entry) -> Result<()> {
         self.all.add(entry, self.targets.as_ref())?;
-        for Groups { key, by_value } in self.models.iter_mut().chain(&mut self.groups) {
-            let value = value_of(&entry.record, key);
-            // A name that has only been refused is more likely a typo than a model.
-            let room = if entry.record.outcome == Outcome::Rejected {
-                MOST_GROUPS / 2
-            } else {
-                MOST_GROUPS
-            };
-            let name =
-                if by_value.len() < room || by_value.contains_key(value) { value } else { "other" };
-            by_value.entry(name.into()).or_default().add(entry, self.targets.as_ref())?;
+        for groups in self.models.iter_mut().chain(&mut self.groups) {
+            groups.add(entry, self.targets.as_ref())?;
         }
         Ok(())
     }
 
     pub fn into_report(self, selection: String) -> Report {
-        let summaries = |groups: Option<Groups>| -> BTreeMap<String, Summary> {
-            let groups = groups.into_iter().flat_map(|groups| groups.by_value);
-            groups.map(|(name, group)| (name, group.into_summary(&self.suspects))).collect()
+        let summaries = |groups: Option<Groups>| {
+            groups.map(|groups| groups.into_summaries(&self.suspects)).unwrap_or_default()
         };
         Report {
             v: REPORT_VERSION,

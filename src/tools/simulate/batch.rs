@@ -1,17 +1,17 @@
 //! Runs the scheduler in real time, and writes down what it did.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::{LineWriter, Write};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use super::scheduler::{Batching, Job, Scheduler, Work};
 use crate::record::unix_millis;
+use crate::tools::output::{Kind, Output};
 
 /// A sequence that is handed to the engine.
 pub struct Sequence {
@@ -28,15 +28,13 @@ pub struct Batch {
     scheduler: Scheduler,
     sequences: HashMap<u64, Sequence>,
     taken: u64,
-    truth: Option<LineWriter<File>>,
+    truth: Option<LineWriter<Output>>,
 }
 
 impl Batch {
     pub fn new(settings: &Batching) -> Result<Self> {
-        let create = |path: &std::path::PathBuf| {
-            File::create(path).with_context(|| format!("cannot write {}", path.display()))
-        };
-        let truth = settings.truth.as_ref().map(create).transpose()?.map(LineWriter::new);
+        let output = |path| Output::new(path, Kind::SimulatorTruth, []);
+        let truth = settings.truth.as_deref().map(output).transpose()?.map(LineWriter::new);
         Ok(Self {
             settings: settings.clone(),
             scheduler: Scheduler::new(settings),

@@ -1,14 +1,16 @@
-//! Reads recorded traffic row by row: our own log, or a Mooncake, Azure or BurstGPT trace.
+//! Reads recorded traffic row by row: our own log, or a public trace.
+
+mod json;
+mod table;
 
 use std::io::{self, BufRead, Cursor, Read};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::Deserialize;
 
 use crate::base::diagnostics::tell;
 use crate::record::{LOG_VERSION, Outcome, Record, SequenceRecord, TokenSource, Usage};
-use crate::tools::report::{Entry, moment, reader};
+use crate::tools::report::{Entry, reader};
 
 /// Beyond any model's context. A larger count is a slip, and would take all our memory.
 pub const MOST_TOKENS: u32 = 20_000_000;
@@ -17,34 +19,38 @@ const LONGEST_LINE: u64 = 32 << 20;
 pub struct Row {
     /// For a trace, a record with only a start and lengths.
     pub entry: Entry,
-    /// Mooncake's names for the blocks of the prompt.
+    /// Names for the blocks of the prompt, which are equal where their text is.
     pub blocks: Vec<u64>,
+    pub block_tokens: usize,
 }
 
 pub type Rows = Box<dyn Iterator<Item = Result<Row>>>;
 
 /// A file may open with a title, a message, or the rest of a line that was cut.
 const LINES_TO_KNOW_BY: u64 = 20;
+const TELLING_BYTES: u64 = 1 << 20;
 
 /// The format is known by the first line that is of one.
 pub fn rows(mut input: Box<dyn BufRead>) -> Result<Rows> {
     let mut opening = Vec::new();
     for number in 1..=LINES_TO_KNOW_BY {
         let before = opening.len();
-        input.by_ref().take(LONGEST_LINE - before as u64).read_until(b'\n', &mut opening)?;
+        // An array of rows can be one endless line, whose start tells enough.
+        input.by_ref().take(TELLING_BYTES).read_until(b'\n', &mut opening)?;
         let line = String::from_utf8_lossy(&opening[before..]).trim().to_lowercase();
-        if line.starts_with('{') && line.contains("\"input_length\"") {
-            return Ok(json_lines(Cursor::new(opening).chain(input), mooncake));
+        let is_json = line.starts_with(['{', '[', '"']) && line.contains("\":");
+        if is_json && line.contains("\"input_length\"") {
+            return Ok(json::rows(Cursor::new(opening).chain(input)));
         } else if line.starts_with('{') && line.contains("\"v\"") {
-            return Ok(up_to_a_cut(json_lines(Cursor::new(opening).chain(input), logged)));
-        } else if line.contains("timestamp") && !line.starts_with(['{', '[']) {
+            return Ok(up_to_a_cut(logged(Cursor::new(opening).chain(input))));
+        } else if line.contains("timestamp") && !is_json {
             let delimiter = [b';', b'\t'].into_iter().find(|mark| line.contains(char::from(*mark)));
             let input = Cursor::new(opening.split_off(before)).chain(input);
-            return table(input, delimiter.unwrap_or(b','), number);
+            return table::rows(input, delimiter.unwrap_or(b','), number);
         }
     }
     ensure!(!opening.trim_ascii().is_empty(), "it is empty");
-    bail!("it is not a request log, nor a Mooncake, Azure or BurstGPT trace")
+    bail!("it is not a request log, nor a Mooncake, Qwen Bailian, Azure or BurstGPT trace")
 }
 
 /// A gzipped log that outlived a crash just stops.
@@ -60,90 +66,22 @@ fn up_to_a_cut(rows: Rows) -> Rows {
     }))
 }
 
-/// `parse` gives `None` for a line that it has warned of.
-fn json_lines(
-    mut input: impl BufRead + 'static,
-    parse: fn(&[u8], u64) -> Result<Option<Row>>,
-) -> Rows {
+/// A log that is still being written, or that outlived a crash, has lines that are cut short.
+fn logged(mut input: impl BufRead + 'static) -> Rows {
     let lines = std::iter::from_fn(move || {
         let mut line = Vec::new();
         let length = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
         length.map(|length| (length > 0).then_some(line)).transpose()
     });
-    Box::new(lines.zip(1..).filter_map(move |(line, number)| {
-        let row = line.map_err(Into::into).and_then(|line| {
+    Box::new(lines.zip(1u64..).filter_map(move |(line, number)| {
+        let row = line.map(|line| {
             let text = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&line).trim_ascii();
-            if text.is_empty() { Ok(None) } else { parse(text, number) }
+            let entry = reader::parse(Some(text).filter(|text| !text.is_empty())?);
+            let entry = entry.inspect_err(|cause| tell!("warning: row {number}: skipped: {cause}"));
+            Some(Row { entry: entry.ok()?, blocks: Vec::new(), block_tokens: 0 })
         });
         row.with_context(|| format!("row {number}")).transpose()
     }))
-}
-
-/// A log that is still being written, or that outlived a crash, has lines that are cut short.
-fn logged(line: &[u8], number: u64) -> Result<Option<Row>> {
-    let entry =
-        reader::parse(line).inspect_err(|cause| tell!("warning: row {number}: skipped: {cause}"));
-    Ok(entry.ok().map(|entry| Row { entry, blocks: Vec::new() }))
-}
-
-fn mooncake(line: &[u8], _: u64) -> Result<Option<Row>> {
-    #[derive(Deserialize)]
-    struct Line {
-        timestamp: f64,
-        input_length: f64,
-        output_length: f64,
-        #[serde(default)]
-        hash_ids: Vec<u64>,
-    }
-    let line: Line = serde_json::from_slice(line).map_err(|error| {
-        anyhow!("{}", error.to_string().replace(" at line 1 column", " at column"))
-    })?;
-    let start = after_epoch(line.timestamp / 1e3).context("its timestamp is not a time")?;
-    let [input, output] = [line.input_length, line.output_length].map(|it| count(&it.to_string()));
-    Ok(Some(Row { blocks: line.hash_ids, ..traced(start, input?, output?)? }))
-}
-
-fn table(input: impl Read + 'static, delimiter: u8, headings_row: u64) -> Result<Rows> {
-    let mut table = csv::ReaderBuilder::new()
-        .delimiter(delimiter)
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .from_reader(input);
-    let headings = table.byte_headers()?;
-    let column = |names: &[&str]| {
-        let is_named =
-            |heading: &[u8]| names.iter().any(|name| heading.eq_ignore_ascii_case(name.as_bytes()));
-        headings
-            .iter()
-            .position(is_named)
-            .with_context(|| format!("it has no column {}", names.join(" or ")))
-    };
-    let columns = [
-        column(&["Timestamp"])?,
-        column(&["ContextTokens", "Request tokens"])?,
-        column(&["GeneratedTokens", "Response tokens"])?,
-    ];
-    let parse = move |cells: &csv::ByteRecord| {
-        let [time, input, output] =
-            columns.map(|column| String::from_utf8_lossy(cells.get(column).unwrap_or_default()));
-        let start = time.parse().map_or_else(|_| moment::instant(&time), after_epoch);
-        traced(
-            start.with_context(|| format!("{time:?} is not a time"))?,
-            count(&input)?,
-            count(&output)?,
-        )
-    };
-    let is_blank = |cells: &csv::ByteRecord| cells.iter().all(<[u8]>::is_empty);
-    let rows = table
-        .into_byte_records()
-        .zip(headings_row + 1..)
-        .filter(move |(cells, _)| !cells.as_ref().is_ok_and(is_blank));
-    Ok(Box::new(rows.map(move |(cells, number): (_, u64)| {
-        cells
-            .map_err(Into::into)
-            .and_then(|cells| parse(&cells))
-            .with_context(|| format!("row {number}"))
-    })))
 }
 
 /// Data frames write whole numbers as `12.0`.
@@ -182,7 +120,7 @@ fn traced(start: SystemTime, input: u32, output: u32) -> Result<Row> {
         }],
         ..Record::default()
     };
-    Ok(Row { entry: Entry { record, start, end: start }, blocks: Vec::new() })
+    Ok(Row { entry: Entry { record, start, end: start }, blocks: Vec::new(), block_tokens: 0 })
 }
 
 #[cfg(test)]
@@ -211,6 +149,18 @@ mod tests {
             "TIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 18:20:01.5000000,9,2\r\n2023-11-16 18:20:03.0000000,7,3\r\n",
             "\ngeneratedtokens; NumImages; timestamp; CONTEXTTOKENS\n2;0;2024-05-12 00:00:01+00:00;9\n3;1;2024-05-12 02:00:02.5+02:00;7.0\n;;;\n",
             "{\"timestamp\":0,\"input_length\":9.0,\"output_length\":2}\n{\"timestamp\":1500,\"input_length\":7,\"output_length\":3}",
+            r#"[
+              {
+                "timestamp": 0,
+                "input_length": 9,
+                "output_length": 2
+              },
+              {"timestamp": 1500, "input_length": 7, "output_length": 3}
+            ]"#,
+            r#"{"chat_id":1,"parent_chat_id":-1,"timestamp":2,"input_length":9,"output_length":2,"type":"text","turn":1,"hash_ids":[4]}
+               {"chat_id":2,"parent_chat_id":1,"timestamp":3.5,"input_length":7,"output_length":3,"type":"text","turn":2,"hash_ids":[4]}"#,
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n11/30/2023 11:59:59 PM,9,2\n12/1/2023 12:00:00.5 AM,7,3",
+            "TIMESTAMP;ContextTokens;GeneratedTokens\n01.02.2023 23:59:59;9;2\n02.02.2023 00:00:00,5;7;3",
             "sep=;\nTimestamp;Request tokens;Response tokens\n5;9;2\n6.5;7;3",
             "Timestamp,Session ID,Model,Request tokens,Response tokens\n5,,\"GPT-4, new\",9,2\n6.5,a,ChatGPT,7,3",
         ] {
@@ -247,11 +197,28 @@ mod tests {
                 "Timestamp,Request tokens\n".into(),
                 "it has no column GeneratedTokens or Response tokens",
             ),
+            ("{\"timestamp\":0,\"input_length\":9}".into(), "row 1: missing field `output_length`"),
             (
-                "{\"timestamp\":0,\"input_length\":9}".into(),
-                "row 1: missing field `output_length` at column 32",
+                "TIMESTAMP,ContextTokens,GeneratedTokens\n1/2/2023 8:00:01,9,2".into(),
+                "row 2: \"1/2/2023 8:00:01\" does not show which is the day and which the month; save the column as yyyy-mm-dd hh:mm:ss.000",
             ),
-            ("[1]".into(), "it is not a request log, nor a Mooncake, Azure or BurstGPT trace"),
+            (
+                "TIMESTAMP,ContextTokens,GeneratedTokens\n11/16/2023 18:17,9,2".into(),
+                "row 2: \"11/16/2023 18:17\" lacks its date, its hour or its seconds; save the column as yyyy-mm-dd hh:mm:ss.000",
+            ),
+            (
+                "TIMESTAMP,ContextTokens,GeneratedTokens\n45246.76,9,2".into(),
+                "row 2: \"45246.76\" may be a spreadsheet's count of days; save the column as yyyy-mm-dd hh:mm:ss.000",
+            ),
+            (
+                r#"{"timestamp":1.5,"input_length":60,"output_length":2,"hash_ids":[1,2,3,4]}"#
+                    .into(),
+                "row 1: it has 4 hash_ids for 60 tokens, where Mooncake's trace has one for every 512; so it is another format, whose units are unknown",
+            ),
+            (
+                "[1]".into(),
+                "it is not a request log, nor a Mooncake, Qwen Bailian, Azure or BurstGPT trace",
+            ),
             (" \n".into(), "it is empty"),
         ] {
             assert_eq!(format!("{:#}", read(&text).unwrap_err()), said);

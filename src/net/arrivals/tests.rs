@@ -1,0 +1,96 @@
+//! Replays reads that were recorded on Linux 7.3, from a proxy that was stopped and continued while
+//! a server wrote to it over loopback. Times are in microseconds. After a line that names it, each
+//! connection has:
+//!
+//! - `write BYTES BEFORE AFTER`: the server's own clock around one write, which is the truth.
+//! - `read BYTES EXTENT STAMP READ_AT QUIET_UNTIL SHOWS_PACE`, and the three `Totals` just after it.
+//! - `ack AT`: we acknowledged.
+
+use super::*;
+
+const RECORDED: &str = include_str!("../../../tests/traces/reads.txt");
+/// Loopback's own delay, and the error in comparing two processes' clocks.
+const SLACK: Duration = Duration::from_micros(500);
+
+fn at(micros: &str) -> Stamp {
+    Stamp::from_nanos(micros.parse::<u64>().unwrap() * 1000)
+}
+
+/// For each write: when it was made, and when its last byte is said to have arrived.
+fn replay(connection: &str) -> Vec<(Arrival, Arrival)> {
+    let (mut arrivals, mut writes, mut found) = (Arrivals::default(), Vec::new(), Vec::new());
+    let (mut written, mut taken) = (0, 0);
+    for line in connection.lines().skip(1) {
+        match line.split(' ').collect::<Vec<_>>()[..] {
+            ["write", bytes, before, after] => {
+                written += bytes.parse::<usize>().unwrap();
+                writes.push((written, Arrival { earliest: at(before), latest: at(after) }));
+            }
+            ["ack", when] => arrivals.acknowledged(at(when)),
+            ["read", count, extent, stamp, read_at, quiet, shows_pace, segments, bytes, closed] => {
+                let extents =
+                    [Extent::All, Extent::Buffer, Extent::Segment, Extent::MergedSegments];
+                let read = Read {
+                    count: count.parse().unwrap(),
+                    extent: extents.into_iter().find(|it| format!("{it:?}") == extent).unwrap(),
+                    stamp: Some(at(stamp)),
+                    read_at: at(read_at),
+                    quiet_until: at(quiet),
+                };
+                let totals = Some(Totals {
+                    segments: segments.parse().unwrap(),
+                    bytes: bytes.parse().unwrap(),
+                    is_closed: closed == "true",
+                });
+                arrivals.note(read, shows_pace == "true", || totals);
+                let Timing { all, end_is_exact } = arrivals.timing(|| totals);
+                taken += read.count;
+                for (end, truth) in
+                    writes[found.len()..].iter().take_while(|(end, _)| *end <= taken)
+                {
+                    let is_exact = *end == taken && end_is_exact;
+                    found.push((*truth, if is_exact { all.latest.into() } else { all }));
+                }
+            }
+            _ => panic!("{line}"),
+        }
+    }
+    assert_eq!(found.len(), writes.len());
+    found
+}
+
+#[test]
+fn every_window_holds_its_write_and_most_are_points() {
+    let mut points = 0;
+    for connection in RECORDED.split("connection ").skip(1) {
+        for (truth, window) in replay(connection) {
+            let holds =
+                window.earliest <= truth.latest + SLACK && truth.earliest <= window.latest + SLACK;
+            assert!(holds, "{}: {window:?} misses {truth:?}", connection.lines().next().unwrap());
+            points += usize::from(window.width() <= SLACK);
+        }
+    }
+    assert_eq!(points, 143);
+}
+
+#[test]
+fn a_read_without_a_stamp_is_a_window() {
+    let (read_at, quiet_until) = (at("384000"), at("180000"));
+    let read = Read { count: 9, extent: Extent::All, stamp: None, read_at, quiet_until };
+    let mut arrivals = Arrivals::default();
+    arrivals.note(read, true, || None);
+    let Timing { all, end_is_exact } =
+        arrivals.timing(|| Some(Totals { segments: 1, bytes: 9, is_closed: false }));
+    assert_eq!((all, end_is_exact), (Arrival { earliest: quiet_until, latest: read_at }, false));
+}
+
+#[test]
+fn a_socket_that_is_never_emptied_keeps_its_windows_narrow() {
+    let mut arrivals = Arrivals::default();
+    for micros in ["1000", "2000", "3000", "4000"] {
+        let (stamp, read_at) = (Some(at(micros)), at("9000"));
+        let read = Read { count: 9, extent: Extent::Buffer, stamp, read_at, quiet_until: at("0") };
+        arrivals.note(read, true, || None);
+    }
+    assert_eq!(arrivals.rough_timing().all, Arrival { earliest: at("2000"), latest: at("4000") });
+}
