@@ -193,7 +193,7 @@ impl Placing<'_> {
         let of_answer = answer.and_then(|stretch| {
             let answer = Self { stretch, tokens: rest.max(stretch.tokens), ..self };
             // After shown reasoning, the first chunk of an answer is no smaller than the others.
-            let first_chunk = answer.tokens.div_ceil(stretch.tokens);
+            let first_chunk = answer.tokens.div_ceil(stretch.tokens.max(1)).max(1);
             answer.place(if thought.bytes > 0 { answer.time_of(first_chunk - 1) } else { NOTHING })
         });
         let of_all = self.place(NOTHING)?;

@@ -16,7 +16,7 @@ struct Line {
     input_length: f64,
     output_length: f64,
     #[serde(default)]
-    hash_ids: Vec<u64>,
+    hash_ids: Vec<serde_json::Number>,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
@@ -84,6 +84,10 @@ impl Line {
         }
         let start = after_epoch(self.timestamp / ticks_per_second)
             .context("its timestamp is not a time")?;
-        Ok(Row { blocks: self.hash_ids, block_tokens, ..traced(start, input, output?)? })
+        // Data frames write whole numbers as `12.0`.
+        let whole =
+            |id: &serde_json::Number| id.as_u64().or(id.as_f64().map(|id| id as i64 as u64));
+        let blocks = self.hash_ids.iter().filter_map(whole).collect();
+        Ok(Row { blocks, block_tokens, ..traced(start, input, output?)? })
     }
 }
