@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
-use super::json::{self, Members, Raw, members};
+use super::json::{self, Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
 use super::usage::Stated;
@@ -119,8 +119,8 @@ impl Decoder for Messages {
             facts.tell(Fact::End);
             return Ok(());
         }
-        let text = json::utf8(event);
-        let event: Event = json::parse(&text)?;
+        let document = Document::read(event);
+        let event: Event = document.parse()?;
         match event.r#type.word().unwrap_or_default() {
             "message_start" => {
                 let message: Event = event.message.object().unwrap_or_default();
@@ -155,7 +155,7 @@ impl Decoder for Messages {
             "message_stop" => facts.tell(Fact::End),
             "content_block_stop" | "ping" => {}
             kind if kind == "error" || event.error.is_set() => {
-                facts.tell(Fact::Failed(Blame::of_error(&text)))
+                facts.tell(Fact::Failed(Blame::of_error(document.root())))
             }
             _ => facts.tell(Fact::Foreign),
         }

@@ -2,7 +2,7 @@
 //!
 //! Vendors keep inventing names, but they build them from few words.
 
-use super::json::{self, Raw, members};
+use super::json::{Document, Raw, members};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Blame {
@@ -95,8 +95,12 @@ impl Blame {
     }
 
     /// Reads a JSON object that is an error, or has one as its member `error`.
-    pub fn of_error(event: &str) -> Self {
-        let outer: Error = json::parse(event).unwrap_or_default();
+    pub fn of_error_event(event: &[u8]) -> Self {
+        Self::of_error(Document::read(event).root())
+    }
+
+    pub(super) fn of_error(event: Raw) -> Self {
+        let outer: Error = event.object().unwrap_or_default();
         let inner: Error = outer.error.object().unwrap_or_default();
         let labels = [inner.labels(), outer.labels()];
         let labels = || labels.as_flattened().iter();

@@ -1,6 +1,6 @@
 //! What a dialect is made of, and how it describes a request.
 
-use super::json::{self, Raw, members};
+use super::json::{self, Document, Raw, members};
 use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf;
@@ -181,8 +181,8 @@ impl Ask {
         request: &mut JsonValue,
         streams_by_default: bool,
     ) -> Result<Self, Unmeasured> {
-        let settings = json::utf8(request.kept);
-        let common: Common = json::parse(&settings)?;
+        let settings = Document::read(request.kept);
+        let common: Common = settings.parse()?;
         let options: Common = common.options.object().unwrap_or_default();
         let stops = [common.stop, common.stop_sequences, options.stop].map(Raw::items).concat();
         let longest_stop = stops.iter().filter_map(|stop| Some(stop.text()?.bytes().len())).max();
@@ -191,10 +191,10 @@ impl Ask {
             model: common.model.string(),
             stream: common.stream.flag().unwrap_or(streams_by_default),
             max_tokens: [
-                &*settings,
-                common.options.json(),
-                common.parameters.json(),
-                common.sampling_params.json(),
+                settings.root(),
+                common.options,
+                common.parameters,
+                common.sampling_params,
             ]
             .into_iter()
             .find_map(output_limit),
@@ -221,8 +221,8 @@ pub fn is_output_limit(name: &[u8]) -> bool {
     OUTPUT_LIMITS.iter().any(|limit| limit.as_bytes() == name)
 }
 
-fn output_limit(settings: &str) -> Option<u32> {
-    let members: json::Members = json::parse(settings).ok()?;
+fn output_limit(settings: Raw) -> Option<u32> {
+    let members: json::Members = settings.object()?;
     OUTPUT_LIMITS.iter().find_map(|name| members.get(name).count())
 }
 

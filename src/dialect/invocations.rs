@@ -1,7 +1,7 @@
 //! SageMaker's `/invocations`, behind which an engine serves all its APIs. The body tells which.
 
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::json::{self, Members};
+use super::json::{Document, Members};
 use super::operation::Operation;
 use super::vocabulary::Facts;
 use super::{openai, pooling, tgi};
@@ -41,8 +41,8 @@ struct Invocation(Option<Box<dyn Decoder>>);
 impl Decoder for Invocation {
     fn request(&mut self, request: Request) -> Asks {
         let request = request.json()?;
-        let text = json::utf8(request.kept);
-        let members: Members = json::parse(&text)?;
+        let document = Document::read(request.kept);
+        let members: Members = document.parse()?;
         let Some((_, dialect)) = TOLD_BY.iter().find(|(name, _)| members.get(name).is_present())
         else {
             return Ok(Vec::new());

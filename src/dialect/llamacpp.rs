@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
-use super::json::{self, Raw, members};
+use super::json::{Document, Raw, members};
 use super::ledger::Ledger;
 use super::operation::Operation;
 use super::output::Pieces;
@@ -49,7 +49,7 @@ impl Completion {
     fn read(&mut self, frame: &Frame, facts: &mut dyn Facts) {
         if frame.error.is_set() {
             self.ledger.settle(facts);
-            return facts.tell(Fact::Failed(Blame::of_error(frame.error.json())));
+            return facts.tell(Fact::Failed(Blame::of_error(frame.error)));
         }
         if frame.prompt_progress.is_present() {
             return;
@@ -76,8 +76,8 @@ impl Decoder for Completion {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
         let mut ask = Ask::plain(&mut request, false)?;
-        let text = json::utf8(request.kept);
-        let settings: Settings = json::parse(&text)?;
+        let document = Document::read(request.kept);
+        let settings: Settings = document.parse()?;
         let per_prompt = settings.n_cmpl.count().or(settings.n.count()).unwrap_or(1).max(1);
         // Strings mixed with token ids are pieces of one prompt.
         let is_mixed = request.shape.strings > 0 && request.shape.numbers > 0;
@@ -88,7 +88,7 @@ impl Decoder for Completion {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        self.read(&json::parse(&json::utf8(event))?, facts);
+        self.read(&Document::read(event).parse()?, facts);
         // Several sequences end with the body, since the request's count of them may be too low.
         if self.ledger.is_finished(0) && !self.ledger.has_several() {
             self.ledger.settle(facts);
@@ -98,8 +98,8 @@ impl Decoder for Completion {
     }
 
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(body);
-        json::parse_each(&text)?.iter().for_each(|frame| self.read(frame, facts));
+        let document = Document::read(body);
+        document.parse_each()?.iter().for_each(|frame| self.read(frame, facts));
         self.ledger.settle(facts);
         facts.tell(Fact::End);
         Ok(())

@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::json::{self, Members, Raw, members};
+use super::json::{Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::Pieces;
 use super::timing;
@@ -64,14 +64,14 @@ impl Decoder for Ollama {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        self.read(&json::parse(&json::utf8(event))?, facts);
+        self.read(&Document::read(event).parse()?, facts);
         Ok(())
     }
 
     /// Only `done` ends a reply, whatever its content type.
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(body);
-        let line: Line = json::parse(&text)?;
+        let document = Document::read(body);
+        let line: Line = document.parse()?;
         if line.done.flag() == Some(false) {
             facts.tell(Fact::IsStream(true));
         }
@@ -86,7 +86,7 @@ impl Ollama {
             || Fact::Usage(Usage::of(line.prompt_eval_count.count(), line.eval_count.count()));
         let reason = line.done_reason.word().unwrap_or_default();
         if line.error.is_set() {
-            facts.tell(Fact::Failed(Blame::of_error(line.error.json())));
+            facts.tell(Fact::Failed(Blame::of_error(line.error)));
         } else if self.embeds {
             facts.tell(usage());
             timing::tell(line.timing(), facts);

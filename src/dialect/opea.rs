@@ -2,7 +2,7 @@
 //! or bare text, depending on the service.
 
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
-use super::json::{self, Raw, Text, members};
+use super::json::{self, Document, Raw, Text, members};
 use super::openai::{Api, OpenAi};
 use super::operation::Operation;
 use super::output::Pieces;
@@ -41,8 +41,8 @@ impl Decoder for Opea {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(event);
-        let frame: Frame = json::parse(&text).unwrap_or_default();
+        let document = Document::read(event);
+        let frame: Frame = document.parse().unwrap_or_default();
         if json::is_done(event) || frame.choices.is_present() || frame.error.is_set() {
             return self.openai.event(event, facts);
         }

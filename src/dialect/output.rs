@@ -6,7 +6,7 @@
 use super::json::{Members, Raw, Text};
 use super::vocabulary::{Content, Fact, Facts, Sort, TextSize, Tokens};
 
-/// Deeper than any vendor nests its output. Each level is one more pass over the text.
+/// Deeper than any vendor nests its output.
 const DEEPEST: u8 = 6;
 
 enum Meaning {
@@ -58,20 +58,19 @@ pub fn sort_of_type(name: &str) -> Option<Sort> {
 }
 
 /// Gathers the pieces that one event holds for one sequence into at most one chunk.
-pub struct Pieces<'a, 'f> {
+pub struct Pieces<'f> {
     facts: &'f mut dyn Facts,
     index: u32,
     content: Content,
     count: u32,
-    latest_text: Option<Text<'a>>,
 }
 
-impl<'a, 'f> Pieces<'a, 'f> {
+impl<'f> Pieces<'f> {
     pub fn new(facts: &'f mut dyn Facts, index: u32) -> Self {
-        Self { facts, index, content: Content::Nothing, count: 0, latest_text: None }
+        Self { facts, index, content: Content::Nothing, count: 0 }
     }
 
-    pub fn text(&mut self, sort: Sort, text: Option<Text<'a>>) {
+    pub fn text(&mut self, sort: Sort, text: Option<Text>) {
         if let Some(text) = text.filter(|text| !text.is_empty()) {
             self.facts.tell(Fact::Text { index: self.index, text });
             self.add(sort, Some(text));
@@ -90,7 +89,7 @@ impl<'a, 'f> Pieces<'a, 'f> {
         }
     }
 
-    fn add(&mut self, sort: Sort, text: Option<Text<'a>>) {
+    fn add(&mut self, sort: Sort, text: Option<Text>) {
         let (sort, mut size) = match self.content {
             Content::Shown(earlier, size) => (if earlier > sort { earlier } else { sort }, size),
             _ => (sort, TextSize::default()),
@@ -100,20 +99,19 @@ impl<'a, 'f> Pieces<'a, 'f> {
         }
         self.content = Content::Shown(sort, size);
         self.count = self.count.saturating_add(1);
-        self.latest_text = text;
     }
 
     /// Gathers the output among the members of a delta, a message or a block.
-    pub fn members(&mut self, members: &Members<'a>) {
+    pub fn members(&mut self, members: &Members) {
         self.object(members, Sort::Text, DEEPEST);
     }
 
     /// Gathers the output in a string, in an object or in a list of them.
-    pub fn value(&mut self, value: Raw<'a>, sort: Sort) {
+    pub fn value(&mut self, value: Raw, sort: Sort) {
         self.descend(value, sort, true, DEEPEST);
     }
 
-    fn object(&mut self, members: &Members<'a>, within: Sort, depth: u8) {
+    fn object(&mut self, members: &Members, within: Sort, depth: u8) {
         let type_name = members.get("type").word();
         let sort = match type_name.map(sort_of_type) {
             Some(None) => return,
@@ -121,7 +119,7 @@ impl<'a, 'f> Pieces<'a, 'f> {
             _ => within,
         };
         let (mut has_reasoning, mut arguments) = (false, None);
-        for (name, value) in members.0.iter().copied() {
+        for (name, value) in members.each() {
             match meaning(name, sort) {
                 Meaning::Label => {}
                 Meaning::Text => self.descend(value, sort, true, depth),
@@ -155,32 +153,18 @@ impl<'a, 'f> Pieces<'a, 'f> {
         self.text(Sort::Structured, arguments);
     }
 
-    fn descend(&mut self, value: Raw<'a>, sort: Sort, is_text: bool, depth: u8) {
-        match value.json().as_bytes() {
-            [b'"', b'"'] => {}
-            [b'"', ..] if is_text => self.text(sort, value.text()),
-            [b'"', ..] => self.opaque(sort),
+    fn descend(&mut self, value: Raw, sort: Sort, is_text: bool, depth: u8) {
+        match value.first_byte() {
+            b'"' if is_text => self.text(sort, value.text()),
+            b'"' if value.is_set() => self.opaque(sort),
             _ if depth == 0 => {}
-            [b'{', ..] => self.object(&value.object().unwrap_or_default(), sort, depth - 1),
-            [b'[', ..] => {
-                for item in value.items() {
-                    self.descend(item, sort, is_text, depth - 1);
-                }
-            }
-            _ => {}
+            b'{' => self.object(&value.object().unwrap_or_default(), sort, depth - 1),
+            _ => value.elements().for_each(|item| self.descend(item, sort, is_text, depth - 1)),
         }
     }
 
     pub fn has_output(&self) -> bool {
         self.count > 0
-    }
-
-    /// The event's one JSON string of output, if it holds no other.
-    pub fn only_text(&self) -> Option<(Sort, &'a str)> {
-        match (self.count, self.content, self.latest_text) {
-            (1, Content::Shown(sort, _), Some(Text::Json(quoted))) => Some((sort, quoted)),
-            _ => None,
-        }
     }
 
     pub fn emit(self, tokens: Tokens) {

@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::json::{self, Raw, members};
+use super::json::{Document, Raw, members};
 use super::operation::Operation;
 use super::vocabulary::{Fact, Facts};
 use crate::framing::{Keep, Parsed};
@@ -67,7 +67,8 @@ impl Decoder for Pooling {
         let by_tei = header("x-compute-tokens").and_then(|count| count.parse().ok());
         facts.tell(Fact::Usage(Usage::of(by_tei, None)));
         // When vLLM sends tensors as bytes, the rest of its reply goes here.
-        if let Some(Ok(reply)) = header("metadata").map(json::parse::<Reply>) {
+        let metadata = Document::read(header("metadata").unwrap_or_default().as_bytes());
+        if let Ok(reply) = metadata.parse::<Reply>() {
             reply.tell(facts);
         }
     }
@@ -77,18 +78,18 @@ impl Decoder for Pooling {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(event);
-        if text.starts_with('[') {
-            let results: Vec<Reply> = json::parse_each(&text).unwrap_or_default();
+        let document = Document::read(event);
+        if event.starts_with(b"[") {
+            let results: Vec<Reply> = document.parse_each().unwrap_or_default();
             let counts = results.iter().map(|result| result.usage()?.input_tokens);
             let sum = counts.reduce(|sum, count| Some(sum?.saturating_add(count?)));
             facts.tell(Fact::Usage(Usage::of(sum.flatten(), None)));
             return Ok(());
         }
-        let reply: Reply = json::parse(&text)?;
+        let reply: Reply = document.parse()?;
         reply.tell(facts);
         if reply.error.is_set() || reply.object.word() == Some("error") {
-            facts.tell(Fact::Failed(Blame::of_error(&text)));
+            facts.tell(Fact::Failed(Blame::of_error(document.root())));
         }
         Ok(())
     }

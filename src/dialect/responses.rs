@@ -2,7 +2,7 @@
 
 use super::blame::{Blame, is_failure};
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
-use super::json::{self, Members, Raw, members};
+use super::json::{self, Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
@@ -56,7 +56,7 @@ struct Responses {
 
 impl Responses {
     /// `name` is the event's type without its prefix.
-    fn read_progress(&mut self, name: &str, event: &Event, text: &str, facts: &mut dyn Facts) {
+    fn read_progress(&mut self, name: &str, event: &Event, whole: Raw, facts: &mut dyn Facts) {
         let (part, step) = name.rsplit_once('.').unwrap_or(("", name));
         if part == "output_item" {
             return Self::read_item(step, &event.item.object().unwrap_or_default(), facts);
@@ -67,7 +67,7 @@ impl Responses {
             "delta" if part.starts_with("audio") && event.delta.is_set() => pieces.opaque(sort),
             "delta" => pieces.value(event.delta, sort),
             "done" if !self.has_streamed[sort as usize] => {
-                let members: Members = json::parse(text).unwrap_or_default();
+                let members: Members = whole.object().unwrap_or_default();
                 WHOLE_PARTS.iter().for_each(|name| pieces.text(sort, members.get(name).text()));
                 return pieces.emit(Tokens::Unstated);
             }
@@ -103,13 +103,13 @@ impl Decoder for Responses {
             facts.tell(Fact::End);
             return Ok(());
         }
-        let text = json::utf8(event);
-        let event: Event = json::parse(&text)?;
+        let document = Document::read(event);
+        let event: Event = document.parse()?;
         let kind = event.r#type.word().unwrap_or_default();
         let response = || event.response.object::<Response>().unwrap_or_default();
         match kind.strip_prefix("response.") {
             _ if kind == "error" || event.error.is_set() => {
-                facts.tell(Fact::Failed(Blame::of_error(&text)));
+                facts.tell(Fact::Failed(Blame::of_error(document.root())));
             }
             Some("created") => {
                 facts.tell_id(response().id.word());
@@ -118,15 +118,15 @@ impl Decoder for Responses {
             Some(status @ ("completed" | "incomplete" | "failed" | "cancelled" | "done")) => {
                 response().end(status, facts);
             }
-            Some(name) => self.read_progress(name, &event, &text, facts),
+            Some(name) => self.read_progress(name, &event, document.root(), facts),
             None => facts.tell(Fact::Foreign),
         }
         Ok(())
     }
 
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(body);
-        let response: Response = json::parse(&text)?;
+        let document = Document::read(body);
+        let response: Response = document.parse()?;
         match response.status.word() {
             // With `background`, the work is done later, and its result is fetched.
             Some("queued" | "in_progress") => facts.tell(Fact::Acknowledged),
@@ -134,7 +134,9 @@ impl Decoder for Responses {
                 Pieces::new(facts, 0).value(response.output, Sort::Text);
                 response.end(status, facts);
             }
-            None if response.error.is_set() => facts.tell(Fact::Failed(Blame::of_error(&text))),
+            None if response.error.is_set() => {
+                facts.tell(Fact::Failed(Blame::of_error(document.root())))
+            }
             None => return Err(Unmeasured::MalformedReply),
         }
         Ok(())
@@ -148,7 +150,7 @@ impl Response<'_> {
         facts.tell(Fact::Usage(Usage::read(self.usage).unwrap_or_default()));
         let status = self.status.word().unwrap_or(announced);
         if self.error.is_set() || is_failure(announced) || is_failure(status) {
-            return facts.tell(Fact::Failed(Blame::of_error(self.error.json())));
+            return facts.tell(Fact::Failed(Blame::of_error(self.error)));
         }
         let reason = self.incomplete_details.and_then(|details| details.get("reason").word());
         Pieces::new(facts, 0).emit(Tokens::Unstated);

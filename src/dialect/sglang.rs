@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::json::{self, Members, Raw, Text, members};
+use super::json::{self, Document, Members, Raw, Text, members};
 use super::ledger::Ledger;
 use super::operation::Operation;
 use super::timing;
@@ -57,7 +57,7 @@ impl Sglang {
     /// `position` is the frame's place in a non-streamed batch, whose frames have no index.
     fn read(&mut self, frame: Frame, position: u32, facts: &mut dyn Facts) {
         if frame.error.is_set() {
-            return self.ledger.close(Fact::Failed(Blame::of_error(frame.error.json())), facts);
+            return self.ledger.close(Fact::Failed(Blame::of_error(frame.error)), facts);
         }
         let Some(meta) = frame.meta_info else { return facts.tell(Fact::Foreign) };
         let index = frame.index.count().unwrap_or(position);
@@ -92,7 +92,7 @@ impl Sglang {
             match Fact::finished(index, reason.word().unwrap_or_default()) {
                 // An abort says why with a status.
                 Fact::Failed(_) => {
-                    self.ledger.close(Fact::Failed(Blame::of_error(finish.json())), facts);
+                    self.ledger.close(Fact::Failed(Blame::of_error(finish)), facts);
                 }
                 fact => facts.tell(fact),
             }
@@ -104,8 +104,8 @@ impl Decoder for Sglang {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
         let mut ask = Ask::plain(&mut request, false)?;
-        let text = json::utf8(request.kept);
-        let settings: Settings = json::parse(&text)?;
+        let document = Document::read(request.kept);
+        let settings: Settings = document.parse()?;
         // A batch may have one set of parameters for each prompt, all with the same `n`.
         let sampling = settings.sampling_params.items().first().and_then(|first| first.object());
         let per_prompt = sampling.and_then(|s: Settings| s.n.count()).unwrap_or(1).max(1);
@@ -122,14 +122,14 @@ impl Decoder for Sglang {
         if json::is_done(event) {
             self.ledger.close(Fact::End, facts);
         } else {
-            self.read(json::parse(&json::utf8(event))?, 0, facts);
+            self.read(Document::read(event).parse()?, 0, facts);
         }
         Ok(())
     }
 
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(body);
-        for (position, frame) in (0..).zip(json::parse_each(&text)?) {
+        let document = Document::read(body);
+        for (position, frame) in (0..).zip(document.parse_each()?) {
             self.read(frame, position, facts);
         }
         self.ledger.close(Fact::End, facts);

@@ -3,7 +3,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::json::{self, Members, Text};
+use super::json::{Document, Text};
 use super::openai::{self, Api, OpenAi};
 use super::operation::Operation;
 use super::prompt::Prompt;
@@ -61,16 +61,16 @@ impl Decoder for Generate {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let (reply, mut meta) = (Message::new(event)?, Members::default());
-        // Each value of the map is JSON.
-        for entry in reply.messages(2) {
-            let entry = entry?;
-            if let Some(value) = json::value(entry.str(2)?) {
-                meta.0.push((entry.str(1)?, value));
-            }
-        }
+        let reply = Message::new(event)?;
+        // Each value of the map is JSON, so together they make the object that HTTP has.
+        let member = |entry: Result<Message, Unmeasured>| {
+            Ok(format!("{:?}:{}", entry?.str(1)?, entry?.str(2)?))
+        };
+        let members = reply.messages(2).map(member).collect::<Result<Vec<_>, Unmeasured>>()?;
+        let meta = format!("{{{}}}", members.join(","));
+        let meta = Document::read(meta.as_bytes());
         let text = self.has_text.then(|| reply.bytes(1)).transpose()?;
-        self.frames.read_output(0, text.map(Text::Plain), &meta, facts);
+        self.frames.read_output(0, text.map(Text::Plain), &meta.parse()?, facts);
         if reply.uint(3)? != 0 {
             facts.tell(Fact::finished(0, ""));
         }

@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after};
-use super::json::{self, Raw, members};
+use super::json::{self, Document, Raw, members};
 use super::operation::Operation;
 use super::vocabulary::{Fact, Facts};
 use crate::framing::{Keep, Parsed};
@@ -63,8 +63,7 @@ impl Decoder for Speech {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
         let ask = Ask::plain(&mut request, false)?;
-        let names_format =
-            json::parse::<Settings>(&json::utf8(request.kept))?.stream_format.is_set();
+        let names_format = Document::read(request.kept).parse::<Settings>()?.stream_format.is_set();
         let model = ask.model.or(self.deployment.take());
         Ok(vec![Ask { model, stream: ask.stream || names_format, ..ask }])
     }
@@ -97,14 +96,14 @@ impl Decoder for Speech {
             facts.tell(Fact::End);
             return Ok(());
         }
-        let text = json::utf8(event);
-        let event: Event = json::parse(&text)?;
+        let document = Document::read(event);
+        let event: Event = document.parse()?;
         if let Some(usage) = Usage::read(event.usage) {
             facts.tell(Fact::Usage(usage));
         }
         match (event.r#type.word().unwrap_or_default(), event.audio.text()) {
             (name, _) if event.error.is_set() || name.ends_with("error") => {
-                facts.tell(Fact::Failed(Blame::of_error(&text)));
+                facts.tell(Fact::Failed(Blame::of_error(document.root())));
             }
             ("speech.audio.done", _) => facts.tell(Fact::End),
             (_, Some(audio)) if audio.is_empty() => {}

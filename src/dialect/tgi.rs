@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope};
-use super::json::{self, Raw, members};
+use super::json::{Document, Raw, members};
 use super::operation::Operation;
 use super::output::Pieces;
 use super::sglang::{SGLANG, Sglang};
@@ -68,8 +68,8 @@ struct Tgi {
 impl Decoder for Tgi {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
-        let text = json::utf8(request.kept);
-        let settings: Settings = json::parse(&text)?;
+        let document = Document::read(request.kept);
+        let settings: Settings = document.parse()?;
         if settings.inputs.is_set() {
             let parameters = settings.parameters.unwrap_or_default();
             let repeats_prompt = parameters.return_full_text.is_set();
@@ -110,8 +110,8 @@ impl Decoder for Tgi {
         match &mut self.sglang {
             Some(sglang) => sglang.event(event, facts),
             None => {
-                let text = json::utf8(event);
-                json::parse::<Frame>(&text)?.read(&text, facts);
+                let document = Document::read(event);
+                document.parse::<Frame>()?.read(document.root(), facts);
                 Ok(())
             }
         }
@@ -122,8 +122,11 @@ impl Decoder for Tgi {
             return sglang.whole(body, facts);
         }
         // `POST /` wraps the reply in an array.
-        let text = json::utf8(body);
-        json::parse_each::<Frame>(&text)?.into_iter().for_each(|frame| frame.read(&text, facts));
+        let document = Document::read(body);
+        document
+            .parse_each::<Frame>()?
+            .into_iter()
+            .for_each(|frame| frame.read(document.root(), facts));
         Ok(())
     }
 
@@ -136,9 +139,9 @@ impl Decoder for Tgi {
 
 impl Frame<'_> {
     /// `text` is the frame's own.
-    fn read(self, text: &str, facts: &mut dyn Facts) {
+    fn read(self, whole: Raw, facts: &mut dyn Facts) {
         if self.error.is_set() {
-            return facts.tell(Fact::Failed(Blame::of_error(text)));
+            return facts.tell(Fact::Failed(Blame::of_error(whole)));
         }
         let mut pieces = Pieces::new(facts, 0);
         match self.token {

@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after};
-use super::json::{self, List, Raw, members};
+use super::json::{self, Document, List, Raw, members};
 use super::operation::Operation;
 use super::output::Pieces;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
@@ -83,11 +83,11 @@ fn tell_text(text: Raw, facts: &mut dyn Facts) {
 }
 
 /// Tells what any event may hold, and returns its usage.
-fn read_common(event: &Event, text: &str, facts: &mut dyn Facts) -> Option<Usage> {
+fn read_common(event: &Event, whole: Raw, facts: &mut dyn Facts) -> Option<Usage> {
     facts.tell_id(event.id.word().filter(|_| !event.r#type.is_set()));
     if event.error.is_set() || [event.r#type, event.object].map(Raw::word).contains(&Some("error"))
     {
-        facts.tell(Fact::Failed(Blame::of_error(text)));
+        facts.tell(Fact::Failed(Blame::of_error(whole)));
     }
     Usage::read(event.usage).inspect(|usage| facts.tell(Fact::Usage(*usage)))
 }
@@ -118,9 +118,9 @@ impl Decoder for Transcription {
             facts.tell(Fact::End);
             return Ok(());
         }
-        let text = json::utf8(event);
-        let event: Event = json::parse(&text)?;
-        let usage = read_common(&event, &text, facts);
+        let document = Document::read(event);
+        let event: Event = document.parse()?;
+        let usage = read_common(&event, document.root(), facts);
         match (event.r#type.word(), &event.choices) {
             (Some("transcript.text.delta"), _) => {
                 self.has_deltas = true;
@@ -142,9 +142,9 @@ impl Decoder for Transcription {
     }
 
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(body);
-        let reply: Event = json::parse(&text)?;
-        read_common(&reply, &text, facts);
+        let document = Document::read(body);
+        let reply: Event = document.parse()?;
+        read_common(&reply, document.root(), facts);
         if reply.text.is_present() {
             tell_text(reply.text, facts);
         } else {

@@ -38,32 +38,28 @@ impl Usage {
 
 /// The members of a `usage` object, by what their names mean.
 #[derive(Default)]
-pub(super) struct Stated<'a> {
+pub(super) struct Stated {
     pub usage: Usage,
     total: Option<u32>,
     /// It speaks of input that is not text, which some servers count only in the total.
     has_media: bool,
-    /// The two figures of a running usage that change with each token: the output's, and the total.
-    pub growing: [Raw<'a>; 2],
 }
 
-impl<'a> Stated<'a> {
-    pub fn read(usage: Raw<'a>) -> Option<Self> {
+impl Stated {
+    pub fn read(usage: Raw) -> Option<Self> {
         let mut stated = Self::default();
-        for (name, value) in usage.object::<Members>()?.0 {
+        for (name, value) in usage.object::<Members>()?.each() {
             match name {
                 "prompt_tokens" | "input_tokens" => {
                     stated.usage.input_tokens = stated.usage.input_tokens.max(value.count());
                 }
-                "completion_tokens" | "output_tokens"
-                    if value.count() >= stated.usage.output_tokens =>
-                {
-                    (stated.usage.output_tokens, stated.growing[0]) = (value.count(), value);
+                "completion_tokens" | "output_tokens" => {
+                    stated.usage.output_tokens = stated.usage.output_tokens.max(value.count());
                 }
-                "total_tokens" => (stated.total, stated.growing[1]) = (value.count(), value),
+                "total_tokens" => stated.total = value.count(),
                 _ if name.ends_with("_details") => {
                     let details = value.object::<Members>().unwrap_or_default();
-                    details.0.into_iter().for_each(|(name, value)| stated.note_part(name, value));
+                    details.each().for_each(|(name, value)| stated.note_part(name, value));
                 }
                 _ => stated.note_part(name, value),
             }
@@ -83,11 +79,6 @@ impl<'a> Stated<'a> {
         } else if has(&["reasoning", "thinking", "thought"]) {
             self.usage.reasoning_tokens = self.usage.reasoning_tokens.max(value.count());
         }
-    }
-
-    /// Whether the counts mean something else than they say by themselves.
-    pub fn needs_total(&self) -> bool {
-        self.reconciled() != self.usage
     }
 
     /// Takes from the total what the two counts leave out.

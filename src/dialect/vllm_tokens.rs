@@ -2,7 +2,7 @@
 
 use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::json::{self, List, Raw, members};
+use super::json::{self, Document, List, Raw, members};
 use super::ledger::Ledger;
 use super::operation::Operation;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
@@ -47,8 +47,8 @@ impl Decoder for Generate {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
         let ask = Ask::plain(&mut request, false)?;
-        let text = json::utf8(request.kept);
-        let settings: Settings = json::parse(&text)?;
+        let document = Document::read(request.kept);
+        let settings: Settings = document.parse()?;
         let sampling: Settings = settings.sampling_params.object().unwrap_or_default();
         let sequences = sampling.n.count().unwrap_or(1).max(1);
         self.ledger = Ledger::new(1, sequences);
@@ -60,11 +60,11 @@ impl Decoder for Generate {
             self.ledger.close(Fact::End, facts);
             return Ok(());
         }
-        let text = json::utf8(event);
-        let frame: Frame = json::parse(&text)?;
+        let document = Document::read(event);
+        let frame: Frame = document.parse()?;
         facts.tell_id(frame.request_id.word());
         if frame.error.is_set() || frame.object.word() == Some("error") {
-            self.ledger.close(Fact::Failed(Blame::of_error(&text)), facts);
+            self.ledger.close(Fact::Failed(Blame::of_error(document.root())), facts);
             return Ok(());
         }
         let Some(List(choices)) = frame.choices else {

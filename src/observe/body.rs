@@ -322,7 +322,7 @@ impl ReplyFraming {
 
 fn fail(error: &[u8], decoder: &mut dyn Decoder, facts: &mut dyn Facts) {
     decoder.end(false, facts);
-    facts.tell(Fact::Failed(Blame::of_error(&String::from_utf8_lossy(error))));
+    facts.tell(Fact::Failed(Blame::of_error_event(error)));
 }
 
 /// Reading goes on after an event that cannot be read, because a later one may give the outcome.

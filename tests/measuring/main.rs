@@ -19,7 +19,6 @@ mod limits;
 mod outcomes;
 mod output;
 mod pace;
-mod repeats;
 mod rig;
 mod script;
 mod sequences;

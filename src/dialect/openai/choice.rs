@@ -8,7 +8,7 @@ members! {
     pub struct Choice<'a> {
         pub index: Raw<'a>,
         delta: Option<Members<'a>>,
-        message: Option<Box<Members<'a>>>,
+        message: Option<Members<'a>>,
         text: Raw<'a>,
         token_ids: Raw<'a>,
         logprobs: Option<Logprobs<'a>>,
@@ -31,7 +31,7 @@ impl<'a> Choice<'a> {
     /// Some servers send both, of which a stream's `message` is everything so far and a whole
     /// reply's `delta` is empty.
     fn delta(&self) -> Option<&Members<'a>> {
-        self.delta.as_ref().or(self.message.as_deref())
+        self.delta.as_ref().or(self.message.as_ref())
     }
 
     pub fn prefer_message(&mut self) {
@@ -69,7 +69,7 @@ impl<'a> Choice<'a> {
         self.token_ids.length().or_else(logprobs).map_or(Tokens::Unstated, Tokens::New)
     }
 
-    pub fn gather(&self, pieces: &mut Pieces<'a, '_>) {
+    pub fn gather(&self, pieces: &mut Pieces) {
         if let Some(delta) = self.delta() {
             pieces.members(delta);
         }

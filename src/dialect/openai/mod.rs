@@ -3,22 +3,21 @@
 mod choice;
 mod echo;
 mod indexes;
-mod template;
 
 use self::choice::Choice;
 use self::echo::Echo;
 use self::indexes::{Act, Indexes};
-use self::template::{Frame, Hole, Template};
+
 use super::blame::Blame;
 use super::decoder::{
     Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, is_output_limit,
     segment_after,
 };
-use super::json::{self, List, Raw, Text, members};
+use super::json::{self, Document, List, Raw, Text, members};
 use super::ledger::Ledger;
 use super::operation::Operation;
 use super::output::Pieces;
-use super::usage::Stated;
+
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 use crate::record::Usage;
@@ -77,8 +76,7 @@ members! {
         nvext: Raw<'a>,
         x_groq: Raw<'a>,
         error: Raw<'a>,
-        created: Raw<'a>,
-        obfuscation: Raw<'a>,
+
     }
 }
 
@@ -96,14 +94,14 @@ impl<'a> Event<'a> {
         if self.prompt_progress.is_present() { Raw::default() } else { self.timings }
     }
 
-    /// `text` is the event's own.
-    fn failure(&self, text: &str) -> Option<Blame> {
+    /// `whole` is the event itself.
+    fn failure(&self, whole: Raw) -> Option<Blame> {
         if self.error.is_set() || self.object.word() == Some("error") {
-            return Some(Blame::of_error(text));
+            return Some(Blame::of_error(whole));
         }
         let groq = self.x_groq.object::<Groq>().map(|groq| groq.error);
         let mut errors = self.choices().iter().map(|choice| choice.error).chain(groq);
-        errors.find(|error| error.is_set()).map(|error| Blame::of_error(error.json()))
+        errors.find(|error| error.is_set()).map(Blame::of_error)
     }
 }
 
@@ -122,7 +120,6 @@ pub(super) struct OpenAi {
     ledger: Ledger,
     indexes: Indexes,
     echo: Option<Box<Echo>>,
-    template: Template,
 }
 
 impl OpenAi {
@@ -134,25 +131,26 @@ impl OpenAi {
             ledger: Ledger::new(1, 1),
             indexes: Indexes::Undecided(None),
             echo: None,
-            template: Template::default(),
         }
     }
 
     fn read(&mut self, event: &[u8], streamed: bool, facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(event);
-        let mut event: Event = json::parse(&text)?;
+        let document = Document::read(event);
+        let mut event: Event = document.parse()?;
         if let Some(List(choices)) = event.choices.as_mut().filter(|_| !streamed) {
             choices.iter_mut().for_each(Choice::prefer_message);
         }
         facts.tell_id(event.id.word());
         for stated in [event.metrics, event.timings(), event.nvext] {
-            super::timing::read(stated, facts);
+            if stated.is_present() {
+                super::timing::read(stated, facts);
+            }
         }
         let choices = event.choices();
         if choices.len() > 1 || !streamed {
             self.indexes = Indexes::NameSequences;
         }
-        let mut failure = event.failure(&text);
+        let mut failure = event.failure(document.root());
         let mut stated = self.stated_usage(&event);
         self.ledger.start_event(event.timings().is_present());
         for (position, choice) in choices.iter().enumerate() {
@@ -163,15 +161,7 @@ impl OpenAi {
                 .take_if(|usage| is_only && self.is_own_usage(*usage, choice, index))
                 .or_else(|| Usage::read(choice.usage).filter(|_| !event.usage.is_set()));
             let running = self.ledger.choice(index, own_usage, choice.finishes());
-            let only_text = self.read_output(choice, index, running, facts);
-            if let Some((sort, quoted)) = only_text
-                && is_only
-                && stated.is_none()
-                && failure.is_none()
-            {
-                let frame = Frame { index: choice.index(0), sort, usage: own_usage };
-                self.learn(&text, &event, choice, quoted, frame);
-            }
+            self.read_output(choice, index, running, facts);
             match choice.finish_reason.word().map(|reason| Fact::finished(index, reason)) {
                 Some(Fact::Failed(blame)) => _ = failure.get_or_insert(blame),
                 Some(fact) => facts.tell(fact),
@@ -219,80 +209,23 @@ impl OpenAi {
         })
     }
 
-    /// Remembers an event whose one choice holds the text `quoted`, if it holds nothing else.
-    fn learn(&mut self, text: &str, event: &Event, choice: &Choice, quoted: &str, frame: Frame) {
-        let stated = Stated::read(event.usage).unwrap_or_default();
-        let says_more = [event.timings, event.x_groq, choice.usage].iter().any(|raw| raw.is_set());
-        let is_unusual = self.api == Api::Embeddings || self.echo.is_some();
-        if says_more || is_unusual || choice.finishes() || stated.needs_total() {
-            return;
-        }
-        // A hole costs a little for each event, so there is none for what is not expected to change.
-        let index = if self.ledger.has_several() { choice.index } else { Raw::default() };
-        let [output, total] = frame.usage.map(|_| stated.growing).unwrap_or_default();
-        let mut values = [
-            (quoted, Hole::Text),
-            (index.json(), Hole::Index),
-            (output.json(), Hole::OutputTokens),
-            (total.json(), Hole::TotalTokens),
-            (event.created.json(), Hole::UnreadNumber),
-            (event.obfuscation.json(), Hole::UnreadString),
-        ];
-        self.template.learn(text, &mut values, frame);
-    }
-
-    /// Does what `read` would, if the event repeats the one that was learnt.
-    fn read_repeat(&mut self, event: &[u8], facts: &mut dyn Facts) -> Option<()> {
-        let (Frame { index, sort, usage }, text) = self.template.read(event)?;
-        let usage = usage.and_then(Usage::unless_blank);
-        if self.indexes != Indexes::NameSequences
-            || (usage.is_some() && !self.ledger.is_about(index, false))
-        {
-            return None;
-        }
-        self.ledger.start_event(false);
-        let running = self.ledger.choice(index, usage, false);
+    fn read_output(&mut self, choice: &Choice, index: u32, running: Tokens, facts: &mut dyn Facts) {
         let mut pieces = Pieces::new(facts, index);
-        pieces.text(sort, Some(text));
-        pieces.emit(running);
-        if running == Tokens::Unstated {
-            self.ledger.uncounted_output();
-        }
-        Some(())
-    }
-
-    /// Returns the choice's output if that is one string, and no tokens are listed beside it.
-    fn read_output<'a>(
-        &mut self,
-        choice: &Choice<'a>,
-        index: u32,
-        running: Tokens,
-        facts: &mut dyn Facts,
-    ) -> Option<(Sort, &'a str)> {
-        let after_prompt = self.echo.as_mut().and_then(|echo| echo.strip(index, choice.text()));
-        let (has_output, only_text) = match &after_prompt {
-            Some(rest) => {
-                let mut pieces = Pieces::new(facts, index);
-                pieces.text(Sort::Text, Some(Text::Plain(rest)));
+        let listed = match self.echo.as_mut().and_then(|echo| echo.strip(index, choice.text())) {
+            Some(after_prompt) => {
+                pieces.text(Sort::Text, Some(Text::Plain(&after_prompt)));
                 // Beside an echo, ids and logprobs cover the prompt too.
-                pieces.emit(running);
-                (!rest.is_empty(), None)
+                Tokens::Unstated
             }
             None => {
-                let (mut pieces, listed) = (Pieces::new(facts, index), choice.listed_tokens());
                 choice.gather(&mut pieces);
-                let found = (
-                    pieces.has_output(),
-                    pieces.only_text().filter(|_| listed == Tokens::Unstated),
-                );
-                pieces.emit(if running == Tokens::Unstated { listed } else { running });
-                found
+                choice.listed_tokens()
             }
         };
-        if has_output && running == Tokens::Unstated && !choice.finishes() {
+        if pieces.has_output() && running == Tokens::Unstated && !choice.finishes() {
             self.ledger.uncounted_output();
         }
-        only_text
+        pieces.emit(if running == Tokens::Unstated { listed } else { running });
     }
 }
 
@@ -301,8 +234,8 @@ impl Decoder for OpenAi {
         let mut request = request.json()?;
         let mut ask = Ask::plain(&mut request, false)?;
         ask.model = ask.model.or(self.deployment.take());
-        let text = json::utf8(request.kept);
-        let settings: Settings = json::parse(&text)?;
+        let document = Document::read(request.kept);
+        let settings: Settings = document.parse()?;
         let per_prompt = settings.n.count().or(settings.n_cmpl.count()).unwrap_or(1).max(1);
         // An array of token ids has no items, and so is one prompt.
         let takes_several = matches!(self.api, Api::Completions | Api::ChatBatch);
@@ -327,9 +260,6 @@ impl Decoder for OpenAi {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        if self.read_repeat(event, facts).is_some() {
-            return Ok(());
-        }
         if !json::is_done(event) {
             return self.read(event, true, facts);
         }

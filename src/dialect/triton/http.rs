@@ -5,7 +5,7 @@ use crate::dialect::blame::Blame;
 use crate::dialect::decoder::{
     Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after,
 };
-use crate::dialect::json::{self, Raw, Text, members};
+use crate::dialect::json::{Document, Raw, Text, members};
 use crate::dialect::operation::Operation;
 use crate::dialect::vocabulary::{Fact, Facts};
 use crate::framing::{Keep, Parsed};
@@ -85,8 +85,8 @@ impl Decoder for Generate {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
         let plain = Ask::plain(&mut request, false)?;
-        let text = json::utf8(request.kept);
-        let inputs: Object = json::parse(&text)?;
+        let document = Document::read(request.kept);
+        let inputs: Object = document.parse()?;
         let ask = tensors::ask(&inputs, request.shape.items, plain.input_ids.is_some());
         Ok(vec![Ask {
             id: inputs.id.string(),
@@ -100,8 +100,8 @@ impl Decoder for Generate {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let text = json::utf8(event);
-        let outputs: Object = json::parse(&text)?;
+        let document = Document::read(event);
+        let outputs: Object = document.parse()?;
         if outputs.error.is_set() {
             facts.tell(Fact::Failed(Blame::of_triton_message(outputs.error.json())));
         } else if tensors::read(&outputs, b"", facts) {

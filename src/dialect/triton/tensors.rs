@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::dialect::decoder::{Ask, Repeats};
-use crate::dialect::json::{self, Raw, Text, members};
+use crate::dialect::json::{Document, Raw, Text, members};
 use crate::dialect::vocabulary::{Content, Fact, Facts, Sort, TextSize, Tokens};
 use crate::record::Unmeasured;
 use crate::record::Usage;
@@ -35,7 +35,7 @@ pub fn ask(inputs: &dyn Tensors, prompts: u32, by_ids: bool) -> Ask {
     let sampled = inputs
         .texts("sampling_parameters")
         .first()
-        .and_then(|text| json::parse::<Sampling>(&json::utf8(&text.bytes())).ok()?.n.count());
+        .and_then(|text| Document::read(&text.bytes()).parse::<Sampling>().ok()?.n.count());
     let beams = inputs.number("beam_width").filter(|beams| *beams > 1);
     let per_prompt = sampled.or(inputs.number("n")).or(inputs.number("num_return_sequences"));
     let per_prompt = per_prompt.or(beams).unwrap_or(1).max(1);

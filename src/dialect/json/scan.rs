@@ -1,0 +1,192 @@
+//! Checks a JSON text in one pass, and notes where each of its values lies.
+//!
+//! Dialects look at an event's members in any order, at several levels, and sometimes twice. With
+//! this index none of that touches the text again. Nothing is unescaped, converted or copied.
+
+/// A value. Those inside an array or an object follow it in the index.
+#[derive(Clone, Copy)]
+pub struct Node {
+    /// Where its name lies without the quotes, if it is a member.
+    pub name: [u32; 2],
+    pub span: [u32; 2],
+    /// The position in the index that follows all its contents. While it is open, its parent's.
+    pub next: u32,
+}
+
+const NO_PARENT: u32 = u32::MAX;
+
+/// `None` if the text is not one JSON value. Members that are null get no node.
+pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
+    u32::try_from(text.len()).ok()?;
+    // The innermost open array or object, and the bracket that closes it.
+    let (mut open, mut closer) = (NO_PARENT, 0);
+    let mut at = 0;
+    loop {
+        let mut name = [0; 2];
+        let mut first = next_byte(text, &mut at)?;
+        if closer == b'}' {
+            let start = expect(first, b'"', at)?;
+            at = string_end(text, start)?;
+            name = [start as u32, at as u32 - 1];
+            at = expect(next_byte(text, &mut at)?, b':', at)?;
+            first = next_byte(text, &mut at)?;
+        }
+        let (start, position) = (at as u32, nodes.len() as u32);
+        if matches!(first, b'{' | b'[') {
+            nodes.push(Node { name, span: [start; 2], next: open });
+            (open, closer, at) = (position, closer_of(first), at + 1);
+            if next_byte(text, &mut at)? != closer {
+                continue;
+            }
+        } else {
+            at = scalar_end(text, at, first)?;
+            if first != b'n' || closer != b'}' {
+                nodes.push(Node { name, span: [start, at as u32], next: position + 1 });
+            }
+        }
+        // Closes what ends here, up to the comma before the next value.
+        loop {
+            let byte = next_byte(text, &mut at);
+            at += 1;
+            match byte {
+                _ if open == NO_PARENT => return byte.is_none().then_some(()),
+                Some(b',') => break,
+                _ if byte != Some(closer) => return None,
+                _ => {}
+            }
+            let after = nodes.len() as u32;
+            let node = &mut nodes[open as usize];
+            node.span[1] = at as u32;
+            open = std::mem::replace(&mut node.next, after);
+            let parent = nodes.get(open as usize);
+            closer = parent.map_or(0, |parent| closer_of(text[parent.span[0] as usize]));
+        }
+    }
+}
+
+fn closer_of(opener: u8) -> u8 {
+    if opener == b'{' { b'}' } else { b']' }
+}
+
+/// The position after `at`, if the byte there is the wanted one.
+fn expect(found: u8, wanted: u8, at: usize) -> Option<usize> {
+    (found == wanted).then_some(at + 1)
+}
+
+/// Moves `at` past white space, and returns the byte there.
+#[inline(always)]
+fn next_byte(text: &[u8], at: &mut usize) -> Option<u8> {
+    loop {
+        let byte = *text.get(*at)?;
+        if byte > b' ' || !matches!(byte, b' ' | b'\t' | b'\n' | b'\r') {
+            return Some(byte);
+        }
+        *at += 1;
+    }
+}
+
+#[inline(always)]
+fn scalar_end(text: &[u8], at: usize, first: u8) -> Option<usize> {
+    let literal = |word: &[u8]| text[at..].starts_with(word).then_some(at + word.len());
+    match first {
+        b'"' => string_end(text, at + 1),
+        b'n' => literal(b"null"),
+        b't' => literal(b"true"),
+        b'f' => literal(b"false"),
+        _ => number_end(text, at + usize::from(first == b'-')),
+    }
+}
+
+fn number_end(text: &[u8], mut at: usize) -> Option<usize> {
+    let digits_end = |from: usize| {
+        let count = text.get(from..)?.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        (count > 0).then_some(from + count)
+    };
+    at = if text.get(at) == Some(&b'0') { at + 1 } else { digits_end(at)? };
+    if text.get(at) == Some(&b'.') {
+        at = digits_end(at + 1)?;
+    }
+    if matches!(text.get(at), Some(b'e' | b'E')) {
+        at = digits_end(at + 1 + usize::from(matches!(text.get(at + 1), Some(b'+' | b'-'))))?;
+    }
+    Some(at)
+}
+
+/// From inside a string, to just after its closing quote.
+#[inline(always)]
+fn string_end(text: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        while let Some(word) = text.get(at..at + 8).and_then(|word| word.try_into().ok()) {
+            let special = special_bytes(u64::from_le_bytes(word));
+            if special != 0 {
+                at += special.trailing_zeros() as usize / 8;
+                break;
+            }
+            at += 8;
+        }
+        at = match *text.get(at)? {
+            b'"' => return Some(at + 1),
+            b'\\' => escape_end(text, at + 1)?,
+            ..b' ' => return None,
+            _ => at + 1,
+        };
+    }
+}
+
+/// Looks at eight bytes at once. The lowest bit that is set marks the first quote, backslash or
+/// control character among them.
+#[inline(always)]
+fn special_bytes(word: u64) -> u64 {
+    const EACH: u64 = u64::MAX / 255;
+    let below = |word: u64, limit: u8| word.wrapping_sub(EACH * u64::from(limit));
+    let equal = |byte: u8| below(word ^ (EACH * u64::from(byte)), 1);
+    (equal(b'"') | equal(b'\\') | below(word, b' ')) & !word & (EACH * 0x80)
+}
+
+fn escape_end(text: &[u8], at: usize) -> Option<usize> {
+    match text.get(at)? {
+        b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't' => Some(at + 1),
+        b'u' => text.get(at + 1..at + 5)?.iter().all(u8::is_ascii_hexdigit).then_some(at + 5),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::seq::IndexedRandom;
+    use rand::{RngExt, SeedableRng};
+    use serde::de::IgnoredAny;
+
+    use super::*;
+
+    #[test]
+    fn it_accepts_what_serde_json_accepts_and_each_span_is_a_value() {
+        let event = r#"{"id":"chatcmpl-8f2c é\n\u00e9","n":[-0.5e+3, 10,[],{ },null],"a":{"b":true,"c":null},"":false}"#;
+        let is_json = |text: &[u8]| serde_json::from_slice::<IgnoredAny>(text).is_ok();
+        let (mut random, mut accepted) = (StdRng::seed_from_u64(1), 0);
+        for _ in 0..30_000 {
+            let mut text = event.as_bytes().to_vec();
+            for _ in 0..random.random_range(1..3) {
+                let at = random.random_range(0..text.len());
+                let byte = *b"\"\\{}[],: \n\x0c0-.eu\x80".choose(&mut random).unwrap();
+                match random.random_range(0..3) {
+                    0 => text[at] = byte,
+                    1 => text.insert(at, byte),
+                    _ => _ = text.remove(at),
+                }
+            }
+            let mut nodes = Vec::new();
+            let is_accepted = scan(&text, &mut nodes).is_some();
+            assert_eq!(is_accepted, is_json(&text), "{}", text.escape_ascii());
+            if is_accepted {
+                accepted += 1;
+                assert!(nodes.iter().all(|Node { span: [from, to], .. }| is_json(
+                    &text[*from as usize..*to as usize]
+                )));
+                assert_eq!(nodes[0].next as usize, nodes.len());
+            }
+        }
+        assert!(accepted > 2000, "{accepted}");
+    }
+}
