@@ -3,15 +3,16 @@
 
 use std::fmt::Debug;
 use std::slice::Chunks;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Request, StatusCode};
 use tokenclock::base::budget::Budget;
 use tokenclock::base::clock::{Arrival, Stamp};
 use tokenclock::config::Config;
-use tokenclock::dialect::Prompt;
-use tokenclock::meter::{ChunkSamples, Measurement};
-use tokenclock::observe::{Description, Observer, Origin, Recorder, Settings, Tracker};
+use tokenclock::meter::Sample;
+use tokenclock::observe::{Observer, Settings};
+use tokenclock::pipeline::{self, Completed, Event, Feed, Identity, Pipeline, Progress, Sink};
 use tokenclock::record::Record;
 
 pub const LIMIT: usize = 600;
@@ -27,34 +28,37 @@ pub fn however_cut<T: PartialEq + Debug>(
     Some(whole)
 }
 
-#[derive(Clone, Default)]
-struct Records(Arc<Mutex<(usize, Vec<Record>)>>);
+struct Records(Vec<Record>);
 
-impl Recorder for Records {
-    fn open(&self, _: &Origin, _: &Description, _: Stamp) -> Box<dyn Tracker> {
-        self.0.lock().expect("no panic").0 += 1;
-        Box::new(self.clone())
+impl Sink for Records {
+    type Notes = ();
+
+    fn samples(&mut self, _: &mut pipeline::Request<()>, _: &[Sample], _: u64) {}
+
+    fn completed(&mut self, _: &mut pipeline::Request<()>, completed: Completed) {
+        self.0.push(completed.record);
     }
 }
 
-impl Tracker for Records {
-    fn describe(&mut self, _: &Description) {}
-
-    fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool {
-        prompt.and_then(|prompt| prompt.texts());
-        true
+/// Takes what `feed` holds through a pipeline, with a tokenizer that counts bytes.
+fn records(config: Config, feed: &Feed) -> Vec<Record> {
+    let mut pipeline = Pipeline::new(Arc::new(config), Identity::default(), Records(Vec::new()));
+    let mut opened = 0;
+    for mut event in feed.take(Vec::new()) {
+        match &mut event {
+            Event::Request(_, Progress::Opened(_)) => opened += 1,
+            Event::Request(_, Progress::Asked(_, asked)) => {
+                asked.1.take().and_then(|prompt| prompt.texts());
+            }
+            Event::Request(_, Progress::Measured(it)) => it.tokenize(|text| Some(text.len() as u64)),
+            _ => {}
+        }
+        pipeline.handle(event);
     }
-
-    fn chunk(&mut self, _: ChunkSamples, _: Arrival) {}
-
-    fn close(self: Box<Self>, mut measurement: Measurement) {
-        measurement.tokenize(|text| Some(text.len() as u64));
-        self.0.lock().expect("no panic").1.push(Record {
-            start: String::new(),
-            end: None,
-            ..measurement.into_record()
-        });
-    }
+    pipeline.set_time(Stamp::from_nanos(1 << 41), std::time::UNIX_EPOCH + Duration::from_secs(1 << 30));
+    pipeline.explain(true);
+    assert_eq!(opened, pipeline.sink.0.len(), "every request is recorded exactly once");
+    pipeline.sink.0
 }
 
 /// Runs one exchange, cut and uncut. Each part is request bytes, or else reply bytes.
@@ -62,17 +66,16 @@ pub fn exchange(path: &str, content_type: &str, parts: &[(bool, Vec<u8>)], size:
     let run = |size: usize| {
         let mut config = Config::default();
         (config.limits.sequences, config.limits.batch) = (8, 4);
-        let (settings, records) = (
-            Arc::new(Settings::new(&config, &Budget::new(1 << 30), true).expect("valid settings")),
-            Records::default(),
-        );
+        config.tokenizer = Some(Default::default());
+        let settings = Settings::new(&config, &Budget::new(1 << 30)).expect("valid settings");
+        let feed = Arc::<Feed>::default();
         let (head, ()) = Request::post(path)
             .header("content-type", content_type)
             .body(())
             .expect("a valid head")
             .into_parts();
         let mut observer =
-            Observer::new(&settings, &(Arc::new(records.clone()) as _), &head, Arrival::default());
+            Observer::new(&Arc::new(settings), &feed, &head, Arrival::default());
         observer.reply_head(StatusCode::OK, &head.headers, Stamp::default());
         for (step, (is_request, bytes)) in (1..).zip(parts) {
             let at = Stamp::from_nanos(step * 30_000_000);
@@ -85,9 +88,7 @@ pub fn exchange(path: &str, content_type: &str, parts: &[(bool, Vec<u8>)], size:
             }
         }
         observer.reply_end(None, Stamp::from_nanos(1 << 40));
-        let (opened, records) = std::mem::take(&mut *records.0.lock().expect("no panic"));
-        assert_eq!(opened, records.len(), "every request is recorded exactly once");
-        records
+        records(config, &feed)
     };
     assert_eq!(run(usize::from(size) + 1), run(usize::MAX));
 }

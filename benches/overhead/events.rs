@@ -1,16 +1,15 @@
 //! What the HTTP upstream streams. Events have the shape and size of real servers'.
 
-use crate::load::Load;
 use crate::support::raw::{DONE, SSE_HEAD, chunk};
 
 /// Tokens differ in length, so that no two neighbouring events are the same.
-const WORDS: [&str; 4] = [" the", " river", ",", " \\\"keeps"];
+pub const WORDS: [&str; 4] = [" the", " river", ",", " \\\"keeps"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Events {
     Chat,
     RunningUsage,
-    /// A member that no dialect knows differs each time, so that each event is parsed in full.
+    /// A member that no dialect knows differs each time.
     ChangingField,
     Logprobs,
     Anthropic,
@@ -81,7 +80,7 @@ impl Events {
         events.iter().map(|event| chunk(event)).collect()
     }
 
-    fn token(self, position: usize, padding: usize) -> String {
+    pub fn token(self, position: usize, padding: usize) -> String {
         let (word, count) = (WORDS[position % WORDS.len()], position + 1);
         let text = format!("{word}{}~", "x".repeat(padding));
         let delta = format!(r#"{{"content":"{text}"}}"#);
@@ -117,16 +116,4 @@ impl Events {
             Self::Ollama => ollama(count, &text, r#""done":false"#),
         }
     }
-}
-
-/// What the upstream writes, in turn and over again.
-pub fn batches(load: Load) -> Vec<String> {
-    let size = load.chunks_per_write;
-    let distinct = match load.events {
-        Events::Chat if load.event_padding > 0 => 1,
-        Events::Chat => WORDS.len(),
-        _ => load.chunks / size,
-    };
-    let token = |position| chunk(&load.events.token(position, load.event_padding));
-    (0..distinct).map(|number| (number * size..(number + 1) * size).map(token).collect()).collect()
 }

@@ -11,10 +11,9 @@ use std::time::Duration;
 use tokenclock::base::clock::Stamp;
 use tokenclock::net::tls::ClientTls;
 use tokio::sync::Notify;
-use tokio::task::JoinSet;
 
-use crate::events::{self, Events};
-use crate::{http1, http2};
+use crate::events::{Events, WORDS};
+use crate::support::raw::chunk;
 
 /// Stands once in each token event, and nowhere else.
 pub const MARK: u8 = b'~';
@@ -100,7 +99,7 @@ impl Run {
             tls,
             streams: (0..load.streams).map(|_| Stream::default()).collect(),
             delivered: Cell::new(0),
-            batches: events::batches(load),
+            batches: batches(load),
         })
     }
 
@@ -154,30 +153,6 @@ impl Run {
         tokio::time::sleep_until((start + offset).deadline()).await;
     }
 
-    /// Runs every stream through `address`. The upstream serves on `listener`.
-    pub async fn drive(self: Rc<Self>, listener: tokio::net::TcpListener, address: SocketAddr) {
-        let (mut upstream, run) = (JoinSet::new(), Rc::clone(&self));
-        upstream.spawn_local(async move {
-            let mut connections = JoinSet::new();
-            loop {
-                let (stream, run) = (listener.accept().await.unwrap().0, Rc::clone(&run));
-                stream.set_nodelay(true).unwrap();
-                match run.load.transport {
-                    Transport::Grpc => connections.spawn_local(http2::serve(stream, run)),
-                    _ => connections.spawn_local(http1::serve(stream, run)),
-                };
-            }
-        });
-        let clients = async {
-            match self.load.transport {
-                Transport::Sse | Transport::SseTls => http1::clients(address, &self).await,
-                _ => http2::clients(address, &self).await,
-            }
-        };
-        // Streams that are still open by then count as lost.
-        _ = tokio::time::timeout(Duration::from_secs(60), clients).await;
-    }
-
     pub fn lost(&self) -> usize {
         let is_whole = |stream: &&Stream| {
             stream.is_complete.get() && stream.arrivals.borrow().len() == self.load.chunks
@@ -209,3 +184,15 @@ pub const PACED: Load = Load {
     has_nagle: false,
     settings: "",
 };
+
+/// What the upstream writes, in turn and over again.
+fn batches(load: Load) -> Vec<String> {
+    let size = load.chunks_per_write;
+    let distinct = match load.events {
+        Events::Chat if load.event_padding > 0 => 1,
+        Events::Chat => WORDS.len(),
+        _ => load.chunks / size,
+    };
+    let token = |position| chunk(&load.events.token(position, load.event_padding));
+    (0..distinct).map(|number| (number * size..(number + 1) * size).map(token).collect()).collect()
+}

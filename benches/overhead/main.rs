@@ -16,6 +16,7 @@ mod linux {
     pub mod frames;
     pub mod http1;
     pub mod http2;
+    pub mod instructions;
     pub mod late;
     pub mod load;
     pub mod peers;
@@ -37,8 +38,18 @@ fn main() {
 
 #[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
-    const SECTIONS: [&str; 8] =
-        ["accuracy", "late", "paced", "saturated", "memory", "burdens", "growth", "scrape"];
+    const SECTIONS: [&str; 10] = [
+        "accuracy",
+        "late",
+        "instructions",
+        "paced",
+        "prompts",
+        "saturated",
+        "memory",
+        "burdens",
+        "growth",
+        "scrape",
+    ];
     let arguments: Vec<_> =
         std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let (rounds, chosen): (Vec<_>, Vec<_>) =
@@ -69,6 +80,8 @@ fn main() -> std::process::ExitCode {
                 "accuracy" => bench.accuracy().await,
                 "late" => bench.late().await,
                 "burdens" => bench.burdens().await,
+                "instructions" => bench.instructions().await,
+                "prompts" => bench.prompts().await,
                 "paced" => bench.paced().await,
                 "saturated" => bench.saturated().await,
                 "memory" => bench.memory().await,

@@ -11,7 +11,6 @@ mod scrape {
     include!(concat!(env!("OUT_DIR"), "/scrape.rs"));
 }
 
-pub const ACCEPT: &str = "accept: application/vnd.google.protobuf;encoding=delimited\r\n";
 const PERCENTS: [usize; 3] = [50, 90, 99];
 
 /// Pooled over rounds. Times are in milliseconds.

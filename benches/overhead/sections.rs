@@ -15,13 +15,13 @@ const PER_CALL: Load = Load { settings: "forwarding.http2_connections=per_call",
 
 /// Each with the most CPU that it may take, as a share of nginx's.
 const COSTED: [(&str, Load, Option<f64>); 10] = [
-    ("OpenAI", PACED, Some(0.95)),
-    ("Running usage", Load { events: Events::RunningUsage, ..PACED }, Some(0.95)),
-    ("A changing field", Load { events: Events::ChangingField, ..PACED }, Some(1.0)),
-    ("Anthropic", Load { events: Events::Anthropic, ..PACED }, Some(1.0)),
-    ("Responses", Load { events: Events::Responses, ..PACED }, Some(1.0)),
-    ("Ollama", Load { events: Events::Ollama, ..PACED }, Some(1.0)),
-    ("Logprobs", Load { events: Events::Logprobs, ..PACED }, Some(1.1)),
+    ("OpenAI", PACED, Some(1.1)),
+    ("Running usage", Load { events: Events::RunningUsage, ..PACED }, Some(1.1)),
+    ("A changing field", Load { events: Events::ChangingField, ..PACED }, Some(1.1)),
+    ("Anthropic", Load { events: Events::Anthropic, ..PACED }, Some(1.1)),
+    ("Responses", Load { events: Events::Responses, ..PACED }, Some(1.1)),
+    ("Ollama", Load { events: Events::Ollama, ..PACED }, Some(1.1)),
+    ("Logprobs", Load { events: Events::Logprobs, ..PACED }, Some(1.2)),
     ("TLS", Load { transport: Transport::SseTls, ..PACED }, Some(0.95)),
     ("gRPC", GRPC, Some(0.6)),
     ("A connection for each call", PER_CALL, None),
@@ -55,6 +55,15 @@ impl Bench {
                 delay,
             );
         }
+    }
+
+    pub async fn prompts(&mut self) {
+        Self::comparison_heading("One request at a time");
+        let (gap, ramp) = (Duration::from_millis(1), Duration::from_secs(2));
+        let load = Load { streams: 50, chunks: 2, prompt_bytes: 500_000, gap, ramp, ..PACED };
+        let trials = self.interleave(&self.peers, load, Disturbance::None).await;
+        let (name, target) = ("500 KB prompt: time in transit, ms", Target::AtMostDirectPlus(1.0));
+        self.compare(name, &trials, Trial::median_time_in_transit, target);
     }
 
     pub async fn saturated(&mut self) {

@@ -13,6 +13,7 @@ pub enum Target {
     AtMostTimesNginx(f64),
     AtLeastTimesNginx(f64),
     AtMostNginxPlus(f64),
+    AtMostDirectPlus(f64),
 }
 
 pub struct Bench {
@@ -115,6 +116,10 @@ impl Bench {
             }
             Target::AtMostNginxPlus(most) => {
                 self.judge(name, format!("≤ nginx + {most}"), excess.map(|excess| excess <= most))
+            }
+            Target::AtMostDirectPlus(most) => {
+                let added = percentile(ours.clone(), 50) - percentile(direct.clone(), 50);
+                self.judge(name, format!("≤ direct + {most}"), Some(added <= most))
             }
         };
         let direct = if direct.iter().all(|value| *value == 0.0) { Vec::new() } else { direct };

@@ -1,5 +1,6 @@
 //! One load through one proxy, and the figures that can be read from it.
 
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -7,11 +8,15 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use tokenclock::base::clock::Stamp;
 use tokenclock::record::Record;
+use tokio::task::JoinSet;
 
 use crate::load::{Load, Run, Stream, Transport};
 use crate::peers::{Certificate, Cores, Peer, Running};
 use crate::support::raw::Server;
 use crate::support::{Scrape, Sidecar};
+use crate::{http1, http2};
+
+const NATIVE: &str = "accept: application/vnd.google.protobuf;encoding=delimited\r\n";
 
 /// What is done to the proxy meanwhile.
 #[derive(Clone, Copy, PartialEq)]
@@ -83,7 +88,7 @@ impl Trial {
             std::future::pending().await
         };
         tokio::select! {
-            () = Rc::clone(&run).drive(server.listener, proxy.address) => {}
+            () = drive(Rc::clone(&run), server.listener, proxy.address) => {}
             () = watch => {}
         }
         disturbing.into_iter().for_each(|stop| stop());
@@ -102,7 +107,7 @@ impl Trial {
             records,
             scrape: proxy.sidecar.as_ref().map(Sidecar::scrape),
             native_scrape: proxy.sidecar.as_ref().map_or_else(Vec::new, |sidecar| {
-                crate::support::get(sidecar.admin, "/metrics", crate::published::ACCEPT).1
+                crate::support::get(sidecar.admin, "/metrics", NATIVE).1
             }),
         }
     }
@@ -211,4 +216,28 @@ fn disturb(proxy: &Running, disturbance: Disturbance) -> Option<impl FnOnce()> {
         drop(stop);
         thread.join().unwrap();
     })
+}
+
+/// Runs every stream through `address`. The upstream serves on `listener`.
+pub async fn drive(whole: Rc<Run>, listener: tokio::net::TcpListener, address: SocketAddr) {
+    let (mut upstream, run) = (JoinSet::new(), Rc::clone(&whole));
+    upstream.spawn_local(async move {
+        let mut connections = JoinSet::new();
+        loop {
+            let (stream, run) = (listener.accept().await.unwrap().0, Rc::clone(&run));
+            stream.set_nodelay(true).unwrap();
+            match run.load.transport {
+                Transport::Grpc => connections.spawn_local(http2::serve(stream, run)),
+                _ => connections.spawn_local(http1::serve(stream, run)),
+            };
+        }
+    });
+    let clients = async {
+        match whole.load.transport {
+            Transport::Sse | Transport::SseTls => http1::clients(address, &whole).await,
+            _ => http2::clients(address, &whole).await,
+        }
+    };
+    // Streams that are still open by then count as lost.
+    _ = tokio::time::timeout(Duration::from_secs(60), clients).await;
 }

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::state::{Admin, in_background};
-use crate::base::clock::Stamp;
+
 use crate::base::memory;
-use crate::base::threads::lock;
-use crate::export::History;
+use crate::sinks::live::History;
 
 pub async fn run(admin: Arc<Admin>) {
     let mut ticks = tokio::time::interval(History::TICK);
@@ -16,8 +15,7 @@ pub async fn run(admin: Arc<Admin>) {
         memory::tidy_thread();
         let admin = Arc::clone(&admin);
         _ = in_background(move || {
-            admin.exporter.expire_labels(Stamp::now());
-            lock(&admin.history).tick(&admin.exporter, Stamp::now());
+            admin.telemetry.add_point();
             memory::give_back();
         })
         .await;

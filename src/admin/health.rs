@@ -8,7 +8,7 @@ use http::{StatusCode, request};
 
 use super::reply::{Reply, text};
 use super::state::{Admin, in_background};
-use crate::base::clock::Stamp;
+
 use crate::base::gauge::Entered;
 use crate::config::Period;
 use crate::proxy::Stage;
@@ -24,7 +24,7 @@ pub async fn readiness(admin: Arc<Admin>) -> Result<Reply> {
 }
 
 pub async fn flowing(admin: Arc<Admin>) -> Result<Reply> {
-    Ok(match in_background(move || admin.exporter.hung_streams(Stamp::now())).await? {
+    Ok(match in_background(move || admin.telemetry.hung_streams()).await? {
         0 => text(StatusCode::OK, "ok"),
         count => {
             text(StatusCode::SERVICE_UNAVAILABLE, &format!("no open stream is flowing: {count}"))
@@ -44,7 +44,7 @@ pub async fn drained(admin: Arc<Admin>, head: request::Parts) -> Result<Reply> {
         change_stage(&admin, Stage::Shedding, Stage::Emptying);
     }
     // A client that still has its connection would send its next request to an engine that is gone.
-    let load = &admin.shared.load;
+    let load = &admin.in_force.get().load;
     while load.work.get() > 0 || (closes && load.kept_alive.get() > 0) {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

@@ -10,8 +10,8 @@ use tokio::sync::Semaphore;
 
 use super::reply::{Reply, reply};
 use super::state::{Admin, in_background};
-use crate::export::Overview;
 use crate::proxy::Stage;
+use crate::sinks::live::Overview;
 
 const UPSTREAM_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -31,9 +31,9 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
     let upstream_problem =
         checked.unwrap_or_else(|_| Err("it did not answer in time".into())).err();
     in_turn(turns, move || Live {
-        overview: admin.overview(),
+        overview: admin.telemetry.overview(),
         listen: admin.listen.to_string(),
-        is_tls: admin.shared.config.tls.cert_file.is_some(),
+        is_tls: admin.in_force.get().config.tls.cert_file.is_some(),
         draining: *admin.stage.borrow() != Stage::Serving,
         upstream_problem,
     })
@@ -42,7 +42,7 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
 
 pub async fn timeline(admin: Arc<Admin>, turns: Arc<Semaphore>, uri: http::Uri) -> Result<Reply> {
     let seen = uri.query().and_then(|query| query.strip_prefix("seen=")?.parse().ok());
-    in_turn(turns, move || admin.timeline(seen.unwrap_or(0))).await
+    in_turn(turns, move || admin.telemetry.timeline(seen.unwrap_or(0))).await
 }
 
 async fn in_turn<T: Serialize>(

@@ -57,7 +57,7 @@ impl Router {
         let page_turns = Arc::new(Semaphore::new(1));
         Self {
             metrics: limited(admin, SCRAPE_TIMEOUT, move |admin, head| {
-                scrape::metrics(Arc::clone(&admin.exporter), Arc::clone(&turns), head.headers)
+                scrape::metrics(Arc::clone(&admin.telemetry), Arc::clone(&turns), head.headers)
             }),
             live: limited(admin, SCRAPE_TIMEOUT, move |admin, head| {
                 let turns = Arc::clone(&page_turns);

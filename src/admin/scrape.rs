@@ -16,14 +16,14 @@ use tokio::sync::Semaphore;
 
 use super::reply::{Body, Reply, reply};
 use super::state::in_background;
-use crate::base::clock::Stamp;
-use crate::export::{self, Exporter, Format};
+use crate::metrics::prometheus::Format;
+use crate::telemetry::Telemetry;
 
 const PIECE_BYTES: u64 = 32 * 1024;
 
 /// `turns` has one permit. It goes with the work, which a scraper that hangs up cannot stop.
 pub async fn metrics(
-    exporter: Arc<Exporter>,
+    telemetry: Arc<Telemetry>,
     turns: Arc<Semaphore>,
     headers: HeaderMap,
 ) -> Result<Reply> {
@@ -37,7 +37,7 @@ pub async fn metrics(
     let encoding = in_background(move || -> Result<_> {
         let _turn = turn;
         let mut compressed = GzEncoder::new(Vec::new(), Compression::fast());
-        format.write(export::gather(&exporter, Stamp::now()), &mut compressed)?;
+        format.write(telemetry.scrape(), &mut compressed)?;
         Ok(compressed.finish()?)
     });
     let compressed = encoding.await??;

@@ -1,61 +1,48 @@
 //! What the admin routes read.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::base::clock::Stamp;
 use crate::base::gauge::Gauge;
-use crate::base::threads::{self, lock};
-use crate::export::{Exporter, History, Overview, Timeline};
+use crate::base::threads;
+use crate::config::InForce;
 use crate::proxy::{Shared, Stage};
+use crate::telemetry::Telemetry;
 
 pub struct Admin {
-    /// As it was at the start.
-    pub(super) shared: Arc<Shared>,
-    pub reloaded: Mutex<Arc<Shared>>,
+    pub(super) in_force: InForce<Shared>,
     /// The calls that wait for a drain, and have asked for connections to be closed.
     pub(super) closers: Gauge,
-    pub(super) exporter: Arc<Exporter>,
+    pub(super) telemetry: Arc<Telemetry>,
     pub(super) stage: watch::Sender<Stage>,
     /// Where clients connect.
     pub(super) listen: SocketAddr,
-    pub(super) history: Mutex<History>,
 }
 
 impl Admin {
     pub fn new(
-        shared: &Arc<Shared>,
-        exporter: &Arc<Exporter>,
+        in_force: &InForce<Shared>,
+        telemetry: &Arc<Telemetry>,
         stage: watch::Sender<Stage>,
         listen: SocketAddr,
     ) -> Arc<Self> {
         Arc::new(Self {
-            shared: Arc::clone(shared),
-            reloaded: Mutex::new(Arc::clone(shared)),
+            in_force: in_force.clone(),
             closers: Gauge::default(),
-            exporter: Arc::clone(exporter),
+            telemetry: Arc::clone(telemetry),
             stage,
             listen,
-            history: Mutex::default(),
         })
     }
 
     /// Connections stay on their thread, and so the check gets a task that ends with its caller's.
     pub async fn check_upstreams(self: Arc<Self>) -> Result<(), String> {
         let mut check = tokio::task::JoinSet::new();
-        let shared = Arc::clone(&lock(&self.reloaded));
+        let shared = self.in_force.get();
         check.spawn_local(async move { shared.check_upstreams().await });
         check.join_all().await.into_iter().collect()
-    }
-
-    pub fn timeline(&self, seen: u64) -> Timeline {
-        Timeline::after(seen, &self.exporter, Stamp::now())
-    }
-
-    pub fn overview(&self) -> Overview {
-        lock(&self.history).overview(&self.exporter, Stamp::now())
     }
 }
 

@@ -32,7 +32,7 @@ enum Command {
         )]
         listen: ListenAddress,
         #[command(flatten)]
-        pace: Box<simulate::Pace>,
+        behaviour: Box<simulate::Behaviour>,
     },
     /// Load a server, and summarise the run
     Bench(bench::Options),
@@ -58,8 +58,8 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(flags) => threads::runtime()?.block_on(serve::serve(flags)),
         Command::Demo(options) => threads::runtime()?.block_on(demo::run(options)),
-        Command::Simulate { listen, pace } => {
-            threads::runtime()?.block_on(run_simulator(listen, *pace))
+        Command::Simulate { listen, behaviour } => {
+            threads::runtime()?.block_on(run_simulator(listen, *behaviour))
         }
         Command::Bench(options) => bench::run(&options),
         Command::Report(options) => report::run(&options).map(|()| ExitCode::SUCCESS),
@@ -69,14 +69,14 @@ fn run(command: Command) -> Result<ExitCode> {
     }
 }
 
-async fn run_simulator(listen: ListenAddress, pace: simulate::Pace) -> Result<ExitCode> {
+async fn run_simulator(listen: ListenAddress, behaviour: simulate::Behaviour) -> Result<ExitCode> {
     net::descriptors::raise_limit()?;
     // As a container's first process, it would otherwise ignore SIGTERM.
     let mut signals = Signals::listen()?;
     let listener = net::listen(listen.0).with_context(|| format!("cannot listen on {listen}"))?;
     tracing::info!("listening on {}, as a simulated model server", listener.local_addr()?);
     tokio::select! {
-        () = simulate::serve(listener, simulate::Engine::new(pace)?)? => {}
+        () = simulate::serve(listener, simulate::Engine::new(behaviour)?)? => {}
         () = signals.stop() => {}
     }
     Ok(ExitCode::SUCCESS)

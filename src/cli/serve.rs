@@ -2,15 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::base::budget::Budget;
 use crate::base::diagnostics::tell;
 use crate::base::files::check_writable;
 use crate::config::{self, Config, Override};
-use crate::observe::Settings;
+
 use crate::proxy::Shared;
 use crate::server::{self, Reloader, Server, Signals};
 use crate::tokenizer::TokenizerQueues;
@@ -111,17 +109,16 @@ pub async fn check(options: Check) -> Result<()> {
         print!("{}", include_str!("../../config/tokenclock.toml"));
         return Ok(());
     }
-    let (config, budget) = (Arc::new(options.flags.load()?), Budget::new(0));
-    let shared = Shared::new(&config, Settings::new(&config, &budget, false)?, &Arc::default())?;
-    crate::net::tls::for_listener(&config.tls)?;
-    TokenizerQueues::for_config(&config, &budget)?;
-    crate::export::Otlp::check(&config.otlp)?;
+    let shared = Shared::new(options.flags.load()?)?;
+    let config = &shared.config;
+    TokenizerQueues::for_config(config, &shared.settings.budget)?;
+    crate::sinks::otlp::Otlp::check(&config.otlp)?;
     if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {
         check_writable(log)
             .with_context(|| format!("cannot open the request log {}", log.display()))?;
     }
     if !options.skip_ports {
-        server::bind(&config)?;
+        server::bind(config)?;
     }
     println!("ok: {} would forward to {}", config.listen, config.http_upstream()?);
     let answer =

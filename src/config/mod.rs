@@ -2,6 +2,7 @@
 //!
 //! Key names are public and stored: add to them, and rename none.
 
+mod in_force;
 mod load;
 mod reload;
 mod upstream;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use in_force::{InForce, Reloads};
 pub use load::{Override, load};
 pub use upstream::UpstreamUrl;
 pub use values::{ListenAddress, Period, Size};
@@ -58,7 +60,7 @@ settings! {
         limits: Limits = Limits::default(),
         labels: LabelSettings = LabelSettings::default(),
         buckets: Buckets = Buckets::default(),
-        stall: Stall = Stall::default(),
+        stall: HangThresholds = HangThresholds::default(),
         explain: Explain = Explain::default(),
         otlp: Otlp = Otlp::default(),
         tolerance: ToleranceSettings = ToleranceSettings::default(),
@@ -207,7 +209,7 @@ settings! {
 
 settings! {
     /// How long a request may be silent in each phase before it counts as stalled.
-    pub struct Stall {
+    pub struct HangThresholds {
         waiting: Period = Period::secs(60),
         streaming: Period = Period::secs(15),
         unary: Period = Period::secs(600),

@@ -1,7 +1,7 @@
 //! Anthropic Messages. Content blocks are parts of one sequence.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
+use super::fault::Fault;
 use super::json::{self, Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
@@ -150,12 +150,12 @@ impl Decoder for Messages {
                 self.finish(event.usage, event.stop_reason, facts);
             }
             "message_stop" if self.has_reason == Some(false) => {
-                facts.tell(Fact::Failed(Blame::Server))
+                facts.tell(Fact::Failed(Fault::Server))
             }
             "message_stop" => facts.tell(Fact::End),
             "content_block_stop" | "ping" => {}
             kind if kind == "error" || event.error.is_set() => {
-                facts.tell(Fact::Failed(Blame::of_error(document.root())))
+                facts.tell(Fact::Failed(Fault::of_error(document.root())))
             }
             _ => facts.tell(Fact::Foreign),
         }

@@ -1,11 +1,11 @@
 //! llama.cpp's `/completion`. Every frame has its sequence's running total.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
+use super::fault::Fault;
 use super::json::{Document, Raw, members};
-use super::ledger::Ledger;
 use super::operation::Operation;
 use super::output::Pieces;
+use super::usage_tally::UsageTally;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 use crate::record::Usage;
@@ -20,7 +20,7 @@ pub static COMPLETION: Dialect = Dialect {
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,
-    decoder: |_| Box::new(Completion { ledger: Ledger::per_choice(1, 1) }),
+    decoder: |_| Box::new(Completion { tally: UsageTally::per_choice(1, 1) }),
 };
 
 members! {
@@ -42,14 +42,14 @@ members! {
 }
 
 struct Completion {
-    ledger: Ledger,
+    tally: UsageTally,
 }
 
 impl Completion {
     fn read(&mut self, frame: &Frame, facts: &mut dyn Facts) {
         if frame.error.is_set() {
-            self.ledger.settle(facts);
-            return facts.tell(Fact::Failed(Blame::of_error(frame.error)));
+            self.tally.settle(facts);
+            return facts.tell(Fact::Failed(Fault::of_error(frame.error)));
         }
         if frame.prompt_progress.is_present() {
             return;
@@ -61,7 +61,7 @@ impl Completion {
         let (index, stops) = (frame.index.count().unwrap_or(0), frame.stop.is_set());
         let usage = Usage::of(frame.tokens_evaluated.count(), frame.tokens_predicted.count())
             .or(Usage::read_timings(frame.timings).unwrap_or_default());
-        let running = self.ledger.choice(index, Some(usage), stops);
+        let running = self.tally.choice(index, Some(usage), stops);
         let mut pieces = Pieces::new(facts, index);
         pieces.text(Sort::Text, frame.content.text());
         // The closing frame is a marker: any growth in it is a stop word that was never sent.
@@ -83,15 +83,15 @@ impl Decoder for Completion {
         let is_mixed = request.shape.strings > 0 && request.shape.numbers > 0;
         let prompts = if is_mixed { 1 } else { request.shape.items.max(1) };
         ask.sequences = per_prompt.saturating_mul(prompts);
-        self.ledger = Ledger::per_choice(prompts, per_prompt);
+        self.tally = UsageTally::per_choice(prompts, per_prompt);
         Ok(vec![ask])
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         self.read(&Document::read(event).parse()?, facts);
         // Several sequences end with the body, since the request's count of them may be too low.
-        if self.ledger.is_finished(0) && !self.ledger.has_several() {
-            self.ledger.settle(facts);
+        if self.tally.is_finished(0) && !self.tally.has_several() {
+            self.tally.settle(facts);
             facts.tell(Fact::End);
         }
         Ok(())
@@ -100,12 +100,12 @@ impl Decoder for Completion {
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
         let document = Document::read(body);
         document.parse_each()?.iter().for_each(|frame| self.read(frame, facts));
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
         facts.tell(Fact::End);
         Ok(())
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
     }
 }

@@ -2,16 +2,16 @@
 //! event holds. Dialects know nothing of time or metrics.
 
 // What the dialects share.
-mod blame;
 mod decoder;
+mod fault;
 mod json;
-mod ledger;
 mod operation;
 mod output;
 mod prompt;
 mod protobuf;
 mod timing;
 mod usage;
+mod usage_tally;
 mod vocabulary;
 
 // The dialects, and the table that finds them.
@@ -38,10 +38,10 @@ mod trtllm;
 mod vllm_inference;
 mod vllm_tokens;
 
-pub use blame::Blame;
 pub use decoder::{
     Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, reply_member,
 };
+pub use fault::Fault;
 pub use json::Text;
 pub use operation::Operation;
 pub use prompt::Prompt;

@@ -1,7 +1,7 @@
 //! Ollama's own API: `/api/chat`, `/api/generate` and `/api/embed`.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::{Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::Pieces;
@@ -86,7 +86,7 @@ impl Ollama {
             || Fact::Usage(Usage::of(line.prompt_eval_count.count(), line.eval_count.count()));
         let reason = line.done_reason.word().unwrap_or_default();
         if line.error.is_set() {
-            facts.tell(Fact::Failed(Blame::of_error(line.error)));
+            facts.tell(Fact::Failed(Fault::of_error(line.error)));
         } else if self.embeds {
             facts.tell(usage());
             timing::tell(line.timing(), facts);

@@ -1,7 +1,7 @@
 //! Rerank, score, classify and pooling: one request and one reply, with input but no output tokens.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::{Document, Raw, members};
 use super::operation::Operation;
 use super::vocabulary::{Fact, Facts};
@@ -89,7 +89,7 @@ impl Decoder for Pooling {
         let reply: Reply = document.parse()?;
         reply.tell(facts);
         if reply.error.is_set() || reply.object.word() == Some("error") {
-            facts.tell(Fact::Failed(Blame::of_error(document.root())));
+            facts.tell(Fact::Failed(Fault::of_error(document.root())));
         }
         Ok(())
     }

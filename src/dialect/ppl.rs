@@ -3,8 +3,8 @@
 //! Older servers use the same path with other bytes. Ids, statuses and text have kept their field
 //! numbers throughout, so those servers are measured too; only their prompts are not read.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::{LARGEST_BATCH, Text};
 use super::operation::Operation;
 use super::prompt::Prompt;
@@ -72,7 +72,7 @@ fn read(response: Message, facts: &mut dyn Facts) -> Parsed {
     let key = response.uint(2)?.to_le_bytes();
     let status = response.uint(1)?;
     if status == FAILED {
-        facts.about(&key, Fact::Failed(Blame::Server));
+        facts.about(&key, Fact::Failed(Fault::Server));
         return Ok(());
     }
     if !matches!(status, PROCESSING | FINISHED) {

@@ -1,7 +1,7 @@
 //! OpenAI's Responses API. Its output items are parts of one sequence.
 
-use super::blame::{Blame, is_failure};
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, is_output_limit};
+use super::fault::{Fault, is_failure};
 use super::json::{self, Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
@@ -109,7 +109,7 @@ impl Decoder for Responses {
         let response = || event.response.object::<Response>().unwrap_or_default();
         match kind.strip_prefix("response.") {
             _ if kind == "error" || event.error.is_set() => {
-                facts.tell(Fact::Failed(Blame::of_error(document.root())));
+                facts.tell(Fact::Failed(Fault::of_error(document.root())));
             }
             Some("created") => {
                 facts.tell_id(response().id.word());
@@ -135,7 +135,7 @@ impl Decoder for Responses {
                 response.end(status, facts);
             }
             None if response.error.is_set() => {
-                facts.tell(Fact::Failed(Blame::of_error(document.root())))
+                facts.tell(Fact::Failed(Fault::of_error(document.root())))
             }
             None => return Err(Unmeasured::MalformedReply),
         }
@@ -150,7 +150,7 @@ impl Response<'_> {
         facts.tell(Fact::Usage(Usage::read(self.usage).unwrap_or_default()));
         let status = self.status.word().unwrap_or(announced);
         if self.error.is_set() || is_failure(announced) || is_failure(status) {
-            return facts.tell(Fact::Failed(Blame::of_error(self.error)));
+            return facts.tell(Fact::Failed(Fault::of_error(self.error)));
         }
         let reason = self.incomplete_details.and_then(|details| details.get("reason").word());
         Pieces::new(facts, 0).emit(Tokens::Unstated);

@@ -1,11 +1,11 @@
 //! SGLang's `/generate`. Text may be cumulative, so only the running total shows what is new.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::{self, Document, Members, Raw, Text, members};
-use super::ledger::Ledger;
 use super::operation::Operation;
 use super::timing;
+use super::usage_tally::UsageTally;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::{Keep, Parsed};
 use crate::record::{ServerTiming, Usage};
@@ -44,12 +44,12 @@ members! {
 }
 
 pub struct Sglang {
-    ledger: Ledger,
+    tally: UsageTally,
 }
 
 impl Default for Sglang {
     fn default() -> Self {
-        Self { ledger: Ledger::per_choice(1, 1) }
+        Self { tally: UsageTally::per_choice(1, 1) }
     }
 }
 
@@ -57,7 +57,7 @@ impl Sglang {
     /// `position` is the frame's place in a non-streamed batch, whose frames have no index.
     fn read(&mut self, frame: Frame, position: u32, facts: &mut dyn Facts) {
         if frame.error.is_set() {
-            return self.ledger.close(Fact::Failed(Blame::of_error(frame.error)), facts);
+            return self.tally.close(Fact::Failed(Fault::of_error(frame.error)), facts);
         }
         let Some(meta) = frame.meta_info else { return facts.tell(Fact::Foreign) };
         let index = frame.index.count().unwrap_or(position);
@@ -81,7 +81,7 @@ impl Sglang {
         };
         let queue_ms = timing::millis(meta.get("queue_time").json(), 1e-3);
         timing::tell(ServerTiming { queue_ms, ..ServerTiming::default() }, facts);
-        self.ledger.choice(index, Some(usage), finish.is_set());
+        self.tally.choice(index, Some(usage), finish.is_set());
         if let Some(text) = text {
             facts.tell(Fact::Snapshot { index, text });
         }
@@ -92,7 +92,7 @@ impl Sglang {
             match Fact::finished(index, reason.word().unwrap_or_default()) {
                 // An abort says why with a status.
                 Fact::Failed(_) => {
-                    self.ledger.close(Fact::Failed(Blame::of_error(finish)), facts);
+                    self.tally.close(Fact::Failed(Fault::of_error(finish)), facts);
                 }
                 fact => facts.tell(fact),
             }
@@ -114,13 +114,13 @@ impl Decoder for Sglang {
         let embedded = embeds.items.count().filter(|_| embeds.depth.count() > Some(2));
         let prompts = embedded.unwrap_or(request.shape.items).max(1);
         ask.sequences = per_prompt.saturating_mul(prompts);
-        self.ledger = Ledger::per_choice(prompts, per_prompt);
+        self.tally = UsageTally::per_choice(prompts, per_prompt);
         Ok(vec![ask])
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         if json::is_done(event) {
-            self.ledger.close(Fact::End, facts);
+            self.tally.close(Fact::End, facts);
         } else {
             self.read(Document::read(event).parse()?, 0, facts);
         }
@@ -132,11 +132,11 @@ impl Decoder for Sglang {
         for (position, frame) in (0..).zip(document.parse_each()?) {
             self.read(frame, position, facts);
         }
-        self.ledger.close(Fact::End, facts);
+        self.tally.close(Fact::End, facts);
         Ok(())
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
     }
 }

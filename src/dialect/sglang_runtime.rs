@@ -1,8 +1,8 @@
 //! `sglang.runtime.v1.SglangService`, which SGLang serves on `--grpc-port`. Its messages wrap what
 //! the HTTP routes send, so those dialects do the reading.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::{Document, Text};
 use super::openai::{self, Api, OpenAi};
 use super::operation::Operation;
@@ -114,8 +114,8 @@ impl Decoder for Wrapped {
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         let reply = Message::new(event)?;
         let body = reply.bytes(1)?;
-        match Blame::of_http_status(reply.uint32(3)?) {
-            Some(blame) => facts.tell(Fact::Failed(blame)),
+        match Fault::of_http_status(reply.uint32(3)?) {
+            Some(fault) => facts.tell(Fact::Failed(fault)),
             None if body.is_empty() => {}
             None if self.streams => self.openai.event(body, facts)?,
             None => self.openai.whole(body, facts)?,

@@ -1,12 +1,12 @@
 //! SGLang's own gRPC service, `sglang.api.v1.SglangService`, which mirrors its `/generate`.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::LARGEST_BATCH;
-use super::ledger::Ledger;
 use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
+use super::usage_tally::UsageTally;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use crate::record::{Unmeasured, Usage};
@@ -16,11 +16,11 @@ pub static SERVICE: Dialect = Dialect {
     operation: Operation::TextCompletion,
     format: RequestFormat::Grpc,
     scope: Scope::Exchange,
-    decoder: |_| Box::new(Generate { ledger: Ledger::per_choice(1, 1) }),
+    decoder: |_| Box::new(Generate { tally: UsageTally::per_choice(1, 1) }),
 };
 
 struct Generate {
-    ledger: Ledger,
+    tally: UsageTally,
 }
 
 /// The elements of a field that holds either one value, or a list with one for each prompt.
@@ -34,13 +34,13 @@ impl Generate {
         let (meta, index) = (frame.message(2)?, frame.uint32(4)?);
         facts.tell_id(Some(meta.str(1)?).filter(|id| !id.is_empty()));
         let (usage, finish) = (Usage::of(meta.stated(2)?, meta.stated(3)?), meta.optional(4)?);
-        self.ledger.choice(index, Some(usage), finish.is_some());
+        self.tally.choice(index, Some(usage), finish.is_some());
         // Text and ids may be cumulative, so only the running total shows what is new.
         let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
         facts.tell(Fact::Output { index, content: Content::Ids, tokens });
         let Some(finish) = finish else { return Ok(()) };
         if let Some(abort) = finish.optional(3)? {
-            self.ledger.close(Fact::Failed(Blame::of_code(abort.uint32(2)?)), facts);
+            self.tally.close(Fact::Failed(Fault::of_code(abort.uint32(2)?)), facts);
             return Ok(());
         }
         let reason = match (finish.optional(1)?, finish.optional(2)?) {
@@ -48,7 +48,7 @@ impl Generate {
             (_, Some(_)) => "length",
             _ => "other",
         };
-        self.ledger.finish(index, reason, facts);
+        self.tally.finish(index, reason, facts);
         Ok(())
     }
 }
@@ -64,7 +64,7 @@ impl Decoder for Generate {
         let sampling = Message::new(one_or_many(request, 5)?.first().copied().unwrap_or(b""))?;
         let prompts = u32::try_from(texts.len().max(id_lists.len()).max(1)).unwrap_or(u32::MAX);
         let per_prompt = sampling.uint32(13)?.max(1);
-        self.ledger = Ledger::per_choice(prompts, per_prompt);
+        self.tally = UsageTally::per_choice(prompts, per_prompt);
         Ok(vec![Ask {
             id: request.message(1)?.name(1)?,
             stream: request.uint(4)? != 0,
@@ -83,8 +83,8 @@ impl Decoder for Generate {
         match (item.optional(1)?, item.optional(2)?) {
             // It ends one prompt of a batch, and so the request has failed.
             (_, Some(error)) => {
-                let blame = Blame::of_code(error.message(1)?.uint32(2)?);
-                self.ledger.close(Fact::Failed(blame), facts);
+                let fault = Fault::of_code(error.message(1)?.uint32(2)?);
+                self.tally.close(Fact::Failed(fault), facts);
             }
             (Some(frame), None) => self.frame(frame, facts)?,
             (None, None) => facts.tell(Fact::Foreign),
@@ -93,6 +93,6 @@ impl Decoder for Generate {
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
     }
 }

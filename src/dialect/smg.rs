@@ -1,8 +1,8 @@
 //! The gRPC services `VllmEngine` and `SglangScheduler`, which the SMG gateway project keeps.
 //! They have one shape, with different field numbers and different meanings of the final count.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
@@ -100,7 +100,7 @@ impl Generate {
 /// The error's second field is an HTTP status, as text.
 fn failure(error: Message) -> Fact<'static> {
     let status = error.str(2).ok().and_then(|status| status.parse().ok());
-    Fact::Failed(status.map_or(Blame::Server, Blame::of_code))
+    Fact::Failed(status.map_or(Fault::Server, Fault::of_code))
 }
 
 /// Every message of every sequence repeats these, so they replace and never add up.

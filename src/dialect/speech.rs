@@ -2,8 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after};
+use super::fault::Fault;
 use super::json::{self, Document, Raw, members};
 use super::operation::Operation;
 use super::vocabulary::{Fact, Facts};
@@ -103,7 +103,7 @@ impl Decoder for Speech {
         }
         match (event.r#type.word().unwrap_or_default(), event.audio.text()) {
             (name, _) if event.error.is_set() || name.ends_with("error") => {
-                facts.tell(Fact::Failed(Blame::of_error(document.root())));
+                facts.tell(Fact::Failed(Fault::of_error(document.root())));
             }
             ("speech.audio.done", _) => facts.tell(Fact::End),
             (_, Some(audio)) if audio.is_empty() => {}

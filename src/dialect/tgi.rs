@@ -1,7 +1,7 @@
 //! Text Generation Inference's own API. Every streamed frame holds exactly one token.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::{Document, Raw, members};
 use super::operation::Operation;
 use super::output::Pieces;
@@ -141,7 +141,7 @@ impl Frame<'_> {
     /// `text` is the frame's own.
     fn read(self, whole: Raw, facts: &mut dyn Facts) {
         if self.error.is_set() {
-            return facts.tell(Fact::Failed(Blame::of_error(whole)));
+            return facts.tell(Fact::Failed(Fault::of_error(whole)));
         }
         let mut pieces = Pieces::new(facts, 0);
         match self.token {

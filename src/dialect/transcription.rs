@@ -1,7 +1,7 @@
 //! Transcription and translation of audio, in OpenAI's events or in vLLM's chat-like chunks.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after};
+use super::fault::Fault;
 use super::json::{self, Document, List, Raw, members};
 use super::operation::Operation;
 use super::output::Pieces;
@@ -87,7 +87,7 @@ fn read_common(event: &Event, whole: Raw, facts: &mut dyn Facts) -> Option<Usage
     facts.tell_id(event.id.word().filter(|_| !event.r#type.is_set()));
     if event.error.is_set() || [event.r#type, event.object].map(Raw::word).contains(&Some("error"))
     {
-        facts.tell(Fact::Failed(Blame::of_error(whole)));
+        facts.tell(Fact::Failed(Fault::of_error(whole)));
     }
     Usage::read(event.usage).inspect(|usage| facts.tell(Fact::Usage(*usage)))
 }

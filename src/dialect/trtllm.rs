@@ -1,10 +1,10 @@
 //! TensorRT-LLM's gRPC service, `trtllm.TrtllmService`. It takes and gives token ids.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::ledger::Ledger;
+use super::fault::Fault;
 use super::operation::Operation;
 use super::protobuf::Message;
+use super::usage_tally::UsageTally;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use crate::record::{Unmeasured, Usage};
@@ -14,18 +14,18 @@ pub static TRTLLM: Dialect = Dialect {
     operation: Operation::TextCompletion,
     format: RequestFormat::Grpc,
     scope: Scope::Exchange,
-    decoder: |_| Box::new(Generate { ledger: Ledger::per_choice(1, 1) }),
+    decoder: |_| Box::new(Generate { tally: UsageTally::per_choice(1, 1) }),
 };
 
 struct Generate {
-    ledger: Ledger,
+    tally: UsageTally,
 }
 
 impl Generate {
     fn chunk(&mut self, chunk: Message, facts: &mut dyn Facts) -> Parsed {
         let (index, tokens) = (chunk.uint32(2)?, Tokens::New(chunk.count(1)));
         let usage = Usage { cached_tokens: chunk.stated(5)?, ..Usage::of(chunk.stated(3)?, None) };
-        self.ledger.choice(index, Some(usage), false);
+        self.tally.choice(index, Some(usage), false);
         facts.tell(Fact::Output { index, content: Content::Ids, tokens });
         Ok(())
     }
@@ -36,8 +36,8 @@ impl Generate {
         let output = complete.stated(6)?.unwrap_or(complete.count(1));
         let usage = Usage::of(complete.stated(5)?, Some(output));
         let usage = Usage { cached_tokens: complete.stated(7)?, ..usage };
-        self.ledger.choice(index, Some(usage), true);
-        self.ledger.finish(index, complete.str(3)?, facts);
+        self.tally.choice(index, Some(usage), true);
+        self.tally.finish(index, complete.str(3)?, facts);
         Ok(())
     }
 }
@@ -48,7 +48,7 @@ impl Decoder for Generate {
         let (sampling, stream) = (request.message(3)?, request.uint(6)? != 0);
         let beams = sampling.uint32(1)?;
         let sequences = sampling.stated(2)?.unwrap_or(beams).max(1);
-        self.ledger = Ledger::per_choice(1, sequences);
+        self.tally = UsageTally::per_choice(1, sequences);
         Ok(vec![Ask {
             id: request.name(1)?,
             stream,
@@ -70,8 +70,8 @@ impl Decoder for Generate {
             self.complete(complete, facts)?;
         } else if let Some(error) = response.optional(4)? {
             // Newer servers use the call's status instead.
-            let blame = error.uint32(3).map_or(Blame::Server, Blame::of_code);
-            self.ledger.close(Fact::Failed(blame), facts);
+            let fault = error.uint32(3).map_or(Fault::Server, Fault::of_code);
+            self.tally.close(Fact::Failed(fault), facts);
         } else {
             facts.tell(Fact::Foreign);
         }
@@ -79,6 +79,6 @@ impl Decoder for Generate {
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
     }
 }

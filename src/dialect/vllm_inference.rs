@@ -1,10 +1,10 @@
 //! The gRPC service `vllm.Inference`, which vLLM's Rust frontend serves.
 
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::ledger::Ledger;
 use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
+use super::usage_tally::UsageTally;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use crate::record::Usage;
@@ -16,7 +16,7 @@ pub static INFERENCE: Dialect = Dialect {
     scope: Scope::Exchange,
     decoder: |path| {
         let stream = !path.ends_with("/Generate");
-        Box::new(Generate { stream, input_tokens: None, ledger: Ledger::per_choice(1, 1) })
+        Box::new(Generate { stream, input_tokens: None, tally: UsageTally::per_choice(1, 1) })
     },
 };
 
@@ -24,7 +24,7 @@ struct Generate {
     stream: bool,
     /// Only the first reply states it.
     input_tokens: Option<u32>,
-    ledger: Ledger,
+    tally: UsageTally,
 }
 
 impl Decoder for Generate {
@@ -32,7 +32,7 @@ impl Decoder for Generate {
         let request = request.message()?;
         let (sampling, stopping) = (request.message(6)?, request.message(8)?);
         let sequences = sampling.uint32(1)?.max(1);
-        self.ledger = Ledger::per_choice(1, sequences);
+        self.tally = UsageTally::per_choice(1, sequences);
         Ok(vec![Ask {
             id: request.name(1)?,
             // An adapter goes by its own name, as it does over HTTP.
@@ -70,12 +70,12 @@ impl Decoder for Generate {
             _ => "other",
         };
         let usage = Usage::of(self.input_tokens, finish.stated(1)?);
-        self.ledger.choice(index, Some(Usage { cached_tokens: finish.stated(9)?, ..usage }), true);
-        self.ledger.finish(index, reason, facts);
+        self.tally.choice(index, Some(Usage { cached_tokens: finish.stated(9)?, ..usage }), true);
+        self.tally.finish(index, reason, facts);
         Ok(())
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
     }
 }

@@ -1,10 +1,10 @@
 //! vLLM's `/inference/v1/generate`, which takes token ids and gives token ids.
 
-use super::blame::Blame;
 use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::fault::Fault;
 use super::json::{self, Document, List, Raw, members};
-use super::ledger::Ledger;
 use super::operation::Operation;
+use super::usage_tally::UsageTally;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::{Keep, Parsed};
 use crate::record::Usage;
@@ -18,7 +18,7 @@ pub static TOKENS: Dialect = Dialect {
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,
-    decoder: |_| Box::new(Generate { ledger: Ledger::new(1, 1) }),
+    decoder: |_| Box::new(Generate { tally: UsageTally::new(1, 1) }),
 };
 
 members! {
@@ -40,7 +40,7 @@ members! {
 }
 
 struct Generate {
-    ledger: Ledger,
+    tally: UsageTally,
 }
 
 impl Decoder for Generate {
@@ -51,20 +51,20 @@ impl Decoder for Generate {
         let settings: Settings = document.parse()?;
         let sampling: Settings = settings.sampling_params.object().unwrap_or_default();
         let sequences = sampling.n.count().unwrap_or(1).max(1);
-        self.ledger = Ledger::new(1, sequences);
+        self.tally = UsageTally::new(1, sequences);
         Ok(vec![Ask { id: settings.request_id.string(), sequences, ..ask }])
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         if json::is_done(event) {
-            self.ledger.close(Fact::End, facts);
+            self.tally.close(Fact::End, facts);
             return Ok(());
         }
         let document = Document::read(event);
         let frame: Frame = document.parse()?;
         facts.tell_id(frame.request_id.word());
         if frame.error.is_set() || frame.object.word() == Some("error") {
-            self.ledger.close(Fact::Failed(Blame::of_error(document.root())), facts);
+            self.tally.close(Fact::Failed(Fault::of_error(document.root())), facts);
             return Ok(());
         }
         let Some(List(choices)) = frame.choices else {
@@ -72,18 +72,18 @@ impl Decoder for Generate {
             return Ok(());
         };
         let mut usage = Usage::read(frame.usage);
-        self.ledger.start_event(false);
+        self.tally.start_event(false);
         for choice in &choices {
             let (index, reason) = (choice.index.count().unwrap_or(0), choice.finish_reason.word());
-            self.ledger.choice(index, usage.take_if(|_| choices.len() == 1), reason.is_some());
+            self.tally.choice(index, usage.take_if(|_| choices.len() == 1), reason.is_some());
             let tokens = Tokens::listed(choice.token_ids);
             facts.tell(Fact::Output { index, content: Content::Ids, tokens });
             if let Some(reason) = reason {
-                self.ledger.finish(index, reason, facts);
+                self.tally.finish(index, reason, facts);
             }
         }
         if let Some(usage) = usage {
-            self.ledger.unattached(usage, choices.len());
+            self.tally.unattached(usage, choices.len());
         }
         Ok(())
     }
@@ -94,6 +94,6 @@ impl Decoder for Generate {
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
     }
 }

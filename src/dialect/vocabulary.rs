@@ -1,6 +1,6 @@
 //! The words in which every dialect describes events.
 
-use super::blame::{self, Blame};
+use super::fault::{self, Fault};
 use super::json::{Raw, Text};
 use crate::record::Unmeasured;
 use crate::record::{ServerTiming, Usage};
@@ -66,7 +66,7 @@ pub enum Fact<'a> {
     Foreign,
     /// The server took the request, and generates nothing in this exchange.
     Acknowledged,
-    Failed(Blame),
+    Failed(Fault),
     /// The server says when it finishes, though the request did not show that it would.
     EndIsMarked,
     /// Nothing follows the finish of the last sequence.
@@ -77,10 +77,10 @@ pub enum Fact<'a> {
 impl<'a> Fact<'a> {
     /// The fact that a finish reason amounts to: some reasons mean that the server gave up.
     pub(super) fn finished(index: u32, reason: &'a str) -> Self {
-        if blame::is_failure(reason) {
-            return Self::Failed(Blame::Server);
+        if fault::is_failure(reason) {
+            return Self::Failed(Fault::Server);
         }
-        let is_at_limit = blame::mentions(reason, &["length", "limit", "max", "exceed"]);
+        let is_at_limit = fault::mentions(reason, &["length", "limit", "max", "exceed"]);
         let reason = Some(reason).filter(|reason| !reason.is_empty());
         Self::Finished {
             index,

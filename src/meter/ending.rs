@@ -1,6 +1,6 @@
 //! What ends a request.
 
-use crate::dialect::Blame;
+use crate::dialect::Fault;
 use crate::record::Outcome;
 use crate::record::Unmeasured;
 
@@ -15,7 +15,7 @@ pub enum Ending {
     /// With a cause in our own fixed words: a server's message can quote the prompt.
     Failed(Outcome, &'static str),
     /// The upstream itself said that the request failed.
-    Reported(Blame, &'static str),
+    Reported(Fault, &'static str),
     /// The upstream took the request, and generates nothing in this exchange.
     Acknowledged,
     /// We stopped waiting for an end that may never be sent.
@@ -29,9 +29,9 @@ impl Ending {
     pub fn outcome(self) -> Outcome {
         match self {
             Self::Failed(outcome, _) => outcome,
-            Self::Reported(Blame::Client, _) => Outcome::Rejected,
-            Self::Reported(Blame::Load, _) => Outcome::Overloaded,
-            Self::Reported(Blame::Server, _) => Outcome::UpstreamError,
+            Self::Reported(Fault::Client, _) => Outcome::Rejected,
+            Self::Reported(Fault::Load, _) => Outcome::Overloaded,
+            Self::Reported(Fault::Server, _) => Outcome::UpstreamError,
             Self::ClientLeft => Outcome::Cancelled,
             Self::Marked | Self::BodyEnded | Self::Acknowledged | Self::Evicted => Outcome::Ok,
             Self::Unfollowed(_) => Outcome::Unknown,

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::bounds::{Bounds, Tolerance};
 use super::pace::{TOGETHER, per_token};
-use super::samples::{ChunkSamples, TokenGap};
+use super::samples::{Latency, Samples};
 use super::trace::Chunk;
 use crate::base::clock::{Arrival, Stamp};
 use crate::record::TokenSource;
@@ -54,10 +54,10 @@ impl Gaps {
         Arrival { earliest: at.earliest.max(floor.earliest), latest: at.latest.max(floor.latest) }
     }
 
-    pub fn chunk(&mut self, chunk: Chunk, at: Arrival, tolerance: Tolerance) -> ChunkSamples {
+    pub fn chunk(&mut self, chunk: Chunk, at: Arrival, tolerance: Tolerance) -> Samples {
         self.longest = self.longest_until(at);
         let is_same_burst = self.latest.is_some_and(|burst| burst.last.latest == at.latest);
-        let samples = if is_same_burst { ChunkSamples::default() } else { self.close(tolerance) };
+        let samples = if is_same_burst { Samples::default() } else { self.close(tolerance) };
         let fresh = Burst { first: at, last: at, chunks: 0, tokens: 0, all_stated: true };
         let burst = self.latest.get_or_insert(fresh);
         burst.last = at;
@@ -68,43 +68,40 @@ impl Gaps {
     }
 
     /// Ends the latest burst, and returns its samples.
-    pub fn close(&mut self, tolerance: Tolerance) -> ChunkSamples {
-        let mut samples = ChunkSamples::default();
+    pub fn close(&mut self, tolerance: Tolerance) -> Samples {
+        let mut samples = Samples::default();
         let Some(burst) = self.latest.take() else { return samples };
         let is_gap_sure = self
             .previous
             .is_none_or(|(previous, _)| tolerance.admits(Bounds::between(previous, burst.first)));
         let is_one_write = burst.first.width() <= tolerance.absolute;
         let Placed { writes, first_gap, later_gap } = self.place(burst, is_one_write);
-        samples.chunk_gaps = [
-            (first_gap.unwrap_or_default(), first_gap.is_some().into()),
-            (later_gap, writes - 1),
-            (Duration::ZERO, burst.chunks - writes),
-        ];
-
-        let source = if burst.all_stated { TokenSource::Server } else { TokenSource::Chunks };
-        let shared =
-            |span, tokens| Some(TokenGap { each: per_token(span, tokens)?, tokens, source });
-        let in_first = burst.tokens.div_ceil(writes);
         let later_span = later_gap.saturating_mul((writes - 1).try_into().unwrap_or(u32::MAX));
-        let first_span = first_gap.map(|gap| gap + std::mem::take(&mut self.without_tokens));
-        if in_first == 0 {
-            self.without_tokens = first_span.unwrap_or_default() + later_span;
+        let source = if burst.all_stated { TokenSource::Server } else { TokenSource::Chunks };
+        let in_first = burst.tokens.div_ceil(writes);
+        if let Some(gap) = first_gap {
+            samples.add(Latency::ChunkGap, gap, 1, !is_gap_sure);
+            let span = gap + std::mem::take(&mut self.without_tokens);
+            samples.add(Latency::TokenGap(source), span, in_first, !is_gap_sure);
+            if in_first == 0 {
+                self.without_tokens = span + later_span;
+            }
         }
-        samples.token_gaps = [
-            first_span.and_then(|span| shared(span, in_first)),
-            shared(later_span, burst.tokens - in_first),
-        ];
-
-        samples.doubtful.chunk_gaps =
-            u64::from(!is_gap_sure) + if is_one_write { 0 } else { burst.chunks - 1 };
-        samples.doubtful.token_gaps = burst.tokens - if is_gap_sure { in_first } else { 0 };
+        if burst.chunks > 1 {
+            samples.add(Latency::ChunkGap, later_span, writes - 1, true);
+            samples.add(Latency::ChunkGap, Duration::ZERO, burst.chunks - writes, !is_one_write);
+            samples.add(Latency::TokenGap(source), later_span, burst.tokens - in_first, true);
+        }
         samples
     }
 
     fn place(&mut self, burst: Burst, is_one_write: bool) -> Placed {
         if is_one_write {
-            self.chunks_per_write = burst.chunks;
+            let (end, previous) = (burst.last.latest, self.previous);
+            let first_gap = previous.map(|(_, previous_end)| end.since(previous_end));
+            (self.previous, self.chunks_per_write) = (Some((burst.last, end)), burst.chunks);
+            self.note_mean(first_gap.unwrap_or_default());
+            return Placed { writes: 1, first_gap, later_gap: Duration::ZERO };
         }
         let writes = burst.chunks.div_ceil(self.chunks_per_write.max(1));
         let mut recent = self.recent;
@@ -112,7 +109,7 @@ impl Gaps {
         let pace = recent[1].or(recent[2]);
         let over = |span, count| per_token(span, count).unwrap_or_default();
         // The last of several writes in a window is expected one share of it before its end.
-        let doubt = if is_one_write { Duration::ZERO } else { burst.last.width() };
+        let doubt = burst.last.width();
         let end = burst.last.latest - over(doubt, writes + 1).min(pace.unwrap_or(doubt));
         let window = end.since(burst.first.earliest);
         let Some((_, previous_end)) = self.previous.replace((burst.last, end)) else {
@@ -120,13 +117,17 @@ impl Gaps {
         };
         let sum = end.since(previous_end);
         let mean = over(sum, writes);
-        if mean >= TOGETHER {
-            self.recent = [self.recent[1], self.recent[2], Some(mean)];
-        }
+        self.note_mean(mean);
         let unless_stalled = pace.filter(|pace| mean > *pace * 3).unwrap_or(mean);
         let later_gap = unless_stalled.min(over(window, writes - 1));
         let later = later_gap.saturating_mul((writes - 1).try_into().unwrap_or(u32::MAX));
         Placed { writes, first_gap: Some(sum.saturating_sub(later)), later_gap }
+    }
+
+    fn note_mean(&mut self, gap: Duration) {
+        if gap >= TOGETHER {
+            self.recent = [self.recent[1], self.recent[2], Some(gap)];
+        }
     }
 
     /// The server has now stated `stated` tokens for chunks that were taken to hold `assumed`.

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use super::bounds::{Bounds, Tolerance};
-use super::pace::{self, Bill, Reasoning};
-use super::samples::ChunkSamples;
+use super::pace::{self, Count, Reasoning};
+use super::samples::Samples;
 use super::trace::Trace;
 use super::transcript::Transcript;
 use crate::record::{Doubt, from_millis, millis};
-use crate::record::{Record, SequenceRecord, TokenSource};
+use crate::record::{Outcome, SequenceRecord, ServerTiming, TokenSource, Unmeasured, Usage};
 
 pub struct Closed {
     pub record: SequenceRecord,
-    pub last_samples: ChunkSamples,
+    pub last_samples: Samples,
     /// Present if the sequence qualifies for a time per output token.
     pub trace: Option<Trace>,
     pub reasoning: Reasoning,
@@ -21,26 +21,41 @@ pub struct Closed {
     pub transcript: Option<Box<Transcript>>,
 }
 
+/// What was measured of a request.
+#[derive(Debug, Default)]
+pub struct Figures {
+    pub outcome: Outcome,
+    /// In our own fixed words.
+    pub error: Option<&'static str>,
+    pub stream: bool,
+    pub response_id: Option<String>,
+    /// By the stamps, and its bounds.
+    pub duration: Option<(Duration, Bounds)>,
+    pub unmeasured: Option<Unmeasured>,
+    pub usage: Option<Usage>,
+    pub usage_is_partial: bool,
+    pub input_tokens: Option<(u32, TokenSource)>,
+    pub server_timing: Option<ServerTiming>,
+    pub sequences_requested: u32,
+    pub sequences: Vec<SequenceRecord>,
+}
+
 pub struct Measurement {
-    pub(super) record: Record,
+    /// So far without its sequences.
+    pub figures: Figures,
     pub(super) sequences: Vec<Closed>,
     pub(super) longest_stop: u32,
     pub(super) tolerance: Tolerance,
 }
 
 impl Measurement {
-    /// The record so far, without its sequences.
-    pub fn record(&mut self) -> &mut Record {
-        &mut self.record
-    }
-
-    /// The inter-token samples of each sequence's last arrival.
-    pub fn last_samples(&self) -> impl Iterator<Item = ChunkSamples> {
-        self.sequences.iter().map(|sequence| sequence.last_samples)
+    /// The gap samples of each sequence's last arrival.
+    pub fn last_samples(&self) -> impl Iterator<Item = &Samples> {
+        self.sequences.iter().map(|sequence| &sequence.last_samples)
     }
 
     /// Counts each sequence's whole text, once.
-    pub fn tokenize(&mut self, count: impl Fn(&str) -> Option<u64>) {
+    pub fn tokenize(&mut self, mut count: impl FnMut(&str) -> Option<u64>) {
         for Closed { record, transcript, .. } in &mut self.sequences {
             let Some(transcript) = transcript.take().filter(|t| !t.text().is_empty()) else {
                 continue;
@@ -54,18 +69,14 @@ impl Measurement {
         }
     }
 
-    pub fn into_record(mut self) -> Record {
+    pub fn into_figures(mut self) -> Figures {
         // With several sequences, the engine's time is not any one's.
-        let stated = self.record.server_timing.filter(|_| self.sequences.len() == 1);
+        let stated = self.figures.server_timing.filter(|_| self.sequences.len() == 1);
         let decoding = stated.and_then(|stated| stated.decode_ms).map(from_millis);
         let paced =
             |closed: Closed| closed.into_record(self.longest_stop, decoding, self.tolerance);
-        self.record.sequences = self.sequences.into_iter().map(paced).collect();
-        let soonest =
-            |sequence: &&SequenceRecord| sequence.bounds_ms.ttft.map_or(f64::MAX, |[low, _]| low);
-        let first = self.record.sequences.iter().min_by(|a, b| soonest(a).total_cmp(&soonest(b)));
-        self.record.ttft_ms = first.and_then(|sequence| sequence.ttft_ms);
-        self.record
+        self.figures.sequences = self.sequences.into_iter().map(paced).collect();
+        self.figures
     }
 }
 
@@ -77,21 +88,21 @@ impl Closed {
         tolerance: Tolerance,
     ) -> SequenceRecord {
         let mut record = self.record;
-        let bill = match record.token_source.zip(record.output_tokens) {
+        let count = match record.token_source.zip(record.output_tokens) {
             Some((TokenSource::Server, tokens)) => {
-                Bill::Server { tokens, reasoning: self.reasoning }
+                Count::Server { tokens, reasoning: self.reasoning }
             }
-            Some((TokenSource::Tokenizer, tokens)) => Bill::Text(tokens),
-            _ => Bill::Unknown,
+            Some((TokenSource::Tokenizer, tokens)) => Count::Text(tokens),
+            _ => Count::Unknown,
         };
         let Some(trace) = &self.trace else { return record };
-        let Some(pace) = pace::pace(trace, bill, longest_stop) else {
+        let Some(pace) = pace::pace(trace, count, longest_stop) else {
             record.bounds_ms.tpot = pace::of_one_late_read(trace).map(Bounds::as_millis);
             record.withheld.tpot = record.bounds_ms.tpot.map(|_| Doubt::LateRead);
             return record;
         };
-        let pace = match (pace.allowing_for_a_rush(self.wait, tolerance), decoding, bill) {
-            (pace, Some(decoding), Bill::Server { tokens, .. }) => {
+        let pace = match (pace.allowing_for_a_rush(self.wait, tolerance), decoding, count) {
+            (pace, Some(decoding), Count::Server { tokens, .. }) => {
                 pace.beside_stated(decoding, tokens)
             }
             (pace, ..) => pace,
@@ -106,7 +117,7 @@ impl Closed {
             // The slow end of the bounds, so that the server never looks faster than it may be.
             record.tpot_ms = Some(millis(pace.bounds.high));
             let size = (pace.tokens_per_chunk * 100.0).round() / 100.0;
-            record.tokens_per_chunk = Some(size).filter(|_| !matches!(bill, Bill::Unknown));
+            record.tokens_per_chunk = Some(size).filter(|_| !matches!(count, Count::Unknown));
         }
         record
     }

@@ -12,8 +12,8 @@ mod sequence;
 mod trace;
 mod transcript;
 
-pub use bounds::Tolerance;
+pub use bounds::{Bounds, Tolerance};
 pub use ending::Ending;
-pub use measurement::Measurement;
-pub use request::{Meter, Step};
-pub use samples::{ChunkSamples, Doubtful, TokenGap};
+pub use measurement::{Figures, Measurement};
+pub use request::{Effect, Meter};
+pub use samples::{Latency, Sample, Samples};

@@ -1,6 +1,6 @@
 //! Time per output token. There is one rule: a span is divided only by tokens that lie in it.
 //!
-//! Each chunk holds at least one token. What the bill has beyond that is spare, and lies among the
+//! Each chunk holds at least one token. What the count has beyond that is spare, and lies among the
 //! chunks unless the stream gives a reason to think that it may lie before the first or after the
 //! last. Then the figure has bounds: all spare tokens inside the span, or as many outside as fit.
 
@@ -22,7 +22,7 @@ pub const TOGETHER: Duration = Duration::from_millis(1);
 
 /// What is known of a sequence's tokens apart from its stream.
 #[derive(Clone, Copy)]
-pub enum Bill {
+pub enum Count {
     /// Nothing, so each chunk stands for a token.
     Unknown,
     /// A tokenizer's count of the text that was streamed.
@@ -116,32 +116,32 @@ enum Beyond {
 const NOTHING: Beyond = Beyond::Time(Duration::ZERO);
 
 /// `longest_stop` is the size of the request's longest stop string. `None` without two arrivals.
-pub fn pace(trace: &Trace, bill: Bill, longest_stop: u32) -> Option<Pace> {
+pub fn pace(trace: &Trace, count: Count, longest_stop: u32) -> Option<Pace> {
     let whole = trace.whole.filter(|whole| !whole.span().is_zero())?;
-    let (tokens, reasoning, is_billed) = match bill {
-        Bill::Unknown => return per_chunk(trace, whole),
-        Bill::Server { tokens, .. } | Bill::Text(tokens)
+    let (tokens, reasoning, is_stated) = match count {
+        Count::Unknown => return per_chunk(trace, whole),
+        Count::Server { tokens, .. } | Count::Text(tokens)
             if trace.has_running_total
                 && whole.first_arrival.is_stated
                 && tokens >= whole.tokens =>
         {
             return between(whole, whole.tokens - whole.first_arrival.tokens, 0);
         }
-        Bill::Text(tokens) => (tokens, Reasoning::Unstated, false),
-        Bill::Server { tokens, reasoning } => (tokens, reasoning, true),
+        Count::Text(tokens) => (tokens, Reasoning::Unstated, false),
+        Count::Server { tokens, reasoning } => (tokens, reasoning, true),
     };
-    let all = Placing { trace, stretch: whole, tokens, is_billed, longest_stop };
+    let all = Placing { trace, stretch: whole, tokens, is_stated, longest_stop };
     let thought = trace.thought.unwrap_or_default();
     match reasoning {
         Reasoning::Tokens(billed @ 1..) => all.with_reasoning(thought, billed),
-        // Text of fewer bytes than the bill has tokens is not all that was made.
-        _ if trace.thought.is_none() && all.text_contradicts_the_bill() => {
+        // Text of fewer bytes than the count has tokens is not all that was made.
+        _ if trace.thought.is_none() && all.text_contradicts_the_count() => {
             all.place(Beyond::Unbounded)
         }
         // Some servers show reasoning and state none.
         Reasoning::Tokens(0) if thought.bytes == 0 => all.place(NOTHING),
         _ if trace.thought.is_none() && reasoning != Reasoning::Shared => all.place(NOTHING),
-        _ if !all.text_holds_the_bill() || thought.bytes == 0 => all.place(Beyond::Unbounded),
+        _ if !all.text_holds_the_count() || thought.bytes == 0 => all.place(Beyond::Unbounded),
         _ if thought.was_streamed => all.place(NOTHING),
         _ => all.place(all.time_of(thought.bytes + THOUGHT_MARKS)),
     }
@@ -176,7 +176,7 @@ struct Placing<'a> {
     stretch: Stretch,
     tokens: u64,
     /// The count is the server's, and so includes an end token.
-    is_billed: bool,
+    is_stated: bool,
     longest_stop: u32,
 }
 
@@ -187,7 +187,7 @@ impl Placing<'_> {
         let rest = self.tokens.saturating_sub(billed);
         let answer = self.trace.answer.filter(|answer| !answer.span().is_zero());
         let is_inside_answer = answer.is_some_and(|answer| answer.tokens > rest + rest / 4 + 2);
-        if is_inside_answer && self.text_holds_the_bill() {
+        if is_inside_answer && self.text_holds_the_count() {
             return self.place(NOTHING);
         }
         let of_answer = answer.and_then(|stretch| {
@@ -220,12 +220,12 @@ impl Placing<'_> {
         }
     }
 
-    fn text_holds_the_bill(self) -> bool {
+    fn text_holds_the_count(self) -> bool {
         self.tokens <= self.stretch.tokens + THOUGHT_MARKS
             || self.stretch.bytes / FEWEST_BYTES_PER_TOKEN >= self.tokens
     }
 
-    fn text_contradicts_the_bill(self) -> bool {
+    fn text_contradicts_the_count(self) -> bool {
         let Stretch { bytes, tokens, last_sort, .. } = self.stretch;
         bytes > 0 && last_sort == Some(Sort::Text) && self.tokens > bytes + tokens + THOUGHT_MARKS
     }
@@ -249,7 +249,7 @@ impl Placing<'_> {
             return between(stretch, certain + u64::from(trace.blanks.between), 0);
         }
         let ends_on_token = trace.finished.is_some_and(|finished| {
-            self.is_billed && finished.by_model && (!finished.with_chunk || surplus == 1)
+            self.is_stated && finished.by_model && (!finished.with_chunk || surplus == 1)
         });
         let end_token = u64::from(ends_on_token);
         let more_in_first = first.words.saturating_sub(first.tokens).min(surplus - end_token);

@@ -6,25 +6,21 @@ use smallvec::SmallVec;
 
 use super::bounds::{Bounds, Tolerance};
 use super::ending::Ending;
-use super::measurement::Measurement;
-use super::samples::ChunkSamples;
+use super::measurement::{Figures, Measurement};
+use super::samples::Samples;
 use super::sequence::{self, Sequence};
 use super::transcript::Transcript;
 use crate::base::budget::Budget;
 use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Ask, Fact, Repeats};
-use crate::record::Outcome;
-use crate::record::Unmeasured;
-use crate::record::millis;
-use crate::record::{Record, TokenSource, clip};
-use crate::record::{ServerTiming, Usage};
+use crate::record::{Outcome, ServerTiming, TokenSource, Unmeasured, Usage, clip};
 
 /// What a fact led to.
-pub enum Step {
+pub enum Effect {
     Nothing,
     /// The server has given the request an id.
     Named,
-    Chunk(ChunkSamples),
+    Chunk(Samples),
     Ended(Ending),
 }
 
@@ -157,26 +153,26 @@ impl Meter {
         self.sequences.iter_mut().for_each(|sequence| sequence.transcript = None);
     }
 
-    pub fn apply(&mut self, fact: Fact, arrival: Arrival) -> Step {
+    pub fn apply(&mut self, fact: Fact, arrival: Arrival) -> Effect {
         let at = arrival.latest;
         match fact {
             Fact::Output { index, content, tokens } => {
                 let Self { start, stream, tolerance, .. } = *self;
                 let timed = self.timed(arrival);
                 let counts_prompt = self.asked.repeats == Repeats::TextAndTokens;
-                let Some(sequence) = self.sequence(index, at) else { return Step::Nothing };
+                let Some(sequence) = self.sequence(index, at) else { return Effect::Nothing };
                 let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
                     sequence.counts_prompt = counts_prompt;
-                    return Step::Nothing;
+                    return Effect::Nothing;
                 };
-                return Step::Chunk(sequence.chunk(chunk, start, timed, tolerance));
+                return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance));
             }
             Fact::Audio => {
                 let Self { start, stream, tolerance, .. } = *self;
                 let timed = self.timed(arrival);
                 let chunk = self.sequence(0, at).and_then(|sequence| sequence.audio(at, stream));
                 if let Some((chunk, sequence)) = chunk.zip(self.sequences.first_mut()) {
-                    return Step::Chunk(sequence.chunk(chunk, start, timed, tolerance));
+                    return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance));
                 }
             }
             Fact::Text { index, text } => {
@@ -212,13 +208,13 @@ impl Meter {
             Fact::IsStream(stream) => self.stream = stream,
             Fact::Id(id) if self.response_id.is_none() => {
                 self.response_id = Some(clip(id));
-                return Step::Named;
+                return Effect::Named;
             }
             Fact::Timing(timing) => {
                 self.server_timing = Some(timing.or(self.server_timing.unwrap_or_default()))
             }
             Fact::EndIfFinished if self.all_finished_at().is_some() => {
-                return Step::Ended(Ending::Marked);
+                return Effect::Ended(Ending::Marked);
             }
             Fact::Id(_) | Fact::Unindexed { .. } | Fact::EndIsMarked | Fact::EndIfFinished => {}
             Fact::Usage(usage) => self.usage = usage.or(self.usage),
@@ -226,13 +222,13 @@ impl Meter {
             Fact::PromptWasText => self.asked.input_ids = None,
             Fact::Foreign if self.follows_output() => self.output = Output::PartlyForeign,
             Fact::Foreign => {}
-            Fact::Acknowledged => return Step::Ended(Ending::Acknowledged),
-            Fact::Failed(blame) => {
-                return Step::Ended(Ending::Reported(blame, "the reply reported an error"));
+            Fact::Acknowledged => return Effect::Ended(Ending::Acknowledged),
+            Fact::Failed(fault) => {
+                return Effect::Ended(Ending::Reported(fault, "the reply reported an error"));
             }
-            Fact::End => return Step::Ended(Ending::Marked),
+            Fact::End => return Effect::Ended(Ending::Marked),
         }
-        Step::Nothing
+        Effect::Nothing
     }
 
     fn transcribe(
@@ -329,10 +325,10 @@ impl Meter {
         }
     }
 
-    /// Ends the request. `record` holds what the exchange knows, and the figures are added to it.
-    pub fn finish(mut self, ending: Ending, at: Arrival, mut record: Record) -> Measurement {
+    /// Ends the request. `accepted` if the reply had a status of success.
+    pub fn finish(mut self, ending: Ending, at: Arrival, accepted: bool) -> Measurement {
         let (outcome, cause, end) = self.conclude(ending, at);
-        let accepted = record.status.is_some_and(|status| (200..300).contains(&status));
+
         if !accepted && self.unmeasured == Some(Unmeasured::MalformedRequest) {
             // The server could not read it either, so no figure is missing.
             self.unmeasured = None;
@@ -341,22 +337,24 @@ impl Meter {
         let several = self.asked.sequences > 1 || self.sequences.iter().any(|s| s.index() > 0);
         let is_below_bound = self.usage.output_tokens.is_some_and(|n| u64::from(n) < lower_bound);
 
-        record.stream = self.stream;
-        record.outcome = outcome;
-        record.error = cause.map(Into::into);
-        record.request_id = record.request_id.or_else(|| self.id().map(str::to_owned));
-        record.response_id = self.response_id.take();
-        record.server_timing = self.server_timing;
         let (end, tolerance) = (self.timed(end), self.tolerance);
-        record.duration_ms = end.map(|end| millis(end.latest.since(self.start.latest)));
-        record.duration_bounds_ms = end.map(|end| Bounds::between(self.start, end).as_millis());
-        record.unmeasured = self.unmeasured;
         let stated = Usage { unlabelled_reasoning: None, ..self.usage };
-        record.usage = (stated != Usage::default()).then_some(stated);
-        record.usage_partial = self.usage_is_partial || (several && is_below_bound);
-        record.sequences_requested = self.asked.sequences;
-        record.input_tokens = self.usage.input_tokens.or(self.asked.input_ids);
-        record.input_token_source = record.input_tokens.map(|_| TokenSource::Server);
+        let input_tokens = self.usage.input_tokens.or(self.asked.input_ids);
+        let figures = Figures {
+            outcome,
+            error: cause,
+            stream: self.stream,
+            response_id: self.response_id.take(),
+            duration: end
+                .map(|end| (end.latest.since(self.start.latest), Bounds::between(self.start, end))),
+            unmeasured: self.unmeasured,
+            usage: (stated != Usage::default()).then_some(stated),
+            usage_is_partial: self.usage_is_partial || (several && is_below_bound),
+            input_tokens: input_tokens.map(|count| (count, TokenSource::Server)),
+            server_timing: self.server_timing,
+            sequences_requested: self.asked.sequences,
+            sequences: Vec::new(),
+        };
 
         let whole = sequence::Whole {
             start: self.start,
@@ -373,6 +371,6 @@ impl Meter {
             is_followed: self.follows_output(),
         };
         let sequences = self.sequences.into_iter().map(|sequence| sequence.close(&whole)).collect();
-        Measurement { record, sequences, longest_stop: self.asked.longest_stop, tolerance }
+        Measurement { figures, sequences, longest_stop: self.asked.longest_stop, tolerance }
     }
 }

@@ -2,42 +2,59 @@
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use crate::record::TokenSource;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Latency {
+    FirstToken,
+    FirstAnswer,
+    ChunkGap,
+    TokenGap(TokenSource),
+}
+
+/// Some equal samples. It is small, since every chunk sends two to another thread.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sample {
+    pub of: Latency,
+    nanos: u64,
+    pub count: u32,
+    /// Its chunks were read too late, so it is an estimate.
+    pub is_doubtful: bool,
+}
+
+impl Sample {
+    pub fn each(self) -> Duration {
+        Duration::from_nanos(self.nanos)
+    }
+
+    pub fn seconds(self) -> f64 {
+        self.nanos as f64 / 1e9
+    }
+}
 
 /// What one chunk adds. The gaps are those of the arrival before it, whose size is known only once
 /// a later one begins.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct ChunkSamples {
-    pub first_token: Option<Duration>,
-    pub first_answer: Option<Duration>,
-    /// Each with the number of chunks that had it, which may be none.
-    pub(super) chunk_gaps: [(Duration, u64); 3],
-    pub(super) token_gaps: [Option<TokenGap>; 2],
-    pub doubtful: Doubtful,
-}
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Samples(SmallVec<[Sample; 2]>);
 
-impl ChunkSamples {
-    pub fn chunk_gaps(&self) -> impl Iterator<Item = (Duration, u64)> {
-        self.chunk_gaps.iter().copied().filter(|(_, count)| *count > 0)
-    }
-
-    pub fn token_gaps(&self) -> impl Iterator<Item = TokenGap> {
-        self.token_gaps.iter().copied().flatten()
+impl Samples {
+    /// Adds `count` samples that share `span` evenly.
+    #[inline]
+    pub fn add(&mut self, of: Latency, span: Duration, count: u64, is_doubtful: bool) {
+        let span = u64::try_from(span.as_nanos()).unwrap_or(u64::MAX);
+        if let Some(nanos) = span.checked_div(count) {
+            let count = count.try_into().unwrap_or(u32::MAX);
+            self.0.push(Sample { of, nanos, count, is_doubtful });
+        }
     }
 }
 
-/// How many of the samples are estimates, because their chunks were read too late.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Doubtful {
-    pub first_answers: u64,
-    pub chunk_gaps: u64,
-    pub token_gaps: u64,
-}
+impl std::ops::Deref for Samples {
+    type Target = [Sample];
 
-/// `tokens` samples of `each`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TokenGap {
-    pub each: Duration,
-    pub tokens: u64,
-    pub source: TokenSource,
+    fn deref(&self) -> &[Sample] {
+        &self.0
+    }
 }

@@ -6,7 +6,7 @@ use super::bounds::{Bounds, Tolerance};
 use super::gaps::Gaps;
 use super::measurement::Closed;
 use super::pace::Reasoning;
-use super::samples::ChunkSamples;
+use super::samples::{Latency, Samples};
 use super::trace::{Chunk, Finished, Trace};
 use super::transcript::Transcript;
 use crate::base::clock::{Arrival, Stamp};
@@ -152,19 +152,25 @@ impl Sequence {
         start: Arrival,
         at: Option<Arrival>,
         tolerance: Tolerance,
-    ) -> ChunkSamples {
+    ) -> Samples {
         self.chunks += 1;
-        let Some(at) = at.map(|at| self.gaps.in_order(at)) else { return ChunkSamples::default() };
+        let Some(at) = at.map(|at| self.gaps.in_order(at)) else { return Samples::default() };
         let (is_first, had_answer) = (self.trace.whole.is_none(), self.trace.answer.is_some());
         self.trace.chunk(chunk, at);
         let mut samples = self.gaps.chunk(chunk, at, tolerance);
-        let wait = || tolerance.span(start, at).unwrap_or(Bounds::between(start, at).middle());
-        if is_first {
-            samples.first_token = Some(wait());
-        }
-        if !had_answer && self.trace.answer.is_some() {
-            samples.first_answer = Some(wait());
-            samples.doubtful.first_answers = tolerance.span(start, at).is_none().into();
+        let is_first_answer = !had_answer && self.trace.answer.is_some();
+        for (latency, is_due) in
+            [(Latency::FirstToken, is_first), (Latency::FirstAnswer, is_first_answer)]
+        {
+            if is_due {
+                let sure = tolerance.span(start, at);
+                samples.add(
+                    latency,
+                    sure.unwrap_or(Bounds::between(start, at).middle()),
+                    1,
+                    sure.is_none(),
+                );
+            }
         }
         samples
     }

@@ -165,9 +165,9 @@ impl Connection {
         self.0.borrow_mut().earlier_timing = Some(Timing { all, end_is_exact: false });
     }
 
-    /// See `Socket::set_vigilant`.
-    pub fn set_vigilant(&self, is_vigilant: bool) {
-        self.0.borrow_mut().socket.set_vigilant(is_vigilant);
+    /// See `Socket::keep_segments_apart`.
+    pub fn keep_segments_apart(&self, keeps_segments_apart: bool) {
+        self.0.borrow_mut().socket.keep_segments_apart(keeps_segments_apart);
     }
 
     /// Ready once the peer has closed, even behind bytes that nobody has asked for yet.

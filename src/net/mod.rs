@@ -3,6 +3,7 @@
 mod arrivals;
 mod backlog;
 mod connection;
+pub mod credentials;
 pub mod descriptors;
 mod dial;
 mod kernel;

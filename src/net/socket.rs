@@ -14,13 +14,13 @@ use super::kernel::{self, Received};
 use crate::base::clock::Stamp;
 use crate::base::wakeups;
 
-/// Vigilance costs system calls, so it lapses if what it waits for does not come.
-const VIGILANT_READS: u8 = 32;
+/// Keeping segments apart costs system calls, so it lapses if what it waits for does not come.
+const CAREFUL_READS: u8 = 32;
 
 pub struct Socket {
     pub(super) stream: TcpStream,
     arrivals: Arrivals,
-    vigilant_reads: u8,
+    careful_reads: u8,
     catching_up: Option<Box<CatchUp>>,
     /// Bytes wait, although the runtime has been told that none do.
     is_readiness_hidden: bool,
@@ -37,23 +37,23 @@ impl Socket {
         Self {
             stream,
             arrivals: Arrivals::default(),
-            vigilant_reads: 0,
+            careful_reads: 0,
             catching_up: None,
             is_readiness_hidden: false,
         }
     }
 
-    /// A segment keeps its own stamp only until it is acknowledged. While vigilant, we acknowledge
+    /// A segment keeps its own stamp only until it is acknowledged. While this is on, we acknowledge
     /// when we read and not before, and read each segment by itself.
-    pub fn set_vigilant(&mut self, is_vigilant: bool) {
-        if is_vigilant != (self.vigilant_reads > 0) {
-            kernel::delay_acknowledgements(&self.stream, is_vigilant);
+    pub fn keep_segments_apart(&mut self, keeps_segments_apart: bool) {
+        if keeps_segments_apart != (self.careful_reads > 0) {
+            kernel::delay_acknowledgements(&self.stream, keeps_segments_apart);
         }
-        self.vigilant_reads = if is_vigilant { VIGILANT_READS } else { 0 };
+        self.careful_reads = if keeps_segments_apart { CAREFUL_READS } else { 0 };
     }
 
-    pub fn is_vigilant(&self) -> bool {
-        self.vigilant_reads > 0
+    pub fn keeps_segments_apart(&self) -> bool {
+        self.careful_reads > 0
     }
 
     /// Of the latest read, as far as it is known without asking the kernel.
@@ -85,7 +85,7 @@ impl Socket {
                 ready!(self.stream.poll_read_ready(cx))?;
             }
             if self.catching_up.is_none()
-                && (self.is_vigilant() || self.arrivals.is_overdue(wakeups::recently()))
+                && (self.keeps_segments_apart() || self.arrivals.is_overdue(wakeups::recently()))
             {
                 self.catching_up = self.survey(buffer);
             }
@@ -130,13 +130,13 @@ impl Socket {
         let quiet_until = wakeups::quiet_until(stamp.unwrap_or(read_at), read_at);
         let read = Read { count, extent, stamp, read_at, quiet_until };
         let may_hold_more =
-            self.arrivals.note(read, !self.is_vigilant(), || kernel::totals(&self.stream));
-        if is_emptied && self.is_vigilant() {
+            self.arrivals.note(read, !self.keeps_segments_apart(), || kernel::totals(&self.stream));
+        if is_emptied && self.keeps_segments_apart() {
             // Also brings the count of segments up to date, which the next survey rests on.
             self.timing();
             self.acknowledge();
-            self.vigilant_reads -= 1;
-            if self.is_vigilant() {
+            self.careful_reads -= 1;
+            if self.keeps_segments_apart() {
                 kernel::delay_acknowledgements(&self.stream, true);
             }
         } else if may_hold_more {

@@ -7,7 +7,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::settings::Settings;
 use crate::dialect::{
-    Blame, Decoder, Dialect, Fact, Facts, Prompt, Request, RequestFormat, reply_member,
+    Decoder, Dialect, Fact, Facts, Fault, Prompt, Request, RequestFormat, reply_member,
 };
 use crate::framing::{BOM, SseEvent, SseEvents};
 use crate::framing::{
@@ -113,7 +113,7 @@ impl RequestBody {
                 RequestFraming::Form(FormFields::new(content_type.unwrap_or(""), wanted)?.into())
             }
             RequestFormat::Json(members) => {
-                let aside = if settings.wants_prompts { value } else { ECHO_BYTES };
+                let aside = if settings.tokenized.covers_any() { value } else { ECHO_BYTES };
                 let depth = settings.limits.nesting;
                 let limits = JsonLimits { value, kept: SETTINGS_BYTES, aside, depth };
                 RequestFraming::Json(
@@ -322,7 +322,7 @@ impl ReplyFraming {
 
 fn fail(error: &[u8], decoder: &mut dyn Decoder, facts: &mut dyn Facts) {
     decoder.end(false, facts);
-    facts.tell(Fact::Failed(Blame::of_error_event(error)));
+    facts.tell(Fact::Failed(Fault::of_error_event(error)));
 }
 
 /// Reading goes on after an event that cannot be read, because a later one may give the outcome.

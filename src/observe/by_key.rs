@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::open::Open;
+use super::request::Request;
 
 /// Requests that share a key. If there are several, their replies cannot be told apart, so none is
 /// measured and each end that arrives closes the oldest.
 #[derive(Default)]
 pub struct Twins {
     /// Kept in place, since it is nearly always the only one and every chunk goes to it.
-    newest: Option<Open>,
+    newest: Option<Request>,
     /// Oldest first.
-    older: VecDeque<Open>,
+    older: VecDeque<Request>,
 }
 
 impl Twins {
@@ -19,27 +19,27 @@ impl Twins {
         self.older.len() + usize::from(self.newest.is_some())
     }
 
-    pub fn newest(&self) -> Option<&Open> {
+    pub fn newest(&self) -> Option<&Request> {
         self.newest.as_ref()
     }
 
-    pub fn newest_mut(&mut self) -> Option<&mut Open> {
+    pub fn newest_mut(&mut self) -> Option<&mut Request> {
         self.newest.as_mut()
     }
 
-    pub fn push(&mut self, open: Open) {
+    pub fn push(&mut self, open: Request) {
         self.older.extend(self.newest.replace(open));
     }
 
-    pub fn take_oldest(&mut self) -> Option<Open> {
+    pub fn take_oldest(&mut self) -> Option<Request> {
         self.older.pop_front().or_else(|| self.newest.take())
     }
 
-    fn each(&mut self) -> impl Iterator<Item = &mut Open> {
+    fn each(&mut self) -> impl Iterator<Item = &mut Request> {
         self.older.iter_mut().chain(&mut self.newest)
     }
 
-    pub fn into_each(self) -> impl Iterator<Item = Open> {
+    pub fn into_each(self) -> impl Iterator<Item = Request> {
         self.older.into_iter().chain(self.newest)
     }
 }
@@ -57,12 +57,12 @@ impl ByKey {
         if key.is_empty() { Some(&self.unkeyed) } else { self.keyed.get(key).map(Box::as_ref) }
     }
 
-    pub fn any(&self) -> Option<&Open> {
+    pub fn any(&self) -> Option<&Request> {
         self.unkeyed.newest().or_else(|| self.keyed.values().next()?.newest())
     }
 
     /// The key of the request that ranks lowest, of those that have a key.
-    pub fn lowest<T: Ord>(&self, rank: impl Fn(&Open) -> T) -> Option<Box<[u8]>> {
+    pub fn lowest<T: Ord>(&self, rank: impl Fn(&Request) -> T) -> Option<Box<[u8]>> {
         let ranked =
             self.keyed.iter().filter_map(|(key, twins)| Some((rank(twins.newest()?), key)));
         ranked.min().map(|(_, key)| key.clone())
@@ -88,11 +88,11 @@ impl ByKey {
         }
     }
 
-    pub fn each(&mut self) -> impl Iterator<Item = &mut Open> {
+    pub fn each(&mut self) -> impl Iterator<Item = &mut Request> {
         self.keyed.values_mut().flat_map(|twins| twins.each()).chain(self.unkeyed.each())
     }
 
-    pub fn extract(&mut self, is_due: impl Fn(&Twins) -> bool) -> impl Iterator<Item = Open> {
+    pub fn extract(&mut self, is_due: impl Fn(&Twins) -> bool) -> impl Iterator<Item = Request> {
         let unkeyed = if is_due(&self.unkeyed) { self.remove(b"") } else { Twins::default() };
         let keyed = self.keyed.extract_if(.., move |_, twins| is_due(twins));
         keyed.flat_map(|(_, twins)| twins.into_each()).chain(unkeyed.into_each())

@@ -9,8 +9,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::reading::{Direction, Reading};
-use super::watch::Watch;
+use super::exchange::{Direction, Exchange};
 use crate::base::budget::{Budget, Lease};
 use crate::base::clock::{Arrival, Stamp};
 use crate::base::threads::{self, lock};
@@ -23,7 +22,7 @@ const CALL_COST: usize = 128;
 /// requests never lag further behind, however little CPU there is.
 const OLDEST_DATA: Duration = Duration::from_secs(2);
 
-type Call = Box<dyn FnOnce(&mut Watch) + Send>;
+type Call = Box<dyn FnOnce(&mut Exchange) + Send>;
 
 pub struct Helper {
     /// Holds at most one job for each exchange.
@@ -38,14 +37,18 @@ impl Helper {
         Ok(Arc::new(Self { jobs, budget: Arc::clone(budget) }))
     }
 
-    pub(super) fn errand(self: &Arc<Self>, watch: Box<Watch>) -> Errand {
-        let desk = Desk {
-            watch: Some(watch),
+    pub(super) fn take_over(self: &Arc<Self>, exchange: Box<Exchange>) -> Offloaded {
+        let backlog = Backlog {
+            exchange: Some(exchange),
             calls: VecDeque::new(),
             cost: 0,
             lease: Lease::new(&self.budget),
         };
-        Errand { helper: Arc::clone(self), desk: Arc::new(Mutex::new(desk)), has_lost: [false; 2] }
+        Offloaded {
+            helper: Arc::clone(self),
+            backlog: Arc::new(Mutex::new(backlog)),
+            has_lost: [false; 2],
+        }
     }
 
     /// Waits until the calls so far are made. `OLDEST_DATA` bounds that.
@@ -57,24 +60,24 @@ impl Helper {
     }
 }
 
-pub struct Errand {
+pub struct Offloaded {
     helper: Arc<Helper>,
-    desk: Arc<Mutex<Desk>>,
+    backlog: Arc<Mutex<Backlog>>,
     /// By direction.
     has_lost: [bool; 2],
 }
 
-struct Desk {
+struct Backlog {
     /// `None` from when a call is added until none is left.
-    watch: Option<Box<Watch>>,
+    exchange: Option<Box<Exchange>>,
     calls: VecDeque<(Call, usize)>,
     cost: usize,
     lease: Lease,
 }
 
-impl Errand {
-    pub fn take_back(&self) -> Option<Box<Watch>> {
-        lock(&self.desk).watch.take()
+impl Offloaded {
+    pub fn take_back(&self) -> Option<Box<Exchange>> {
+        lock(&self.backlog).exchange.take()
     }
 
     pub fn add(&self, call: Call) {
@@ -86,35 +89,35 @@ impl Errand {
             return;
         }
         let cost = bytes.len() + CALL_COST;
-        if lock(&self.desk).admit(cost) {
+        if lock(&self.backlog).admit(cost) {
             let (bytes, due) = (bytes.to_vec(), Stamp::now() + OLDEST_DATA);
-            let read = move |reading: &mut Reading| {
+            let read = move |exchange: &mut Exchange| {
                 if Stamp::now() > due {
-                    return reading.lose_data(direction, Unmeasured::Backlog, at);
+                    return exchange.lose_data(direction, Unmeasured::Backlog, at);
                 }
-                reading.data(direction, &bytes, at);
+                exchange.data(direction, &bytes, at);
                 threads::breathe();
             };
-            self.add_at_cost(Box::new(move |watch| watch.read(read)), cost);
+            self.add_at_cost(Box::new(move |exchange| _ = exchange.contain(read)), cost);
         } else {
             self.has_lost[direction as usize] = true;
             let lose =
-                move |it: &mut Reading| it.lose_data(direction, Unmeasured::MemoryBudget, at);
-            self.add(Box::new(move |watch| watch.read(lose)));
+                move |it: &mut Exchange| it.lose_data(direction, Unmeasured::MemoryBudget, at);
+            self.add(Box::new(move |exchange| _ = exchange.contain(lose)));
         }
     }
 
     fn add_at_cost(&self, call: Call, cost: usize) {
-        let mut desk = lock(&self.desk);
-        desk.calls.push_back((call, cost));
-        if let Some(watch) = desk.watch.take() {
-            let desk = Arc::clone(&self.desk);
-            _ = self.helper.jobs.send(Box::new(move || work(watch, &desk)));
+        let mut backlog = lock(&self.backlog);
+        backlog.calls.push_back((call, cost));
+        if let Some(exchange) = backlog.exchange.take() {
+            let backlog = Arc::clone(&self.backlog);
+            _ = self.helper.jobs.send(Box::new(move || work(exchange, &backlog)));
         }
     }
 }
 
-impl Desk {
+impl Backlog {
     fn admit(&mut self, cost: usize) -> bool {
         let fits = self.lease.cover(self.cost + cost);
         self.cost += if fits { cost } else { 0 };
@@ -122,17 +125,53 @@ impl Desk {
     }
 }
 
-fn work(mut watch: Box<Watch>, desk: &Mutex<Desk>) {
+fn work(mut exchange: Box<Exchange>, backlog: &Mutex<Backlog>) {
     loop {
-        let mut desk = lock(desk);
-        let Some((call, cost)) = desk.calls.pop_front() else {
-            desk.watch = Some(watch);
+        let mut backlog = lock(backlog);
+        let Some((call, cost)) = backlog.calls.pop_front() else {
+            backlog.exchange = Some(exchange);
             return;
         };
-        desk.cost -= cost;
-        let left = desk.cost;
-        desk.lease.cover(left);
-        drop(desk);
-        call(&mut watch);
+        backlog.cost -= cost;
+        let left = backlog.cost;
+        backlog.lease.cover(left);
+        drop(backlog);
+        call(&mut exchange);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::observe::{Observer, Settings};
+    use crate::pipeline::{Event, Feed, Progress};
+
+    #[test]
+    fn a_large_request_waits_for_the_helper_and_a_small_one_does_not() {
+        let (budget, feed) = (Budget::new(1 << 30), Arc::<Feed>::default());
+        let settings = Arc::new(Settings::new(&Default::default(), &budget).unwrap());
+        let helper = Helper::start(&budget).unwrap();
+        let (release, held) = mpsc::channel::<()>();
+        helper.jobs.send(Box::new(move || _ = held.recv())).unwrap();
+        let (head, ()) = http::Request::post("/v1/completions").body(()).unwrap().into_parts();
+        let _observers = [10, 1 << 20].map(|size| {
+            let mut observer =
+                Observer::new(&settings, &feed, &head, Arrival::default()).helped_by(Some(&helper));
+            let body = serde_json::json!({"prompt": "a".repeat(size)}).to_string();
+            observer.request_data(body.as_bytes(), Stamp::default());
+            observer.catch_up();
+            observer
+        });
+        let read_so_far = || -> Vec<_> {
+            let asked = |event| match event {
+                Event::Request(key, Progress::Asked(..)) => Some(key),
+                _ => None,
+            };
+            feed.take(Vec::new()).into_iter().filter_map(asked).collect()
+        };
+        assert_eq!(read_so_far(), [0]);
+        drop(release);
+        helper.flush();
+        assert_eq!(read_so_far(), [1]);
     }
 }

@@ -1,4 +1,5 @@
-//! What the proxy calls. The work is done on the spot, unless it would hold up other streams.
+//! What the proxy calls. Bytes are read at the next `catch_up` or other call, on this thread unless that
+//! would hold up other streams.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,23 +7,27 @@ use std::time::Duration;
 use http::{HeaderMap, StatusCode, request};
 
 use super::body::is_grpc;
-use super::helper::{Errand, Helper};
-use super::reading::Direction;
-use super::recorder::Recorder;
+use super::exchange::{Direction, Exchange};
+use super::helper::{Helper, Offloaded};
+use super::requests::Requests;
 use super::settings::Settings;
-use super::watch::Watch;
+use super::unread::Unread;
 use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Dialect, Routes};
 use crate::meter::Ending;
+use crate::pipeline::Feed;
 
 /// Parsing this much takes about a quarter of a millisecond.
 const MOST_AT_ONCE: usize = 96 * 1024;
+/// More than one turn of the relay brings.
+const MOST_UNREAD: usize = 80 * 1024;
 
-/// Records every request of its exchange exactly once, at the latest soon after it is dropped.
+/// Reports every request of its exchange exactly once, at the latest soon after it is dropped.
 pub struct Observer {
-    /// `None` while it is away on an errand.
-    watch: Option<Box<Watch>>,
-    errand: Option<Errand>,
+    /// `None` while the helper has it.
+    exchange: Option<Box<Exchange>>,
+    offloaded: Option<Offloaded>,
+    unread: Option<Box<Unread>>,
     /// Without one, everything is done on the spot.
     helper: Option<Arc<Helper>>,
     eviction_interval: Option<Duration>,
@@ -31,79 +36,107 @@ pub struct Observer {
 impl Observer {
     pub fn new(
         settings: &Arc<Settings>,
-        recorder: &Arc<dyn Recorder>,
+        feed: &Arc<Feed>,
         head: &request::Parts,
         start: Arrival,
     ) -> Self {
         let find =
             |routes: &Routes| routes.find(&head.method, head.uri.path(), is_grpc(&head.headers));
-        Self::with_dialect(settings.routes.as_ref().and_then(find), settings, recorder, head, start)
+        Self::with_dialect(settings.routes.as_ref().and_then(find), settings, feed, head, start)
     }
 
     pub fn with_dialect(
         dialect: Option<&'static Dialect>,
         settings: &Arc<Settings>,
-        recorder: &Arc<dyn Recorder>,
+        feed: &Arc<Feed>,
         head: &request::Parts,
         start: Arrival,
     ) -> Self {
-        let watch = Box::new(Watch::new(dialect, settings, recorder, head, start));
-        let eviction_interval = watch.eviction_interval();
-        Self { watch: Some(watch), errand: None, helper: None, eviction_interval }
+        let mut exchange = Box::new(Exchange::new(settings, feed, head, start));
+        if let Some(dialect) = dialect {
+            exchange.contain(|exchange| exchange.measure(dialect, head, start));
+        }
+        let eviction_interval = exchange.eviction_interval();
+        Self {
+            exchange: Some(exchange),
+            offloaded: None,
+            unread: None,
+            helper: None,
+            eviction_interval,
+        }
     }
 
-    pub fn helped_by(self, helper: Option<&Arc<Helper>>) -> Self {
-        Self { helper: helper.cloned(), ..self }
+    pub fn helped_by(mut self, helper: Option<&Arc<Helper>>) -> Self {
+        self.helper = helper.cloned();
+        self
     }
 
     pub fn request_data(&mut self, bytes: &[u8], at: impl Into<Arrival>) {
-        self.data(Direction::Request, bytes, at.into());
+        self.keep(Direction::Request, bytes, at.into());
     }
 
     pub fn request_end(&mut self) {
-        self.call(Watch::request_end);
+        self.unread.get_or_insert_with(Unread::empty).ends_request = true;
+    }
+
+    /// Reads the bytes so far. Call this once they have been handed on.
+    #[inline]
+    pub fn catch_up(&mut self) {
+        if let Some(unread) = self.unread.take() {
+            let ends_request = unread.ends_request;
+            unread.read(|direction, bytes, at| self.data(direction, bytes, at));
+            if ends_request {
+                self.call(Exchange::request_end);
+            }
+        }
     }
 
     /// The request's head was handed to a connection to the upstream.
     pub fn sent_upstream(&mut self, at: Stamp) {
-        self.call(move |watch| watch.sent_upstream(at));
+        // The body has yet to follow it, so that stays unread.
+        let unread = self.unread.take();
+        self.tell_requests(move |requests| requests.exchange.sent = Some(at));
+        self.unread = unread;
     }
 
     pub fn reply_head(&mut self, status: StatusCode, headers: &HeaderMap, at: impl Into<Arrival>) {
         let at = at.into();
+        self.catch_up();
         match self.here() {
-            Some(watch) => watch.reply_head(status, headers, at),
+            Some(exchange) => exchange.contain_ending(|it| it.reply_head(status, headers, at)),
             None => {
                 let headers = headers.clone();
-                self.call(move |watch| watch.reply_head(status, &headers, at));
+                self.call(move |exchange| exchange.reply_head(status, &headers, at));
             }
         }
     }
 
     pub fn reply_data(&mut self, bytes: &[u8], at: impl Into<Arrival>) {
-        self.data(Direction::Reply, bytes, at.into());
+        self.keep(Direction::Reply, bytes, at.into());
     }
 
     pub fn reply_end(&mut self, trailers: Option<&HeaderMap>, at: impl Into<Arrival>) {
         let (trailers, at) = (trailers.cloned(), at.into());
+        self.catch_up();
         // An event that lacks its last line end is parsed only now.
-        self.leave_if_heavy(Direction::Reply, 0);
-        self.call(move |watch| watch.reply_end(trailers.as_ref(), at));
+        self.offload_if_heavy(Direction::Reply, 0);
+        self.call(move |exchange| exchange.reply_end(trailers.as_ref(), at));
     }
 
     /// Notes the reply that we gave in the upstream's place.
     pub fn answered_locally(&mut self, status: StatusCode, grpc_status: Option<u32>) {
-        self.call(move |watch| watch.answered_locally(status, grpc_status));
+        self.call(move |exchange| exchange.note_status(status, grpc_status));
     }
 
     /// While this holds, the client and not the upstream sets the pace of the reply.
     pub fn set_backpressure(&mut self, holds: bool) {
-        self.call(move |watch| watch.set_backpressure(holds));
+        self.tell_requests(move |requests| requests.set_backpressure(holds));
     }
 
     /// Whether the exact arrival of what comes next is worth some effort.
     pub fn awaits_first_token(&mut self) -> bool {
-        self.here().is_none_or(|watch| watch.awaits_first_token())
+        self.here()
+            .is_none_or(|exchange| exchange.requests().is_some_and(|it| it.awaits_first_token()))
     }
 
     /// How often `evict` should be called, on a stream whose requests may never say they ended.
@@ -112,50 +145,68 @@ impl Observer {
     }
 
     pub fn evict(&mut self, now: Stamp) {
-        self.call(move |watch| watch.evict(now));
+        self.tell_requests(move |requests| requests.evict_silent(now));
     }
 
     /// Ends every open request. Only the first call counts.
     pub fn end(&mut self, ending: Ending, at: impl Into<Arrival>) {
         let at = at.into();
-        self.call(move |watch| watch.end(ending, at));
+        self.call(move |exchange| exchange.end(ending, at));
     }
 
-    /// The watch, unless the helper still has work to do with it.
-    fn here(&mut self) -> Option<&mut Watch> {
-        if self.watch.is_none() {
-            self.watch = Some(self.errand.as_ref()?.take_back()?);
-            self.errand = None;
+    /// The exchange, unless the helper still has work to do with it.
+    fn here(&mut self) -> Option<&mut Exchange> {
+        if self.exchange.is_none() {
+            self.exchange = Some(self.offloaded.as_ref()?.take_back()?);
+            self.offloaded = None;
         }
-        self.watch.as_deref_mut()
+        self.exchange.as_deref_mut()
     }
 
-    fn call(&mut self, call: impl FnOnce(&mut Watch) + Send + 'static) {
-        match (&mut self.watch, &self.errand) {
-            (Some(watch), _) => call(watch),
-            (None, Some(errand)) => errand.add(Box::new(call)),
+    fn tell_requests(&mut self, tell: impl Fn(&mut Requests) + Send + 'static) {
+        self.call(move |exchange| exchange.requests().into_iter().for_each(&tell));
+    }
+
+    fn call(&mut self, call: impl Fn(&mut Exchange) + Send + 'static) {
+        self.catch_up();
+        match (&mut self.exchange, &self.offloaded) {
+            (Some(exchange), _) => exchange.contain_ending(call),
+            (None, Some(offloaded)) => offloaded.add(Box::new(|it| it.contain_ending(call))),
             (None, None) => {}
         }
+    }
+
+    fn keep(&mut self, direction: Direction, bytes: &[u8], at: Arrival) {
+        if bytes.is_empty() || self.exchange.as_ref().is_some_and(|it| !it.reads(direction)) {
+            return;
+        }
+        if self.unread.as_ref().is_some_and(|unread| unread.size() > MOST_UNREAD) {
+            self.catch_up();
+        }
+        self.unread.get_or_insert_with(Unread::empty).push(direction, bytes, at);
     }
 
     fn data(&mut self, direction: Direction, bytes: &[u8], at: Arrival) {
-        if bytes.is_empty() {
-            return;
-        }
-        self.leave_if_heavy(direction, bytes.len());
-        match (&mut self.watch, &mut self.errand) {
-            (Some(watch), _) => watch.read(|reading| reading.data(direction, bytes, at)),
-            (None, Some(errand)) => errand.add_data(direction, bytes, at),
+        self.offload_if_heavy(direction, bytes.len());
+        match (&mut self.exchange, &mut self.offloaded) {
+            (Some(exchange), _) => _ = exchange.contain(|it| it.data(direction, bytes, at)),
+            (None, Some(offloaded)) => offloaded.add_data(direction, bytes, at),
             (None, None) => {}
         }
     }
 
-    fn leave_if_heavy(&mut self, direction: Direction, more: usize) {
-        if self.here().is_some_and(|watch| watch.weight(direction, more) > MOST_AT_ONCE)
+    fn offload_if_heavy(&mut self, direction: Direction, more: usize) {
+        if self.here().is_some_and(|exchange| exchange.weight(direction, more) > MOST_AT_ONCE)
             && let Some(helper) = &self.helper
-            && let Some(watch) = self.watch.take()
+            && let Some(exchange) = self.exchange.take()
         {
-            self.errand = Some(helper.errand(watch));
+            self.offloaded = Some(helper.take_over(exchange));
         }
+    }
+}
+
+impl Drop for Observer {
+    fn drop(&mut self) {
+        self.catch_up();
     }
 }

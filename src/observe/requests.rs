@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::by_key::{ByKey, Twins};
-use super::open::{Common, Open};
-use super::recorder::{Origin, Recorder};
+use super::request::{Common, Request};
 use super::settings::Settings;
 use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Ask, Dialect, Fact, Facts, Scope};
 use crate::framing::Parsed;
 use crate::meter::Ending;
+use crate::pipeline::{Feed, Origin};
 use crate::record::Unmeasured;
 
 /// How many models one stream remembers as marking their ends.
@@ -18,7 +18,7 @@ const MARKING_MODELS: usize = 16;
 pub struct Requests {
     dialect: &'static Dialect,
     settings: Arc<Settings>,
-    recorder: Arc<dyn Recorder>,
+    feed: Arc<Feed>,
     pub exchange: Common,
     by_key: ByKey,
     open: usize,
@@ -35,14 +35,14 @@ impl Requests {
     pub fn new(
         dialect: &'static Dialect,
         settings: &Arc<Settings>,
-        recorder: &Arc<dyn Recorder>,
-        origin: Origin,
+        feed: &Arc<Feed>,
+        origin: Arc<Origin>,
         start: Arrival,
     ) -> Self {
         let mut requests = Self {
             dialect,
             settings: Arc::clone(settings),
-            recorder: Arc::clone(recorder),
+            feed: Arc::clone(feed),
             exchange: Common { origin, start, sent: None, status: None, grpc_status: None },
             by_key: ByKey::default(),
             open: 0,
@@ -76,22 +76,22 @@ impl Requests {
     pub fn awaits_first_token(&self) -> bool {
         let is_whole_reply = self.reply_is_stream == Some(false);
         !is_whole_reply
-            && (self.expects_request || self.by_key.any().is_some_and(Open::awaits_first_token))
+            && (self.expects_request || self.by_key.any().is_some_and(Request::awaits_first_token))
     }
 
     pub fn needs_reply(&self) -> bool {
         self.open > 0 || self.expects_request
     }
 
-    fn begin(&mut self, start: Arrival) -> Open {
+    fn begin(&mut self, start: Arrival) -> Request {
         let mut open =
-            Open::new(self.dialect, &self.settings, &*self.recorder, &self.exchange.origin, start);
+            Request::new(self.dialect, &self.settings, &self.feed, &self.exchange.origin, start);
         open.serial = self.opened;
         self.opened += 1;
         open
     }
 
-    fn insert(&mut self, key: Box<[u8]>, mut open: Open) {
+    fn insert(&mut self, key: Box<[u8]>, mut open: Request) {
         let twins = self.by_key.entry(key);
         if let Some(twin) = twins.newest_mut() {
             twin.lose_track(Unmeasured::AmbiguousId);
@@ -107,7 +107,7 @@ impl Requests {
         twins
     }
 
-    fn each(&mut self) -> impl Iterator<Item = &mut Open> {
+    fn each(&mut self) -> impl Iterator<Item = &mut Request> {
         self.by_key.each()
     }
 
@@ -165,7 +165,7 @@ impl Requests {
         }
     }
 
-    fn admit(&mut self, mut open: Open, mut ask: Ask, at: Arrival) {
+    fn admit(&mut self, mut open: Request, mut ask: Ask, at: Arrival) {
         let key = std::mem::take(&mut ask.key);
         open.asked(ask, at, &self.settings);
         if let Some(is_stream) = self.reply_is_stream {
@@ -195,7 +195,7 @@ impl Requests {
         }
     }
 
-    fn begin_unread(&mut self, reason: Unmeasured, at: Arrival) -> Open {
+    fn begin_unread(&mut self, reason: Unmeasured, at: Arrival) -> Request {
         let mut open = self.begin(at);
         open.lose_timing(reason);
         open.lose_track(reason);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 
-use crate::dialect::Blame;
+use crate::dialect::Fault;
 use crate::meter::Ending;
 use crate::record::Outcome;
 
@@ -13,26 +13,26 @@ pub fn of_http(status: StatusCode) -> Option<Ending> {
     match status.as_u16() {
         101 | 202 | 204 => Some(Ending::Acknowledged),
         300..400 => Some(Ending::Failed(Outcome::Rejected, "the upstream redirected the request")),
-        600.. => Some(reported(Blame::Server)),
-        other => Blame::of_http_status(other.into()).map(reported),
+        600.. => Some(reported(Fault::Server)),
+        other => Fault::of_http_status(other.into()).map(reported),
     }
 }
 
 pub fn of_grpc(status: Option<u32>) -> Ending {
-    match status.map(Blame::of_grpc_status) {
+    match status.map(Fault::of_grpc_status) {
         Some(None) => Ending::BodyEnded,
-        Some(Some(blame)) => reported(blame),
+        Some(Some(fault)) => reported(fault),
         None => Ending::Failed(Outcome::Truncated, "the call ended without a gRPC status"),
     }
 }
 
-fn reported(blame: Blame) -> Ending {
-    let cause = match blame {
-        Blame::Client => "the upstream refused the request",
-        Blame::Load => "the upstream is overloaded",
-        Blame::Server => "the upstream failed",
+fn reported(fault: Fault) -> Ending {
+    let cause = match fault {
+        Fault::Client => "the upstream refused the request",
+        Fault::Load => "the upstream is overloaded",
+        Fault::Server => "the upstream failed",
     };
-    Ending::Reported(blame, cause)
+    Ending::Reported(fault, cause)
 }
 
 /// How long after its start a gRPC call has surely been given up by its client. A server that

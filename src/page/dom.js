@@ -15,10 +15,12 @@ function filled(node, attributes, children) {
 }
 
 /** @param {string} tag @param {Attributes} attributes @param {Child[]} children @returns {HTMLElement} */
-export const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
+export const html = (tag, attributes, ...children) =>
+  filled(document.createElement(tag), attributes, children);
 
 /** @param {string} tag @param {Attributes} attributes @param {Child[]} children @returns {Element} */
-export const svg = (tag, attributes, ...children) => filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+export const svg = (tag, attributes, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 /** @param {string} text @returns {HTMLElement} */
 export const empty = (text) => html("p", { class: "empty" }, text);
@@ -27,7 +29,8 @@ export const empty = (text) => html("p", { class: "empty" }, text);
 export const bad = (text) => html("span", { class: "bad" }, text);
 
 /** A request's id, which shows it on the timeline. @param {string | null} id @returns {Child} */
-export const requestLink = (id) => (id === null ? "–" : html("button", { type: "button", class: "link", "data-request": id }, id));
+export const requestLink = (id) =>
+  id === null ? "–" : html("button", { type: "button", class: "link", "data-request": id }, id);
 
 /**
  * Makes `parent` hold `children`, changing only what differs, so that focus and scroll stay.
@@ -46,8 +49,10 @@ function morph(parent, children) {
     if (!present) parent.append(wanted);
     else if (present.nodeName !== wanted.nodeName) present.replaceWith(wanted);
     else if (present instanceof Element && wanted instanceof Element) {
-      for (const name of present.getAttributeNames()) if (!wanted.hasAttribute(name)) present.removeAttribute(name);
-      for (const { name, value } of Array.from(wanted.attributes)) if (present.getAttribute(name) !== value) present.setAttribute(name, value);
+      for (const name of present.getAttributeNames())
+        if (!wanted.hasAttribute(name)) present.removeAttribute(name);
+      for (const { name, value } of Array.from(wanted.attributes))
+        if (present.getAttribute(name) !== value) present.setAttribute(name, value);
       morph(present, Array.from(wanted.childNodes));
     } else if (present.nodeValue !== wanted.nodeValue) present.nodeValue = wanted.nodeValue;
   });
@@ -58,18 +63,28 @@ function morph(parent, children) {
 export function table(headings, rows, names) {
   /** @param {number} column @returns {Attributes} */
   const kind = (column) => ({ class: column < names ? "name" : "", "data-label": headings[column] });
-  const body = rows.map((row) => html("tr", {}, ...row.map((cell, column) => html("td", kind(column), cell))));
+  const body = rows.map((row) =>
+    html("tr", {}, ...row.map((cell, column) => html("td", kind(column), cell))),
+  );
   const head = html("tr", {}, ...headings.map((heading, column) => html("th", kind(column), heading)));
   return html("table", {}, html("thead", {}, head), html("tbody", {}, ...body));
 }
 
 /** @param {string} title @param {string} value @param {string} note @param {boolean} isBad @returns {HTMLElement} */
 export const tile = (title, value, note, isBad = false) =>
-  html("div", { class: "tile" }, title, html("strong", { class: isBad ? "bad" : "" }, value), html("span", { class: "dim" }, note));
+  html(
+    "div",
+    { class: "tile" },
+    title,
+    html("strong", { class: isBad ? "bad" : "" }, value),
+    html("span", { class: "dim" }, note),
+  );
 
 /** Adds a section to the page, and returns its body. @param {string} id @param {string} title @param {boolean} isWide @returns {HTMLElement} */
 export function addSection(id, title, isWide = false) {
   const body = html("div", {});
-  document.querySelector("main")?.append(html("section", { id, class: isWide ? "wide" : "" }, html("h2", {}, title), body));
+  document
+    .querySelector("main")
+    ?.append(html("section", { id, class: isWide ? "wide" : "" }, html("h2", {}, title), body));
   return body;
 }

@@ -17,11 +17,15 @@ const MARGIN = { left: 58, right: 26, top: 10, bottom: 20 };
 export const TIME = {
   name: (ms) => `${clock(ms)} UTC`,
   ticks: clockTicks,
-  tick: (ms, span) => (span > 86_400_000 ? new Date(ms).toISOString().slice(5, 16).replace("T", " ") : clock(ms, span < 5000 ? 1 : 0)),
+  tick: (ms, span) =>
+    span > 86_400_000
+      ? new Date(ms).toISOString().slice(5, 16).replace("T", " ")
+      : clock(ms, span < 5000 ? 1 : 0),
 };
 
 /** @template T @param {T[]} rows @param {(row: T) => number[] | null} read @returns {Line[]} */
-export const percentileLines = (rows, read) => ["p50", "p90", "p99"].map((label, index) => ({ label, values: rows.map((row) => read(row)?.[index]) }));
+export const percentileLines = (rows, read) =>
+  ["p50", "p90", "p99"].map((label, index) => ({ label, values: rows.map((row) => read(row)?.[index]) }));
 
 /** Logarithmic where the peak would otherwise flatten the rest. @param {number[]} values @returns {{levels: number[], share: (value: number) => number}} */
 function scale(values) {
@@ -50,7 +54,10 @@ export class Plot {
     root.className = "plot";
     root.tabIndex = 0;
     root.setAttribute("role", "group");
-    root.setAttribute("aria-label", `${root.previousElementSibling?.textContent}. Arrow keys read values; Enter chooses a point.`);
+    root.setAttribute(
+      "aria-label",
+      `${root.previousElementSibling?.textContent}. Arrow keys read values; Enter chooses a point.`,
+    );
     const choose = () => this.#cursor !== undefined && onChoose(this.#cursor);
     root.addEventListener("pointermove", (event) => this.#point(event));
     root.addEventListener("pointerleave", () => document.activeElement !== root && this.#read(undefined));
@@ -74,7 +81,10 @@ export class Plot {
 
   /** @param {Series} series @param {number} x @returns {number} */
   #left({ xs, from = xs[0], to = xs[xs.length - 1] }, x) {
-    return MARGIN.left + (to > from ? (x - from) / (to - from) : 0.5) * (this.root.clientWidth - MARGIN.left - MARGIN.right);
+    return (
+      MARGIN.left +
+      (to > from ? (x - from) / (to - from) : 0.5) * (this.root.clientWidth - MARGIN.left - MARGIN.right)
+    );
   }
 
   /** @param {MouseEvent} event */
@@ -82,7 +92,8 @@ export class Plot {
     const series = this.#series;
     if (!series?.xs.length) return;
     /** @param {number} x @returns {number} */
-    const distance = (x) => Math.abs(this.#left(series, x) - (event.clientX - this.root.getBoundingClientRect().left));
+    const distance = (x) =>
+      Math.abs(this.#left(series, x) - (event.clientX - this.root.getBoundingClientRect().left));
     this.#read(series.xs.reduce((nearest, x) => (distance(x) < distance(nearest) ? x : nearest)));
   }
 
@@ -109,27 +120,55 @@ export class Plot {
 
     const chart = svg("svg", { width, height: HEIGHT, "aria-hidden": "true" });
     for (const level of levels) {
-      chart.append(svg("line", { x1: MARGIN.left, x2: width - MARGIN.right, y1: top(level), y2: top(level) }));
-      chart.append(svg("text", { x: MARGIN.left - 6, y: top(level) + 4, "text-anchor": "end" }, format(level)));
+      chart.append(
+        svg("line", { x1: MARGIN.left, x2: width - MARGIN.right, y1: top(level), y2: top(level) }),
+      );
+      chart.append(
+        svg("text", { x: MARGIN.left - 6, y: top(level) + 4, "text-anchor": "end" }, format(level)),
+      );
     }
     for (const tick of axis.ticks(from, to, Math.max(2, width / 110))) {
-      chart.append(svg("text", { x: this.#left(series, tick), y: HEIGHT - 4, "text-anchor": "middle" }, axis.tick?.(tick, to - from) ?? axis.name(tick)));
+      chart.append(
+        svg(
+          "text",
+          { x: this.#left(series, tick), y: HEIGHT - 4, "text-anchor": "middle" },
+          axis.tick?.(tick, to - from) ?? axis.name(tick),
+        ),
+      );
     }
     const isReading = this.#cursor !== undefined && xs.includes(this.#cursor);
-    const latest = xs.reduce((found, _, at) => (lines.some((line) => typeof line.values[at] === "number") ? at : found), 0);
+    const latest = xs.reduce(
+      (found, _, at) => (lines.some((line) => typeof line.values[at] === "number") ? at : found),
+      0,
+    );
     const read = isReading ? xs.indexOf(this.#cursor ?? 0) : latest;
-    const legend = html("p", { class: "legend", "aria-live": isReading ? "polite" : "off" }, html("span", { class: "dim" }, axis.name(xs[read])));
+    const legend = html(
+      "p",
+      { class: "legend", "aria-live": isReading ? "polite" : "off" },
+      html("span", { class: "dim" }, axis.name(xs[read])),
+    );
     lines.forEach((line, index) => {
       // The empty segment makes a lone point show as a dot.
       const path = line.values.map((value, at) =>
-        typeof value === "number" ? `${typeof line.values[at - 1] === "number" ? "L" : "M"}${this.#left(series, xs[at])} ${top(value)}h0` : "",
+        typeof value === "number"
+          ? `${typeof line.values[at - 1] === "number" ? "L" : "M"}${this.#left(series, xs[at])} ${top(value)}h0`
+          : "",
       );
       chart.append(svg("path", { d: path.join(""), class: `line-${index}` }));
       const value = line.values[read];
-      legend.append(html("span", { class: `line-${index}` }, `${line.label} ${typeof value === "number" ? format(value) : "–"}`));
+      legend.append(
+        html(
+          "span",
+          { class: `line-${index}` },
+          `${line.label} ${typeof value === "number" ? format(value) : "–"}`,
+        ),
+      );
     });
     const x = this.#left(series, xs[read]);
-    if (isReading) chart.append(svg("line", { class: "cursor", x1: x, x2: x, y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom }));
+    if (isReading)
+      chart.append(
+        svg("line", { class: "cursor", x1: x, x2: x, y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom }),
+      );
     patch(this.root, [legend, chart]);
   }
 }

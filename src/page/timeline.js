@@ -7,11 +7,15 @@ import { ROW, drawClock, drawLanes } from "./lanes.js";
 import { story } from "./story.js";
 
 const ROWS_IN_SIGHT = 36;
-const HINT = "Choose a lane to read its story, or a stall to see its culprit. With the keyboard: arrows, and Enter for the culprit.";
+const HINT =
+  "Choose a lane to read its story, or a stall to see its culprit. With the keyboard: arrows, and Enter for the culprit.";
 const KINDS = [
-  ["queue", "queue"], ["prefill", "own prefill"], ["streaming", "streaming"],
+  ["queue", "queue"],
+  ["prefill", "own prefill"],
+  ["streaming", "streaming"],
   ...Object.entries(CAUSES).map(([cause, name]) => [`stall-${cause}`, name]),
-  ["whole", "not streamed, or not told apart"], ["unfinished", "failed or left"],
+  ["whole", "not streamed, or not told apart"],
+  ["unfinished", "failed or left"],
 ];
 
 /** An open request's start is the one thing about it that never changes. @param {Lane} a @param {{start: number} | undefined} b @returns {boolean} */
@@ -40,12 +44,22 @@ export class Timeline {
     this.root = root;
     /** @type {[string, () => void][]} */
     const actions = [
-      ["Earlier", () => this.#pan(-0.5)], ["Later", () => this.#pan(0.5)], ["Zoom in", () => this.#zoom(0.5)], ["Zoom out", () => this.#zoom(2)],
+      ["Earlier", () => this.#pan(-0.5)],
+      ["Later", () => this.#pan(0.5)],
+      ["Zoom in", () => this.#zoom(0.5)],
+      ["Zoom out", () => this.#zoom(2)],
       ["Longest stall", () => this.showWorst()],
     ];
-    if (isLive) actions.push(["Now", () => ((this.#end = undefined), (this.#chosen = undefined), this.#draw())]);
-    const buttons = actions.map(([name, onclick]) => Object.assign(html("button", { type: "button" }, name), { onclick }));
-    const legend = html("p", { class: "legend dim" }, ...KINDS.map(([kind, name]) => html("span", { class: `swatch ${kind}` }, name)));
+    if (isLive)
+      actions.push(["Now", () => ((this.#end = undefined), (this.#chosen = undefined), this.#draw())]);
+    const buttons = actions.map(([name, onclick]) =>
+      Object.assign(html("button", { type: "button" }, name), { onclick }),
+    );
+    const legend = html(
+      "p",
+      { class: "legend dim" },
+      ...KINDS.map(([kind, name]) => html("span", { class: `swatch ${kind}` }, name)),
+    );
     root.append(legend, html("p", { class: "controls" }, ...buttons), this.#clock, this.#lanes, this.#story);
     this.#lanes.addEventListener("scroll", () => this.#drawRows());
     this.#lanes.addEventListener("click", (event) => this.#click(/** @type {Element} */ (event.target)));
@@ -67,8 +81,11 @@ export class Timeline {
   /** Shows the requests of a span, and chooses the one that lost most time in it. @param {number} from @param {number} to */
   showSpan(from, to) {
     /** @param {Lane} lane @returns {number} */
-    const lost = (lane) => (lane.stream ? (lane.first_token_ms ?? lane.duration_ms) : 0) + (longestStall(lane)?.ms ?? 0);
-    const [worst] = this.#all.filter((lane) => lane.start <= to && lane.start + lane.duration_ms >= from).sort((a, b) => lost(b) - lost(a));
+    const lost = (lane) =>
+      (lane.stream ? (lane.first_token_ms ?? lane.duration_ms) : 0) + (longestStall(lane)?.ms ?? 0);
+    const [worst] = this.#all
+      .filter((lane) => lane.start <= to && lane.start + lane.duration_ms >= from)
+      .sort((a, b) => lost(b) - lost(a));
     this.#end = to;
     this.#span = to - from;
     this.#choose(worst, worst && longestStall(worst));
@@ -78,7 +95,9 @@ export class Timeline {
   /** @param {string} id */
   showRequest(id) {
     const near = this.#chosen?.start ?? this.#now;
-    const [lane] = this.#all.filter((other) => other.id === id).sort((a, b) => Math.abs(a.start - near) - Math.abs(b.start - near));
+    const [lane] = this.#all
+      .filter((other) => other.id === id)
+      .sort((a, b) => Math.abs(a.start - near) - Math.abs(b.start - near));
     if (lane) this.#frame(lane, lane.stalled_others_ms > 0 ? undefined : longestStall(lane));
     else patch(this.#story, [html("p", {}, `${id} is not among the requests that this page holds.`)]);
     this.root.scrollIntoView({ block: "nearest" });
@@ -86,8 +105,12 @@ export class Timeline {
 
   showWorst() {
     /** Those that stopped the whole engine come first. @param {Lane} lane @returns {number} */
-    const weight = (lane) => Math.max(0, ...lane.stalls.map((stall) => (stall.cause === "alone" ? stall.ms / 1e3 : stall.ms)));
-    const lane = this.#all.reduce((worst, other) => (weight(other) > weight(worst) ? other : worst), this.#all[0]);
+    const weight = (lane) =>
+      Math.max(0, ...lane.stalls.map((stall) => (stall.cause === "alone" ? stall.ms / 1e3 : stall.ms)));
+    const lane = this.#all.reduce(
+      (worst, other) => (weight(other) > weight(worst) ? other : worst),
+      this.#all[0],
+    );
     if (lane) this.#frame(lane, longestStall(lane));
   }
 
@@ -107,7 +130,8 @@ export class Timeline {
     const choice = this.#choice();
     const top = this.#shown.indexOf(/** @type {Lane} */ (choice.culprit ?? choice.lane)) * ROW;
     const { scrollTop, clientHeight } = this.#lanes;
-    if (top >= 0 && (top < scrollTop || top + ROW > scrollTop + clientHeight)) this.#lanes.scrollTop = top - clientHeight / 2;
+    if (top >= 0 && (top < scrollTop || top + ROW > scrollTop + clientHeight))
+      this.#lanes.scrollTop = top - clientHeight / 2;
   }
 
   /** @returns {import("./lanes.js").Choice} */
@@ -120,7 +144,12 @@ export class Timeline {
 
   /** Ids can repeat, so it is the latest of that name that had begun. @param {Lane} victim @param {Stall} stall @returns {Lane | undefined} */
   #culprit(victim, stall) {
-    return this.#all.filter((lane) => stall.by !== null && lane.id === stall.by && lane.start <= victim.start + stall.at_ms + stall.ms).pop();
+    return this.#all
+      .filter(
+        (lane) =>
+          stall.by !== null && lane.id === stall.by && lane.start <= victim.start + stall.at_ms + stall.ms,
+      )
+      .pop();
   }
 
   /** @param {Element} target */
@@ -138,7 +167,10 @@ export class Timeline {
       if (next) this.#choose(next, longestStall(next));
     };
     const action = {
-      ArrowUp: () => move(-1), ArrowDown: () => move(1), ArrowLeft: () => this.#pan(-0.25), ArrowRight: () => this.#pan(0.25),
+      ArrowUp: () => move(-1),
+      ArrowDown: () => move(1),
+      ArrowLeft: () => this.#pan(-0.25),
+      ArrowRight: () => this.#pan(0.25),
       Enter: () => culprit && this.#frame(culprit, undefined),
     }[event.key];
     if (action) event.preventDefault();
@@ -169,10 +201,16 @@ export class Timeline {
     const { from, to } = this.#view();
     this.#shown = this.#all.filter((lane) => lane.start <= to && lane.start + lane.duration_ms >= from);
     const { lane, stall } = this.#choice();
-    const told = lane ? story(lane, stall, (other) => this.#culprit(lane, other)) : [html("p", { class: "dim" }, HINT)];
+    const told = lane
+      ? story(lane, stall, (other) => this.#culprit(lane, other))
+      : [html("p", { class: "dim" }, HINT)];
     patch(this.#story, told);
     this.#drawRows();
-    if (this.#end === undefined && !this.#lanes.matches(":hover, :focus") && this.#lanes.scrollTop === this.#followedTo) {
+    if (
+      this.#end === undefined &&
+      !this.#lanes.matches(":hover, :focus") &&
+      this.#lanes.scrollTop === this.#followedTo
+    ) {
       this.#lanes.scrollTop = this.#lanes.scrollHeight;
       this.#followedTo = this.#lanes.scrollTop;
     }
@@ -183,7 +221,10 @@ export class Timeline {
   #followedTo = 0;
 
   #drawRows() {
-    const first = Math.max(0, Math.min(Math.floor(this.#lanes.scrollTop / ROW), this.#shown.length - ROWS_IN_SIGHT) - 4);
+    const first = Math.max(
+      0,
+      Math.min(Math.floor(this.#lanes.scrollTop / ROW), this.#shown.length - ROWS_IN_SIGHT) - 4,
+    );
     const rows = drawLanes(this.#view(), this.#shown, first, first + ROWS_IN_SIGHT + 8, this.#choice());
     const wasFollowing = this.#lanes.scrollTop === this.#followedTo;
     patch(this.#lanes, [this.#shown.length > 0 ? rows : empty("No request in this window")]);

@@ -49,4 +49,4 @@ pub use body::ChunkTracker;
 pub use downstream::serve;
 pub use drain::Stage;
 pub use exchange::originate;
-pub use worker::{Proxy, Shared};
+pub use worker::{Proxy, Shared, Worker};

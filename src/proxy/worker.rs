@@ -5,31 +5,47 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
+use rustls::ServerConfig;
 
 use super::drain::Drain;
 use super::upstream::{Target, Upstream};
+use crate::base::budget::Budget;
 use crate::base::gauge::Load;
-use crate::config::{Config, Timeouts};
-use crate::observe::{Helper, Recorder, Settings};
+use crate::config::{Config, InForce, Timeouts};
+use crate::observe::{Helper, Settings};
+use crate::pipeline::Feed;
 
-/// What the workers of one process share.
+/// A configuration, and all that is built from it for the workers to share.
 pub struct Shared {
     pub config: Arc<Config>,
     pub settings: Arc<Settings>,
     pub load: Arc<Load>,
+    pub(super) listener_tls: Option<Arc<ServerConfig>>,
     http: Arc<Target>,
     grpc: Arc<Target>,
 }
 
 impl Shared {
-    pub fn new(config: &Arc<Config>, settings: Settings, load: &Arc<Load>) -> Result<Arc<Self>> {
-        let http = Arc::new(Target::new(config.http_upstream()?, config)?);
+    pub fn new(config: Config) -> Result<Self> {
+        let settings = Settings::new(&config, &Budget::new(config.limits.memory.bytes()))?;
+        Self::with_settings(config, settings, Arc::default())
+    }
+
+    /// The same process under another configuration.
+    pub fn reloaded(&self, config: Config) -> Result<Self> {
+        let settings = Settings::new(&config, &self.settings.budget)?;
+        Self::with_settings(config, settings, Arc::clone(&self.load))
+    }
+
+    pub fn with_settings(config: Config, settings: Settings, load: Arc<Load>) -> Result<Self> {
+        let config = Arc::new(config);
+        let http = Arc::new(Target::new(config.http_upstream()?, &config)?);
         let grpc = match &config.grpc_upstream {
-            Some(url) => Arc::new(Target::new(url, config)?),
+            Some(url) => Arc::new(Target::new(url, &config)?),
             None => Arc::clone(&http),
         };
-        let (config, load) = (Arc::clone(config), Arc::clone(load));
-        Ok(Arc::new(Self { config, settings: Arc::new(settings), load, http, grpc }))
+        let listener_tls = crate::net::tls::for_listener(&config.tls)?;
+        Ok(Self { config, settings: Arc::new(settings), load, listener_tls, http, grpc })
     }
 
     /// Whether each upstream accepts a connection, and the first answers its health path if one is set.
@@ -42,50 +58,61 @@ impl Shared {
     }
 }
 
-/// One thread's proxy. Its connections, and its pools of upstream connections, never leave it.
+/// One thread's proxy under one configuration. Its pools of upstream connections never leave the thread.
 pub struct Proxy {
     pub(super) shared: Arc<Shared>,
-    pub(super) recorder: Arc<dyn Recorder>,
+    pub(super) feed: Arc<Feed>,
+    pub(super) helper: Option<Arc<Helper>>,
     http: Upstream,
     grpc: Upstream,
-    pub(super) helper: Option<Arc<Helper>>,
-    pub drain: Drain,
-    /// After a reload, new requests go through this one, and open ones finish where they began.
-    successor: RefCell<Option<Rc<Proxy>>>,
 }
 
 impl Proxy {
-    pub fn new(
-        shared: &Arc<Shared>,
-        recorder: Arc<dyn Recorder>,
-        helper: Option<Arc<Helper>>,
-    ) -> Self {
-        Self {
-            shared: Arc::clone(shared),
-            recorder,
-            helper,
-            http: Upstream::new(&shared.http),
-            grpc: Upstream::new(&shared.grpc),
-            drain: Drain::default(),
-            successor: RefCell::default(),
-        }
-    }
-
-    pub fn reload(&self, shared: &Arc<Shared>) {
-        let successor = Self::new(shared, Arc::clone(&self.recorder), self.helper.clone());
-        self.successor.replace(Some(Rc::new(successor)));
-    }
-
-    pub(super) fn successor(&self) -> Option<Rc<Self>> {
-        self.successor.borrow().clone()
-    }
-
-    /// The latest, for waits between requests.
-    pub(super) fn timeouts(&self) -> Timeouts {
-        self.successor.borrow().as_deref().unwrap_or(self).shared.config.timeouts.clone()
+    pub fn new(shared: Arc<Shared>, feed: Arc<Feed>, helper: Option<Arc<Helper>>) -> Rc<Self> {
+        let (http, grpc) = (Upstream::new(&shared.http), Upstream::new(&shared.grpc));
+        Rc::new(Self { shared, feed, helper, http, grpc })
     }
 
     pub(super) fn upstream(&self, is_grpc: bool) -> &Upstream {
         if is_grpc { &self.grpc } else { &self.http }
+    }
+}
+
+/// A thread that serves clients' connections, which outlast reloads.
+pub struct Worker {
+    pub drain: Drain,
+    pub(super) load: Arc<Load>,
+    in_force: InForce<Shared>,
+    latest: RefCell<Rc<Proxy>>,
+}
+
+impl Worker {
+    pub fn new(
+        in_force: &InForce<Shared>,
+        feed: Arc<Feed>,
+        helper: Option<Arc<Helper>>,
+    ) -> Rc<Self> {
+        let (load, latest) =
+            (Arc::clone(&in_force.get().load), Proxy::new(in_force.get(), feed, helper));
+        Rc::new(Self {
+            drain: Drain::default(),
+            load,
+            in_force: in_force.clone(),
+            latest: latest.into(),
+        })
+    }
+
+    /// The proxy for a new request.
+    pub(super) fn proxy(&self) -> Rc<Proxy> {
+        let (shared, mut latest) = (self.in_force.get(), self.latest.borrow_mut());
+        if !Arc::ptr_eq(&shared, &latest.shared) {
+            *latest = Proxy::new(shared, Arc::clone(&latest.feed), latest.helper.clone());
+        }
+        Rc::clone(&latest)
+    }
+
+    /// For waits between requests.
+    pub(super) fn timeouts(&self) -> Timeouts {
+        self.latest.borrow().shared.config.timeouts.clone()
     }
 }

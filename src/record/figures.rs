@@ -16,15 +16,6 @@ named_enum! {
 }
 
 named_enum! {
-    /// The other samples that a late read can cost.
-    pub enum Sample {
-        FirstAnswer = "first_answer",
-        InterChunk = "inter_chunk",
-        InterToken = "inter_token",
-    }
-}
-
-named_enum! {
     /// Why a figure's bounds are wide.
     pub enum Doubt {
         LateRead = "late_read",

@@ -38,7 +38,8 @@ pub fn unix_millis(time: SystemTime) -> f64 {
 }
 
 impl Lane {
-    pub fn of(record: &Record, start: SystemTime, end: SystemTime) -> Self {
+    pub fn of(record: &Record) -> Self {
+        let (start, end) = (record.start.0, record.ended());
         let first_tokens =
             record.sequences.iter().filter_map(|sequence| Some(sequence.bounds(Figure::Ttft)?[1]));
         Self {

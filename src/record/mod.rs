@@ -7,13 +7,15 @@ mod lane;
 mod outcome;
 mod request;
 pub mod slo;
+mod time;
 mod unmeasured;
 mod usage;
 
 pub use explanation::{ByCause, Cause, PartsSource, ServerTiming, Stall, TtftParts};
-pub use figures::{ByFigure, Doubt, Figure, Sample, from_millis, millis};
+pub use figures::{ByFigure, Doubt, Figure, from_millis, millis};
 pub use lane::{Lane, unix_millis};
 pub use outcome::Outcome;
 pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
+pub use time::Time;
 pub use unmeasured::Unmeasured;
 pub use usage::Usage;

@@ -2,12 +2,14 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::explanation::{ByCause, ServerTiming, Stall, TtftParts};
-use super::figures::{ByFigure, Doubt, Figure};
+use super::figures::{ByFigure, Doubt, Figure, from_millis};
 use super::outcome::Outcome;
+use super::time::Time;
 use super::unmeasured::Unmeasured;
 use super::usage::Usage;
 use crate::base::named_enum;
@@ -26,10 +28,9 @@ named_enum! {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub v: u32,
-    /// RFC 3339, in UTC.
-    pub start: String,
+    pub start: Time,
     /// When we saw it end. Unlike the duration, this is known for every request.
-    pub end: Option<String>,
+    pub end: Option<Time>,
     pub protocol: Cow<'static, str>,
     pub model: Option<String>,
     pub stream: bool,
@@ -128,6 +129,12 @@ impl Record {
             }
             _ => parts,
         }
+    }
+
+    /// Where it ends on a timeline.
+    pub fn ended(&self) -> SystemTime {
+        let by_duration = self.duration_ms.map(|ms| self.start.0 + from_millis(ms));
+        by_duration.or(self.end.map(|end| end.0)).unwrap_or(self.start.0)
     }
 
     pub fn duration_bounds(&self) -> Option<[f64; 2]> {

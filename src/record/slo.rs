@@ -9,12 +9,19 @@ const MOST_TOKENS_PER_CHUNK: f64 = 8.0;
 
 /// The SLOs that hold for a label set: its model, and then its values of the header labels. Of entries
 /// with one name, the one with the most labels holds, and then the one with a model.
-pub fn applicable<'a>(config: &'a Config, values: &'a [String]) -> impl Iterator<Item = &'a Slo> {
+pub fn applicable<'a>(
+    config: &'a Config,
+    values: &'a [impl AsRef<str>],
+) -> impl Iterator<Item = &'a Slo> {
     let matching = move || {
         config.slo.iter().filter(move |slo| {
-            let labels = || config.labels.headers.keys().zip(values.iter().skip(1));
-            slo.model.as_ref().is_none_or(|model| Some(model) == values.first())
-                && slo.labels.iter().all(|wanted| labels().any(|label| label == wanted))
+            let values = || values.iter().map(AsRef::as_ref);
+            let labels = || config.labels.headers.keys().zip(values().skip(1));
+            slo.model.as_deref().is_none_or(|model| Some(model) == values().next())
+                && slo
+                    .labels
+                    .iter()
+                    .all(|(name, value)| labels().any(|label| label == (name, value)))
         })
     };
     matching().filter(move |slo| {
@@ -164,9 +171,7 @@ mod tests {
         let config = Config { slo: slos.into(), ..Config::default() };
         let position = |slo| config.slo.iter().position(|other| *other == slo).unwrap();
         let positions = |model: &str| {
-            applicable(&config, &[model.into()])
-                .map(|slo| position(slo.clone()))
-                .collect::<Vec<_>>()
+            applicable(&config, &[model]).map(|slo| position(slo.clone())).collect::<Vec<_>>()
         };
         assert_eq!((positions("big"), positions("small")), (vec![1, 2, 3], vec![0, 2]));
     }

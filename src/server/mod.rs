@@ -15,80 +15,70 @@ pub use reload::Reloader;
 pub use signals::Signals;
 
 use crate::admin::Admin;
-use crate::base::budget::Budget;
-use crate::base::gauge::Load;
-use crate::config::Config;
-use crate::export::Exporter;
+use crate::config::{Config, InForce};
 use crate::net;
-use crate::observe::{Helper, Settings};
+use crate::observe::Helper;
 use crate::proxy::{Shared, Stage};
+use crate::telemetry::Telemetry;
 
 pub struct Server {
     pub address: SocketAddr,
     pub admin_address: SocketAddr,
-    pub admin: Arc<Admin>,
-    config: Arc<Config>,
-    exporter: Arc<Exporter>,
+    pub telemetry: Arc<Telemetry>,
+    in_force: InForce<Shared>,
     helper: Arc<Helper>,
     stage: watch::Sender<Stage>,
-    setup: watch::Sender<worker::Setup>,
+
     workers: Vec<JoinHandle<()>>,
 }
 
 impl Server {
     /// Returns once both listeners take connections.
     pub fn start(config: Config) -> Result<Self> {
-        let config = Arc::new(config);
         // Before the first thread starts, after which growing the descriptor table is slow.
         let most_connections = connection_limit(&config)?;
         // This follows the CPU affinity and the container's quota.
         let allowance = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = config.workers.unwrap_or_else(allowance);
-        let (load, budget) = (Arc::new(Load::default()), Budget::new(config.limits.memory.bytes()));
-        let exporter = Exporter::new(&config, workers, &load, &budget)?;
-        let settings = Settings::new(&config, &budget, exporter.has_tokenizer())?;
-        let shared = Shared::new(&config, settings, &load)?;
-        let tls = net::tls::for_listener(&config.tls)?;
-        let (listener, admin_listener) = bind(&config)?;
+        let in_force = InForce::new(Shared::new(config)?);
+        let Shared { config, settings, .. } = &*in_force.get();
+        let telemetry = Telemetry::start(&in_force, workers)?;
+        let (listener, admin_listener) = bind(config)?;
         let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
 
         // Accepted sockets inherit this, so that the parts of a request keep their own stamps.
         net::delay_acknowledgements(&listener, true);
         crate::base::memory::take_charge();
-        let helper = Helper::start(&budget)?;
+        let helper = Helper::start(&settings.budget)?;
         let (stage, _) = watch::channel(Stage::Serving);
-        let admin = Admin::new(&shared, &exporter, stage.clone(), address);
-        crate::admin::start(admin_listener, Arc::clone(&admin))?;
+        crate::admin::start(
+            admin_listener,
+            Admin::new(&in_force, &telemetry, stage.clone(), address),
+        )?;
         let setup = worker::Setup {
-            shared,
-            exporter: Arc::clone(&exporter),
+            in_force: in_force.clone(),
             helper: Arc::clone(&helper),
-            tls,
             most_connections,
         };
-        let setup = watch::Sender::new(setup);
-        let workers = worker::start(workers, listener, &setup, &stage)?;
+        let feeds = (0..workers).map(|worker| telemetry.feed(worker)).collect();
+        let workers = worker::start(feeds, listener, &setup, &stage)?;
         // Said last, so that a start that fails says only why.
         if most_connections < config.limits.connections {
             tracing::info!(
                 "the limit on open files leaves room for {most_connections} client connections"
             );
         }
-        Ok(Self { address, admin_address, admin, config, exporter, helper, stage, setup, workers })
-    }
-
-    pub fn reopen_log(&self) {
-        self.exporter.reopen_log();
+        Ok(Self { address, admin_address, telemetry, in_force, helper, stage, workers })
     }
 
     /// Fails readiness, serves for the delay, lets open streams finish, and flushes the log.
     pub fn drain(self) {
         self.stage.send_replace(Stage::Leaving);
-        std::thread::sleep(self.config.shutdown.delay.0);
+        std::thread::sleep(self.in_force.get().config.shutdown.delay.0);
         self.stage.send_replace(Stage::Closing);
         self.workers.into_iter().for_each(|worker| _ = worker.join());
         self.helper.flush();
-        self.exporter.flush();
+        self.telemetry.flush();
     }
 }
 

@@ -2,17 +2,14 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use super::Server;
-use super::worker::Setup;
-use crate::base::threads::lock;
+
 use crate::config::Config;
-use crate::observe::Settings;
-use crate::proxy::Shared;
 
 pub struct Reloader {
     file: Option<PathBuf>,
@@ -32,7 +29,7 @@ impl Reloader {
         load: impl Fn() -> Result<Config> + 'static,
         server: &Server,
     ) -> Self {
-        let certificates = server.config.certificate_files().cloned().collect();
+        let certificates = server.in_force.get().config.certificate_files().cloned().collect();
         let mut reloader = Self { file, certificates, load: Box::new(load), loaded: 0, seen: 0 };
         reloader.loaded = reloader.fingerprint();
         reloader
@@ -59,7 +56,8 @@ impl Reloader {
         // A pipe would now read as an empty file, which is valid and would undo every setting.
         let is_spent = self.file.as_ref().is_some_and(|path| path.exists() && !path.is_file());
         self.loaded = self.fingerprint();
-        let new = if is_spent { Ok(Config::clone(&server.config)) } else { (self.load)() };
+        let new =
+            if is_spent { Ok(Config::clone(&server.in_force.get().config)) } else { (self.load)() };
         let named = new.as_ref().map(|new| new.certificate_files().cloned().collect());
         if let Some(named) = named.ok().filter(|named| *named != self.certificates) {
             self.certificates = named;
@@ -72,7 +70,7 @@ impl Reloader {
                 left.join(", ")
             ),
             Err(error) => {
-                server.exporter.note_reload(None);
+                server.in_force.reload(None);
                 tracing::warn!("cannot reload, so the old settings stay: {error:#}");
             }
         }
@@ -81,18 +79,12 @@ impl Reloader {
 
 /// Returns the keys that were not applied.
 fn apply(server: &Server, new: &Config) -> Result<Vec<String>> {
-    let (config, left) = server.exporter.current().reloaded(new);
+    let old = server.in_force.get();
+    let (config, left) = old.config.reloaded(new);
     // The file is valid by itself, so the fault lies in taking only part of it.
     config
         .validate()
         .with_context(|| format!("it rests on {}, which needs a restart", left.join(", ")))?;
-    let (config, old) = (Arc::new(config), server.setup.borrow().clone());
-    let settings =
-        Settings::new(&config, &old.shared.settings.budget, server.exporter.has_tokenizer())?;
-    let shared = Shared::new(&config, settings, &old.shared.load)?;
-    let tls = crate::net::tls::for_listener(&config.tls)?;
-    *lock(&server.admin.reloaded) = Arc::clone(&shared);
-    server.setup.send_replace(Setup { shared, tls, ..old });
-    server.exporter.note_reload(Some(&config));
+    server.in_force.reload(Some(old.reloaded(config)?));
     Ok(left)
 }

@@ -39,11 +39,15 @@ impl Signals {
         loop {
             tokio::select! {
                 _ = self.hang_up.recv() => {
-                    server.reopen_log();
-                    reloader.iter_mut().for_each(|reloader| reloader.reload(&server));
+                    server.telemetry.reopen_log();
+                    if let Some(reloader) = &mut reloader {
+                        reloader.reload(&server);
+                    }
                 }
                 () = tokio::time::sleep(Reloader::LOOK_EVERY) => {
-                    reloader.iter_mut().for_each(|reloader| reloader.look(&server));
+                    if let Some(reloader) = &mut reloader {
+                        reloader.look(&server);
+                    }
                 }
                 _ = self.terminate.recv() => break,
                 _ = self.interrupt.recv() => break,

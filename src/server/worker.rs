@@ -15,20 +15,19 @@ use crate::base::diagnostics::warn_rarely;
 use crate::base::gauge::{Entered, Gauge};
 use crate::base::threads;
 use crate::base::{memory, wakeups};
-use crate::export::{Exporter, WorkerExporter};
+use crate::config::InForce;
 use crate::net;
 use crate::net::descriptors::{self, Scarcity};
 use crate::observe::Helper;
-use crate::proxy::{self, Proxy, Shared, Stage};
+use crate::pipeline::Feed;
+use crate::proxy::{self, Shared, Stage, Worker};
 
 /// Connections past the limit that are kept long enough to be told so. Any more are closed unread.
 const MOST_REFUSALS: usize = 64;
 
 #[derive(Clone)]
 pub struct Setup {
-    pub shared: Arc<Shared>,
-    pub exporter: Arc<Exporter>,
-    pub tls: Option<Arc<rustls::ServerConfig>>,
+    pub in_force: InForce<Shared>,
     pub helper: Arc<Helper>,
     pub most_connections: usize,
 }
@@ -68,57 +67,50 @@ struct Inbox {
 }
 
 pub fn start(
-    count: usize,
+    feeds: Vec<Arc<Feed>>,
     listener: TcpListener,
-    setups: &watch::Sender<Setup>,
+    setup: &Setup,
     stage: &watch::Sender<Stage>,
 ) -> Result<Vec<JoinHandle<()>>> {
-    let (inboxes, receivers): (Vec<_>, Vec<_>) = (0..count)
+    let (inboxes, receivers): (Vec<_>, Vec<_>) = (0..feeds.len())
         .map(|_| {
             let ((sender, receiver), connections) = (mpsc::unbounded_channel(), Gauge::default());
             (Inbox { sender, connections: connections.clone() }, (receiver, connections))
         })
         .unzip();
-    let mut acceptor =
-        Some(Acceptor { inboxes, setup: setups.borrow().clone(), refused: Gauge::default() })
-            .zip(Some(listener));
+    let mut acceptor = Some(Acceptor { inboxes, setup: setup.clone(), refused: Gauge::default() })
+        .zip(Some(listener));
     let mut handles = Vec::new();
-    for (index, (receiver, connections)) in receivers.into_iter().enumerate() {
-        let (setups, stage, acceptor) = (setups.subscribe(), stage.subscribe(), acceptor.take());
+    for (index, ((receiver, connections), feed)) in receivers.into_iter().zip(feeds).enumerate() {
+        let (setup, stage, acceptor) = (setup.clone(), stage.subscribe(), acceptor.take());
         handles.push(threads::spawn(&format!("worker-{index}"), move || {
             if let Some((acceptor, listener)) = acceptor {
                 let listener = tokio::net::TcpListener::from_std(listener)?;
                 tokio::task::spawn_local(acceptor.run(listener, stage.clone()));
             }
-            Ok(work(index, setups, receiver, connections, stage))
+            Ok(work(setup, feed, receiver, connections, stage))
         })?);
     }
     Ok(handles)
 }
 
 async fn work(
-    index: usize,
-    mut setups: watch::Receiver<Setup>,
+    setup: Setup,
+    feed: Arc<Feed>,
     mut inbox: mpsc::UnboundedReceiver<Accepted>,
     connections: Gauge,
     mut stage: watch::Receiver<Stage>,
 ) {
-    let mut setup = setups.borrow().clone();
-    let recorder = Arc::new(WorkerExporter::new(&setup.exporter, index));
-    let proxy = Rc::new(Proxy::new(&setup.shared, recorder, Some(Arc::clone(&setup.helper))));
+    let worker = Worker::new(&setup.in_force, feed, Some(setup.helper));
     let mut heartbeat: Option<tokio::task::JoinHandle<()>> = None;
     let mut tidying = tokio::time::interval(memory::TIDY_EVERY);
     loop {
         tokio::select! {
-            Ok(()) = stage.changed() => proxy.drain.advance(*stage.borrow()),
-            Ok(()) = setups.changed() => {
-                setup = setups.borrow().clone();
-                proxy.reload(&setup.shared);
-            }
+            Ok(()) = stage.changed() => worker.drain.advance(*stage.borrow()),
             _ = tidying.tick() => memory::tidy_thread(),
             accepted = inbox.recv() => match accepted {
                 Some(accepted) => {
-                    serve(&proxy, &setup, accepted);
+                    serve(&worker, accepted);
                     if heartbeat.as_ref().is_none_or(|task| task.is_finished()) {
                         let connections = connections.clone();
                         let beat = wakeups::beat_while(move || connections.get() > 0, net::has_stamps);
@@ -130,7 +122,7 @@ async fn work(
             },
         }
     }
-    proxy.drain.advance(Stage::Closing);
+    worker.drain.advance(Stage::Closing);
     let all_closed = async {
         while connections.get() > 0 {
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -138,17 +130,18 @@ async fn work(
         // Lets the exchanges of connections that have just closed see that and record it.
         tokio::time::sleep(Duration::from_millis(10)).await;
     };
-    if tokio::time::timeout(setup.shared.config.shutdown.grace.0, all_closed).await.is_err() {
+    if tokio::time::timeout(setup.in_force.get().config.shutdown.grace.0, all_closed).await.is_err()
+    {
         tracing::warn!("the grace period is over; cutting {} connections", connections.get());
     }
 }
 
-fn serve(proxy: &Rc<Proxy>, setup: &Setup, accepted: Accepted) {
+fn serve(worker: &Rc<Worker>, accepted: Accepted) {
     let Accepted { stream, is_over_limit, counted } = accepted;
     if let Ok(stream) = stream.register() {
-        let (proxy, tls) = (Rc::clone(proxy), setup.tls.clone());
+        let worker = Rc::clone(worker);
         tokio::task::spawn_local(async move {
-            proxy::serve(proxy, stream, tls, is_over_limit).await;
+            proxy::serve(worker, stream, is_over_limit).await;
             drop(counted);
         });
     }
@@ -179,7 +172,7 @@ impl Acceptor {
     }
 
     fn dispatch(&self, stream: Stream) {
-        let load = &self.setup.shared.load;
+        let load = &self.setup.in_force.get().load;
         let scarcity = match &stream {
             Stream::Registered(stream) => descriptors::scarcity(stream),
             Stream::Loose(stream) => descriptors::scarcity(stream),

@@ -2,13 +2,13 @@
 
 use std::env;
 use std::path::PathBuf;
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::{FILE_NAMES, find_in};
+use crate::net::credentials::Credentials;
 
 const LARGEST_FILE: u64 = 256 << 20;
 
@@ -32,7 +32,7 @@ pub fn fetch(name: &str) -> Result<Vec<u8>> {
         bail!("it is not in the local cache, and HF_HUB_OFFLINE is set");
     }
     let endpoint = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
-    let agent = agent();
+    let agent = agent()?;
     let mut refusal = None;
     for file in FILE_NAMES {
         let mut request =
@@ -84,17 +84,12 @@ fn cached(name: &str) -> Option<PathBuf> {
     find_in(&model.join("snapshots").join(revision.trim()))
 }
 
-fn agent() -> ureq::Agent {
-    let roots = rustls_native_certs::load_native_certs().certs;
-    let roots: Vec<_> = roots.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::Specific(Arc::new(roots)))
-        .unversioned_rustls_crypto_provider(crate::net::tls::provider());
+fn agent() -> Result<ureq::Agent> {
     let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
+        .tls_config(Credentials::load(None, None)?.for_ureq()?)
         // The hub redirects within itself, but a file store elsewhere must not see the token.
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(Duration::from_secs(15)))
         .timeout_global(Some(Duration::from_secs(300)));
-    config.build().into()
+    Ok(config.build().into())
 }

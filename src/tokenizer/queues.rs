@@ -15,18 +15,18 @@ use crate::base::clock::Stamp;
 use crate::config::Config;
 use crate::dialect::Prompt;
 use crate::meter::Measurement;
-use crate::record::{Record, TokenSource};
+use crate::record::TokenSource;
 
 /// Is told whether it runs on its queue's thread. If not, the queue was full and it must be quick.
-type Job = Box<dyn FnOnce(bool) + Send>;
+type Task = Box<dyn FnOnce(bool) + Send>;
 
 pub struct TokenizerQueues {
     default: Option<Arc<Tokenizer>>,
     by_model: HashMap<String, Arc<Tokenizer>>,
     budget: Arc<Budget>,
     /// Apart from the outputs, so that one huge prompt delays no record.
-    prompts: SyncSender<Job>,
-    outputs: SyncSender<Job>,
+    prompts: SyncSender<Task>,
+    outputs: SyncSender<Task>,
     skipped: Arc<AtomicU64>,
     /// A count that would start later than this is skipped.
     patience: Duration,
@@ -35,7 +35,7 @@ pub struct TokenizerQueues {
 /// The counting that is under way for one request.
 pub struct Counting {
     tokenizer: Arc<Tokenizer>,
-    /// The prompt's count, or `None` if it has no text. Its job is dropped unrun if the second value is gone by then.
+    /// The prompt's count, or `None` if it has no text. Its task is dropped unrun if the second value is gone by then.
     input: Option<(Receiver<Option<u64>>, Arc<()>)>,
 }
 
@@ -108,7 +108,7 @@ impl TokenizerQueues {
         let mut lease = Lease::new(&self.budget);
         // A JSON prompt is charged to the budget already.
         let has_room = matches!(prompt, Prompt::Json(_)) || lease.cover(prompt.size());
-        let job = move |is_queued: bool| {
+        let task = move |is_queued: bool| {
             let _lease = lease;
             if !is_queued || is_wanted.strong_count() == 0 {
                 return;
@@ -122,7 +122,7 @@ impl TokenizerQueues {
             }
         };
         if has_room {
-            submit(&self.prompts, Box::new(job));
+            submit(&self.prompts, Box::new(task));
         }
         (receiver, wanted)
     }
@@ -132,10 +132,10 @@ impl TokenizerQueues {
         &self,
         counting: Counting,
         mut measurement: Measurement,
-        publish: impl FnOnce(Record) + Send + 'static,
+        publish: impl FnOnce(Measurement) + Send + 'static,
     ) {
         let (deadline, skipped) = (Stamp::now() + self.patience, Arc::clone(&self.skipped));
-        let job = move |is_queued: bool| {
+        let task = move |is_queued: bool| {
             let has_time = is_queued && Stamp::now() < deadline;
             let skip = || _ = skipped.fetch_add(1, Relaxed);
             measurement.tokenize(|text| {
@@ -145,18 +145,18 @@ impl TokenizerQueues {
                 }
                 count
             });
-            let record = measurement.record();
+            let figures = &mut measurement.figures;
             if let Some((input, _)) =
-                counting.input.as_ref().filter(|_| record.input_tokens.is_none())
+                counting.input.as_ref().filter(|_| figures.input_tokens.is_none())
             {
                 let wait = if has_time { deadline.since(Stamp::now()) } else { Duration::ZERO };
                 let count = input.recv_timeout(wait).inspect_err(|_| skip());
-                record.input_tokens = count.ok().flatten().and_then(|count| count.try_into().ok());
-                record.input_token_source = record.input_tokens.map(|_| TokenSource::Tokenizer);
+                let count = count.ok().flatten().and_then(|count| count.try_into().ok());
+                figures.input_tokens = count.map(|count| (count, TokenSource::Tokenizer));
             }
-            publish(measurement.into_record());
+            publish(measurement);
         };
-        submit(&self.outputs, Box::new(job));
+        submit(&self.outputs, Box::new(task));
     }
 
     /// Waits until the requests that have ended are published. Counts that are overdue take no time.
@@ -172,15 +172,15 @@ fn count_safely(tokenizer: &Tokenizer, text: &str) -> Option<u64> {
     catch_unwind(AssertUnwindSafe(|| tokenizer.count(text))).ok()?
 }
 
-fn queue(name: &str, capacity: usize) -> Result<SyncSender<Job>> {
-    let (sender, receiver) = mpsc::sync_channel::<Job>(capacity);
-    crate::base::threads::spawn_background(name, receiver, |job| job(true))?;
+fn queue(name: &str, capacity: usize) -> Result<SyncSender<Task>> {
+    let (sender, receiver) = mpsc::sync_channel::<Task>(capacity);
+    crate::base::threads::spawn_background(name, receiver, |task| task(true))?;
     Ok(sender)
 }
 
-fn submit(queue: &SyncSender<Job>, job: Job) {
-    if let Err(TrySendError::Full(job) | TrySendError::Disconnected(job)) = queue.try_send(job) {
-        job(false);
+fn submit(queue: &SyncSender<Task>, task: Task) {
+    if let Err(TrySendError::Full(task) | TrySendError::Disconnected(task)) = queue.try_send(task) {
+        task(false);
     }
 }
 
@@ -207,7 +207,7 @@ mod tests {
             },
             at,
         );
-        meter.finish(Ending::Marked, at, Record::default())
+        meter.finish(Ending::Marked, at, true)
     }
 
     #[test]
@@ -218,7 +218,7 @@ mod tests {
             TokenizerQueues::new(Some(tokenizer), HashMap::new(), 1, Duration::ZERO, &budget)
                 .unwrap();
         let (release, held) = mpsc::channel::<()>();
-        // One job keeps the thread busy, and the next fills the queue.
+        // One task keeps the thread busy, and the next fills the queue.
         queues.outputs.send(Box::new(move |_| _ = held.recv())).unwrap();
         queues.outputs.send(Box::new(|_| {})).unwrap();
 
@@ -226,8 +226,11 @@ mod tests {
         let counting = queues.begin(None, None).unwrap();
         queues
             .finish(counting, one_chunk_of_three_words(&budget), move |r| publish.send(r).unwrap());
-        let record = published.try_recv().unwrap();
-        assert_eq!(record.output_tokens(), [(TokenSource::Chunks, 1)]);
+        let sequence = published.try_recv().unwrap().into_figures().sequences.remove(0);
+        assert_eq!(
+            (sequence.token_source, sequence.output_tokens),
+            (Some(TokenSource::Chunks), Some(1))
+        );
         assert_eq!(queues.skipped(), 1);
         drop(release);
     }

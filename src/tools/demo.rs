@@ -15,17 +15,15 @@ use http::{HeaderValue, Request};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::admin::Admin;
-use crate::base::budget::Budget;
 use crate::base::threads;
 use crate::config::{Config, ListenAddress, Period, Slo};
 use crate::net;
-use crate::observe::Settings;
 use crate::proxy::{Proxy, Shared};
 use crate::record::Outcome;
 use crate::server::{Server, Signals};
+use crate::telemetry::Telemetry;
 use crate::tools::bench::{Generation, Protocol};
-use crate::tools::simulate::{self, Engine, FORCE_HEADER, Pace};
+use crate::tools::simulate::{self, Behaviour, Engine, FORCE_HEADER};
 
 const MODELS: [&str; 3] = ["demo-small", "demo-medium", "demo-large"];
 const TENANTS: [&str; 3] = ["acme", "globex", "initech"];
@@ -65,7 +63,7 @@ pub async fn run(options: Options) -> Result<ExitCode> {
 
 Ctrl-C stops it. Each line covers the last ten seconds, and requests count from the start."
     );
-    let (client, summarised) = (client_of(address)?, Arc::clone(&server.admin));
+    let (client, summarised) = (client_of(address)?, Arc::clone(&server.telemetry));
     let mut tasks = tokio::task::JoinSet::new();
     tasks.spawn_local(send_traffic(client));
     tasks.spawn_local(print_summaries(summarised));
@@ -73,11 +71,11 @@ Ctrl-C stops it. Each line covers the last ten seconds, and requests count from 
 }
 
 fn start_simulator() -> Result<SocketAddr> {
-    let pace = Pace::from_flags(ENGINE)?;
+    let behaviour = Behaviour::from_flags(ENGINE)?;
     let listener = net::listen(ListenAddress::loopback(0).0)?;
     let address = listener.local_addr()?;
     threads::spawn("simulator", || {
-        simulate::serve(listener, Engine::new(pace).map_err(std::io::Error::other)?)
+        simulate::serve(listener, Engine::new(behaviour).map_err(std::io::Error::other)?)
     })?;
     Ok(address)
 }
@@ -116,15 +114,8 @@ fn reachable(address: SocketAddr) -> SocketAddr {
 
 /// The demo's own client, which measures nothing.
 fn client_of(proxy: SocketAddr) -> Result<Rc<Proxy>> {
-    let config = Arc::new(Config { measure: false, ..in_front_of(proxy)? });
-    let (load, budget) = (Arc::default(), Budget::new(usize::MAX));
-    let exporter = crate::export::Exporter::new(&config, 1, &load, &budget)?;
-    let shared = Shared::new(&config, Settings::new(&config, &budget, false)?, &load)?;
-    Ok(Rc::new(Proxy::new(
-        &shared,
-        Arc::new(crate::export::WorkerExporter::new(&exporter, 0)),
-        None,
-    )))
+    let shared = Shared::new(Config { measure: false, ..in_front_of(proxy)? })?;
+    Ok(Proxy::new(Arc::new(shared), Arc::default(), None))
 }
 
 async fn send_traffic(client: Rc<Proxy>) {
@@ -188,11 +179,11 @@ fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
     Ok(request)
 }
 
-async fn print_summaries(admin: Arc<Admin>) {
+async fn print_summaries(telemetry: Arc<Telemetry>) {
     let mut seen = 0;
     loop {
         tokio::time::sleep(Duration::from_millis(4100)).await;
-        let overview = admin.overview();
+        let overview = telemetry.overview();
         let Some(point) = overview.points.last() else { continue };
         let range = |ms: Option<[f64; 3]>| {
             ms.map_or("-".into(), |[p50, _, p99]| format!("p50 {p50:.0} p99 {p99:.0} ms"))
@@ -215,7 +206,7 @@ async fn print_summaries(admin: Arc<Admin>) {
             point.stalled,
             counts().map(|(_, count)| count).sum::<u64>(),
         );
-        let timeline = admin.timeline(seen);
+        let timeline = telemetry.timeline(seen);
         seen = timeline.seen;
         let stalls = timeline
             .ended

@@ -7,9 +7,9 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde::Deserialize;
 use tokenclock::base::clock::Arrival;
-use tokenclock::explain::{Event, Explainer, Finding, Stalled};
+use tokenclock::engine::{Event, Explainer, Finding, Stalled};
 use tokenclock::record::{Cause, millis};
-use tokenclock::tools::simulate::Pace;
+use tokenclock::tools::simulate::Behaviour;
 use tokenclock::tools::simulate::scheduler::{Job, Scheduler};
 
 use crate::rig::at;
@@ -155,8 +155,10 @@ fn simulated(step_ms: f64, order: &str, is_noisy: bool, seed: u64) -> Trace {
     let rate = (200_000.0 / step_ms) as u32;
     let cache = if is_noisy { "--kv-tokens 20000" } else { "" };
     let flags = format!("--slots 16 --order {order} --prefill-rate {rate} {cache}");
-    let (mut scheduler, mut random) =
-        (Scheduler::new(&Pace::from_flags(&flags).unwrap().batching), StdRng::seed_from_u64(seed));
+    let (mut scheduler, mut random) = (
+        Scheduler::new(&Behaviour::from_flags(&flags).unwrap().batching),
+        StdRng::seed_from_u64(seed),
+    );
     let (mut trace, mut now, mut next_arrival) = (Trace::default(), 0.0, 0.0);
     while trace.requests.len() < 400 || !scheduler.is_idle() {
         if scheduler.is_idle() {

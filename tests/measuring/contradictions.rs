@@ -5,8 +5,8 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tokenclock::base::clock::Arrival;
 use tokenclock::dialect::{Ask, Content, Fact, Finish, Sort, TextSize, Tokens};
-use tokenclock::meter::{Ending, Meter, Tolerance};
-use tokenclock::record::{Record, ServerTiming, Usage};
+use tokenclock::meter::{Ending, Latency, Meter, Samples, Tolerance};
+use tokenclock::record::{ServerTiming, Usage};
 
 use crate::rig::*;
 use crate::script::Script;
@@ -80,23 +80,25 @@ fn no_order_of_facts_overflows_the_meter_or_loses_a_gap() {
             now += [0.0, 0.0, 0.3, 20.0, 3000.0][random.random_range(0..5)];
             let width: f64 = [0.0, 0.0, 2.0, 80.0][random.random_range(0..4)];
             let arrival = Arrival { earliest: at((now - width).max(0.0)), latest: at(now) };
-            if let tokenclock::meter::Step::Chunk(samples) =
+            if let tokenclock::meter::Effect::Chunk(samples) =
                 meter.apply(any_fact(&mut random), arrival)
             {
-                gaps += samples.chunk_gaps().map(|(_, count)| count).sum::<u64>();
+                gaps += chunk_gaps(&samples);
             }
         }
-        let measurement = meter.finish(Ending::Marked, at(now).into(), Record::default());
-        for samples in measurement.last_samples() {
-            gaps += samples.chunk_gaps().map(|(_, count)| count).sum::<u64>();
-        }
-        for sequence in measurement.into_record().sequences {
+        let measurement = meter.finish(Ending::Marked, at(now).into(), true);
+        gaps += measurement.last_samples().map(chunk_gaps).sum::<u64>();
+        for sequence in measurement.into_figures().sequences {
             assert_eq!(gaps, sequence.chunks.saturating_sub(1));
             let most = sequence.output_tokens.unwrap_or(0) as f64;
             assert!(sequence.tokens_per_chunk.is_none_or(|size| size <= most), "{sequence:?}");
             assert!(sequence.bounds_ms.each().all(|(_, [low, high])| low <= high), "{sequence:?}");
         }
     }
+}
+
+fn chunk_gaps(samples: &Samples) -> u64 {
+    samples.iter().filter(|it| it.of == Latency::ChunkGap).map(|it| u64::from(it.count)).sum()
 }
 
 fn any_fact(random: &mut StdRng) -> Fact<'static> {

@@ -16,7 +16,7 @@ fn stream(arrivals: &[(f64, f64)]) -> Found {
             .reply_data(TOKEN.as_bytes(), Arrival { earliest: at(*earliest), latest: at(*latest) });
     }
     rig.observer.reply_data(b"data: [DONE]\n\n", at(1000));
-    rig.found.lock().unwrap().clone()
+    rig.so_far()
 }
 
 #[test]

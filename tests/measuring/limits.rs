@@ -66,6 +66,7 @@ fn a_prompt_is_not_held_once_read_and_embeddings_never_are() {
         let mut rig = setup.open("POST", "/v1/embeddings");
         for piece in request.as_bytes().chunks(8192) {
             rig.observer.request_data(piece, at(0));
+            rig.observer.catch_up();
             assert!(rig.budget.held() <= most_held);
         }
         rig.typed("application/json").bytes(1, format!(r#"{{"data":[{}"#, "0.25,".repeat(100_000)));

@@ -19,6 +19,7 @@ mod limits;
 mod outcomes;
 mod output;
 mod pace;
+mod pipeline;
 mod rig;
 mod script;
 mod sequences;

@@ -1,16 +1,17 @@
-//! Feeds an observer by hand, and collects what it finds.
+//! Feeds an observer by hand, and collects what comes out of the pipeline behind it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, Request, StatusCode};
 use serde_json::{Value, json};
 use tokenclock::base::budget::Budget;
-use tokenclock::base::clock::{Arrival, Stamp};
+use tokenclock::base::clock::Stamp;
 use tokenclock::config::Config;
-use tokenclock::dialect::{Dialect, Prompt};
-use tokenclock::meter::{ChunkSamples, Ending, Measurement};
-use tokenclock::observe::{Description, Observer, Origin, Recorder, Settings, Tracker};
+use tokenclock::dialect::Dialect;
+use tokenclock::meter::{Ending, Latency, Sample};
+use tokenclock::observe::{Observer, Settings};
+use tokenclock::pipeline::{self, Completed, Event, Feed, Identity, Pipeline, Progress, Sink};
 use tokenclock::record::{Outcome, Record, millis};
 
 pub const CHAT: &str = "/v1/chat/completions";
@@ -56,15 +57,37 @@ impl Found {
     pub fn assert_all(&self, expected: Value) {
         assert_like(&self.records, &expected);
     }
+}
 
-    fn add(&mut self, samples: ChunkSamples) {
-        self.first_tokens.extend(samples.first_token.map(millis));
-        self.first_answers.extend(samples.first_answer.map(millis));
-        for (gap, count) in samples.chunk_gaps() {
-            self.gaps.extend(std::iter::repeat_n(millis(gap), count as usize));
+impl Sink for Found {
+    type Notes = ();
+
+    fn samples(&mut self, _: &mut pipeline::Request<()>, samples: &[Sample], _: u64) {
+        for sample in samples {
+            let (each, count) = (millis(sample.each()), sample.count);
+            match (sample.of, sample.is_doubtful) {
+                (Latency::FirstToken, _) => self.first_tokens.push(each),
+                (Latency::FirstAnswer, _) => self.first_answers.push(each),
+                (Latency::ChunkGap, _) => self.gaps.extend(vec![each; count as usize]),
+                (Latency::TokenGap(_), is_doubtful) => {
+                    self.token_gaps.push((each, count.into()));
+                    self.doubtful_token_gaps += u64::from(is_doubtful) * u64::from(count);
+                }
+            }
         }
-        self.token_gaps.extend(samples.token_gaps().map(|gap| (millis(gap.each), gap.tokens)));
-        self.doubtful_token_gaps += samples.doubtful.token_gaps;
+    }
+
+    fn completed(&mut self, _: &mut pipeline::Request<()>, completed: Completed) {
+        match completed.is_generation {
+            true => self.records.push(completed.record),
+            false => self.other_traffic.push(Outcome::Ok),
+        }
+    }
+
+    fn traffic(&mut self, event: Event) {
+        if let Event::OtherTraffic(outcome, _) = event {
+            self.other_traffic.push(outcome);
+        }
     }
 }
 
@@ -87,55 +110,6 @@ fn assert_like(found: &impl serde::Serialize, expected: &Value) {
     assert!(is_like(&found, expected), "\nexpected {expected}\n   found {found}");
 }
 
-#[derive(Clone)]
-struct Collector {
-    pub found: Arc<Mutex<Found>>,
-    tokenizes: bool,
-}
-
-impl Recorder for Collector {
-    fn open(&self, _: &Origin, _: &Description, _: Stamp) -> Box<dyn Tracker> {
-        Box::new(self.clone())
-    }
-
-    fn other_traffic(&self, outcome: Outcome) {
-        self.found.lock().unwrap().other_traffic.push(outcome);
-    }
-}
-
-impl Tracker for Collector {
-    fn describe(&mut self, _: &Description) {}
-
-    fn count_tokens(&mut self, prompt: Option<Prompt>) -> bool {
-        let texts = prompt.filter(|_| self.tokenizes).and_then(|prompt| prompt.texts());
-        self.found.lock().unwrap().prompts.extend(texts.into_iter().flatten());
-        self.tokenizes
-    }
-
-    fn chunk(&mut self, samples: ChunkSamples, _: Arrival) {
-        self.found.lock().unwrap().add(samples);
-    }
-
-    fn excuse_silence(&mut self) {
-        self.found.lock().unwrap().excused = true;
-    }
-
-    fn dismiss(self: Box<Self>, _: Measurement) {
-        self.other_traffic(Outcome::Ok);
-    }
-
-    fn close(self: Box<Self>, mut measurement: Measurement) {
-        measurement.last_samples().for_each(|samples| self.found.lock().unwrap().add(samples));
-        measurement.tokenize(|text| {
-            self.found.lock().unwrap().texts.push(text.into());
-            Some(text.split_whitespace().count() as u64)
-        });
-        // The start is on the wall clock, which is not ours to assert.
-        let record = Record { start: String::new(), end: None, ..measurement.into_record() };
-        self.found.lock().unwrap().records.push(record);
-    }
-}
-
 /// How an exchange is set up. It starts at time zero.
 #[derive(Clone, Default)]
 pub struct Setup {
@@ -151,25 +125,28 @@ impl Setup {
     }
 
     pub fn open(&self, method: &str, path: &str) -> Rig {
-        let budget = Budget::new(self.config.limits.memory.bytes());
-        let settings = Arc::new(Settings::new(&self.config, &budget, self.tokenizes).unwrap());
-        let collector = Collector { found: Arc::default(), tokenizes: self.tokenizes };
-        let (found, recorder) =
-            (Arc::clone(&collector.found), Arc::new(collector) as Arc<dyn Recorder>);
+        let mut config = self.config.clone();
+        config.tokenizer = self.tokenizes.then(Default::default);
+        config.explain.enabled = false;
+        let budget = Budget::new(config.limits.memory.bytes());
+        let settings = Arc::new(Settings::new(&config, &budget).unwrap());
+        let pipeline = Pipeline::new(Arc::new(config), Identity::default(), Found::default());
+        let feed = Arc::<Feed>::default();
         let (mut head, ()) =
             Request::builder().method(method).uri(path).body(()).unwrap().into_parts();
         head.headers = header_map(&self.headers);
         let observer = match self.dialect {
-            None => Observer::new(&settings, &recorder, &head, at(0).into()),
-            dialect => Observer::with_dialect(dialect, &settings, &recorder, &head, at(0).into()),
+            None => Observer::new(&settings, &feed, &head, at(0).into()),
+            dialect => Observer::with_dialect(dialect, &settings, &feed, &head, at(0).into()),
         };
-        Rig { observer, found, budget, now: at(0) }
+        Rig { observer, budget, feed, pipeline, now: at(0) }
     }
 
     pub fn post(&self, path: &str, body: impl AsRef<[u8]>) -> Rig {
         let mut rig = self.open("POST", path);
         rig.observer.request_data(body.as_ref(), at(0));
         rig.observer.request_end();
+        rig.observer.catch_up();
         rig
     }
 
@@ -189,7 +166,8 @@ pub fn header_map(headers: &[(&str, &str)]) -> HeaderMap {
 pub struct Rig {
     pub observer: Observer,
     pub budget: Arc<Budget>,
-    pub found: Arc<Mutex<Found>>,
+    feed: Arc<Feed>,
+    pipeline: Pipeline<Found>,
     now: Stamp,
 }
 
@@ -210,6 +188,7 @@ impl Rig {
     pub fn bytes(&mut self, ms: impl Into<f64>, bytes: impl AsRef<[u8]>) -> &mut Self {
         self.now = at(ms);
         self.observer.reply_data(bytes.as_ref(), self.now);
+        self.observer.catch_up();
         self
     }
 
@@ -222,8 +201,31 @@ impl Rig {
         self
     }
 
-    pub fn so_far(&self) -> Found {
-        self.found.lock().unwrap().clone()
+    pub fn so_far(&mut self) -> Found {
+        self.observer.catch_up();
+        for mut event in self.feed.take(Vec::new()) {
+            self.tokenize(&mut event);
+            self.pipeline.handle(event);
+        }
+        self.pipeline.sink.clone()
+    }
+
+    /// Stands in for the driver's tokenizers.
+    fn tokenize(&mut self, event: &mut Event) {
+        let found = &mut self.pipeline.sink;
+        match event {
+            Event::Request(_, Progress::Asked(_, asked)) => {
+                found
+                    .prompts
+                    .extend(asked.1.take().and_then(|it| it.texts()).into_iter().flatten());
+            }
+            Event::Request(_, Progress::Measured(measurement)) => measurement.tokenize(|text| {
+                found.texts.push(text.into());
+                Some(text.split_whitespace().count() as u64)
+            }),
+            Event::Request(_, Progress::Unobservable) => found.excused = true,
+            _ => {}
+        }
     }
 
     /// Ends the body in good order, at the time of its last bytes.

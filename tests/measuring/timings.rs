@@ -21,7 +21,7 @@ fn each_engines_own_times_are_kept_from_streams_and_whole_replies() {
             rig.observer.reply_data(body.as_bytes(), at(10));
             rig.observer.reply_end(None, at(10));
             let timing = json!({"queue_ms": queue, "prefill_ms": prefill, "decode_ms": decode, "load_ms": load});
-            rig.found.lock().unwrap().assert(json!({"server_timing": timing}));
+            rig.so_far().assert(json!({"server_timing": timing}));
         }
     }
 }
@@ -33,7 +33,7 @@ fn tgi_states_its_queue_in_a_header() {
         [(http::HeaderName::from_static("x-queue-time"), 12.into())].into_iter().collect();
     rig.observer.reply_head(http::StatusCode::OK, &headers, at(0));
     rig.observer.reply_end(None, at(10));
-    rig.found.lock().unwrap().assert(json!({"server_timing": {"queue_ms": 12}}));
+    rig.so_far().assert(json!({"server_timing": {"queue_ms": 12}}));
 }
 
 #[test]
@@ -49,6 +49,6 @@ fn the_output_limit_is_read_under_each_of_its_names() {
     ] {
         let mut rig = Setup::default().post(path, body);
         rig.observer.reply_end(None, at(10));
-        rig.found.lock().unwrap().assert(json!({"max_tokens": 7, "request_bytes": body.len()}));
+        rig.so_far().assert(json!({"max_tokens": 7, "request_bytes": body.len()}));
     }
 }

@@ -27,7 +27,8 @@ async function ask(lane) {
   const body = JSON.stringify({ model: "m", prompt: "Hello", max_tokens: lane.tokens, stream: true });
   try {
     const [status, reply] = await (library === "fetch" ? withFetch : withAgent)(lane.url, headers, body);
-    if (status !== 200 || !reply.endsWith("[DONE]\n\n")) result.failures.push(`${lane.name}: ${status} without an end`);
+    if (status !== 200 || !reply.endsWith("[DONE]\n\n"))
+      result.failures.push(`${lane.name}: ${status} without an end`);
   } catch (error) {
     result.failures.push(`${lane.name}: ${error.cause?.code ?? error.code ?? error.message}`);
   }

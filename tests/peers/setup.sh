@@ -64,9 +64,9 @@ need_python() {
 }
 
 need_node() {
-  [ -d "$TOKENCLOCK_TEST_CACHE/node/node_modules/@grafana/schema" ] && return
+  [ -d "$TOKENCLOCK_TEST_CACHE/node/node_modules/prettier" ] && return
   npm install --silent --no-audit --no-fund --prefix "$TOKENCLOCK_TEST_CACHE/node" @grafana/schema@13.2.3 typescript@5 oxlint@1 \
-    @kubernetes-models/prometheus-operator @kubernetes-models/keda
+    prettier@3.6 @kubernetes-models/prometheus-operator @kubernetes-models/keda
 }
 
 need_compose() {

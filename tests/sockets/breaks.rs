@@ -13,7 +13,7 @@ use crate::support::raw::*;
 #[tokio::test]
 async fn a_client_that_leaves_reaches_a_silent_upstream() {
     let server = Server::new().await;
-    let sidecar = Sidecar::withholding_nothing(server.address, "");
+    let sidecar = Sidecar::start(server.address, "");
     for phase in ["waiting", "streaming", "unary"] {
         let (client, mut upstream) = match phase {
             "waiting" => server.exchange(sidecar.address, &chat("m")).await,

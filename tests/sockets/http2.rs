@@ -231,22 +231,15 @@ async fn thousands_of_calls_on_one_channel_run_side_by_side_and_can_all_be_cance
 /// The proxy runs in this process, so that its timers can be moved on by a day.
 #[tokio::test(flavor = "local")]
 async fn a_quiet_call_gets_no_pings() {
-    use tokenclock::proxy::{Proxy, Shared};
+    use tokenclock::config::{Config, InForce};
+    use tokenclock::proxy::{Shared, Worker};
     let (server, listener) = (Server::new().await, Server::new().await);
     let upstream = Some(server.address.to_string().parse().unwrap());
-    let config = std::sync::Arc::new(tokenclock::config::Config {
-        upstream,
-        measure: false,
-        ..Default::default()
-    });
-    let (load, budget) = (Default::default(), tokenclock::base::budget::Budget::new(1 << 20));
-    let exporter = tokenclock::export::Exporter::new(&config, 1, &load, &budget).unwrap();
-    let settings = tokenclock::observe::Settings::new(&config, &budget, false).unwrap();
-    let recorder = std::sync::Arc::new(tokenclock::export::WorkerExporter::new(&exporter, 0));
-    let proxy = Proxy::new(&Shared::new(&config, settings, &load).unwrap(), recorder, None).into();
+    let config = Config { upstream, measure: false, ..Config::default() };
+    let worker = Worker::new(&InForce::new(Shared::new(config).unwrap()), Default::default(), None);
     let address = listener.address;
     tokio::task::spawn_local(async move {
-        tokenclock::proxy::serve(proxy, listener.accept_stream().await, None, false).await
+        tokenclock::proxy::serve(worker, listener.accept_stream().await, false).await
     });
 
     let reply = Channel::connect(address).await.call(PPL, PPL_REQUEST).await;

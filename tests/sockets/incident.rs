@@ -57,7 +57,7 @@ async fn a_stall_names_its_culprit_across_workers_even_if_that_has_no_id() {
 #[tokio::test]
 async fn a_stated_queue_time_is_used_even_with_explaining_off() {
     let server = Server::new().await;
-    let sidecar = Sidecar::withholding_nothing(server.address, "explain.enabled=false");
+    let sidecar = Sidecar::start(server.address, "explain.enabled=false");
     let (mut client, mut upstream) = server.exchange(sidecar.address, &chat("m")).await;
     tokio::time::sleep(std::time::Duration::from_millis(20)).await;
     let metrics = "data: {\"choices\":[],\"metrics\":{\"queue_time_ms\":12.5}}\n\n";

@@ -25,10 +25,12 @@ fn longest_gap(writes: &[[Instant; 2]]) -> [f64; 2] {
     gaps.fold([0.0; 2], |a, b| [b[0].max(a[0]), b[1].max(a[1])])
 }
 
+/// The bounds must hold the truth, and be no wider than the time in which it may have lain.
 #[track_caller]
-fn assert_overlap(bounds: Option<[f64; 2]>, [least, most]: [f64; 2]) {
+fn assert_overlap(bounds: Option<[f64; 2]>, [least, most]: [f64; 2], widest: f64) {
     let [low, high] = bounds.unwrap();
     assert!(low - 0.5 <= most && least <= high + 0.5, "{low} to {high} misses {least} to {most}");
+    assert!(high - low <= widest + 0.5, "{low} to {high} is wider than {widest}");
 }
 
 async fn freeze(sidecar: &Sidecar) {
@@ -64,12 +66,14 @@ async fn bounds_hold_the_truth_and_the_freeze_shows_as_ours() {
         sidecar.process.signal(Signal::SIGCONT);
 
         let sequence = sidecar.record().await.sequences.remove(0);
-        assert_overlap(sequence.bounds_ms.ttft, between(start, writes[0]));
+        let whole = start[0].elapsed().as_secs_f64() * 1e3;
+        assert_overlap(sequence.bounds_ms.ttft, between(start, writes[0]), whole);
         assert_overlap(
             sequence.bounds_ms.tpot,
             between(writes[0], writes[11]).map(|span| span / 11.0),
+            whole / 11.0,
         );
-        assert_overlap(sequence.bounds_ms.max_gap, longest_gap(&writes));
+        assert_overlap(sequence.bounds_ms.max_gap, longest_gap(&writes), whole);
         assert_eq!(
             sequence.max_gap_ms.is_none(),
             sequence.withheld.max_gap == Some(Doubt::LateRead)
@@ -101,7 +105,8 @@ async fn tokens_that_nagles_algorithm_held_until_the_close_make_no_false_gap() {
     upstream.send(chunk(DONE)).await;
     drop(upstream);
     sidecar.process.signal(Signal::SIGCONT);
-    assert_overlap(sidecar.record().await.sequences[0].bounds_ms.max_gap, longest_gap(&writes));
+    let bounds = sidecar.record().await.sequences[0].bounds_ms.max_gap;
+    assert_overlap(bounds, longest_gap(&writes), writes[0][0].elapsed().as_secs_f64() * 1e3);
 }
 
 #[tokio::test]

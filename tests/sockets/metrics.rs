@@ -43,7 +43,7 @@ fn contract(scrape: &str) -> String {
 #[tokio::test]
 async fn metric_names_and_log_keys_are_the_published_ones() {
     let server = Server::new().await;
-    let sidecar = Sidecar::withholding_nothing(server.address, "slo=[{name='chat',ttft='1h'}]");
+    let sidecar = Sidecar::start(server.address, "slo=[{name='chat',ttft='1h'}]");
     complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN, USAGE]).await;
     drop(server.streaming(sidecar.address).await);
     sidecar.records(2).await;
@@ -70,7 +70,7 @@ async fn metric_names_and_log_keys_are_the_published_ones() {
 #[tokio::test]
 async fn a_series_says_when_it_was_zero() {
     let server = Server::new().await;
-    let sidecar = Sidecar::withholding_nothing(server.address, "");
+    let sidecar = Sidecar::start(server.address, "");
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     let before = now();
     complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN]).await;
@@ -91,10 +91,8 @@ async fn a_series_says_when_it_was_zero() {
 #[tokio::test]
 async fn counters_are_born_at_zero_and_a_total_counts_once() {
     let server = Server::new().await;
-    let sidecar = Sidecar::withholding_nothing(
-        server.address,
-        "slo=[{name='easy',ttft='1h'},{name='hard',ttft='1ns'}]",
-    );
+    let sidecar =
+        Sidecar::start(server.address, "slo=[{name='easy',ttft='1h'},{name='hard',ttft='1ns'}]");
     for family in
         ["unmeasured_total", "requests_in_flight", "stalled_streams", "forward_delay_seconds_count"]
     {
@@ -133,8 +131,7 @@ async fn counters_are_born_at_zero_and_a_total_counts_once() {
 #[tokio::test]
 async fn a_hung_engine_shows_before_any_request_ends() {
     let server = Server::new().await;
-    let sidecar =
-        Sidecar::withholding_nothing(server.address, "stall.waiting=50ms stall.streaming=1h");
+    let sidecar = Sidecar::start(server.address, "stall.waiting=50ms stall.streaming=1h");
     let _open = (
         server.exchange(sidecar.address, &chat("new")).await,
         server.streaming(sidecar.address).await,
@@ -148,7 +145,7 @@ async fn a_hung_engine_shows_before_any_request_ends() {
 #[tokio::test]
 async fn refused_names_take_no_series_and_odd_names_stay_text() {
     let server = Server::new().await;
-    let sidecar = Sidecar::withholding_nothing(server.address, "");
+    let sidecar = Sidecar::start(server.address, "");
     let mut after_first = 0;
     for typo in 0..1000 {
         let (mut client, mut upstream) =
@@ -181,7 +178,7 @@ async fn headers_and_sizes_become_bounded_labels_and_a_trace_an_exemplar() {
     let server = Server::new().await;
     let settings =
         "labels.headers.tenant=x-tenant labels.max_header_values=1 labels.prompt_sizes=['1KiB']";
-    let sidecar = Sidecar::withholding_nothing(server.address, settings);
+    let sidecar = Sidecar::start(server.address, settings);
     for (tenant, size) in [("a", 10), ("b", 2000)] {
         let headers = format!(
             "x-tenant: {tenant}\r\nx-request-id: r1\r\ntraceparent: 00-{TRACE}-b7ad6b7169203331-01\r\n"
@@ -222,7 +219,7 @@ async fn headers_and_sizes_become_bounded_labels_and_a_trace_an_exemplar() {
 #[tokio::test]
 async fn buckets_reach_long_requests_and_can_be_set() {
     let server = Server::new().await;
-    let sidecar = Sidecar::withholding_nothing(server.address, "buckets.token_gap=[0.5,7777]");
+    let sidecar = Sidecar::start(server.address, "buckets.token_gap=[0.5,7777]");
     complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN]).await;
     sidecar.record().await;
     for bucket in [
@@ -268,4 +265,17 @@ async fn a_frozen_proxy_does_not_count_its_own_delay() {
     sidecar.process.signal(Signal::SIGCONT);
     client.head().await;
     assert!((50.0..before_thaw).contains(&sidecar.record().await.ttft_ms.unwrap()));
+}
+
+#[tokio::test]
+async fn the_series_of_an_idle_label_value_go() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "labels.expire_after=1s");
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &chat("brief")).await;
+    upstream
+        .pass(&mut client, &format!("{SSE_HEAD}{}{LAST_CHUNK}", [TOKEN, DONE].map(chunk).concat()))
+        .await;
+    let is_shown = || sidecar.get("/metrics").1.contains("\"brief\"");
+    assert!(is_shown());
+    crate::support::eventually("the label to go", || (!is_shown()).then_some(())).await;
 }

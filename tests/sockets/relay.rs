@@ -68,7 +68,7 @@ async fn a_body_that_does_not_wait_to_be_asked_is_not_held() {
 }
 
 #[tokio::test]
-async fn a_large_reply_is_measured_whole_on_the_helper_thread() {
+async fn a_large_reply_is_measured_whole() {
     let server = Server::new().await;
     let sidecar = Sidecar::start(server.address, "");
     let (mut client, mut upstream) = server.streaming(sidecar.address).await;

@@ -6,7 +6,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair}
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokenclock::net::tls::provider;
+use tokenclock::net::credentials::provider;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::frames::{self, *};
@@ -85,7 +85,7 @@ impl Pki {
         let settings = self.settings("tls", &["cert", "key"])
             + &self.settings("upstream_tls", &["ca", "cert", "key"]);
         let upstream = format!("https://localhost:{}", server.address.port());
-        Sidecar::withholding_nothing(upstream, &(settings + more))
+        Sidecar::start(upstream, &(settings + more))
     }
 }
 
@@ -109,7 +109,7 @@ async fn http1_is_measured_through_tls_on_a_reused_connection_with_its_host_rewr
         for bytes in [SSE_HEAD, &chunk(TOKEN), &chunk(TOKEN), &chunk(DONE), LAST_CHUNK] {
             upstream.pass(&mut client, bytes).await;
         }
-        assert!(sidecar.record().await.sequences[0].tpot_ms.is_some());
+        assert_eq!(sidecar.record().await.sequences[0].chunks, 2);
         let clock = if cfg!(target_os = "linux") { "kernel" } else { "read" };
         assert_eq!(sidecar.scrape().sum(&format!("tokenclock_clock_info clock={clock}")), 1.0);
     }

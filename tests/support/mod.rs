@@ -130,11 +130,6 @@ impl Sidecar {
         Self::start_with(command(), upstream, settings)
     }
 
-    /// For tests that count samples. A busy machine reads late, which would withhold some.
-    pub fn withholding_nothing(upstream: impl ToString, settings: &str) -> Self {
-        Self::start(upstream, &format!("tolerance.absolute=1m {settings}"))
-    }
-
     pub fn start_with(mut command: Command, upstream: impl ToString, settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let log = folder.path().join("requests.jsonl");

@@ -8,15 +8,15 @@ use self::choice::Choice;
 use self::echo::Echo;
 use self::indexes::{Act, Indexes};
 
-use super::blame::Blame;
 use super::decoder::{
     Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, is_output_limit,
     segment_after,
 };
+use super::fault::Fault;
 use super::json::{self, Document, List, Raw, Text, members};
-use super::ledger::Ledger;
 use super::operation::Operation;
 use super::output::Pieces;
+use super::usage_tally::UsageTally;
 
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
@@ -95,13 +95,13 @@ impl<'a> Event<'a> {
     }
 
     /// `whole` is the event itself.
-    fn failure(&self, whole: Raw) -> Option<Blame> {
+    fn failure(&self, whole: Raw) -> Option<Fault> {
         if self.error.is_set() || self.object.word() == Some("error") {
-            return Some(Blame::of_error(whole));
+            return Some(Fault::of_error(whole));
         }
         let groq = self.x_groq.object::<Groq>().map(|groq| groq.error);
         let mut errors = self.choices().iter().map(|choice| choice.error).chain(groq);
-        errors.find(|error| error.is_set()).map(Blame::of_error)
+        errors.find(|error| error.is_set()).map(Fault::of_error)
     }
 }
 
@@ -117,7 +117,7 @@ pub(super) struct OpenAi {
     api: Api,
     /// Azure names the model in the path.
     deployment: Option<String>,
-    ledger: Ledger,
+    tally: UsageTally,
     indexes: Indexes,
     echo: Option<Box<Echo>>,
 }
@@ -128,7 +128,7 @@ impl OpenAi {
         Self {
             api,
             deployment,
-            ledger: Ledger::new(1, 1),
+            tally: UsageTally::new(1, 1),
             indexes: Indexes::Undecided(None),
             echo: None,
         }
@@ -152,29 +152,29 @@ impl OpenAi {
         }
         let mut failure = event.failure(document.root());
         let mut stated = self.stated_usage(&event);
-        self.ledger.start_event(event.timings().is_present());
+        self.tally.start_event(event.timings().is_present());
         for (position, choice) in choices.iter().enumerate() {
             let index = self.sequence_of(choice, position, facts);
             let is_only = streamed && choices.len() == 1;
-            // Usage beside one unfinished choice is about that choice. Any other is the ledger's to place.
+            // Usage beside one unfinished choice is about that choice. Any other is the tally's to place.
             let own_usage = stated
                 .take_if(|usage| is_only && self.is_own_usage(*usage, choice, index))
                 .or_else(|| Usage::read(choice.usage).filter(|_| !event.usage.is_set()));
-            let running = self.ledger.choice(index, own_usage, choice.finishes());
+            let running = self.tally.choice(index, own_usage, choice.finishes());
             self.read_output(choice, index, running, facts);
             match choice.finish_reason.word().map(|reason| Fact::finished(index, reason)) {
-                Some(Fact::Failed(blame)) => _ = failure.get_or_insert(blame),
+                Some(Fact::Failed(fault)) => _ = failure.get_or_insert(fault),
                 Some(fact) => facts.tell(fact),
                 None => {}
             }
         }
         if let Some(usage) = stated {
-            self.ledger.unattached(usage, choices.len());
+            self.tally.unattached(usage, choices.len());
         } else if event.choices.is_none() && failure.is_none() && self.api != Api::Embeddings {
             facts.tell(Fact::Foreign);
         }
-        if let Some(blame) = failure {
-            self.ledger.close(Fact::Failed(blame), facts);
+        if let Some(fault) = failure {
+            self.tally.close(Fact::Failed(fault), facts);
         }
         Ok(())
     }
@@ -192,7 +192,7 @@ impl OpenAi {
         let is_placeholder = choice.is_placeholder();
         // Gateways to Anthropic put its placeholder count on the opening event.
         let is_opener = is_placeholder && choice.has_role() && usage.output_tokens > Some(0);
-        self.ledger.is_about(index, is_placeholder) && !is_opener
+        self.tally.is_about(index, is_placeholder) && !is_opener
     }
 
     fn sequence_of(&mut self, choice: &Choice, position: usize, facts: &mut dyn Facts) -> u32 {
@@ -223,7 +223,7 @@ impl OpenAi {
             }
         };
         if pieces.has_output() && running == Tokens::Unstated && !choice.finishes() {
-            self.ledger.uncounted_output();
+            self.tally.uncounted_output();
         }
         pieces.emit(if running == Tokens::Unstated { listed } else { running });
     }
@@ -242,7 +242,7 @@ impl Decoder for OpenAi {
         let prompts = if takes_several { request.shape.items.max(1) } else { 1 };
         ask.sequences = per_prompt.saturating_mul(prompts);
         ask.hidden_candidates = settings.best_of.count() > Some(per_prompt);
-        self.ledger = Ledger::new(prompts, per_prompt);
+        self.tally = UsageTally::new(prompts, per_prompt);
         if ask.sequences > 1 {
             self.indexes = Indexes::NameSequences;
         }
@@ -263,7 +263,7 @@ impl Decoder for OpenAi {
         if !json::is_done(event) {
             return self.read(event, true, facts);
         }
-        self.ledger.close(Fact::End, facts);
+        self.tally.close(Fact::End, facts);
         Ok(())
     }
 
@@ -273,6 +273,6 @@ impl Decoder for OpenAi {
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
-        self.ledger.settle(facts);
+        self.tally.settle(facts);
     }
 }

@@ -1,8 +1,8 @@
 //! Triton's `ModelInfer` and `ModelStreamInfer`.
 
 use super::tensors::{self, List, Tensors};
-use crate::dialect::blame::Blame;
 use crate::dialect::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use crate::dialect::fault::Fault;
 use crate::dialect::json::{self, Text};
 use crate::dialect::operation::Operation;
 use crate::dialect::prompt::Prompt;
@@ -74,7 +74,7 @@ impl Decoder for Infer {
         let key = response.bytes(3)?;
         let error = message.bytes(1)?;
         if !error.is_empty() {
-            facts.about(key, Fact::Failed(Blame::of_triton_message(&json::utf8(error))));
+            facts.about(key, Fact::Failed(Fault::of_triton_message(&json::utf8(error))));
             return Ok(());
         }
         let outputs = TensorList::new(response, 6)?;

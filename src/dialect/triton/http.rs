@@ -1,10 +1,10 @@
 //! Triton's `generate` and `generate_stream` routes, where tensors are JSON members.
 
 use super::tensors::{self, List, Tensors};
-use crate::dialect::blame::Blame;
 use crate::dialect::decoder::{
     Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope, segment_after,
 };
+use crate::dialect::fault::Fault;
 use crate::dialect::json::{Document, Raw, Text, members};
 use crate::dialect::operation::Operation;
 use crate::dialect::vocabulary::{Fact, Facts};
@@ -103,7 +103,7 @@ impl Decoder for Generate {
         let document = Document::read(event);
         let outputs: Object = document.parse()?;
         if outputs.error.is_set() {
-            facts.tell(Fact::Failed(Blame::of_triton_message(outputs.error.json())));
+            facts.tell(Fact::Failed(Fault::of_triton_message(outputs.error.json())));
         } else if tensors::read(&outputs, b"", facts) {
             self.saw_output = true;
         } else {

@@ -3,7 +3,7 @@
 use std::task::{Context, Poll, ready};
 
 use super::chunks::ChunkTracker;
-use super::piece::{Piece, Step, Tail};
+use super::piece::{Piece, Progress, Tail};
 use crate::net::Connection;
 
 /// What tells the end of a body.
@@ -20,9 +20,9 @@ pub struct Http1Body {
 
 impl Http1Body {
     /// Reads once.
-    pub fn poll_read(&mut self, cx: &mut Context, mut take: impl FnMut(Piece)) -> Poll<Step> {
+    pub fn poll_read(&mut self, cx: &mut Context, mut take: impl FnMut(Piece)) -> Poll<Progress> {
         let Self { connection, framing } = self;
-        let mut step = Step::More;
+        let mut step = Progress::More;
         let read = connection.poll_read(cx, |bytes| match framing {
             Framing::UntilClose => {
                 take_events(connection, bytes, false, &mut take);
@@ -33,7 +33,7 @@ impl Http1Body {
                 *left -= payload.len() as u64;
                 take_events(connection, payload, *left == 0, &mut take);
                 if *left == 0 {
-                    step = Step::Tail(Tail::End(None));
+                    step = Progress::Tail(Tail::End(None));
                 }
                 payload.len()
             }
@@ -47,18 +47,18 @@ impl Http1Body {
                 match followed {
                     Ok(None) => {}
                     Ok(Some(end)) => {
-                        step = Step::Tail(Tail::End(end.trailers));
+                        step = Progress::Tail(Tail::End(end.trailers));
                         return bytes.len() - end.surplus;
                     }
-                    Err(_) => step = Step::Tail(Tail::Broken(None)),
+                    Err(_) => step = Progress::Tail(Tail::Broken(None)),
                 }
                 bytes.len()
             }
         });
         Poll::Ready(match (ready!(read), framing) {
             (Ok(true), _) => step,
-            (Ok(false), Framing::UntilClose) => Step::Tail(Tail::End(None)),
-            _ => Step::Tail(Tail::Broken(None)),
+            (Ok(false), Framing::UntilClose) => Progress::Tail(Tail::End(None)),
+            _ => Progress::Tail(Tail::Broken(None)),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::task::{Context, Poll, ready};
 
 use h2::{Reason, RecvStream};
 
-use super::piece::{Piece, Step, Tail, Trailers};
+use super::piece::{Piece, Progress, Tail, Trailers};
 use crate::net::Connection;
 
 pub struct Http2Body {
@@ -31,7 +31,7 @@ impl Http2Body {
         cx: &mut Context,
         has_room: bool,
         mut take: impl FnMut(Piece),
-    ) -> Poll<Step> {
+    ) -> Poll<Progress> {
         let tail = loop {
             match self.stream.poll_data(cx) {
                 Poll::Ready(Some(Ok(bytes))) => {
@@ -59,7 +59,7 @@ impl Http2Body {
                 }
             }
         };
-        Poll::Ready(Step::Tail(tail))
+        Poll::Ready(Progress::Tail(tail))
     }
 }
 

@@ -14,5 +14,5 @@ pub use http1::{Framing, Http1Body};
 pub use http2_sink::{Http2Sink, Tracked};
 pub use http2_source::{Http2Body, reset_code};
 pub use outflow::Outflow;
-pub use piece::{Piece, Step, Tail, Trailers};
+pub use piece::{Piece, Progress, Tail, Trailers};
 pub use sink::Sink;

@@ -22,7 +22,7 @@ impl<'a> Piece<'a> {
 }
 
 /// What came of one read, beside its pieces.
-pub enum Step {
+pub enum Progress {
     More,
     Tail(Tail),
 }

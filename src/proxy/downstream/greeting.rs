@@ -15,29 +15,24 @@ use super::{http1, http2};
 use crate::net::Connection;
 use crate::proxy::drain::Stage;
 use crate::proxy::timer::Lull;
-use crate::proxy::worker::Proxy;
+use crate::proxy::worker::Worker;
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// Serves one accepted connection. If it is over the limit, its requests are refused.
-pub async fn serve(
-    proxy: Rc<Proxy>,
-    stream: TcpStream,
-    tls: Option<Arc<ServerConfig>>,
-    is_over_limit: bool,
-) {
-    let _watch = proxy.drain.watch().await;
-    let connection = Connection::new(stream);
+pub async fn serve(worker: Rc<Worker>, stream: TcpStream, is_over_limit: bool) {
+    let _watch = worker.drain.watch().await;
+    let (connection, tls) = (Connection::new(stream), worker.proxy().shared.listener_tls.clone());
     // Boxed, so that neither kind of connection pays for the other's state.
-    match Box::pin(greet(&proxy, &connection, tls, is_over_limit)).await {
-        Some(Version::HTTP_2) => Box::pin(http2::serve(&proxy, connection, is_over_limit)).await,
-        Some(_) => http1::serve(&proxy, connection, is_over_limit).await,
+    match Box::pin(greet(&worker, &connection, tls, is_over_limit)).await {
+        Some(Version::HTTP_2) => Box::pin(http2::serve(&worker, connection, is_over_limit)).await,
+        Some(_) => http1::serve(&worker, connection, is_over_limit).await,
         None => {}
     }
 }
 
 async fn greet(
-    proxy: &Proxy,
+    worker: &Worker,
     connection: &Connection,
     tls: Option<Arc<ServerConfig>>,
     is_over_limit: bool,
@@ -46,9 +41,9 @@ async fn greet(
     let (mut silent, mut unwanted) = (Lull::default(), Lull::default());
     poll_fn(|cx| {
         let greeted = greeting.as_mut().poll(cx);
-        let is_unwanted = is_over_limit || proxy.drain.stage() == Stage::Closing;
+        let is_unwanted = is_over_limit || worker.drain.stage() == Stage::Closing;
         let has_waited_enough = greeted.is_pending()
-            && (silent.has_lasted(true, proxy.timeouts().header_read.0, cx)
+            && (silent.has_lasted(true, worker.timeouts().header_read.0, cx)
                 || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
         if has_waited_enough { Poll::Ready(None) } else { greeted }
     })
@@ -56,14 +51,14 @@ async fn greet(
 }
 
 async fn version(connection: &Connection, tls: Option<Arc<ServerConfig>>) -> Option<Version> {
-    connection.set_vigilant(true);
+    connection.keep_segments_apart(true);
     if let Some(tls) = tls {
         connection.secure(ServerConnection::new(tls).ok()?).await.ok()?;
     }
     loop {
         let start = connection.peek(HTTP2_PREFACE.len());
         if start == HTTP2_PREFACE {
-            connection.set_vigilant(false);
+            connection.keep_segments_apart(false);
             return Some(Version::HTTP_2);
         }
         if !HTTP2_PREFACE.starts_with(&start) {

@@ -12,19 +12,19 @@ use super::parser::{Head, Parser};
 use super::presence::{BRIEFLY, Presence};
 use crate::base::gauge::Entered;
 use crate::net::Connection;
-use crate::proxy::body::{Http1Body, Piece, Sink, Step, Tail};
+use crate::proxy::body::{Http1Body, Piece, Progress, Sink, Tail};
 use crate::proxy::drain::Stage;
 use crate::proxy::exchange::{self, Conclusion, Incoming, ReplyBody, Responder};
 use crate::proxy::headers;
 use crate::proxy::lent::NoBody;
 use crate::proxy::timer::Lull;
-use crate::proxy::worker::Proxy;
+use crate::proxy::worker::Worker;
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
-pub async fn serve(proxy: &Proxy, connection: Connection, is_over_limit: bool) {
+pub async fn serve(worker: &Worker, connection: Connection, is_over_limit: bool) {
     let mut client = Http1Client {
-        proxy,
+        worker,
         connection,
         parser: None,
         body: None,
@@ -35,8 +35,7 @@ pub async fn serve(proxy: &Proxy, connection: Connection, is_over_limit: bool) {
         promise: None,
     };
     while let Some((request, _presence)) = Box::pin(client.next_request()).await {
-        let successor = proxy.successor();
-        match exchange::run(successor.as_deref().unwrap_or(proxy), &mut client, request).await {
+        match exchange::run(&worker.proxy(), &mut client, request).await {
             Conclusion::Delivered if client.keeps_alive => {
                 if client.body.is_some() && !Box::pin(client.discard_body()).await {
                     break;
@@ -57,7 +56,7 @@ pub async fn serve(proxy: &Proxy, connection: Connection, is_over_limit: bool) {
 }
 
 struct Http1Client<'a> {
-    proxy: &'a Proxy,
+    worker: &'a Worker,
     connection: Connection,
     /// Only from a request's first byte until its reply's head is written.
     parser: Option<Box<Parser>>,
@@ -73,16 +72,16 @@ struct Http1Client<'a> {
 
 impl Http1Client<'_> {
     async fn next_request(&mut self) -> Option<(Box<Incoming>, Presence)> {
-        let config = &self.proxy.shared.config;
+        let config = &self.worker.proxy().shared.config;
         self.await_bytes().await?;
-        self.connection.set_vigilant(false);
+        self.connection.keep_segments_apart(false);
         let parser = self.parser.insert(Parser::new(&self.connection, config));
         let (mut slow, mut unwanted) = (Lull::default(), Lull::default());
         let request = poll_fn(|cx| {
             let request = parser.poll_head(cx);
-            let is_unwanted = self.is_over_limit || self.proxy.drain.stage() == Stage::Closing;
+            let is_unwanted = self.is_over_limit || self.worker.drain.stage() == Stage::Closing;
             let has_waited_enough = request.is_pending()
-                && (slow.has_lasted(true, self.proxy.timeouts().header_read.0, cx)
+                && (slow.has_lasted(true, self.worker.timeouts().header_read.0, cx)
                     || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
             if has_waited_enough { Poll::Ready(None) } else { request }
         });
@@ -92,7 +91,7 @@ impl Http1Client<'_> {
         self.version = head.version;
         self.keeps_alive = !self.is_over_limit && headers::keeps_alive(head.version, &head.headers);
         self.has_replied = false;
-        let (presence, refusal) = Presence::enter(self.proxy, &head, self.is_over_limit);
+        let (presence, refusal) = Presence::enter(self.worker, &head, self.is_over_limit);
         let has_body = self.body.is_some();
         Some((Box::new(Incoming { head, arrival, has_body, refusal }), presence))
     }
@@ -102,16 +101,16 @@ impl Http1Client<'_> {
         let mut idle = Lull::default();
         poll_fn(|cx| {
             while !self.connection.has_unread() {
-                self.connection.set_vigilant(true);
+                self.connection.keep_segments_apart(true);
                 match self.connection.poll_fill(cx) {
                     Poll::Ready(Ok(true)) => {}
                     Poll::Ready(_) => return Poll::Ready(None),
                     Poll::Pending => {
                         // A client that has just had a reply may be sending its next request. That
                         // is served, and its reply says that the connection ends.
-                        let patience = match self.proxy.drain.stage().closes_idle_connections() {
+                        let patience = match self.worker.drain.stage().closes_idle_connections() {
                             true => BRIEFLY,
-                            false => self.proxy.timeouts().client_idle.0,
+                            false => self.worker.timeouts().client_idle.0,
                         };
                         let is_over = idle.has_lasted(true, patience, cx);
                         return if is_over { Poll::Ready(None) } else { Poll::Pending };
@@ -126,13 +125,13 @@ impl Http1Client<'_> {
     /// The reply came early, and did not say that the connection ends. So what the upstream left of
     /// the request is read here, for as long as it keeps coming. Returns whether it ended.
     async fn discard_body(&mut self) -> bool {
-        let patience = self.proxy.timeouts().flush.0;
+        let patience = self.worker.timeouts().flush.0;
         while self.body.is_some() {
             let read = poll_fn(|cx| self.poll_request(cx, true, |_| {}));
             match tokio::time::timeout(patience, read).await {
-                Ok(Step::More) => tokio::task::yield_now().await,
-                Ok(Step::Tail(Tail::End(_))) => {}
-                Ok(Step::Tail(Tail::Broken(_))) | Err(_) => return false,
+                Ok(Progress::More) => tokio::task::yield_now().await,
+                Ok(Progress::Tail(Tail::End(_))) => {}
+                Ok(Progress::Tail(Tail::Broken(_))) | Err(_) => return false,
             }
         }
         true
@@ -147,7 +146,7 @@ impl Http1Client<'_> {
     async fn close(self) {
         let was_refused = self.parser.as_ref().is_some_and(|parser| parser.has_failed());
         let may_be_sending = was_refused || self.body.is_some() || self.connection.has_unread();
-        let patience = if may_be_sending { self.proxy.timeouts().flush.0 } else { Duration::ZERO };
+        let patience = if may_be_sending { self.worker.timeouts().flush.0 } else { Duration::ZERO };
         drop((self.body, self.parser, self.promise));
         self.connection.close_gently(patience).await;
     }
@@ -159,13 +158,13 @@ impl Responder for Http1Client<'_> {
         cx: &mut Context,
         has_room: bool,
         take: impl FnMut(Piece),
-    ) -> Poll<Step> {
+    ) -> Poll<Progress> {
         let Some(body) = self.body.as_mut().filter(|_| has_room) else { return Poll::Pending };
         let step = ready!(body.poll_read(cx, take));
         match step {
-            Step::More => {}
-            Step::Tail(Tail::End(_)) => self.body = None,
-            Step::Tail(Tail::Broken(_)) => self.keeps_alive = false,
+            Progress::More => {}
+            Progress::Tail(Tail::End(_)) => self.body = None,
+            Progress::Tail(Tail::Broken(_)) => self.keeps_alive = false,
         }
         Poll::Ready(step)
     }
@@ -185,7 +184,7 @@ impl Responder for Http1Client<'_> {
     }
 
     fn send_head(&mut self, mut head: response::Parts, body: ReplyBody) -> Option<Sink> {
-        self.keeps_alive &= self.proxy.drain.stage() == Stage::Serving;
+        self.keeps_alive &= self.worker.drain.stage() == Stage::Serving;
         if !self.keeps_alive
             && self.version == Version::HTTP_11
             && head.status != StatusCode::SWITCHING_PROTOCOLS
@@ -197,7 +196,7 @@ impl Responder for Http1Client<'_> {
         let is_empty = body == ReplyBody::None && !has_length;
         self.has_replied =
             self.parser.take()?.write_head(Response::from_parts(head, NoBody { is_empty }));
-        self.promise = self.keeps_alive.then(|| self.proxy.shared.load.kept_alive.enter());
+        self.promise = self.keeps_alive.then(|| self.worker.load.kept_alive.enter());
         let adds_chunks =
             body == ReplyBody::Payload && !has_length && self.version == Version::HTTP_11;
         let sink = if adds_chunks { Sink::Chunks } else { Sink::Verbatim };

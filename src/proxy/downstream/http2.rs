@@ -11,19 +11,19 @@ use http::{Request, Response, StatusCode, response};
 
 use super::presence::{BRIEFLY, Presence};
 use crate::net::Connection;
-use crate::proxy::body::{Http2Body, Http2Sink, Piece, Sink, Step, Tracked};
+use crate::proxy::body::{Http2Body, Http2Sink, Piece, Progress, Sink, Tracked};
 use crate::proxy::drain::Stage;
 use crate::proxy::exchange::{self, Incoming, ReplyBody, Responder};
 use crate::proxy::http2_io::{self, Http2Io};
 use crate::proxy::limits::{RESET_STREAMS, STREAM_WINDOW, http2_head};
 use crate::proxy::timer::Lull;
-use crate::proxy::worker::Proxy;
+use crate::proxy::worker::Worker;
 
 /// Room for a thousand stalled uploads before they hold up the client's other streams.
 const CONNECTION_WINDOW: u32 = 1024 * STREAM_WINDOW;
 
-pub async fn serve(proxy: &Rc<Proxy>, connection: Connection, is_over_limit: bool) {
-    let accept = async |io| accept_streams(proxy, &connection, io, is_over_limit).await;
+pub async fn serve(worker: &Rc<Worker>, connection: Connection, is_over_limit: bool) {
+    let accept = async |io| accept_streams(worker, &connection, io, is_over_limit).await;
     if http2_io::drive(&connection, accept).await {
         connection.close_gently(BRIEFLY / 2).await;
     }
@@ -39,12 +39,12 @@ struct Streams {
 
 /// Returns whether it is we who close.
 async fn accept_streams(
-    proxy: &Rc<Proxy>,
+    worker: &Rc<Worker>,
     connection: &Connection,
     io: Http2Io,
     is_over_limit: bool,
 ) -> bool {
-    let config = &proxy.shared.config;
+    let config = &worker.proxy().shared.config;
     // No stream limit is announced: clients would queue behind it, where ours refuses at once.
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -54,7 +54,7 @@ async fn accept_streams(
         .max_pending_accept_reset_streams(RESET_STREAMS)
         .max_local_error_reset_streams(Some(RESET_STREAMS))
         .handshake::<_, Tracked>(io);
-    let Ok(Ok(mut served)) = tokio::time::timeout(proxy.timeouts().header_read.0, handshake).await
+    let Ok(Ok(mut served)) = tokio::time::timeout(worker.timeouts().header_read.0, handshake).await
     else {
         return false;
     };
@@ -67,15 +67,15 @@ async fn accept_streams(
             match served.poll_accept(cx) {
                 Poll::Ready(Some(Ok((request, respond)))) => {
                     has_served = true;
-                    start(proxy, connection, &streams, request, respond, is_over_limit);
+                    start(worker, connection, &streams, request, respond, is_over_limit);
                     continue;
                 }
                 Poll::Ready(_) => return Poll::Ready(is_closing),
                 Poll::Pending => {}
             }
-            let idle_limit = if is_over_limit { BRIEFLY } else { proxy.timeouts().client_idle.0 };
-            let should_close = proxy.drain.stage() == Stage::Closing
-                || (has_served && (is_over_limit || proxy.drain.stage() != Stage::Serving))
+            let idle_limit = if is_over_limit { BRIEFLY } else { worker.timeouts().client_idle.0 };
+            let should_close = worker.drain.stage() == Stage::Closing
+                || (has_served && (is_over_limit || worker.drain.stage() != Stage::Serving))
                 || idle.has_lasted(streams.open.get() == 0, idle_limit, cx);
             if should_close && !std::mem::replace(&mut is_closing, true) {
                 served.graceful_shutdown();
@@ -84,7 +84,7 @@ async fn accept_streams(
             // An idle gRPC client can take seconds to acknowledge a GOAWAY, and one that has stopped
             // reading never takes our last bytes.
             let patience =
-                if connection.is_flushed() { BRIEFLY / 2 } else { proxy.timeouts().flush.0 };
+                if connection.is_flushed() { BRIEFLY / 2 } else { worker.timeouts().flush.0 };
             let is_finished =
                 finished.has_lasted(is_closing && streams.work.get() == 0, patience, cx);
             return if is_finished { Poll::Ready(true) } else { Poll::Pending };
@@ -94,7 +94,7 @@ async fn accept_streams(
 }
 
 fn start(
-    proxy: &Rc<Proxy>,
+    worker: &Rc<Worker>,
     connection: &Connection,
     streams: &Rc<Streams>,
     request: Request<RecvStream>,
@@ -103,7 +103,7 @@ fn start(
 ) {
     let (head, body) = request.into_parts();
     let body = Http2Body::new(body, connection);
-    let (presence, refusal) = Presence::enter(proxy, &head, is_over_limit);
+    let (presence, refusal) = Presence::enter(worker, &head, is_over_limit);
     let request = Box::new(Incoming {
         head,
         arrival: connection.arrival(),
@@ -114,8 +114,7 @@ fn start(
     streams.work.update(|count| count + usize::from(presence.is_work()));
     let mut client =
         Http2Client { body, respond: Some(respond), streams: Rc::clone(streams), presence };
-    let proxy = Rc::clone(proxy);
-    let proxy = proxy.successor().unwrap_or(proxy);
+    let proxy = worker.proxy();
     tokio::task::spawn_local(async move { _ = exchange::run(&proxy, &mut client, request).await });
 }
 
@@ -143,7 +142,7 @@ impl Responder for Http2Client {
         cx: &mut Context,
         has_room: bool,
         take: impl FnMut(Piece),
-    ) -> Poll<Step> {
+    ) -> Poll<Progress> {
         self.body.poll_read(cx, has_room, take)
     }
 

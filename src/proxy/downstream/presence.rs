@@ -7,7 +7,7 @@ use http::request;
 
 use crate::base::gauge::Entered;
 use crate::proxy::failure::Failure;
-use crate::proxy::worker::Proxy;
+use crate::proxy::worker::Worker;
 
 /// How long a connection that is over the limit, or new during a drain, has to send its request.
 pub const BRIEFLY: Duration = Duration::from_secs(1);
@@ -20,15 +20,15 @@ pub struct Presence {
 impl Presence {
     /// Also returns the limit that the exchange is past, if any.
     pub fn enter(
-        proxy: &Proxy,
+        worker: &Worker,
         head: &request::Parts,
         is_over_limit: bool,
     ) -> (Self, Option<Failure>) {
-        let load = &proxy.shared.load;
+        let load = &worker.load;
         let stream = load.streams.enter();
         let refusal = if is_over_limit {
             Some(Failure::TOO_MANY_CONNECTIONS)
-        } else if stream.others >= proxy.shared.config.limits.streams {
+        } else if stream.others >= worker.proxy().shared.config.limits.streams {
             load.refused_streams.fetch_add(1, Relaxed);
             Some(Failure::TOO_MANY_STREAMS)
         } else {

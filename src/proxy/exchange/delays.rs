@@ -1,21 +1,20 @@
 //! Reports how long a reply's pieces waited for us.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::base::clock::{Arrival, Stamp};
-use crate::observe::Recorder;
+use crate::pipeline::{Event, Feed};
 
 /// Pieces that arrived together are reported together.
 pub struct Delays {
-    recorder: Option<Arc<dyn Recorder>>,
+    feed: Option<Arc<Feed>>,
     arrival: Arrival,
     pieces: u32,
 }
 
 impl Delays {
-    pub fn new(recorder: Option<Arc<dyn Recorder>>) -> Self {
-        Self { recorder, arrival: Arrival::default(), pieces: 0 }
+    pub fn new(feed: Option<Arc<Feed>>) -> Self {
+        Self { feed, arrival: Arrival::default(), pieces: 0 }
     }
 
     pub fn handed_over(&mut self, arrival: Arrival) {
@@ -28,14 +27,8 @@ impl Delays {
 
     pub fn report(&mut self) {
         let pieces = std::mem::take(&mut self.pieces);
-        let Some(recorder) = self.recorder.as_ref().filter(|_| pieces > 0) else { return };
-        let (least, width) = (Stamp::now().since(self.arrival.latest), self.arrival.width());
-        if width < Duration::from_micros(250) {
-            return recorder.forwarded(least, pieces.into());
-        }
-        // Where in their window they lie is unknown, so they are spread evenly over it.
-        for place in 1..=pieces {
-            recorder.forwarded(least + width * place / (pieces + 1), 1);
+        if let Some(feed) = self.feed.as_ref().filter(|_| pieces > 0) {
+            feed.offer(Event::ReplyForwarded { arrival: self.arrival, at: Stamp::now(), pieces });
         }
     }
 }

@@ -7,7 +7,7 @@ use super::responder::Responder;
 use super::state::{Exchange, Stop};
 use crate::base::clock::Stamp;
 use crate::base::gauge::Entered;
-use crate::proxy::body::{Outflow, Piece, Step, Tail};
+use crate::proxy::body::{Outflow, Piece, Progress, Tail};
 use crate::proxy::failure::Failure;
 use crate::proxy::limits::TURN_BYTES;
 use crate::proxy::upstream::Link;
@@ -38,7 +38,7 @@ pub struct Download {
     pub silence: Option<std::time::Duration>,
     pub silent_since: Stamp,
     pub held_back: Option<Entered>,
-    pub is_vigilant: bool,
+    pub keeps_segments_apart: bool,
 }
 
 impl<R: Responder> Exchange<'_, R> {
@@ -59,9 +59,10 @@ impl<R: Responder> Exchange<'_, R> {
         let had_room = delivery.outflow.has_room();
         match self.read_ahead(download, delivery, cx) {
             Poll::Ready(Tail::End(trailers)) => {
+                delivery.outflow.close(Tail::End(trailers.clone()));
+                _ = delivery.poll_send(cx);
                 let fields = trailers.as_ref().map(|trailers| &trailers.fields);
                 self.observer.reply_end(fields, download.link.end_arrival());
-                delivery.outflow.close(Tail::End(trailers));
                 return Poll::Ready(Ok(()));
             }
             Poll::Ready(Tail::Broken(reset)) => {
@@ -73,14 +74,15 @@ impl<R: Responder> Exchange<'_, R> {
         if delivery.poll_send(cx).is_ready() {
             return Poll::Ready(Err(Stop::ClientLeft));
         }
+        self.observer.catch_up();
         // The queue counts as full only if it stays so after the client has had a turn.
         if was_full && (had_room || delivery.outflow.has_room()) {
             cx.waker().wake_by_ref();
         } else if was_full {
             self.set_held_back(download, true);
         }
-        if download.is_vigilant && !self.observer.awaits_first_token() {
-            download.is_vigilant = false;
+        if download.keeps_segments_apart && !self.observer.awaits_first_token() {
+            download.keeps_segments_apart = false;
             download.link.relax();
         }
         let limit = download.silence.filter(|_| download.held_back.is_none());
@@ -114,9 +116,9 @@ impl<R: Responder> Exchange<'_, R> {
                 }
             };
             match download.link.poll_read(cx, has_room, take) {
-                Poll::Ready(Step::Tail(tail)) => return Poll::Ready(tail),
+                Poll::Ready(Progress::Tail(tail)) => return Poll::Ready(tail),
                 _ if download.promised == Some(0) => return Poll::Ready(Tail::End(None)),
-                Poll::Ready(Step::More) => {}
+                Poll::Ready(Progress::More) => {}
                 Poll::Pending => {
                     if has_room {
                         self.set_held_back(download, false);

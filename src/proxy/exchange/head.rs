@@ -11,6 +11,7 @@ use http::{Response, request};
 use super::responder::Responder;
 use super::state::{Exchange, Stop};
 use crate::base::clock::Stamp;
+use crate::pipeline::Event;
 use crate::proxy::headers;
 use crate::proxy::timer::Timer;
 use crate::proxy::upstream::{Continued, Link, SendError};
@@ -79,7 +80,8 @@ impl<R: Responder> Exchange<'_, R> {
         let now = Stamp::now();
         self.observer.sent_upstream(now);
         if let Some(arrival) = self.unreported_arrival.take() {
-            self.proxy.recorder.request_forwarded(now.since(arrival.latest) + arrival.width() / 2);
+            let delay = now.since(arrival.latest) + arrival.width() / 2;
+            self.proxy.feed.offer(Event::RequestForwarded(delay));
         }
         if let Some(upload) = &mut self.upload {
             upload.outflow.attach(sink);
@@ -110,6 +112,7 @@ impl<R: Responder> Exchange<'_, R> {
             match output {
                 Poll::Ready(output) => Poll::Ready(Ok(output)),
                 Poll::Pending => {
+                    self.observer.catch_up();
                     self.poll_deadlines(due, cx).map(|failure| Err(Stop::Failed(failure)))
                 }
             }

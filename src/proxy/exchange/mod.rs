@@ -4,13 +4,13 @@
 mod delays;
 mod download;
 mod head;
-mod originate;
+mod own_request;
 mod responder;
 mod run;
 mod state;
 mod upload;
 
-pub use originate::originate;
+pub use own_request::originate;
 pub use responder::{ReplyBody, Responder};
 pub use run::run;
 pub use state::{Conclusion, Incoming};

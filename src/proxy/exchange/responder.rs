@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use h2::Reason;
 use http::response;
 
-use crate::proxy::body::{Piece, Sink, Step};
+use crate::proxy::body::{Piece, Progress, Sink};
 
 /// What follows a reply's head.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,7 +23,7 @@ pub trait Responder {
         cx: &mut Context,
         has_room: bool,
         take: impl FnMut(Piece),
-    ) -> Poll<Step>;
+    ) -> Poll<Progress>;
 
     /// Ready if the client has left. On HTTP/2 that is the sink's to tell, once there is one.
     fn poll_left(&mut self, cx: &mut Context) -> Poll<()>;

@@ -98,7 +98,7 @@ impl<R: Responder> Exchange<'_, R> {
             silence: self.timeouts().silence.map(|limit| limit.0),
             silent_since: link.arrival().latest,
             held_back: None,
-            is_vigilant: true,
+            keeps_segments_apart: true,
             promised,
             link,
         };
@@ -112,7 +112,7 @@ impl<R: Responder> Exchange<'_, R> {
         outflow.attach(sink);
         Delivery {
             outflow,
-            delays: Delays::new(shared.config.measure.then(|| Arc::clone(&self.proxy.recorder))),
+            delays: Delays::new(shared.config.measure.then(|| Arc::clone(&self.proxy.feed))),
         }
     }
 

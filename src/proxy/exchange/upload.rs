@@ -9,7 +9,7 @@ use super::responder::Responder;
 use crate::base::budget::Budget;
 use crate::base::clock::Stamp;
 use crate::observe::Observer;
-use crate::proxy::body::{Outflow, Piece, Step, Tail};
+use crate::proxy::body::{Outflow, Piece, Progress, Tail};
 use crate::proxy::limits::TURN_BYTES;
 
 /// How far an upload is read ahead of the upstream.
@@ -71,6 +71,9 @@ impl Upload {
         }
         let was_full = !self.outflow.has_room();
         let sent = self.outflow.poll_send(cx, |_| self.last_moved = Some(Stamp::now()));
+        if self.outflow.is_attached() {
+            observer.catch_up();
+        }
         if was_full && self.outflow.has_room() {
             cx.waker().wake_by_ref();
         }
@@ -93,8 +96,8 @@ impl Upload {
             };
             match client.poll_request(cx, has_room, take) {
                 Poll::Pending => return,
-                Poll::Ready(Step::More) => {}
-                Poll::Ready(Step::Tail(tail)) => self.close(tail, observer),
+                Poll::Ready(Progress::More) => {}
+                Poll::Ready(Progress::Tail(tail)) => self.close(tail, observer),
             }
         }
     }

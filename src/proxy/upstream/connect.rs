@@ -53,7 +53,8 @@ impl Upstream {
         }
     }
 
-    /// Nothing does so on a new HTTP/1 connection, so such a request needs no copy.
+    /// Whether the server could turn the request away before it begins on it. On a new HTTP/1
+    /// connection it cannot, so such a request is never sent again and needs no copy.
     pub fn may_refuse_unprocessed(&self, head: &request::Parts, is_grpc: bool) -> bool {
         self.offer(head, is_grpc) != Offer::Http1 || self.target.reuses_http1
     }
@@ -121,11 +122,11 @@ impl Line<'_> {
         let Upstream { target, http1: pool, .. } = self.upstream;
         match self.way {
             Way::Http1(connection) => {
-                connection.set_vigilant(awaits_first_token);
+                connection.keep_segments_apart(awaits_first_token);
                 http1::send(target, pool, connection, head, has_body, continued)
             }
             Way::Http2(slot) => {
-                slot.set_vigilant(awaits_first_token && !target.shares_http2());
+                slot.keep_segments_apart(awaits_first_token && !target.shares_http2());
                 slot.send(headers::request_for_http2(head, target.host()), has_body, continued)
             }
         }

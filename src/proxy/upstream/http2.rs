@@ -205,9 +205,9 @@ impl Slot {
         Ok(slot.is_running.then_some(slot))
     }
 
-    pub fn set_vigilant(&self, is_vigilant: bool) {
+    pub fn keep_segments_apart(&self, keeps_segments_apart: bool) {
         if let Some(Ok((_, connection))) = self.session.opened.get() {
-            connection.set_vigilant(is_vigilant);
+            connection.keep_segments_apart(keeps_segments_apart);
         }
     }
 

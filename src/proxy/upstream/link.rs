@@ -12,7 +12,7 @@ use http::{Response, StatusCode};
 use super::idle::IdleConnections;
 use crate::base::clock::Arrival;
 use crate::net::Connection;
-use crate::proxy::body::{Framing, Http1Body, Http2Body, Piece, Sink, Step};
+use crate::proxy::body::{Framing, Http1Body, Http2Body, Piece, Progress, Sink};
 use crate::proxy::failure::Failure;
 
 pub struct SendError {
@@ -75,7 +75,7 @@ impl Link {
 
     /// The first token is no longer awaited.
     pub fn relax(&self) {
-        self.connection().set_vigilant(false);
+        self.connection().keep_segments_apart(false);
     }
 
     /// Whether the head was the whole reply.
@@ -96,7 +96,7 @@ impl Link {
         cx: &mut Context,
         has_room: bool,
         take: impl FnMut(Piece),
-    ) -> Poll<Step> {
+    ) -> Poll<Progress> {
         match self {
             Self::Http1 { body, .. } if has_room => body.poll_read(cx, take),
             Self::Http1 { .. } => Poll::Pending,

@@ -3,6 +3,7 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
@@ -36,7 +37,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         Some(path) => Box::new(Output::new(path, Kind::BenchLog, inputs())?),
         None => Box::new(std::io::sink()),
     });
-    let tokenizer = options.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
+    let tokenizer = options.tokenizer.as_deref().map(Tokenizer::load).transpose()?.map(Arc::new);
     let mut runner = Runner::new(options, tokenizer.as_ref())?;
     crate::net::descriptors::raise_limit()?;
 

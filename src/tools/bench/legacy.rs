@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::meter::TokenGap;
+use crate::meter::Sample;
 use crate::record::{Record, millis};
 
 /// Sums over the successful requests.
@@ -67,13 +67,7 @@ fn ratio(amount: f64, per: f64) -> f64 {
 }
 
 impl Legacy {
-    pub fn add(
-        &mut self,
-        record: &Record,
-        input_tokens: Option<u64>,
-        limit: u32,
-        gaps: &[TokenGap],
-    ) {
+    pub fn add(&mut self, record: &Record, input_tokens: Option<u64>, limit: u32, gaps: &[Sample]) {
         self.requests += 1;
         self.input_tokens += input_tokens.unwrap_or(0);
         self.output_tokens += record.total_output_tokens().unwrap_or(0);
@@ -90,7 +84,7 @@ impl Legacy {
                 self.decoding.add(ms, 1);
             }
         }
-        gaps.iter().for_each(|gap| self.token_gaps.add(millis(gap.each), gap.tokens));
+        gaps.iter().for_each(|gap| self.token_gaps.add(millis(gap.each()), gap.count.into()));
     }
 }
 
@@ -159,12 +153,12 @@ mod tests {
                 sequences: vec![sequence],
                 ..Record::default()
             };
-            let gap = |(ms, tokens)| TokenGap {
-                each: Duration::from_millis(ms),
-                tokens,
-                source: TokenSource::Server,
-            };
-            legacy.add(&record, Some(input), 5, &gaps.into_iter().map(gap).collect::<Vec<_>>());
+            let mut samples = crate::meter::Samples::default();
+            for (ms, tokens) in gaps {
+                let of = crate::meter::Latency::TokenGap(TokenSource::Server);
+                samples.add(of, Duration::from_millis(ms * tokens), tokens, false);
+            }
+            legacy.add(&record, Some(input), 5, &samples);
         }
         let expected = [
             "[RESULT] benchmark time: 2.50 s",

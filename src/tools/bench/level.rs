@@ -3,14 +3,14 @@
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::runtime::LocalRuntime;
 
-use super::collector::{Collector, Message};
+use super::collector::{self, Message};
 use super::job::Job;
 use super::replay::Replay;
 use super::results::Results;
@@ -18,7 +18,7 @@ use super::sender::{Sender, Sending};
 use super::verdict::{Judge, Verdict};
 use super::words::Writer;
 use super::workload::Workload;
-use super::{Options, assembly, schedule};
+use super::{Options, schedule};
 use crate::base::diagnostics::tell;
 use crate::tokenizer::Tokenizer;
 
@@ -51,11 +51,11 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(options: &'a Options, tokenizer: Option<&'a Tokenizer>) -> Result<Self> {
-        let (collector, messages) = Collector::new(tokenizer.is_some());
+    pub fn new(options: &'a Options, shared: Option<&'a Arc<Tokenizer>>) -> Result<Self> {
+        let ((results, messages), tokenizer) = (mpsc::channel(), shared.map(Arc::as_ref));
         let workload = Workload::new(options, tokenizer)?;
         let runtime = crate::base::threads::runtime()?;
-        let sender = runtime.block_on(async { Sender::new(options, collector) })?;
+        let sender = runtime.block_on(async { Sender::new(options, shared.cloned(), results) })?;
         let seed = options
             .seed
             .unwrap_or_else(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
@@ -144,7 +144,7 @@ impl<'a> Runner<'a> {
         };
         let add_up = || {
             let (messages, mut outcome): (&mut Receiver<Message>, _) = (messages, Ok(()));
-            assembly::run(messages, writer.tokenizer, |finished| {
+            collector::collect(messages, |finished| {
                 if let Some(judge) = &mut judge {
                     judge.add(
                         &finished.record,

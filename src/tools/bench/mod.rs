@@ -1,7 +1,6 @@
 //! The load generator. It sends through the proxy's own upstream path and measures with the
 //! proxy's own framing, dialects and meter, so every figure has one definition.
 
-mod assembly;
 mod collector;
 mod command;
 mod dataset;

@@ -14,7 +14,7 @@ use super::trace::{self, MOST_TOKENS, Row};
 use super::words::{Text, Writer};
 use crate::record::{Outcome, Record};
 use crate::tools::input;
-use crate::tools::report::{Entry, Tally};
+use crate::tools::report::Tally;
 
 /// A log is in the order of its requests' ends. This many rows are held to sort it by their starts.
 const SORTED_ROWS: usize = 32_768;
@@ -68,8 +68,8 @@ impl<'a> Replay<'a> {
                 && let Some((row, number)) = rows.next()
             {
                 let row = row.with_context(|| name.clone())?;
-                match is_generation(&row.entry.record) {
-                    true => _ = held.insert((row.entry.start, number), Box::new(row)),
+                match is_generation(&row.record) {
+                    true => _ = held.insert((row.record.start.0, number), Box::new(row)),
                     false => self.left_out += 1,
                 }
             }
@@ -85,19 +85,15 @@ impl<'a> Replay<'a> {
                 break;
             }
             self.taken += 1;
-            let record = self.options.presentation.token_source.filter(row.entry.record);
+            let record = self.options.presentation.token_source.filter(row.record);
             self.original.suspects.note(&record);
-            self.original.add(&Entry { record, ..row.entry })?;
+            self.original.add(&record)?;
         }
         ensure!(times.is_some(), "{name} holds no request that can be replayed");
         Ok(())
     }
 
-    fn job(
-        &mut self,
-        Row { entry: Entry { record, .. }, blocks, block_tokens }: &Row,
-        due: Duration,
-    ) -> Job {
+    fn job(&mut self, Row { record, blocks, block_tokens }: &Row, due: Duration) -> Job {
         let length = self.input_tokens(record);
         let cached = record.usage.and_then(|usage| usage.cached_tokens).unwrap_or(0) as usize;
         let blocks = blocks.iter().map(|id| (Text::Block(*id), *block_tokens));

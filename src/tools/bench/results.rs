@@ -5,11 +5,11 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::Options;
-use super::assembly::Finished;
+use super::collector::Finished;
 use super::legacy::Legacy;
 use super::sender::Sending;
 use crate::record::{Outcome, Record};
-use crate::tools::report::{Counts, Entry, Incident, Summary, Tally, text::printable};
+use crate::tools::report::{Counts, Incident, Summary, Tally, text::printable};
 
 /// Templates put a little that is cached before every prompt.
 const NOTABLE_CACHED_SHARE: f64 = 0.3;
@@ -70,10 +70,10 @@ impl<'a> Results<'a> {
                 self.first_failure.get_or_insert_with(|| cause(&record));
             }
         }
-        let entry = Entry::new(record)?;
-        self.tally.suspects.note(&entry.record);
-        self.incident.as_mut().map(|incident| incident.add(&entry)).transpose()?;
-        self.tally.add(&entry)?;
+
+        self.tally.suspects.note(&record);
+        self.incident.as_mut().map(|incident| incident.add(&record)).transpose()?;
+        self.tally.add(&record)?;
         logged.map_err(|error| anyhow::anyhow!("cannot write the request log: {error}"))
     }
 
@@ -82,7 +82,7 @@ impl<'a> Results<'a> {
         let words = sending
             .refusal
             .as_ref()
-            .map(|words| format!("; the server said: {}", printable(words)));
+            .map(|words| format!("; the server said: {}", printable(&sentence_in(words))));
         let warnings = [
             sending.lateness.warning(),
             (without_input > 0).then(|| format!("note: input token counts are unavailable for {without_input} requests, and show as 0; give --tokenizer")),
@@ -107,4 +107,23 @@ pub fn cache_warning(summary: &Summary, options: &Options) -> Option<String> {
         "warning: {:.0}% of the input was in the server's prefix cache, which shortens TTFT; a dataset, or the same --seed, sends the same prompts again",
         share * 100.0
     ))
+}
+
+/// The sentence in an error's JSON, or else its text.
+fn sentence_in(body: &str) -> String {
+    let json = body
+        .find('{')
+        .and_then(|at| serde_json::Deserializer::from_str(&body[at..]).into_iter().next()?.ok());
+    let json: serde_json::Value = json.unwrap_or_default();
+    let sentence = ["/error/message", "/message", "/error", "/detail"]
+        .into_iter()
+        .find_map(|path| json.pointer(path)?.as_str());
+    sentence
+        .unwrap_or(body)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .chars()
+        .take(400)
+        .collect()
 }

@@ -1,8 +1,8 @@
 //! Sends jobs when they are due, through the proxy's own upstream path.
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -21,8 +21,10 @@ use crate::base::clock::Stamp;
 use crate::base::diagnostics::tell;
 use crate::config::{Config, UpstreamUrl};
 use crate::observe::Settings;
+use crate::pipeline::{Driver, Identity, Pipeline};
 use crate::proxy::{Proxy, Shared};
 use crate::server::Signals;
+use crate::tokenizer::{Tokenizer, TokenizerQueues};
 use crate::tools::report::Counts;
 
 pub struct Sender<'a> {
@@ -31,7 +33,8 @@ pub struct Sender<'a> {
     path: Uri,
     authorization: Option<HeaderValue>,
     proxy: Rc<Proxy>,
-    collector: Arc<Collector>,
+    driver: Arc<Driver<Collector>>,
+    results: mpsc::Sender<Message>,
     signals: Option<Signals>,
 }
 
@@ -48,7 +51,11 @@ pub struct Sending {
 
 impl<'a> Sender<'a> {
     /// Needs a runtime.
-    pub fn new(options: &'a Options, collector: Arc<Collector>) -> Result<Self> {
+    pub fn new(
+        options: &'a Options,
+        tokenizer: Option<Arc<Tokenizer>>,
+        results: mpsc::Sender<Message>,
+    ) -> Result<Self> {
         let (url, path) = UpstreamUrl::with_path(&options.target)
             .map_err(|cause| anyhow!("--target: {cause}"))?;
         let is_url =
@@ -85,12 +92,28 @@ impl<'a> Sender<'a> {
         let mut config =
             Config { upstream: Some(url), model: options.model.clone(), ..Config::default() };
         config.limits.sequences = config.limits.sequences.max(most_sequences as usize);
-        let mut settings = Settings::new(&config, &Budget::new(usize::MAX), false)?;
+        let mut settings = Settings::new(&config, &Budget::new(usize::MAX))?;
         settings.tolerance.keeps_late_reads = true;
-        let shared = Shared::new(&Arc::new(config), settings, &Arc::default())?;
-        let proxy = Rc::new(Proxy::new(&shared, Arc::new(Arc::clone(&collector)), None));
+        settings.tokenized.outputs_only = tokenizer.is_some();
+        // Nobody waits for a record here, so every output is counted.
+        let count_all = |tokenizer| {
+            TokenizerQueues::new(
+                Some(tokenizer),
+                Default::default(),
+                1 << 16,
+                Duration::MAX,
+                &settings.budget,
+            )
+        };
+        let tokenizers = tokenizer.map(count_all).transpose()?;
+        let shared = Arc::new(Shared::with_settings(config, settings, Arc::default())?);
+        let config = Arc::clone(&shared.config);
+        let pipeline =
+            Pipeline::new(Arc::clone(&config), Identity::default(), Collector(results.clone()));
+        let driver = Driver::start(pipeline, 1, tokenizers, move || Arc::clone(&config))?;
+        let proxy = Proxy::new(shared, driver.feed(0), None);
         let (path, signals) = (protocol.path(&path).parse()?, Some(Signals::listen()?));
-        Ok(Self { options, protocol, path, authorization, proxy, collector, signals })
+        Ok(Self { options, protocol, path, authorization, proxy, driver, results, signals })
     }
 
     /// Waits for `prepared`, sends until the jobs end or `has_enough` is set, and waits for the replies.
@@ -113,9 +136,11 @@ impl<'a> Sender<'a> {
             Some(()) = async { signals.as_mut()?.stop().await; Some(()) } => true,
         };
         self.signals = signals;
+        let elapsed = Stamp::now().since(start);
         // Before the open requests are dropped, which would record them as our own failures.
-        _ = self.collector.messages.send(Message::EndOfLevel);
-        Sending { elapsed: Stamp::now().since(start), was_interrupted, ..sending }
+        self.driver.flush();
+        _ = self.results.send(Message::EndOfLevel);
+        Sending { elapsed, was_interrupted, ..sending }
     }
 
     async fn send(
@@ -152,7 +177,7 @@ impl<'a> Sender<'a> {
                 request,
                 job.facts.gives_up_after,
             ));
-            _ = self.collector.messages.send(Message::Sent(number, job.facts, delay));
+            _ = self.results.send(Message::Sent(collector::request_id(number), job.facts, delay));
             // Lets it connect and send now. Otherwise its clock would run while we prepare others.
             tokio::task::yield_now().await;
         }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::incident::Incident;
 use super::moment::{Moment, utc};
 use super::presentation::Presentation;
-use super::reader::{self, Entry};
+use super::reader;
 use super::selection::{Filters, Selection};
 use super::story::Story;
 use super::summary::Report;
@@ -78,9 +78,9 @@ pub fn run(options: &Options) -> Result<()> {
 fn tell_story(id: &str, files: &[PathBuf], options: &Options) -> Result<()> {
     let (mut story, mut selection) = (Story::of(id), Selection::new(&options.filters));
     for file in files {
-        reader::read(file, |Entry { record, start, .. }| {
+        reader::read(file, |record| {
             // The filters choose among requests of one name. Its culprits and victims may be anyone's.
-            if selection.admits(&record, start) || record.request_id.as_deref() != Some(id) {
+            if selection.admits(&record) || record.request_id.as_deref() != Some(id) {
                 story.add(record);
             }
             Ok(())
@@ -101,22 +101,21 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<(Report, Option<[Re
     let page = options.html.as_deref().map(page).transpose()?;
     let mut incident = page.map(|page| (page, Incident::default()));
     for file in files {
-        whole.skipped_lines += reader::read(file, |entry| {
-            let entry =
-                Entry { record: options.presentation.token_source.filter(entry.record), ..entry };
-            whole.suspects.note(&entry.record);
-            if !selection.admits(&entry.record, entry.start) {
+        whole.skipped_lines += reader::read(file, |record| {
+            let record = options.presentation.token_source.filter(record);
+            whole.suspects.note(&record);
+            if !selection.admits(&record) {
                 whole.filtered_out += 1;
                 return Ok(());
             }
             if let Some((split, sides)) = &mut halves {
-                let side = usize::from(entry.start >= selection.time_of(*split));
-                sides.iter_mut().for_each(|side| side.suspects.note(&entry.record));
+                let side = usize::from(record.start.0 >= selection.time_of(*split));
+                sides.iter_mut().for_each(|side| side.suspects.note(&record));
                 sides[1 - side].filtered_out += 1;
-                sides[side].add(&entry)?;
+                sides[side].add(&record)?;
             }
-            incident.as_mut().map(|(_, incident)| incident.add(&entry)).transpose()?;
-            whole.add(&entry)
+            incident.as_mut().map(|(_, incident)| incident.add(&record)).transpose()?;
+            whole.add(&record)
         })?;
     }
     selection.warn_of_unknown_keys(options.by.as_deref());

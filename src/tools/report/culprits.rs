@@ -34,9 +34,9 @@ impl Suspects {
 
 /// By culprit: the time that its victims name it for, and that it owns to.
 #[derive(Default)]
-pub struct Blame(HashMap<String, [f64; 2]>);
+pub struct Culprits(HashMap<String, [f64; 2]>);
 
-impl Blame {
+impl Culprits {
     pub fn add(&mut self, record: &Record) {
         for stall in &record.stalls {
             if let Some(id) = &stall.by {

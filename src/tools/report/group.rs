@@ -4,9 +4,8 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::culprits::{Blame, Suspects};
+use super::culprits::{Culprits, Suspects};
 use super::distribution::Distribution;
-use super::reader::Entry;
 use super::summary::{Brief, Goodput, Slow, Summary, add_to};
 use crate::config::Slo;
 use crate::record::{Figure, Outcome, Record, TokenSource, slo};
@@ -31,12 +30,12 @@ pub struct Group {
     duration_from_due: Distribution,
     /// Cached tokens, and the input tokens of the requests that state them.
     cached: [u64; 2],
-    blame: Blame,
+    culprits: Culprits,
 }
 
 impl Group {
-    pub fn add(&mut self, entry: &Entry, targets: Option<&Slo>) -> Result<()> {
-        let Entry { ref record, start, end } = *entry;
+    pub fn add(&mut self, record: &Record, targets: Option<&Slo>) -> Result<()> {
+        let (start, end) = (record.start.0, record.ended());
         let [first, last, latest_end] = self.times.unwrap_or([start, start, end]);
         self.times = Some([first.min(start), last.max(start), latest_end.max(end)]);
 
@@ -114,7 +113,7 @@ impl Group {
             ours.merge(theirs)?;
         }
         self.cached = [0, 1].map(|part| self.cached[part] + other.cached[part]);
-        self.blame.merge(other.blame);
+        self.culprits.merge(other.culprits);
         self.summary.add_counts(other.summary, SLOWEST);
         Ok(())
     }
@@ -157,7 +156,7 @@ impl Group {
             self.cached[0] += u64::from(cached.min(input));
             self.cached[1] += u64::from(input);
         }
-        self.blame.add(record);
+        self.culprits.add(record);
         Ok(())
     }
 
@@ -227,7 +226,7 @@ impl Group {
             prefill_ms: self.prefill.percentiles(),
             stalled_ms: summary.stalled_ms.map(|stalled| stalled.rounded()),
             cached_input_share: ratio(self.cached[0], self.cached[1] as f64),
-            culprits: self.blame.top(suspects),
+            culprits: self.culprits.top(suspects),
             ..summary
         }
     }

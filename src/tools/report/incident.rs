@@ -7,11 +7,10 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
-use super::reader::Entry;
 use super::summary::Report;
 use super::tally::Tally;
 use crate::page::{self, Document};
-use crate::record::{Figure, Lane, Outcome, unix_millis};
+use crate::record::{Figure, Lane, Outcome, Record, unix_millis};
 use crate::tools::output::Output;
 
 const MOST_INTERVALS: u64 = 200;
@@ -43,8 +42,9 @@ pub struct Incident {
 }
 
 impl Incident {
-    pub fn add(&mut self, Entry { record, start, end }: &Entry) -> Result<()> {
-        let interval = self.interval((unix_millis(*start) / 1e3) as u64 >> self.doublings)?;
+    pub fn add(&mut self, record: &Record) -> Result<()> {
+        let interval =
+            self.interval((unix_millis(record.start.0) / 1e3) as u64 >> self.doublings)?;
         let counted = [true, record.outcome.is_failure(), record.is_abandoned_wait()];
         interval
             .counts
@@ -62,7 +62,7 @@ impl Incident {
         }
         self.coarsen()?;
 
-        self.latest.push_back(Arc::new(Lane::of(record, *start, *end)));
+        self.latest.push_back(Arc::new(Lane::of(record)));
         self.latest.drain(..self.latest.len().saturating_sub(MOST_LANES));
         self.since_worst =
             if record.lost_ms() > self.longest_wait { 0 } else { self.since_worst + 1 };

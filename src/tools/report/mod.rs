@@ -20,6 +20,5 @@ pub use command::{Options, run};
 pub use distribution::{Distribution, Z_95};
 pub use incident::Incident;
 pub use presentation::{Counts, Presentation};
-pub use reader::Entry;
 pub use summary::{Percentiles, Report, Summary};
 pub use tally::Tally;

@@ -3,11 +3,11 @@
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
-use jiff::fmt::temporal::Pieces;
 use jiff::tz::Offset;
 use jiff::{Timestamp, civil};
 
 use crate::config::Period;
+use crate::record::Time;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Moment {
@@ -16,18 +16,8 @@ pub enum Moment {
     TimeOfDay(civil::Time, Offset),
 }
 
-fn pieces(text: &str) -> Option<(civil::Date, civil::Time, Offset)> {
-    let pieces = Pieces::parse(text.trim_end_matches("UTC").trim_end()).ok()?;
-    Some((
-        pieces.date(),
-        pieces.time().unwrap_or_default(),
-        pieces.to_numeric_offset().unwrap_or(Offset::UTC),
-    ))
-}
-
 pub fn instant(text: &str) -> Option<SystemTime> {
-    let (date, time, offset) = pieces(text)?;
-    offset.to_timestamp(date.to_datetime(time)).ok()?.try_into().ok()
+    Time::parse(text).map(|time| time.0)
 }
 
 pub fn utc(time: SystemTime) -> String {
@@ -42,8 +32,10 @@ impl FromStr for Moment {
         let ago = || SystemTime::now().checked_sub(text.parse::<Period>().ok()?.0);
         let time_of_day = || {
             let (hours, _) = text.split_once(':')?;
-            let (_, time, offset) =
-                pieces(&format!("2000-01-01T{}{text}", if hours.len() == 1 { "0" } else { "" }))?;
+            let (_, time, offset) = Time::pieces(&format!(
+                "2000-01-01T{}{text}",
+                if hours.len() == 1 { "0" } else { "" }
+            ))?;
             Some(Self::TimeOfDay(time, offset))
         };
         instant(text).or_else(ago).map(Self::At).or_else(time_of_day).ok_or(

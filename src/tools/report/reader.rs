@@ -2,11 +2,9 @@
 
 use std::io::{BufRead, Read};
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::moment::instant;
 use crate::base::diagnostics::tell;
 use crate::record::{Figure, LOG_VERSION, Record, SequenceRecord};
 use crate::tools::input;
@@ -15,27 +13,8 @@ use crate::tools::input;
 const LONGEST_LINE: u64 = 32 << 20;
 const MOST_WARNINGS: u64 = 20;
 
-/// A record, with its times read.
-pub struct Entry {
-    pub record: Record,
-    pub start: SystemTime,
-    pub end: SystemTime,
-}
-
-impl Entry {
-    pub fn new(record: Record) -> Result<Self> {
-        let start = instant(&record.start).context("its start is not a time")?;
-        let end = record.duration_ms.map(|ms| start + Duration::from_secs_f64(ms / 1e3));
-        Ok(Self {
-            end: end.or_else(|| instant(record.end.as_deref()?)).unwrap_or(start),
-            start,
-            record,
-        })
-    }
-}
-
 /// Returns how many lines were skipped. `take` may refuse a record, which skips it too.
-pub fn read(path: &Path, mut take: impl FnMut(Entry) -> Result<()>) -> Result<u64> {
+pub fn read(path: &Path, mut take: impl FnMut(Record) -> Result<()>) -> Result<u64> {
     let (mut input, name) = (input::open(path)?, input::name(path));
     let (mut line, mut taken, mut skipped) = (Vec::new(), 0u64, 0);
     for number in 1u64.. {
@@ -79,7 +58,7 @@ pub fn read(path: &Path, mut take: impl FnMut(Entry) -> Result<()>) -> Result<u6
     Ok(skipped)
 }
 
-pub fn parse(line: &[u8]) -> Result<Entry> {
+pub fn parse(line: &[u8]) -> Result<Record> {
     let record: Record = serde_json::from_slice(line).map_err(|error| match error.is_eof() {
         true => anyhow!("the record is cut short"),
         false => anyhow!("{}", error.to_string().replace(" at line 1 column", " at column")),
@@ -107,5 +86,5 @@ pub fn parse(line: &[u8]) -> Result<Entry> {
         .flatten()
         .all(|ms| (0.0..3.2e10).contains(&ms));
     ensure!(is_possible, "it holds an impossible latency");
-    Entry::new(record)
+    Ok(record)
 }

@@ -75,7 +75,8 @@ impl<'a> Selection<'a> {
         moment.resolve(self.log_start.unwrap_or_else(SystemTime::now))
     }
 
-    pub fn admits(&mut self, record: &Record, start: SystemTime) -> bool {
+    pub fn admits(&mut self, record: &Record) -> bool {
+        let start = record.start.0;
         self.log_start.get_or_insert(start);
         for label in record.labels.keys() {
             if self.labels_seen.len() < 64 && !self.labels_seen.contains(label) {

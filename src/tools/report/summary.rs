@@ -181,7 +181,7 @@ pub struct Brief {
 impl Brief {
     pub fn of(record: &Record) -> Self {
         Self {
-            start: Some(record.start.clone()),
+            start: Some(record.start.to_string()),
             request_id: record.request_id.clone(),
             model: record.model.clone(),
             labels: record.labels.clone(),

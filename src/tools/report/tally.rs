@@ -7,11 +7,11 @@ use anyhow::Result;
 
 use super::culprits::Suspects;
 use super::group::Group;
-use super::reader::Entry;
 use super::selection::value_of;
 use super::summary::{Report, Summary};
 use crate::base::diagnostics::tell;
 use crate::config::Slo;
+use crate::record::Record;
 
 const REPORT_VERSION: u32 = 1;
 const MOST_LISTED: usize = 100;
@@ -37,9 +37,9 @@ struct Groups {
 }
 
 impl Groups {
-    fn add(&mut self, entry: &Entry, targets: Option<&Slo>) -> Result<()> {
-        let value = value_of(&entry.record, &self.key);
-        self.by_value.entry(value.into()).or_default().add(entry, targets)?;
+    fn add(&mut self, record: &Record, targets: Option<&Slo>) -> Result<()> {
+        let value = value_of(record, &self.key);
+        self.by_value.entry(value.into()).or_default().add(record, targets)?;
         if self.by_value.len() > MOST_FOLLOWED {
             self.has_overflowed = true;
             self.keep_largest(MOST_FOLLOWED / 2)?;
@@ -88,10 +88,10 @@ impl Tally {
         Self { models: by_model.then(|| groups("model")), groups: by.map(groups), ..self }
     }
 
-    pub fn add(&mut self, entry: &Entry) -> Result<()> {
-        self.all.add(entry, self.targets.as_ref())?;
+    pub fn add(&mut self, record: &Record) -> Result<()> {
+        self.all.add(record, self.targets.as_ref())?;
         for groups in self.models.iter_mut().chain(&mut self.groups) {
-            groups.add(entry, self.targets.as_ref())?;
+            groups.add(record, self.targets.as_ref())?;
         }
         Ok(())
     }

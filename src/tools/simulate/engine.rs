@@ -26,7 +26,7 @@ const WORDS: [&str; 12] = [
 ];
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct Pace {
+pub struct Behaviour {
     /// Time to the first token
     #[arg(long, default_value = "200ms", value_name = "DURATION")]
     pub first_token: Period,
@@ -69,7 +69,7 @@ fn fraction(text: &str) -> Result<f64, &'static str> {
 }
 
 pub struct Engine {
-    pace: Pace,
+    behaviour: Behaviour,
     running: Gauge,
     requests: AtomicU64,
     batch: Option<mpsc::UnboundedSender<Sequence>>,
@@ -100,7 +100,7 @@ pub enum ToolWish {
 }
 
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum Emitted {
     /// An end-of-sequence token has no text.
     Token {
         position: u32,
@@ -126,20 +126,22 @@ pub struct Plan {
 
 impl Engine {
     /// Call inside the runtime that is to run it.
-    pub fn new(pace: Pace) -> anyhow::Result<Self> {
+    pub fn new(behaviour: Behaviour) -> anyhow::Result<Self> {
         let mut batch = None;
-        if pace.batching.slots.is_some() {
+        if behaviour.batching.slots.is_some() {
             let (sender, sequences) = mpsc::unbounded_channel();
-            let (own, mut random) = (pace.clone(), StdRng::seed_from_u64(pace.seed));
+            let (own, mut random) = (behaviour.clone(), StdRng::seed_from_u64(behaviour.seed));
             let bare_step = move |decoding| own.varied(own.token_gap, decoding, &mut random);
-            tokio::spawn(Batch::new(&pace.batching)?.run(sequences, bare_step));
+            tokio::spawn(Batch::new(&behaviour.batching)?.run(sequences, bare_step));
             batch = Some(sender);
         }
-        Ok(Self { pace, running: Gauge::default(), requests: AtomicU64::new(0), batch })
+        Ok(Self { behaviour, running: Gauge::default(), requests: AtomicU64::new(0), batch })
     }
 
     fn random(&self, number: u64, sequence: u32) -> StdRng {
-        StdRng::seed_from_u64(self.pace.seed.rotate_left(48) ^ number ^ (u64::from(sequence) << 32))
+        StdRng::seed_from_u64(
+            self.behaviour.seed.rotate_left(48) ^ number ^ (u64::from(sequence) << 32),
+        )
     }
 
     pub fn plan(&self, headers: &HeaderMap, wish: Wish) -> Plan {
@@ -151,15 +153,15 @@ impl Engine {
             Some(b"refuse") => Some(Fault::Refuse),
             Some(b"fail") => Some(Fault::Fail),
             Some(b"stall") => Some(Fault::Stall),
-            _ if roll < self.pace.failure_rate / 2.0 => Some(Fault::Refuse),
-            _ => (roll < self.pace.failure_rate).then_some(Fault::Fail),
+            _ if roll < self.behaviour.failure_rate / 2.0 => Some(Fault::Refuse),
+            _ => (roll < self.behaviour.failure_rate).then_some(Fault::Fail),
         };
         let calls_tool = forced == Some(b"tool")
             || wish.tool == ToolWish::Always
-            || (wish.tool == ToolWish::Maybe && random.random_bool(self.pace.tool_call_rate));
-        let may_end = calls_tool || random.random_bool(self.pace.eos_rate);
+            || (wish.tool == ToolWish::Maybe && random.random_bool(self.behaviour.tool_call_rate));
+        let may_end = calls_tool || random.random_bool(self.behaviour.eos_rate);
         let ends_on_eos = forced == Some(b"eos") || (may_end && !wish.ignores_eos);
-        let limit = wish.limit.unwrap_or(self.pace.tokens);
+        let limit = wish.limit.unwrap_or(self.behaviour.tokens);
         let id = headers.get("x-request-id").and_then(|id| id.to_str().ok());
         Plan {
             id: id.map_or_else(|| format!("sim-{number}").into(), Arc::from),
@@ -178,7 +180,7 @@ impl Engine {
         self: &Arc<Self>,
         plan: &Plan,
         sequence: u32,
-    ) -> impl Stream<Item = Step> + Send + use<> {
+    ) -> impl Stream<Item = Emitted> + Send + use<> {
         let Plan { tokens, fault, ends_on_eos, .. } = *plan;
         let made = self.batch.as_ref().filter(|_| fault != Some(Fault::Refuse)).map(|batch| {
             let (made, progress) = watch::channel(0);
@@ -203,7 +205,7 @@ impl Engine {
             }
             let (engine, random, due, _, made) = &mut state;
             let fault = match fault {
-                Some(Fault::Refuse) => return Some((Step::Failed, (tokens, state))),
+                Some(Fault::Refuse) => return Some((Emitted::Failed, (tokens, state))),
                 fault => fault.filter(|_| position == tokens / 2),
             };
             match made {
@@ -211,28 +213,30 @@ impl Engine {
                 None => *due += engine.delay(position, random),
             }
             if fault == Some(Fault::Stall) {
-                *due = if made.is_some() { Instant::now() } else { *due } + engine.pace.stall.0;
+                *due =
+                    if made.is_some() { Instant::now() } else { *due } + engine.behaviour.stall.0;
             }
             if made.is_none() || *due > Instant::now() {
                 tokio::time::sleep_until(*due).await;
             }
             if fault == Some(Fault::Fail) {
-                return Some((Step::Failed, (tokens, state)));
+                return Some((Emitted::Failed, (tokens, state)));
             }
             let is_last = position + 1 == tokens;
             let word = WORDS[(position as usize + sequence as usize) % WORDS.len()];
             let text = if is_last && ends_on_eos { "" } else { word };
-            Some((Step::Token { position, text, is_last }, (position + 1, state)))
+            Some((Emitted::Token { position, text, is_last }, (position + 1, state)))
         })
     }
 
     fn delay(&self, position: u32, random: &mut StdRng) -> Duration {
-        let base = if position == 0 { self.pace.first_token } else { self.pace.token_gap };
-        self.pace.varied(base, self.running.get(), random)
+        let base =
+            if position == 0 { self.behaviour.first_token } else { self.behaviour.token_gap };
+        self.behaviour.varied(base, self.running.get(), random)
     }
 }
 
-impl Pace {
+impl Behaviour {
     fn varied(&self, base: Period, running: usize, random: &mut StdRng) -> Duration {
         let crowding = 1.0 + self.slowdown * running.saturating_sub(1) as f64;
         base.0.mul_f64(crowding * (1.0 + self.jitter * random.random_range(-1.0..=1.0)))
@@ -258,7 +262,7 @@ mod tests {
         let flags = format!(
             "--token-gap 20ms --slowdown {slowdown} --failure-rate {failure_rate} --tokens 3 --seed 1"
         );
-        Arc::new(Engine::new(Pace::from_flags(&flags).unwrap()).unwrap())
+        Arc::new(Engine::new(Behaviour::from_flags(&flags).unwrap()).unwrap())
     }
 
     #[tokio::test(start_paused = true)]

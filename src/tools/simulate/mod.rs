@@ -16,7 +16,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tower::ServiceExt;
 
-pub use engine::{Engine, FORCE_HEADER, Pace};
+pub use engine::{Behaviour, Engine, FORCE_HEADER};
 
 use crate::net;
 use crate::observe::is_grpc;

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::body::Body;
 
-use super::engine::{Engine, Fault, Plan, Step, ToolWish, Wish};
+use super::engine::{Emitted, Engine, Fault, Plan, ToolWish, Wish};
 use super::wording::Wording;
 
 pub const LARGEST_BODY: usize = 64 << 20;
@@ -106,7 +106,7 @@ impl Reply {
     fn steps(
         &self,
         engine: &Arc<Engine>,
-    ) -> impl stream::Stream<Item = (u32, Step)> + Send + Unpin + use<> {
+    ) -> impl stream::Stream<Item = (u32, Emitted)> + Send + Unpin + use<> {
         let choice =
             |index| engine.generate(&self.plan, index).map(move |step| (index, step)).boxed();
         stream::select_all((0..self.choices).map(choice))
@@ -144,13 +144,13 @@ impl Reply {
         let closing = usage.into_iter().chain(["data: [DONE]\n\n".to_owned()]);
         let tokens = self.steps(engine).filter_map(move |(index, step)| {
             let data = match step {
-                Step::Token { position, text, is_last } => {
+                Emitted::Token { position, text, is_last } => {
                     self.wording().text(position, text).map(|text| {
                         let choice = self.wording().chunk(index, position, &text, is_last);
                         self.object(true, vec![choice], keeps_count.then_some(position + 1))
                     })
                 }
-                Step::Failed => {
+                Emitted::Failed => {
                     Some(json!({"error": {"message": "simulated failure", "code": 500}}))
                 }
             };
@@ -166,10 +166,10 @@ impl Reply {
             (vec![String::new(); self.choices as usize], self.steps(engine));
         while let Some((index, step)) = steps.next().await {
             match step {
-                Step::Token { position, text, .. } => {
+                Emitted::Token { position, text, .. } => {
                     texts[index as usize].extend(self.wording().text(position, text))
                 }
-                Step::Failed => {
+                Emitted::Failed => {
                     return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
                 }
             }

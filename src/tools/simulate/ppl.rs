@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 
-use super::engine::{Engine, Fault, Step, Wish};
+use super::engine::{Emitted, Engine, Fault, Wish};
 use crate::tools::ppl::llm_service_server::LlmService;
 use crate::tools::ppl::{
     BatchedRequest, BatchedResponse, Detail, FinishReason, Request, Response, Status, Tokens,
@@ -43,8 +43,8 @@ impl LlmService for Service {
     }
 }
 
-fn response(id: u64, answers_in_ids: bool, step: &Step) -> Response {
-    let Step::Token { text, is_last, .. } = *step else {
+fn response(id: u64, answers_in_ids: bool, step: &Emitted) -> Response {
+    let Emitted::Token { text, is_last, .. } = *step else {
         return Response { id, status: Status::Failed.into(), ..Response::default() };
     };
     let reason = if text.is_empty() { FinishReason::EosToken } else { FinishReason::Length };

@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::base::diagnostics::tell;
-use crate::record::{LOG_VERSION, Outcome, Record, SequenceRecord, TokenSource, Usage};
-use crate::tools::report::{Entry, reader};
+use crate::record::{LOG_VERSION, Outcome, Record, SequenceRecord, Time, TokenSource, Usage};
+use crate::tools::report::reader;
 
 /// Beyond any model's context. A larger count is a slip, and would take all our memory.
 pub const MOST_TOKENS: u32 = 20_000_000;
@@ -18,7 +18,7 @@ const LONGEST_LINE: u64 = 32 << 20;
 
 pub struct Row {
     /// For a trace, a record with only a start and lengths.
-    pub entry: Entry,
+    pub record: Record,
     /// Names for the blocks of the prompt, which are equal where their text is.
     pub blocks: Vec<u64>,
     pub block_tokens: usize,
@@ -76,9 +76,10 @@ fn logged(mut input: impl BufRead + 'static) -> Rows {
     Box::new(lines.zip(1u64..).filter_map(move |(line, number)| {
         let row = line.map(|line| {
             let text = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&line).trim_ascii();
-            let entry = reader::parse(Some(text).filter(|text| !text.is_empty())?);
-            let entry = entry.inspect_err(|cause| tell!("warning: row {number}: skipped: {cause}"));
-            Some(Row { entry: entry.ok()?, blocks: Vec::new(), block_tokens: 0 })
+            let record = reader::parse(Some(text).filter(|text| !text.is_empty())?);
+            let record =
+                record.inspect_err(|cause| tell!("warning: row {number}: skipped: {cause}"));
+            Some(Row { record: record.ok()?, blocks: Vec::new(), block_tokens: 0 })
         });
         row.with_context(|| format!("row {number}")).transpose()
     }))
@@ -105,7 +106,7 @@ fn traced(start: SystemTime, input: u32, output: u32) -> Result<Row> {
     let source = Some(TokenSource::Server);
     let record = Record {
         v: LOG_VERSION,
-        start: humantime::format_rfc3339_micros(start).to_string(),
+        start: Time(start),
         stream: true,
         // That is how BurstGPT marks a failed request.
         outcome: if output == 0 { Outcome::Rejected } else { Outcome::Ok },
@@ -120,7 +121,7 @@ fn traced(start: SystemTime, input: u32, output: u32) -> Result<Row> {
         }],
         ..Record::default()
     };
-    Ok(Row { entry: Entry { record, start, end: start }, blocks: Vec::new(), block_tokens: 0 })
+    Ok(Row { record, blocks: Vec::new(), block_tokens: 0 })
 }
 
 #[cfg(test)]
@@ -131,12 +132,12 @@ mod tests {
     fn read(text: &str) -> Result<Vec<(u128, u32, u64)>> {
         let rows: Vec<Row> =
             rows(Box::new(Cursor::new(text.to_owned())))?.collect::<Result<_>>()?;
-        let summary = |Row { entry, .. }: &Row| {
-            let offset = entry.start.duration_since(rows[0].entry.start).unwrap();
+        let summary = |Row { record, .. }: &Row| {
+            let offset = record.start.0.duration_since(rows[0].record.start.0).unwrap();
             (
                 offset.as_millis(),
-                entry.record.input_tokens.unwrap(),
-                entry.record.total_output_tokens().unwrap(),
+                record.input_tokens.unwrap(),
+                record.total_output_tokens().unwrap(),
             )
         };
         Ok(rows.iter().map(summary).collect())
@@ -172,7 +173,7 @@ mod tests {
     fn a_log_that_is_cut_at_either_end_gives_its_whole_rows() {
         use std::io::Write;
 
-        let record = traced(SystemTime::UNIX_EPOCH, 9, 2).unwrap().entry.record;
+        let record = traced(SystemTime::UNIX_EPOCH, 9, 2).unwrap().record;
         let line = serde_json::to_string(&record).unwrap() + "\n";
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         write!(gzip, "{}{line}{line}", &line[30..]).unwrap();

@@ -1,0 +1,4 @@
+//! The figures that the process keeps, and how a Prometheus scrape shows them.
+
+pub mod prometheus;
+pub mod store;

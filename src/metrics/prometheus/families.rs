@@ -1,0 +1,220 @@
+//! The metrics of requests. Their names and labels are public: add to them, and rename none.
+
+use std::collections::BTreeMap;
+
+use super::family::{Family, FamilyType, SeriesId, Value};
+use super::own::{self, Health};
+use super::process;
+use crate::config::Config;
+use crate::metrics::store::Snapshot;
+use crate::metrics::store::histogram::Histogram;
+use crate::metrics::store::labels::OTHER;
+use crate::metrics::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
+use crate::pipeline::{OpenRequest, Phase, UNKNOWN_MODEL};
+use crate::record::{Cause, Outcome, PartsSource, TokenSource, slo};
+
+const MODEL: &str = "gen_ai_request_model";
+
+pub fn gather(snapshot: &Snapshot, open: &[OpenRequest], health: &Health) -> Vec<Family> {
+    let mut per_request = PerRequest::new(&snapshot.config);
+    for set in &snapshot.sets {
+        crate::base::threads::breathe();
+        per_request.add(&snapshot.config, set);
+    }
+    let mut families = per_request.into_families();
+    families.extend(in_flight(snapshot, open));
+    families.extend(own::families(snapshot, health));
+    families.extend(process::families());
+    families
+}
+
+/// Declares the families that every label set has.
+macro_rules! per_request {
+    (|$config:ident| $($field:ident: $name:literal, $kind:ident $(($buckets:expr))?, $help:literal;)+) => {
+        struct PerRequest {
+            $($field: Family,)+
+        }
+
+        impl PerRequest {
+            fn new($config: &Config) -> Self {
+                Self { $($field: Family::new($name, FamilyType::$kind $(($buckets.to_vec()))?, $help),)+ }
+            }
+
+            fn into_families(self) -> Vec<Family> {
+                vec![$(self.$field),+]
+            }
+        }
+    };
+}
+
+per_request! {
+    |config|
+    first_token: "gen_ai_server_time_to_first_token_seconds", Histogram(config.buckets.first_token),
+        "From a streamed request's arrival to each sequence's first chunk.";
+    per_output_token: "gen_ai_server_time_per_output_token_seconds", Histogram(config.buckets.token_gap),
+        "A span of a successful sequence, over the tokens that lie in it.";
+    duration: "gen_ai_server_request_duration_seconds", Histogram(config.buckets.duration),
+        "From a request's arrival to its end.";
+    token_gap: "tokenclock_inter_token_latency_seconds", Histogram(config.buckets.token_gap),
+        "The gap before each arrival, shared among its tokens, or its chunks if that is the token_source.";
+    chunk_gap: "tokenclock_inter_chunk_latency_seconds", Histogram(config.buckets.token_gap),
+        "The gap between consecutive chunks of a sequence.";
+    first_answer: "tokenclock_time_to_first_answer_token_seconds", Histogram(config.buckets.first_token),
+        "From a streamed request's arrival to each sequence's first chunk that is not reasoning.";
+    abandoned_wait: "tokenclock_abandoned_wait_seconds", Histogram(config.buckets.first_token),
+        "The wait of streamed requests that were cancelled or timed out before any chunk.";
+    input_sizes: "tokenclock_request_input_tokens", Histogram(config.buckets.tokens), "Input tokens per request.";
+    output_sizes: "tokenclock_request_output_tokens", Histogram(config.buckets.tokens), "Output tokens per request.";
+    tokens_per_chunk: "tokenclock_tokens_per_chunk", Histogram(TOKENS_PER_CHUNK_BUCKETS),
+        "The mean size of the chunks of each successful sequence whose tokens were counted.";
+    requests: "tokenclock_requests_total", Counter, "Requests that have ended.";
+    chunks: "tokenclock_output_chunks_total", Counter, "Streamed chunks, counted as they arrive.";
+    input_tokens: "tokenclock_input_tokens_total", Counter,
+        "Input tokens, cached ones included, counted when a request ends.";
+    output_tokens: "tokenclock_output_tokens_total", Counter,
+        "Output tokens, reasoning included, counted when a request ends.";
+    cached_tokens: "tokenclock_cached_input_tokens_total", Counter,
+        "Input tokens that the server took from its cache.";
+    reasoning_tokens: "tokenclock_reasoning_tokens_total", Counter,
+        "Output tokens that the server states were reasoning.";
+    queue_wait: "tokenclock_queue_wait_seconds", Histogram(config.buckets.first_token),
+        "The part of a request's wait for its first token in which the engine had not begun on it.";
+    stalled: "tokenclock_stall_seconds_total", Counter, "Time that streams stood still, by cause.";
+    stalled_others: "tokenclock_stall_caused_seconds_total", Counter,
+        "Time that other streams stood still for the prefill of these requests.";
+    slos: "tokenclock_slo_requests_total", Counter, "Requests that met or missed each SLO.";
+    goals: "tokenclock_slo_goal_ratio", Gauge, "The share of requests that should meet each SLO.";
+}
+
+impl PerRequest {
+    fn add(&mut self, config: &Config, set: &SeriesSet) {
+        let (mut series, created) = (set.series().clone(), Some(set.created));
+        let set = &set.labels;
+        let mut base = SeriesId { created, ..SeriesId::default() }
+            .with("gen_ai_operation_name", set.operation.name())
+            .with("gen_ai_provider_name", &config.provider)
+            .with(MODEL, set.model())
+            .with("protocol", set.protocol);
+        for (label, value) in config.labels.headers.keys().zip(set.values.iter().skip(1)) {
+            base = base.with(label, value);
+        }
+        self.add_outcomes(&base, &mut series);
+        for slo in slo::applicable(config, &set.values) {
+            self.goals.add(base.with("slo", &slo.name), Value::Number(slo.goal));
+            let counts = series.slos.get(&slo.name).unwrap_or(&[0; 2]);
+            for (result, count) in ["met", "missed"].into_iter().zip(counts) {
+                self.slos.add(base.with("slo", &slo.name).with("result", result), *count);
+            }
+        }
+        self.input_sizes.add(base.clone(), std::mem::take(&mut series.input_sizes));
+        self.cached_tokens.add(base.clone(), series.cached_tokens);
+        for source in [TokenSource::Server, TokenSource::Tokenizer] {
+            let tokens = series.input_tokens[source as usize];
+            self.input_tokens.add(base.with("token_source", source.name()), tokens);
+        }
+        if set.operation.has_output() {
+            self.add_output(config, &base, series);
+        }
+    }
+
+    fn add_outcomes(&mut self, base: &SeriesId, series: &mut Series) {
+        for (stream, name) in ["false", "true"].into_iter().enumerate() {
+            let base = base.with("stream", name);
+            for outcome in Outcome::ALL {
+                let count = series.requests[stream][outcome as usize];
+                self.requests.add(base.with("outcome", outcome.name()), count);
+                let durations = std::mem::take(&mut series.duration[stream][outcome as usize]);
+                match outcome {
+                    Outcome::Ok => self.duration.add_if_used(base.clone(), durations),
+                    _ => self
+                        .duration
+                        .add_if_used(base.with("error_type", outcome.name()), durations),
+                }
+            }
+        }
+    }
+
+    fn add_output(&mut self, config: &Config, base: &SeriesId, mut series: Series) {
+        let sizes = &config.labels.prompt_sizes;
+        series.first_token.resize(sizes.len() + 1, Histogram::default());
+        for (class, histogram) in series.first_token.into_iter().enumerate() {
+            let labels = match (sizes.get(class), sizes.last()) {
+                (Some(most), _) => base.with("prompt_size", &format!("up_to_{most}")),
+                (None, Some(largest)) => base.with("prompt_size", &format!("over_{largest}")),
+                (None, None) => base.clone(),
+            };
+            self.first_token.add(labels, histogram);
+        }
+        let by_source = series.token_gap.into_iter().zip(series.per_output_token);
+        for (source, (token_gap, per_output_token)) in TokenSource::ALL.into_iter().zip(by_source) {
+            let labels = base.with("token_source", source.name());
+            self.token_gap.add_if_used(labels.clone(), token_gap);
+            self.per_output_token.add_if_used(labels.clone(), per_output_token);
+            self.output_tokens.add(labels, series.output_tokens[source as usize]);
+        }
+        for (source, waits) in PartsSource::ALL.into_iter().zip(series.queue_wait) {
+            self.queue_wait.add_if_used(base.with("source", source.name()), waits);
+        }
+        for (cause, time) in Cause::ALL.into_iter().zip(series.stalled) {
+            self.stalled.add(base.with("cause", cause.name()), Value::Number(time.as_secs_f64()));
+        }
+        self.stalled_others.add(base.clone(), Value::Number(series.stalled_others.as_secs_f64()));
+        self.first_answer.add(base.clone(), series.first_answer);
+        self.abandoned_wait.add(base.clone(), series.abandoned_wait);
+        self.chunk_gap.add(base.clone(), series.chunk_gap);
+        self.output_sizes.add(base.clone(), series.output_sizes);
+        self.tokens_per_chunk.add(base.clone(), series.tokens_per_chunk);
+        self.chunks.add(base.clone(), series.chunks);
+        self.reasoning_tokens.add(base.clone(), series.reasoning_tokens);
+    }
+}
+
+#[derive(Default)]
+struct ModelGauges {
+    open: [u64; Phase::ALL.len()],
+    stalled: [u64; Phase::ALL.len()],
+    oldest_waiting: f64,
+}
+
+fn in_flight(snapshot: &Snapshot, open: &[OpenRequest]) -> [Family; 3] {
+    let (models, spare) = &snapshot.models;
+    let mut by_model: BTreeMap<_, _> =
+        models.iter().map(|model| (model.clone(), ModelGauges::default())).collect();
+    let most_models = by_model.len() + spare;
+    for request in open {
+        let model = request.description.model.as_deref().unwrap_or(UNKNOWN_MODEL);
+        let fits = by_model.len() < most_models && model.len() <= snapshot.config.labels.max_length;
+        let label = if fits || model == UNKNOWN_MODEL || by_model.contains_key(model) {
+            model
+        } else {
+            OTHER
+        };
+        let gauges = by_model.entry(label.to_owned()).or_default();
+        gauges.open[request.phase as usize] += 1;
+        gauges.stalled[request.phase as usize] += u64::from(request.is_hung);
+        if request.phase == Phase::Waiting {
+            gauges.oldest_waiting = gauges.oldest_waiting.max(request.age.as_secs_f64());
+        }
+    }
+    let [mut open, mut stalled, mut oldest] = [
+        ("tokenclock_requests_in_flight", "Requests that have started and not ended."),
+        (
+            "tokenclock_stalled_streams",
+            "Open requests that have been silent longer than their phase allows.",
+        ),
+        (
+            "tokenclock_oldest_waiting_seconds",
+            "The age of the oldest stream that has had no chunk.",
+        ),
+    ]
+    .map(|(name, help)| Family::new(name, FamilyType::Gauge, help));
+    for (model, gauges) in by_model {
+        let base = SeriesId::default().with(MODEL, &model);
+        for phase in Phase::ALL {
+            open.add(base.with("phase", phase.name()), gauges.open[phase as usize]);
+            stalled.add(base.with("phase", phase.name()), gauges.stalled[phase as usize]);
+        }
+        oldest.add(base, Value::Number(gauges.oldest_waiting));
+    }
+    [open, stalled, oldest]
+}

@@ -1,0 +1,199 @@
+//! The metrics of tokenclock itself. Their names and labels are public: add to them, and rename none.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::family::{Family, FamilyType, SeriesId, Value};
+use crate::base::gauge::Load;
+use crate::config::Reloads;
+use crate::metrics::store::histogram::Histogram;
+use crate::metrics::store::{DELAY_BUCKETS, SAMPLED_FIGURES, Snapshot};
+use crate::pipeline::Intake;
+use crate::record::{Doubt, Figure, Outcome, Unmeasured};
+
+/// What other parts of the process count for themselves.
+pub struct Health<'a> {
+    pub load: &'a Load,
+    pub intake: &'a Intake,
+    pub reloads: Reloads,
+    pub held_bytes: usize,
+    pub unexplained: u64,
+    pub lost_records: u64,
+    pub skipped_texts: u64,
+    /// By signal and result.
+    pub otlp_items: Vec<([&'static str; 2], u64)>,
+    pub clock: &'static str,
+}
+
+fn family<'a, const N: usize>(
+    (name, kind, help): (&str, FamilyType, &str),
+    labels: [&str; N],
+    series: impl IntoIterator<Item = ([&'a str; N], impl Into<Value>)>,
+) -> Family {
+    let mut family = Family::new(name, kind, help);
+    for (values, value) in series {
+        let with = |id: SeriesId, (label, value): (&&str, &str)| id.with(label, value);
+        family.add(labels.iter().zip(values).fold(SeriesId::default(), with), value);
+    }
+    family
+}
+
+fn counter(name: &str, help: &str, count: u64) -> Family {
+    family((name, FamilyType::Counter, help), [], [([], count)])
+}
+
+fn counters<'a>(
+    name: &str,
+    help: &str,
+    label: &str,
+    counts: impl IntoIterator<Item = (&'a str, u64)>,
+) -> Family {
+    family(
+        (name, FamilyType::Counter, help),
+        [label],
+        counts.into_iter().map(|(value, count)| ([value], count)),
+    )
+}
+
+fn gauge(name: &str, help: &str, value: usize) -> Family {
+    family((name, FamilyType::Gauge, help), [], [([], value as u64)])
+}
+
+fn info(name: &str, help: &str, label: &str, value: &str) -> Family {
+    family((name, FamilyType::Gauge, help), [label], [([value], 1)])
+}
+
+fn delay(name: &str, help: &str, histogram: &Histogram) -> Family {
+    family((name, FamilyType::Histogram(DELAY_BUCKETS.into()), help), [], [([], histogram.clone())])
+}
+
+pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
+    let (totals, Health { load, intake, reloads, .. }) = (&snapshot.totals, health);
+    let withheld = Figure::ALL.into_iter().flat_map(|figure| {
+        Doubt::ALL.map(|doubt| {
+            ([figure.name(), doubt.name()], totals.withheld[figure as usize][doubt as usize])
+        })
+    });
+    let estimated = SAMPLED_FIGURES
+        .map(|figure| [figure, Doubt::LateRead.name()])
+        .into_iter()
+        .zip(totals.estimated);
+    vec![
+        delay(
+            "tokenclock_forward_delay_seconds",
+            "From the arrival of reply bytes to their hand-over to the client's connection.",
+            &totals.reply_delay,
+        ),
+        delay(
+            "tokenclock_request_delay_seconds",
+            "From the arrival of a request's head to its hand-over to a connection to the upstream.",
+            &totals.request_delay,
+        ),
+        counters(
+            "tokenclock_config_reloads_total",
+            "Reloads of the settings and certificates.",
+            "result",
+            [("applied", reloads.applied), ("failed", reloads.failed)],
+        ),
+        gauge(
+            "tokenclock_config_last_reload_successful",
+            "0 while older settings stay in force because the latest could not be loaded.",
+            (!reloads.latest_failed).into(),
+        ),
+        counters(
+            "tokenclock_unmeasured_total",
+            "Requests with figures missing, by the first reason.",
+            "reason",
+            Unmeasured::ALL.map(Unmeasured::name).into_iter().zip(totals.unmeasured),
+        ),
+        family(
+            (
+                "tokenclock_withheld_samples_total",
+                FamilyType::Counter,
+                "Samples with bounds wider than the tolerance. Histograms hold those of a late read as estimates.",
+            ),
+            ["figure", "reason"],
+            withheld.chain(estimated),
+        ),
+        counters(
+            "tokenclock_passthrough_posts_total",
+            "POST requests that were forwarded and held no generation that we know, by route.",
+            "route",
+            snapshot.forwarded_routes.iter().map(|(route, count)| (&**route, *count)),
+        ),
+        counters(
+            "tokenclock_passthrough_requests_total",
+            "Forwarded exchanges that held no generation.",
+            "outcome",
+            Outcome::ALL.map(Outcome::name).into_iter().zip(totals.other_traffic),
+        ),
+        counters(
+            "tokenclock_refused_total",
+            "Connections and streams that were turned away at a serving limit.",
+            "limit",
+            [
+                ("connections", load.refused_connections.load(Relaxed)),
+                ("streams", load.refused_streams.load(Relaxed)),
+            ],
+        ),
+        counter(
+            "tokenclock_requests_started_total",
+            "Requests that have started.",
+            intake.started.load(Relaxed),
+        ),
+        counter(
+            "tokenclock_log_records_lost_total",
+            "Records that the request log could not take.",
+            health.lost_records,
+        ),
+        counters(
+            "tokenclock_pipeline_dropped_total",
+            "Events, such as chunks, and whole requests that measuring fell too far behind to take.",
+            "item",
+            [
+                ("event", intake.dropped_events.load(Relaxed)),
+                ("request", intake.dropped_requests.load(Relaxed)),
+            ],
+        ),
+        counter(
+            "tokenclock_unexplained_total",
+            "Requests whose waits were not explained, because that work failed.",
+            health.unexplained,
+        ),
+        counter(
+            "tokenclock_diagnostics_dropped_total",
+            "Messages for the operator that standard error did not take.",
+            crate::base::diagnostics::dropped(),
+        ),
+        counter(
+            "tokenclock_tokenizer_skipped_total",
+            "Texts that the tokenizer had no room or time for.",
+            health.skipped_texts,
+        ),
+        gauge(
+            "tokenclock_client_connections",
+            "Open connections on the traffic listener.",
+            load.connections.get(),
+        ),
+        gauge(
+            "tokenclock_held_back_streams",
+            "Replies that are not being read, because their clients are too far behind.",
+            load.held_back.get(),
+        ),
+        gauge(
+            "tokenclock_held_bytes",
+            "Bytes that are charged to the memory budget.",
+            health.held_bytes,
+        ),
+        info("tokenclock_build_info", "The running release.", "version", env!("CARGO_PKG_VERSION")),
+        info("tokenclock_clock_info", "Where arrival times come from.", "clock", health.clock),
+        family(
+            (
+                "tokenclock_otlp_items_total",
+                FamilyType::Counter,
+                "Spans and data points, by what became of them.",
+            ),
+            ["signal", "result"],
+            health.otlp_items.iter().copied(),
+        ),
+    ]
+}

@@ -1,0 +1,46 @@
+//! Bytes that are on their way to the other side, and that we read only once they have left.
+
+use std::cell::Cell;
+
+use super::exchange::Direction;
+use crate::base::clock::Arrival;
+
+thread_local! {
+    /// An exchange holds one only for a moment, so a thread needs about one.
+    static SPARE: Cell<Option<Box<Unread>>> = const { Cell::new(None) };
+}
+
+#[derive(Default)]
+pub struct Unread {
+    bytes: Vec<u8>,
+    /// Each with where it ends in `bytes`.
+    pieces: Vec<(Direction, Arrival, usize)>,
+    /// The request's body ended after these pieces.
+    pub ends_request: bool,
+}
+
+impl Unread {
+    pub fn empty() -> Box<Self> {
+        SPARE.take().unwrap_or_default()
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len() + self.pieces.len() * size_of::<(Direction, Arrival, usize)>()
+    }
+
+    pub fn push(&mut self, direction: Direction, bytes: &[u8], at: Arrival) {
+        self.bytes.extend_from_slice(bytes);
+        self.pieces.push((direction, at, self.bytes.len()));
+    }
+
+    pub fn read(mut self: Box<Self>, mut read: impl FnMut(Direction, &[u8], Arrival)) {
+        let mut start = 0;
+        for (direction, at, end) in self.pieces.drain(..) {
+            read(direction, &self.bytes[start..end], at);
+            start = end;
+        }
+        self.bytes.clear();
+        self.ends_request = false;
+        SPARE.set(Some(self));
+    }
+}

@@ -1,0 +1,75 @@
+//! What the forwarding threads tell the pipeline. Whatever is large is boxed, since chunks are not.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::origin::Origin;
+use crate::base::clock::{Arrival, Stamp};
+use crate::dialect::{Dialect, Prompt};
+use crate::meter::{Measurement, Samples};
+use crate::record::Outcome;
+
+/// Numbers the requests of one process.
+pub type Key = u64;
+
+pub enum Event {
+    Request(Key, Progress),
+    /// An exchange that held no generation has ended. With its path, if it was a POST.
+    OtherTraffic(Outcome, Option<Box<str>>),
+    /// The reply to a POST on a path that has no dialect is a stream of events.
+    UnknownStream(Box<str>),
+    /// A request's head was handed to a connection to the upstream, this long after it arrived.
+    RequestForwarded(Duration),
+    /// This many pieces of a reply, which arrived together, were handed to the client's connection.
+    ReplyForwarded {
+        arrival: Arrival,
+        at: Stamp,
+        pieces: u32,
+    },
+}
+
+/// In the order in which they come.
+pub enum Progress {
+    Opened(Box<Opening>),
+    /// All of the request has been read. Its prompt is here only if a tokenizer may want it.
+    Asked(Stamp, Box<(Description, Option<Prompt>)>),
+    /// The protocol has given it an id.
+    Named(String),
+    /// The reply turns out to be a stream, or not, against what was asked.
+    IsStream(bool),
+    Chunk(Arrival, Samples),
+    /// From now on its silence says nothing about the engine, since its output is not followed.
+    Unobservable,
+    Ended(Box<End>),
+    Measured(Box<Measurement>),
+    /// Its observer was lost before it ended.
+    Vanished,
+}
+
+pub struct Opening {
+    pub origin: Arc<Origin>,
+    pub description: Description,
+    pub start: Stamp,
+    pub others_in_flight: u64,
+}
+
+#[derive(Clone)]
+pub struct Description {
+    pub dialect: &'static Dialect,
+    pub model: Option<String>,
+    pub stream: bool,
+    pub request_bytes: usize,
+    pub max_tokens: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub struct End {
+    pub at: Stamp,
+    pub outcome: Outcome,
+    /// False if the server only acknowledged it.
+    pub is_generation: bool,
+    /// When its head was handed to a connection to the upstream.
+    pub sent: Option<Stamp>,
+    pub status: Option<u16>,
+    pub grpc_status: Option<u32>,
+}

@@ -1,0 +1,56 @@
+//! Whether the engine as a whole has hung: it has owed output to some stream, and given none to any,
+//! for longer than a stream may be silent.
+
+use std::time::Duration;
+
+use super::event::End;
+use super::request::{Phase, Request};
+use crate::base::clock::Stamp;
+use crate::config::HangThresholds;
+use crate::record::Outcome;
+
+/// Clients that give up and ask again leave no longer a pause than this.
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
+
+/// What the requests that are over have shown of the engine.
+#[derive(Default)]
+pub struct SignsOfLife {
+    last_output: Stamp,
+    /// The span over which one stream after another has given up.
+    unanswered_from: Stamp,
+    unanswered_until: Stamp,
+}
+
+impl SignsOfLife {
+    pub fn note_end<Notes>(&mut self, request: &Request<Notes>, end: &End) {
+        let output = if end.outcome == Outcome::Ok { Some(end.at) } else { request.last_chunk };
+        self.last_output = self.last_output.max(output.unwrap_or_default());
+        if request.description.stream
+            && matches!(end.outcome, Outcome::Cancelled | Outcome::Timeout)
+        {
+            if request.start > self.unanswered_until + RETRY_PAUSE {
+                self.unanswered_from = request.start;
+            }
+            self.unanswered_until = self.unanswered_until.max(end.at);
+        }
+    }
+
+    pub fn show_a_hang<Notes>(
+        &self,
+        streams: &[&Request<Notes>],
+        thresholds: &HangThresholds,
+        now: Stamp,
+    ) -> bool {
+        let latest_sign = |stream: &&Request<Notes>| {
+            if stream.is_observable { stream.last_chunk } else { Some(now) }
+        };
+        let last_output = streams.iter().filter_map(latest_sign).fold(self.last_output, Stamp::max);
+        streams.iter().any(|stream| {
+            let is_retry = stream.phase() == Phase::Waiting
+                && stream.start <= self.unanswered_until + RETRY_PAUSE;
+            let owed_since =
+                if is_retry { stream.start.min(self.unanswered_from) } else { stream.start };
+            now.since(owed_since.max(last_output)) > stream.phase().threshold(thresholds)
+        })
+    }
+}

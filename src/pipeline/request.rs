@@ -1,0 +1,153 @@
+//! One request in the pipeline's table, and how it looks while it is open.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::completed::{Completed, TraceLink};
+use super::event::{Description, End, Key, Opening};
+use super::origin::Origin;
+use crate::base::clock::Stamp;
+use crate::base::named_enum;
+use crate::config::{Config, HangThresholds};
+use crate::engine::Account;
+
+/// The model of a request that names none.
+pub const UNKNOWN_MODEL: &str = "unknown";
+
+pub struct Request<Notes> {
+    pub notes: Notes,
+    pub origin: Arc<Origin>,
+    pub description: Description,
+    pub end: Option<End>,
+    pub(super) key: Key,
+    pub(super) start: Stamp,
+    pub(super) others_in_flight: u64,
+    /// Whichever is known first: the client's, the server's, or ours once another must name it.
+    pub(super) id: Option<String>,
+    pub(super) first_chunk: Option<Stamp>,
+    pub(super) last_chunk: Option<Stamp>,
+    pub(super) is_observable: bool,
+    /// While it waits for its explanation.
+    pub(super) measured: Option<Box<Completed>>,
+    pub(super) explaining: Explaining,
+    pub(super) account: Account,
+    pub(super) culprits: Vec<TraceLink>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Explaining {
+    /// The engine's model is told of its chunks.
+    Follows,
+    /// It is told only of its end.
+    AwaitsEnd,
+    Done,
+    /// Explaining is off, or has failed.
+    Skipped,
+}
+
+impl<Notes: Default> Request<Notes> {
+    pub(super) fn new(key: Key, opening: Opening, explains: bool) -> Self {
+        let Opening { origin, description, start, others_in_flight } = opening;
+        Self {
+            notes: Notes::default(),
+            id: origin.request_id.clone().filter(|id| !id.is_empty()),
+            end: None,
+            first_chunk: None,
+            last_chunk: None,
+            is_observable: true,
+            measured: None,
+            explaining: if explains { Explaining::Follows } else { Explaining::Skipped },
+            account: Account::new(start),
+            culprits: Vec::new(),
+            origin,
+            description,
+            key,
+            start,
+            others_in_flight,
+        }
+    }
+}
+
+impl<Notes> Request<Notes> {
+    /// Its model, and then its value of each configured header.
+    pub fn label_values(&self, config: &Config) -> Vec<&str> {
+        let header = |label| self.origin.labels.get(label).map_or("", String::as_str);
+        let model = self.description.model.as_deref().unwrap_or(UNKNOWN_MODEL);
+        [model].into_iter().chain(config.labels.headers.keys().map(header)).collect()
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        match self.description.stream {
+            false => Phase::Unary,
+            // An unreadable stream shows no chunk, which does not mean that it is waiting.
+            true if self.last_chunk.is_none() && self.is_observable => Phase::Waiting,
+            true => Phase::Streaming,
+        }
+    }
+
+    pub(super) fn as_open(
+        &self,
+        id: String,
+        thresholds: &HangThresholds,
+        now: Stamp,
+    ) -> OpenRequest {
+        let (phase, silence) = (self.phase(), now.since(self.last_chunk.unwrap_or(self.start)));
+        OpenRequest {
+            id,
+            origin: Arc::clone(&self.origin),
+            description: self.description.clone(),
+            start: self.start,
+            first_chunk: self.first_chunk,
+            age: now.since(self.start),
+            is_hung: self.is_observable && silence > phase.threshold(thresholds),
+            account: self.account.clone(),
+            phase,
+            silence,
+        }
+    }
+}
+
+named_enum! {
+    pub enum Phase {
+        Waiting = "waiting",
+        Streaming = "streaming",
+        Unary = "unary",
+    }
+}
+
+impl Phase {
+    pub(super) fn threshold(self, thresholds: &HangThresholds) -> Duration {
+        match self {
+            Self::Waiting => thresholds.waiting.0,
+            Self::Streaming => thresholds.streaming.0,
+            Self::Unary => thresholds.unary.0,
+        }
+    }
+}
+
+/// A copy, which can be read without holding up the pipeline.
+pub struct OpenRequest {
+    pub id: String,
+    pub origin: Arc<Origin>,
+    pub description: Description,
+    pub start: Stamp,
+    pub first_chunk: Option<Stamp>,
+    pub phase: Phase,
+    pub age: Duration,
+    pub silence: Duration,
+    /// Silent for longer than its phase allows. The metrics call that stalled.
+    pub is_hung: bool,
+    pub account: Account,
+}
+
+impl OpenRequest {
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        self.origin.labels.clone()
+    }
+
+    /// Sorts the hung first, then streams before the others, and then the oldest.
+    pub fn urgency(&self) -> impl Ord + use<> {
+        (!self.is_hung, self.phase == Phase::Unary, std::cmp::Reverse(self.age))
+    }
+}

@@ -1,0 +1,35 @@
+//! Where a pipeline's findings go.
+
+use std::time::Duration;
+
+use super::completed::Completed;
+use super::event::Event;
+use super::request::Request;
+use crate::base::clock::Stamp;
+use crate::config::Config;
+use crate::meter::Sample;
+use crate::record::Cause;
+
+pub trait Sink {
+    /// What the sink keeps about each request, in the pipeline's table.
+    type Notes: Default;
+
+    /// Samples of a request that is still open, and the number of chunks that brought them.
+    fn samples(&mut self, request: &mut Request<Self::Notes>, samples: &[Sample], chunks: u64);
+
+    /// A request has ended, and has yet to be explained.
+    fn measured(&mut self, _request: &mut Request<Self::Notes>, _so_far: &Completed) {}
+
+    /// It comes exactly once for each request.
+    fn completed(&mut self, request: &mut Request<Self::Notes>, completed: Completed);
+
+    fn stalled(&mut self, _victim: &mut Request<Self::Notes>, _cause: Cause, _time: Duration) {}
+
+    fn stalled_others(&mut self, _culprit: &mut Request<Self::Notes>, _time: Duration) {}
+
+    /// An event that is about no request.
+    fn traffic(&mut self, _event: Event) {}
+
+    /// Time has passed, and these are the settings in force.
+    fn advance(&mut self, _now: Stamp, _config: &std::sync::Arc<Config>) {}
+}

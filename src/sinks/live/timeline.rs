@@ -1,0 +1,53 @@
+//! The live page's lanes: the requests that have ended since it last asked, and those that are open.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::recent::Recent;
+use crate::pipeline::OpenRequest;
+use crate::record::{Lane, PartsSource, TtftParts, millis, unix_millis};
+
+const MOST_OPEN_LANES: usize = 2000;
+
+#[derive(Serialize)]
+pub struct Timeline {
+    /// What to ask with next time.
+    pub seen: u64,
+    pub ended: Vec<Arc<Lane>>,
+    open: Vec<Lane>,
+}
+
+impl Timeline {
+    pub fn after(seen: u64, recent: &Recent, mut open: Vec<OpenRequest>) -> Self {
+        open.sort_unstable_by_key(OpenRequest::urgency);
+        let open = open.iter().take(MOST_OPEN_LANES).map(lane).collect();
+        Self { seen: recent.count, ended: recent.after(seen), open }
+    }
+}
+
+fn lane(request: &OpenRequest) -> Lane {
+    let account = &request.account;
+    let first_token_ms = request.first_chunk.map(|at| millis(at.since(request.start)));
+    let queue_ms = account.scheduled.map(|at| millis(at.since(request.start)));
+    let parts = |(queue, first): (f64, f64)| TtftParts {
+        proxy_ms: None,
+        queue_ms: Some(queue.min(first)),
+        prefill_ms: Some((first - queue).max(0.0)),
+        source: PartsSource::Inferred,
+    };
+    Lane {
+        id: Some(request.id.clone()),
+        model: request.description.model.clone(),
+        labels: request.labels(),
+        start: unix_millis(request.start.wall_time()),
+        duration_ms: millis(request.age),
+        stream: request.description.stream,
+        parts: queue_ms.zip(first_token_ms).map(parts),
+        stalls: account.stalls(),
+        stalled_others_ms: millis(account.stalled_others),
+        request_bytes: Some(request.description.request_bytes as u64),
+        first_token_ms,
+        ..Lane::default()
+    }
+}

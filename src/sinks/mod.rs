@@ -1,0 +1,85 @@
+//! Where `serve` puts what the pipeline finds: the metrics, the live page, OTLP and the log.
+
+pub mod live;
+mod log;
+pub mod otlp;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::live::{Recent, Slowest};
+pub use self::log::RequestLog;
+use self::otlp::SpanQueue;
+use crate::base::clock::Stamp;
+use crate::config::Config;
+use crate::meter::Sample;
+use crate::metrics::store::{Filed, Store};
+use crate::pipeline::{Completed, Event, Request, Sink};
+use crate::record::{Cause, Lane, Outcome};
+
+pub struct Sinks {
+    pub metrics: Store,
+    pub recent: Recent,
+    pub slowest: Slowest,
+    spans: Option<SpanQueue>,
+    log: Option<Arc<RequestLog>>,
+    now: Stamp,
+}
+
+impl Sinks {
+    pub fn new(
+        config: &Arc<Config>,
+        spans: Option<SpanQueue>,
+        log: Option<Arc<RequestLog>>,
+    ) -> Self {
+        let (recent, slowest, now) = Default::default();
+        Self { metrics: Store::new(config), recent, slowest, spans, log, now }
+    }
+}
+
+impl Sink for Sinks {
+    type Notes = Filed;
+
+    fn samples(&mut self, request: &mut Request<Filed>, samples: &[Sample], chunks: u64) {
+        self.metrics.add_samples(request, samples, chunks);
+    }
+
+    fn measured(&mut self, request: &mut Request<Filed>, so_far: &Completed) {
+        match so_far.is_generation {
+            true => self.metrics.add_request(request, so_far),
+            false => self.metrics.add_traffic(Event::OtherTraffic(Outcome::Ok, None)),
+        }
+    }
+
+    fn completed(&mut self, request: &mut Request<Filed>, completed: Completed) {
+        if !completed.is_generation {
+            return;
+        }
+        self.metrics.add_explanation(request, &completed.record);
+        self.recent.add(Lane::of(&completed.record), self.now);
+        self.slowest.offer(&completed.record, self.now);
+        if let Some(spans) = &self.spans {
+            spans.offer(&completed, request.origin.parent.as_deref(), request.description.dialect);
+        }
+        if let Some(log) = &self.log {
+            log.write(completed.record);
+        }
+    }
+
+    fn stalled(&mut self, victim: &mut Request<Filed>, cause: Cause, time: Duration) {
+        self.metrics.set_of(victim).series().stalled[cause as usize] += time;
+    }
+
+    fn stalled_others(&mut self, culprit: &mut Request<Filed>, time: Duration) {
+        self.metrics.set_of(culprit).series().stalled_others += time;
+    }
+
+    fn traffic(&mut self, event: Event) {
+        self.metrics.add_traffic(event);
+    }
+
+    fn advance(&mut self, now: Stamp, config: &Arc<Config>) {
+        self.now = now;
+        self.metrics.advance(now, config);
+    }
+}

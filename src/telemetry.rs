@@ -1,0 +1,122 @@
+//! Puts the pipeline, the metrics and the sinks of `serve` together, and reads them for the admin routes.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::base::clock::Stamp;
+use crate::base::threads::lock;
+use crate::config::InForce;
+use crate::metrics::prometheus::{self, Family, Health};
+use crate::pipeline::{Driver, Feed, Identity, Pipeline};
+use crate::proxy::Shared;
+use crate::sinks::live::{History, Overview, Timeline};
+use crate::sinks::otlp::Otlp;
+use crate::sinks::{RequestLog, Sinks};
+use crate::tokenizer::TokenizerQueues;
+
+/// At exit, the log and the OTLP receiver may take nothing for this long.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Telemetry {
+    in_force: InForce<Shared>,
+    driver: Arc<Driver<Sinks>>,
+    log: Option<Arc<RequestLog>>,
+    otlp: Otlp,
+    history: Mutex<History>,
+}
+
+impl Telemetry {
+    /// Loads the tokenizers, opens the log, and starts the threads.
+    pub fn start(in_force: &InForce<Shared>, workers: usize) -> Result<Arc<Self>> {
+        let Shared { config, settings, .. } = &*in_force.get();
+        let tokenizers = TokenizerQueues::for_config(config, &settings.budget)?;
+        let open_log = |path| RequestLog::open(path, config.limits.log_queue).map(Arc::new);
+        let log = config.request_log.as_deref().map(open_log).transpose()?;
+        let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let instance = config.instance.clone().unwrap_or_else(host);
+        let otlp = Otlp::new(config, &instance);
+        let sinks = Sinks::new(config, otlp.start_traces()?, log.clone());
+        let identity =
+            Identity { instance: Some(instance), run: RandomState::new().hash_one(0) as u32 };
+        let (pipeline, latest) =
+            (Pipeline::new(Arc::clone(config), identity, sinks), in_force.clone());
+        let driver =
+            Driver::start(pipeline, workers, tokenizers, move || Arc::clone(&latest.get().config))?;
+        let telemetry = Arc::new(Self {
+            in_force: in_force.clone(),
+            driver,
+            log,
+            otlp,
+            history: Mutex::default(),
+        });
+        let weak = Arc::downgrade(&telemetry);
+        telemetry.otlp.start_metrics(move || Some(weak.upgrade()?.scrape()))?;
+        Ok(telemetry)
+    }
+
+    pub fn feed(&self, worker: usize) -> Arc<Feed> {
+        self.driver.feed(worker)
+    }
+
+    pub fn scrape(&self) -> Vec<Family> {
+        let (snapshot, open, unexplained) =
+            self.driver.look(|it| (it.sink.metrics.snapshot(), it.open_requests(), it.unexplained));
+        let shared = self.in_force.get();
+        let health = Health {
+            load: &shared.load,
+            intake: &self.driver.intake,
+            reloads: self.in_force.reloads(),
+            held_bytes: shared.settings.budget.held(),
+            lost_records: self.log.as_ref().map_or(0, |log| log.lost()),
+            skipped_texts: self.driver.tokenizers.as_ref().map_or(0, TokenizerQueues::skipped),
+            otlp_items: self.otlp.items(),
+            clock: crate::net::clock_name(),
+            unexplained,
+        };
+        prometheus::gather(&snapshot, &open, &health)
+    }
+
+    /// How many streams are open, if the engine has hung. Otherwise zero.
+    pub fn hung_streams(&self) -> usize {
+        self.driver.look(|pipeline| pipeline.hung_streams())
+    }
+
+    /// Adds a point to the live page's plots. Call this every `History::TICK`.
+    pub fn add_point(&self) {
+        let (snapshot, open) =
+            self.driver.look(|it| (it.sink.metrics.snapshot(), it.open_requests()));
+        lock(&self.history).tick(&snapshot, &open, Stamp::now());
+    }
+
+    pub fn overview(&self) -> Overview {
+        let now = Stamp::now();
+        let (snapshot, open, slowest) = self
+            .driver
+            .look(|it| (it.sink.metrics.snapshot(), it.open_requests(), it.sink.slowest.rows(now)));
+        lock(&self.history).overview(snapshot, open, slowest, now)
+    }
+
+    pub fn timeline(&self, seen: u64) -> Timeline {
+        self.driver.look(|it| Timeline::after(seen, &it.sink.recent, it.open_requests()))
+    }
+
+    pub fn reopen_log(&self) {
+        if let Some(log) = &self.log {
+            log.reopen();
+        }
+    }
+
+    /// Waits until every request that has ended is in the log, or is counted as lost.
+    pub fn flush(&self) {
+        self.driver.flush();
+        if let Some(lost @ 1..) = self.log.as_ref().map(|log| log.finish(PATIENCE)) {
+            tracing::warn!("the request log lost {lost} records since the start");
+        }
+        if !self.otlp.flush(PATIENCE) {
+            tracing::warn!("the OTLP receiver did not take the last data in time");
+        }
+    }
+}

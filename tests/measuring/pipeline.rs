@@ -1,0 +1,145 @@
+//! The pipeline by itself, told the time.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, UNIX_EPOCH};
+
+use tokenclock::base::clock::Stamp;
+use tokenclock::config::Config;
+use tokenclock::meter::{Ending, Meter, Sample, Tolerance};
+use tokenclock::pipeline::{
+    Completed, Description, Driver, End, Event, Identity, Key, Opening, Phase, Pipeline, Progress,
+    Request, Sink,
+};
+use tokenclock::record::Outcome;
+
+use crate::rig::Found;
+
+fn at(seconds: u64) -> Stamp {
+    Stamp::default() + Duration::from_secs(seconds)
+}
+
+fn description(stream: bool) -> Description {
+    let dialect = tokenclock::dialect::by_name("openai_chat").unwrap();
+    Description { dialect, model: None, stream, request_bytes: 0, max_tokens: None }
+}
+
+fn ending(at: Stamp, ending: Ending) -> [Progress; 2] {
+    let outcome = ending.outcome();
+    let end = End { at, outcome, is_generation: true, sent: None, status: None, grpc_status: None };
+    let measurement =
+        Meter::new(at.into(), 1, Tolerance::default()).finish(ending, at.into(), true);
+    [Progress::Ended(Box::new(end)), Progress::Measured(Box::new(measurement))]
+}
+
+struct Table(Pipeline<Found>);
+
+impl Table {
+    fn new() -> Self {
+        Self(Pipeline::new(Arc::default(), Identity::default(), Found::default()))
+    }
+
+    fn tell(&mut self, key: Key, progress: Progress) {
+        self.0.handle(Event::Request(key, progress));
+    }
+
+    fn open(&mut self, key: Key, seconds: u64, stream: bool) {
+        let (origin, description) = (Arc::default(), description(stream));
+        let opening = Opening { origin, description, start: at(seconds), others_in_flight: 0 };
+        self.tell(key, Progress::Opened(Box::new(opening)));
+    }
+
+    fn chunk(&mut self, key: Key, seconds: u64) {
+        self.tell(key, Progress::Chunk(at(seconds).into(), Default::default()));
+    }
+
+    fn end(&mut self, key: Key, seconds: u64, how: Ending) {
+        ending(at(seconds), how).into_iter().for_each(|progress| self.tell(key, progress));
+    }
+
+    fn at(&mut self, seconds: u64) -> &mut Pipeline<Found> {
+        self.0.set_time(at(seconds), UNIX_EPOCH + Duration::from_secs(seconds));
+        &mut self.0
+    }
+
+    fn states(&mut self, times: [u64; 2]) -> [(Phase, bool); 2] {
+        times
+            .map(|now| self.at(now).open_requests().pop().map(|it| (it.phase, it.is_hung)).unwrap())
+    }
+}
+
+#[test]
+fn each_phase_has_its_own_threshold() {
+    let mut table = Table::new();
+    table.open(0, 0, false);
+    assert_eq!(table.states([599, 601]), [(Phase::Unary, false), (Phase::Unary, true)]);
+    table.tell(0, Progress::IsStream(true));
+    assert_eq!(table.states([59, 61]), [(Phase::Waiting, false), (Phase::Waiting, true)]);
+    table.chunk(0, 100);
+    assert_eq!(table.states([114, 116]), [(Phase::Streaming, false), (Phase::Streaming, true)]);
+    table.tell(0, Progress::Unobservable);
+    assert_eq!(table.states([116, 9999]), [(Phase::Streaming, false); 2]);
+    table.end(0, 9999, Ending::Marked);
+    assert!(table.0.open_requests().is_empty());
+}
+
+#[test]
+fn a_hang_shows_while_requests_keep_coming_or_give_up() {
+    let mut table = Table::new();
+    for (key, start) in [(0, 100), (1, 130)] {
+        table.open(key, start, true);
+        assert_eq!(table.at(start + 25).hung_streams(), 0);
+        table.end(key, start + 25, Ending::ClientLeft);
+    }
+    table.open(2, 158, true);
+    assert_eq!([159, 161].map(|now| table.at(now).hung_streams()), [0, 1]);
+    table.chunk(2, 162);
+    table.open(3, 175, true);
+    assert_eq!([176, 178].map(|now| table.at(now).hung_streams()), [0, 2]);
+    table.open(4, 178, true);
+    table.end(4, 179, Ending::Marked);
+    assert_eq!(table.at(180).hung_streams(), 0);
+}
+
+#[test]
+fn requests_keep_their_records_when_explaining_fails() {
+    let mut table = Table::new();
+    table.open(0, 0, true);
+    table.open(1, 0, true);
+    table.end(0, 1, Ending::ClientLeft);
+    table.0.abandon_explanations();
+    table.end(1, 2, Ending::ClientLeft);
+    let found: Vec<_> = table.0.sink.records.iter().map(|it| (it.outcome, it.stalled_ms)).collect();
+    assert_eq!((found, table.0.unexplained), (vec![(Outcome::Cancelled, None); 2], 2));
+}
+
+/// Panics on the first request, and counts the others.
+struct Brittle(u32);
+
+impl Sink for Brittle {
+    type Notes = ();
+
+    fn samples(&mut self, _: &mut Request<()>, _: &[Sample], _: u64) {}
+
+    fn completed(&mut self, _: &mut Request<()>, _: Completed) {
+        self.0 += 1;
+        assert!(self.0 > 1, "this panic is meant");
+    }
+}
+
+#[test]
+fn a_panic_in_the_pipeline_is_counted_and_costs_one_event() {
+    let mut config = Config::default();
+    config.explain.enabled = false;
+    let config = Arc::new(config);
+    let pipeline = Pipeline::new(Arc::clone(&config), Identity::default(), Brittle(0));
+    let driver = Driver::start(pipeline, 1, None, move || Arc::clone(&config)).unwrap();
+    for _ in 0..3 {
+        let reporter = driver.feed(0).open(&Arc::default(), description(true), at(0));
+        let [ended, measured] = ending(at(0), Ending::Marked);
+        reporter.tell(ended);
+        reporter.finish(measured);
+    }
+    assert_eq!(driver.look(|pipeline| pipeline.sink.0), 3);
+    assert_eq!(driver.intake.dropped_events.load(Relaxed), 1);
+}
