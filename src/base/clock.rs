@@ -5,7 +5,20 @@ use std::ops::{Add, Sub};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+use rustix::time::{ClockId, clock_gettime};
+
+pub use super::span::Span;
+
+/// As the runtime's timers count, and as `nanos_on` does. The timers' is read later, so no timer is early.
+static EPOCH: LazyLock<(i64, Instant)> = LazyLock::new(|| (nanos_on(MONOTONIC), Instant::now()));
+const MONOTONIC: ClockId = ClockId::Monotonic;
+
+/// Each chunk reads both clocks, and this takes a quarter of what the standard library's arithmetic does.
+#[inline]
+fn nanos_on(clock: ClockId) -> i64 {
+    let time = clock_gettime(clock);
+    time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec)
+}
 
 /// An instant, in nanoseconds since this process first read the clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,7 +26,8 @@ pub struct Stamp(u64);
 
 impl Stamp {
     pub fn now() -> Self {
-        Self::default() + EPOCH.elapsed()
+        let epoch = EPOCH.0;
+        Self((nanos_on(MONOTONIC) - epoch).cast_unsigned())
     }
 
     pub const fn from_nanos(nanos: u64) -> Self {
@@ -29,29 +43,34 @@ impl Stamp {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    /// The same, for the arithmetic that each chunk goes through.
+    pub fn after(self, earlier: Self) -> Span {
+        Span::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+
     /// Where this instant lies on the wall clock as that clock now stands.
     pub fn wall_time(self) -> SystemTime {
         UNIX_EPOCH + Duration::from_nanos(self.0.saturating_add_signed(sample_offset()))
     }
 
     pub fn deadline(self) -> tokio::time::Instant {
-        (*EPOCH + Duration::from_nanos(self.0)).into()
+        (EPOCH.1 + Duration::from_nanos(self.0)).into()
     }
 }
 
-impl Add<Duration> for Stamp {
+impl<T: Into<Span>> Add<T> for Stamp {
     type Output = Self;
 
-    fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)))
+    fn add(self, span: T) -> Self {
+        Self(self.0.saturating_add(span.into().as_nanos()))
     }
 }
 
-impl Sub<Duration> for Stamp {
+impl<T: Into<Span>> Sub<T> for Stamp {
     type Output = Self;
 
-    fn sub(self, span: Duration) -> Self {
-        Self(self.0.saturating_sub(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)))
+    fn sub(self, span: T) -> Self {
+        Self(self.0.saturating_sub(span.into().as_nanos()))
     }
 }
 
@@ -63,8 +82,8 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    pub fn width(self) -> Duration {
-        self.latest.since(self.earliest)
+    pub fn width(self) -> Span {
+        self.latest.after(self.earliest)
     }
 }
 
@@ -87,8 +106,7 @@ pub fn from_kernel(received: i64, now: Stamp) -> Stamp {
 }
 
 fn wall_nanos() -> i64 {
-    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    i64::try_from(since_1970.as_nanos()).unwrap_or(i64::MAX)
+    nanos_on(ClockId::Realtime)
 }
 
 /// Wall clock minus monotonic clock, from the tightest of three bracketed readings.

@@ -5,21 +5,20 @@
 //! not if those bytes are old, or if its heartbeat is overdue.
 
 use std::cell::Cell;
-use std::time::Duration;
 
-use super::clock::Stamp;
+use super::clock::{Span, Stamp};
 
 /// If bytes had waited longer than this when the thread woke, something kept it from running.
-const LATE: Duration = Duration::from_micros(500);
+const LATE: Span = Span::from_micros(500);
 /// About how long waking takes.
-const WAKING: Duration = Duration::from_micros(100);
+const WAKING: Span = Span::from_micros(100);
 
 /// Any longer freeze is sure to be noticed, even if new bytes come just as it ends.
-const HEARTBEAT: Duration = Duration::from_millis(20);
+const HEARTBEAT: Span = Span::from_millis(20);
 /// Where reads have no stamps, nothing else shows a freeze.
-const QUICK_HEARTBEAT: Duration = Duration::from_millis(2);
+const QUICK_HEARTBEAT: Span = Span::from_millis(2);
 /// The runtime's timers are this coarse.
-const TIMER_SLACK: Duration = Duration::from_millis(3);
+const TIMER_SLACK: Span = Span::from_millis(3);
 
 #[derive(Clone, Copy, Default)]
 struct Wakeups {
@@ -102,7 +101,7 @@ impl Wakeups {
     fn read(&mut self, stamp: Stamp, read_at: Stamp) -> Stamp {
         self.latest_reading = read_at;
         self.promptness = match self.promptness {
-            _ if self.woke.since(stamp) > LATE => Promptness::Late,
+            _ if self.woke.after(stamp) > LATE => Promptness::Late,
             Promptness::Unknown => Promptness::OnTime(stamp.min(self.woke - WAKING)),
             known => known,
         };

@@ -46,4 +46,4 @@ pub use json::Text;
 pub use operation::Operation;
 pub use prompt::Prompt;
 pub use routes::{Routes, by_name, names};
-pub use vocabulary::{Content, Fact, Facts, Finish, Sort, TextSize, Tokens};
+pub use vocabulary::{Content, Fact, Facts, Finish, Sort, TextSize, Tokens, Wants};

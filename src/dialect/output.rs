@@ -72,7 +72,9 @@ impl<'f> Pieces<'f> {
 
     pub fn text(&mut self, sort: Sort, text: Option<Text>) {
         if let Some(text) = text.filter(|text| !text.is_empty()) {
-            self.facts.tell(Fact::Text { index: self.index, text });
+            if self.facts.wants().text {
+                self.facts.tell(Fact::Text { index: self.index, text });
+            }
             self.add(sort, Some(text));
         }
     }

@@ -168,6 +168,12 @@ impl Tokens {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Wants {
+    pub id: bool,
+    pub text: bool,
+}
+
 /// Where a decoder sends its facts.
 pub trait Facts {
     /// A fact about the request with this key.
@@ -176,13 +182,18 @@ pub trait Facts {
     /// An event could not be read, and might have been about any open request.
     fn missed(&mut self, reason: Unmeasured);
 
+    /// Every event repeats its id and has a text, and most often neither is wanted.
+    fn wants(&self) -> Wants {
+        Wants { id: true, text: true }
+    }
+
     /// A fact about the exchange's only request.
     fn tell(&mut self, fact: Fact) {
         self.about(b"", fact);
     }
 
     fn tell_id(&mut self, id: Option<&str>) {
-        if let Some(id) = id {
+        if let Some(id) = id.filter(|_| self.wants().id) {
             self.tell(Fact::Id(id));
         }
     }

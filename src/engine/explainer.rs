@@ -171,7 +171,7 @@ impl Explainer {
     }
 
     fn chunk(&mut self, key: Key, arrival: Arrival) {
-        if arrival.width() > self.typical() {
+        if Duration::from(arrival.width()) > self.typical() {
             let overlaps = arrival.earliest <= self.blind.latest;
             let earliest =
                 if overlaps { arrival.earliest.min(self.blind.earliest) } else { arrival.earliest };
@@ -220,7 +220,7 @@ impl Explainer {
         if !self.is_slow(to.since(from), STALL_FACTOR) {
             return false;
         }
-        let is_blind = until.width() * 2 > to.since(from)
+        let is_blind = Duration::from(until.width()) * 2 > to.since(from)
             || self.blind.latest.min(to).since(self.blind.earliest.max(from)) * 2 > to.since(from);
         let longest_step =
             || self.steps.slow_within(from, to).map(|(_, part)| part).max().unwrap_or_default();
@@ -243,7 +243,7 @@ impl Explainer {
     /// The first stream to get a token after the latest step marks the end of the next.
     fn decode(&mut self, previous: Arrival, arrival: Arrival) {
         let (at, gap) = (arrival.latest, arrival.latest.since(previous.latest));
-        if (arrival.width() + previous.width()) * 4 <= gap {
+        if (Duration::from(arrival.width()) + Duration::from(previous.width())) * 4 <= gap {
             self.pace.note(gap, at);
         }
         if previous.latest >= self.steps.last_decoded

@@ -95,6 +95,16 @@ impl JsonValues {
         self.kept.len()
     }
 
+    /// Splits off the first line, if that may be one whole value and no limit can refuse it.
+    pub fn whole_line<'a>(&self, bytes: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        (self.state.depth == 0 && bytes.first() == Some(&b'{')).then_some(())?;
+        let end = memchr::memchr(b'\n', bytes).filter(|end| *end <= self.limits.kept.min(4096))?;
+        let line = &bytes[..end];
+        let is_shallow = end <= 2 * self.limits.depth
+            || memchr::memchr2_iter(b'{', b'[', line).count() <= self.limits.depth;
+        is_shallow.then_some((line, &bytes[end + 1..]))
+    }
+
     pub fn push(&mut self, bytes: &[u8], mut emit: impl FnMut(JsonValue) -> Parsed) -> Parsed {
         // `bytes[stored..at]` has been scanned, but not yet copied to where it belongs.
         let (mut stored, mut at) = (0, 0);

@@ -1,31 +1,29 @@
 //! A figure as the range in which its truth lies, and whether that is narrow enough to publish.
 
-use std::time::Duration;
-
-use crate::base::clock::Arrival;
+use crate::base::clock::{Arrival, Span};
 use crate::record::millis;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Bounds {
-    pub low: Duration,
-    pub high: Duration,
+    pub low: Span,
+    pub high: Span,
 }
 
 impl Bounds {
-    pub fn exactly(value: Duration) -> Self {
+    pub fn exactly(value: Span) -> Self {
         Self { low: value, high: value }
     }
 
     /// From one arrival to a later one.
     pub fn between(from: Arrival, to: Arrival) -> Self {
-        Self { low: to.earliest.since(from.latest), high: to.latest.since(from.earliest) }
+        Self { low: to.earliest.after(from.latest), high: to.latest.after(from.earliest) }
     }
 
     pub fn max(self, other: Self) -> Self {
         Self { low: self.low.max(other.low), high: self.high.max(other.high) }
     }
 
-    pub fn middle(self) -> Duration {
+    pub fn middle(self) -> Span {
         (self.low + self.high) / 2
     }
 
@@ -38,7 +36,7 @@ impl Bounds {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tolerance {
     pub relative: f64,
-    pub absolute: Duration,
+    pub absolute: Span,
     /// Such figures go by their stamps. A load generator that dropped them would flatter the server.
     pub keeps_late_reads: bool,
 }
@@ -46,7 +44,7 @@ pub struct Tolerance {
 impl Tolerance {
     /// Whether a figure with these bounds may be published.
     pub fn admits(self, Bounds { low, high }: Bounds) -> bool {
-        let width = high.saturating_sub(low);
+        let width = high - low;
         width <= self.absolute || width.as_secs_f64() <= high.as_secs_f64() * self.relative
     }
 
@@ -55,7 +53,7 @@ impl Tolerance {
     }
 
     /// The time from one arrival to a later one, by their stamps, unless that is too uncertain.
-    pub fn span(self, from: Arrival, to: Arrival) -> Option<Duration> {
-        self.admits_late(Bounds::between(from, to)).then(|| to.latest.since(from.latest))
+    pub fn span(self, from: Arrival, to: Arrival) -> Option<Span> {
+        self.admits_late(Bounds::between(from, to)).then(|| to.latest.after(from.latest))
     }
 }

@@ -5,13 +5,11 @@
 //! the sum of those gaps is known, so they are placed: evenly, unless the sum shows a stall, which
 //! then goes into one of them.
 
-use std::time::Duration;
-
 use super::bounds::{Bounds, Tolerance};
-use super::pace::{TOGETHER, per_token};
+use super::pace::TOGETHER;
 use super::samples::{Latency, Samples};
 use super::trace::Chunk;
-use crate::base::clock::{Arrival, Stamp};
+use crate::base::clock::{Arrival, Span, Stamp};
 use crate::record::TokenSource;
 
 /// The chunks that share one stamp.
@@ -28,8 +26,8 @@ struct Burst {
 struct Placed {
     writes: u64,
     /// Before the first write, unless that began the sequence; and before each of the others.
-    first_gap: Option<Duration>,
-    later_gap: Duration,
+    first_gap: Option<Span>,
+    later_gap: Span,
 }
 
 #[derive(Default)]
@@ -38,13 +36,13 @@ pub struct Gaps {
     /// The end of the burst before the latest, and the instant at which that was placed.
     previous: Option<(Arrival, Stamp)>,
     /// The gaps before bursts that brought no token, which belong to the next token.
-    without_tokens: Duration,
+    without_tokens: Span,
     /// The mean gaps of the latest bursts, whose median is the pace.
-    recent: [Option<Duration>; 3],
+    recent: [Option<Span>; 3],
     /// How many chunks the server wrote at once, when that could last be seen.
     chunks_per_write: u64,
     /// By the stamps, and at the least and the most.
-    longest: Option<(Duration, Bounds)>,
+    longest: Option<(Span, Bounds)>,
 }
 
 impl Gaps {
@@ -76,7 +74,7 @@ impl Gaps {
             .is_none_or(|(previous, _)| tolerance.admits(Bounds::between(previous, burst.first)));
         let is_one_write = burst.first.width() <= tolerance.absolute;
         let Placed { writes, first_gap, later_gap } = self.place(burst, is_one_write);
-        let later_span = later_gap.saturating_mul((writes - 1).try_into().unwrap_or(u32::MAX));
+        let later_span = later_gap * (writes - 1);
         let source = if burst.all_stated { TokenSource::Server } else { TokenSource::Chunks };
         let in_first = burst.tokens.div_ceil(writes);
         if let Some(gap) = first_gap {
@@ -89,7 +87,7 @@ impl Gaps {
         }
         if burst.chunks > 1 {
             samples.add(Latency::ChunkGap, later_span, writes - 1, true);
-            samples.add(Latency::ChunkGap, Duration::ZERO, burst.chunks - writes, !is_one_write);
+            samples.add(Latency::ChunkGap, Span::ZERO, burst.chunks - writes, !is_one_write);
             samples.add(Latency::TokenGap(source), later_span, burst.tokens - in_first, true);
         }
         samples
@@ -98,33 +96,33 @@ impl Gaps {
     fn place(&mut self, burst: Burst, is_one_write: bool) -> Placed {
         if is_one_write {
             let (end, previous) = (burst.last.latest, self.previous);
-            let first_gap = previous.map(|(_, previous_end)| end.since(previous_end));
+            let first_gap = previous.map(|(_, previous_end)| end.after(previous_end));
             (self.previous, self.chunks_per_write) = (Some((burst.last, end)), burst.chunks);
             self.note_mean(first_gap.unwrap_or_default());
-            return Placed { writes: 1, first_gap, later_gap: Duration::ZERO };
+            return Placed { writes: 1, first_gap, later_gap: Span::ZERO };
         }
         let writes = burst.chunks.div_ceil(self.chunks_per_write.max(1));
         let mut recent = self.recent;
         recent.sort_unstable();
         let pace = recent[1].or(recent[2]);
-        let over = |span, count| per_token(span, count).unwrap_or_default();
+
         // The last of several writes in a window is expected one share of it before its end.
         let doubt = burst.last.width();
-        let end = burst.last.latest - over(doubt, writes + 1).min(pace.unwrap_or(doubt));
-        let window = end.since(burst.first.earliest);
+        let end = burst.last.latest - (doubt / (writes + 1)).min(pace.unwrap_or(doubt));
+        let window = end.after(burst.first.earliest);
         let Some((_, previous_end)) = self.previous.replace((burst.last, end)) else {
-            return Placed { writes, first_gap: None, later_gap: over(window, writes) };
+            return Placed { writes, first_gap: None, later_gap: window / writes };
         };
-        let sum = end.since(previous_end);
-        let mean = over(sum, writes);
+        let sum = end.after(previous_end);
+        let mean = sum / writes;
         self.note_mean(mean);
         let unless_stalled = pace.filter(|pace| mean > *pace * 3).unwrap_or(mean);
-        let later_gap = unless_stalled.min(over(window, writes - 1));
-        let later = later_gap.saturating_mul((writes - 1).try_into().unwrap_or(u32::MAX));
-        Placed { writes, first_gap: Some(sum.saturating_sub(later)), later_gap }
+        let later_gap = unless_stalled.min(window / (writes - 1));
+        let later = later_gap * (writes - 1);
+        Placed { writes, first_gap: Some(sum - later), later_gap }
     }
 
-    fn note_mean(&mut self, gap: Duration) {
+    fn note_mean(&mut self, gap: Span) {
         if gap >= TOGETHER {
             self.recent = [self.recent[1], self.recent[2], Some(gap)];
         }
@@ -138,14 +136,14 @@ impl Gaps {
         }
     }
 
-    pub fn longest(&self) -> Option<(Duration, Bounds)> {
+    pub fn longest(&self) -> Option<(Span, Bounds)> {
         self.longest
     }
 
     /// Counts the silence up to `end` as a gap too.
-    pub fn longest_until(&self, end: Arrival) -> Option<(Duration, Bounds)> {
+    pub fn longest_until(&self, end: Arrival) -> Option<(Span, Bounds)> {
         let last = self.latest?.last;
-        let (gap, bounds) = (end.latest.since(last.latest), Bounds::between(last, end));
+        let (gap, bounds) = (end.latest.after(last.latest), Bounds::between(last, end));
         Some(
             self.longest
                 .map_or((gap, bounds), |(longest, widest)| (longest.max(gap), widest.max(bounds))),

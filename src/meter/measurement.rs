@@ -1,12 +1,11 @@
 //! A request that has ended, before a tokenizer has had its say.
 
-use std::time::Duration;
-
 use super::bounds::{Bounds, Tolerance};
 use super::pace::{self, Count, Reasoning};
 use super::samples::Samples;
 use super::trace::Trace;
 use super::transcript::Transcript;
+use crate::base::clock::Span;
 use crate::record::{Doubt, from_millis, millis};
 use crate::record::{Outcome, SequenceRecord, ServerTiming, TokenSource, Unmeasured, Usage};
 
@@ -17,7 +16,7 @@ pub struct Closed {
     pub trace: Option<Trace>,
     pub reasoning: Reasoning,
     /// The most that its first chunk took.
-    pub wait: Duration,
+    pub wait: Span,
     pub transcript: Option<Box<Transcript>>,
 }
 
@@ -30,7 +29,7 @@ pub struct Figures {
     pub stream: bool,
     pub response_id: Option<String>,
     /// By the stamps, and its bounds.
-    pub duration: Option<(Duration, Bounds)>,
+    pub duration: Option<(Span, Bounds)>,
     pub unmeasured: Option<Unmeasured>,
     pub usage: Option<Usage>,
     pub usage_is_partial: bool,
@@ -72,7 +71,7 @@ impl Measurement {
     pub fn into_figures(mut self) -> Figures {
         // With several sequences, the engine's time is not any one's.
         let stated = self.figures.server_timing.filter(|_| self.sequences.len() == 1);
-        let decoding = stated.and_then(|stated| stated.decode_ms).map(from_millis);
+        let decoding = stated.and_then(|stated| stated.decode_ms).map(|ms| from_millis(ms).into());
         let paced =
             |closed: Closed| closed.into_record(self.longest_stop, decoding, self.tolerance);
         self.figures.sequences = self.sequences.into_iter().map(paced).collect();
@@ -84,7 +83,7 @@ impl Closed {
     fn into_record(
         self,
         longest_stop: u32,
-        decoding: Option<Duration>,
+        decoding: Option<Span>,
         tolerance: Tolerance,
     ) -> SequenceRecord {
         let mut record = self.record;

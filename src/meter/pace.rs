@@ -4,10 +4,9 @@
 //! chunks unless the stream gives a reason to think that it may lie before the first or after the
 //! last. Then the figure has bounds: all spare tokens inside the span, or as many outside as fit.
 
-use std::time::Duration;
-
 use super::bounds::{Bounds, Tolerance};
 use super::trace::{Stretch, Thought, Trace};
+use crate::base::clock::Span;
 use crate::dialect::Sort;
 
 /// The tokens that open and close a thought, and are billed without being shown.
@@ -18,7 +17,7 @@ const FEWEST_BYTES_PER_TOKEN: u64 = 2;
 const TELLING_CHUNKS: u64 = 8;
 
 /// No engine takes two steps within this time.
-pub const TOGETHER: Duration = Duration::from_millis(1);
+pub const TOGETHER: Span = Span::from_millis(1);
 
 /// What is known of a sequence's tokens apart from its stream.
 #[derive(Clone, Copy)]
@@ -50,19 +49,19 @@ pub struct Pace {
 impl Pace {
     /// A gateway can hold tokens back and let them go at once. Those were made during the `wait` for
     /// the first, so the span shows the engine's pace only after them.
-    pub fn allowing_for_a_rush(self, wait: Duration, tolerance: Tolerance) -> Self {
+    pub fn allowing_for_a_rush(self, wait: Span, tolerance: Tolerance) -> Self {
         let Stretch { last, tokens, first_arrival, rush: (until, rushed), .. } = self.stretch;
         let (span, inside) = (self.stretch.span(), tokens - first_arrival.tokens);
         if rushed <= first_arrival.tokens {
             return self;
         }
-        let scaled = |pace: Duration, time: Duration, count: u64| {
-            let factor = time.div_duration_f64(span) * inside as f64 / count as f64;
-            Duration::try_from_secs_f64(pace.as_secs_f64() * factor).unwrap_or(Duration::MAX)
+        let scaled = |pace: Span, time: Span, count: u64| {
+            let factor = time.ratio_to(span) * inside as f64 / count as f64;
+            pace.mul_f64(factor)
         };
         let Bounds { low, high } = self.bounds;
         let slowest = scaled(high, wait + span, (tokens - 1).max(1)).max(high);
-        let after = |pace| scaled(pace, last.since(until), tokens - rushed);
+        let after = |pace| scaled(pace, last.after(until), tokens - rushed);
         let widened = Bounds { low, high: slowest };
         let bounds = match after(high) {
             _ if tolerance.admits(widened) => self.bounds,
@@ -75,7 +74,7 @@ impl Pace {
 
     /// The engine says that it took `decoding` for `tokens`. If the wire is much faster, the tokens
     /// were not sent as they were made.
-    pub fn beside_stated(self, decoding: Duration, tokens: u64) -> Self {
+    pub fn beside_stated(self, decoding: Span, tokens: u64) -> Self {
         let stated = per_token(decoding, tokens).zip(per_token(decoding, tokens.saturating_sub(1)));
         match stated.filter(|(least, _)| *least > self.bounds.high.mul_f64(1.25)) {
             Some((_, high)) => Self { bounds: Bounds { high, ..self.bounds }, ..self },
@@ -91,9 +90,9 @@ impl Pace {
         // Chunks that were read with the first may have come after it, and then lie in the span.
         let inside = if first_doubt > TOGETHER { chunks - 1 } else { chunks_after_first_arrival };
         let share = chunks_after_first_arrival as f64 / inside as f64;
-        let scale = |changed: Duration| changed.div_duration_f64(span) * share;
+        let scale = |changed: Span| changed.ratio_to(span) * share;
         Bounds {
-            low: self.bounds.low.mul_f64(scale(span.saturating_sub(last_doubt))),
+            low: self.bounds.low.mul_f64(scale(span - last_doubt)),
             high: self.bounds.high.mul_f64(scale(span + first_doubt).max(1.0)),
         }
     }
@@ -103,17 +102,17 @@ impl Pace {
 pub fn of_one_late_read(trace: &Trace) -> Option<Bounds> {
     let whole =
         trace.whole.filter(|whole| whole.span().is_zero() && whole.first_doubt > TOGETHER)?;
-    Some(Bounds { low: Duration::ZERO, high: per_token(whole.first_doubt, whole.chunks - 1)? })
+    Some(Bounds { low: Span::ZERO, high: per_token(whole.first_doubt, whole.chunks - 1)? })
 }
 
 /// How much of the making of spare tokens may lie beyond one end of a span.
 #[derive(Clone, Copy, PartialEq)]
 enum Beyond {
-    Time(Duration),
+    Time(Span),
     Unbounded,
 }
 
-const NOTHING: Beyond = Beyond::Time(Duration::ZERO);
+const NOTHING: Beyond = Beyond::Time(Span::ZERO);
 
 /// `longest_stop` is the size of the request's longest stop string. `None` without two arrivals.
 pub fn pace(trace: &Trace, count: Count, longest_stop: u32) -> Option<Pace> {
@@ -165,8 +164,8 @@ fn between(stretch: Stretch, fewest: u64, more: u64) -> Option<Pace> {
     })
 }
 
-pub fn per_token(span: Duration, tokens: u64) -> Option<Duration> {
-    Some(Duration::from_nanos(u64::try_from(span.as_nanos()).ok()?.checked_div(tokens)?))
+fn per_token(span: Span, tokens: u64) -> Option<Span> {
+    Some(Span::from_nanos(span.as_nanos().checked_div(tokens)?))
 }
 
 /// A stretch, and a count that covers it and perhaps more.
@@ -233,7 +232,7 @@ impl Placing<'_> {
     /// About how long this many tokens take.
     fn time_of(self, tokens: u64) -> Beyond {
         let each = per_token(self.stretch.span(), self.tokens.saturating_sub(tokens + 1));
-        let time = each.and_then(|each| each.checked_mul(tokens.try_into().ok()?));
+        let time = each.map(|each| each * tokens);
         time.map_or(Beyond::Unbounded, Beyond::Time)
     }
 
@@ -292,12 +291,12 @@ impl Placing<'_> {
 struct Ends<'a> {
     of: Placing<'a>,
     /// From the opening event to the first chunk.
-    lead: Duration,
+    lead: Span,
     /// From the last chunk to the finish.
-    trail: Duration,
+    trail: Span,
     /// The time of a token if all are inside, and of a chunk.
-    token: Duration,
-    chunk: Duration,
+    token: Span,
+    chunk: Span,
     tokens_per_chunk: f64,
 }
 
@@ -306,8 +305,8 @@ impl<'a> Ends<'a> {
         let finished = of.trace.finished.map_or(of.stretch.last, |finished| finished.at);
         Self {
             of,
-            lead: of.stretch.first.since(of.trace.opened),
-            trail: finished.since(of.stretch.last),
+            lead: of.stretch.first.after(of.trace.opened),
+            trail: finished.after(of.stretch.last),
             token: pace.bounds.low,
             chunk: pace.bounds.high,
             tokens_per_chunk: pace.tokens_per_chunk,
@@ -326,7 +325,7 @@ impl<'a> Ends<'a> {
         }
         match (longest_stop, trace.blanks.before) {
             _ if self.lead < self.token / 2 => NOTHING,
-            (2.., _) => Beyond::Time(self.lead.min(self.chunk.saturating_mul(longest_stop - 1))),
+            (2.., _) => Beyond::Time(self.lead.min(self.chunk * u64::from(longest_stop - 1))),
             (_, 1..) if !self.opens_on_split_character() => Beyond::Time(self.lead),
             _ => NOTHING,
         }
@@ -341,8 +340,8 @@ impl<'a> Ends<'a> {
     }
 
     /// Whether a silence is about as long as the tokens of one character take.
-    fn fits_a_character(self, silence: Duration) -> bool {
-        let tokens = silence.div_duration_f64(self.token);
+    fn fits_a_character(self, silence: Span) -> bool {
+        let tokens = silence.ratio_to(self.token);
         (0.5..self.tokens_per_chunk.ceil() + 2.0).contains(&tokens)
     }
 
@@ -355,10 +354,10 @@ impl<'a> Ends<'a> {
     fn with_split_characters(self, pace: Pace, mut tokens: u64, end_token: u64) -> Option<Pace> {
         let mut span = self.of.stretch.span();
         if self.opens_on_split_character() {
-            span += self.lead;
+            span = span + self.lead;
         }
         if self.of.stretch.ends_multibyte && self.fits_a_character(self.trail) {
-            span += self.trail;
+            span = span + self.trail;
             tokens += end_token;
         }
         Some(Pace { bounds: Bounds::exactly(per_token(span, tokens)?), ..pace })

@@ -12,7 +12,7 @@ use super::sequence::{self, Sequence};
 use super::transcript::Transcript;
 use crate::base::budget::Budget;
 use crate::base::clock::{Arrival, Stamp};
-use crate::dialect::{Ask, Fact, Repeats};
+use crate::dialect::{Ask, Fact, Repeats, Wants};
 use crate::record::{Outcome, ServerTiming, TokenSource, Unmeasured, Usage, clip};
 
 /// What a fact led to.
@@ -127,6 +127,10 @@ impl Meter {
     /// The client's, or else the server's.
     pub fn id(&self) -> Option<&str> {
         self.id.as_deref().or(self.response_id.as_deref())
+    }
+
+    pub fn wants(&self) -> Wants {
+        Wants { id: self.response_id.is_none(), text: self.transcripts.is_some() }
     }
 
     pub fn unmeasured(&self) -> Option<Unmeasured> {
@@ -346,7 +350,7 @@ impl Meter {
             stream: self.stream,
             response_id: self.response_id.take(),
             duration: end
-                .map(|end| (end.latest.since(self.start.latest), Bounds::between(self.start, end))),
+                .map(|end| (end.latest.after(self.start.latest), Bounds::between(self.start, end))),
             unmeasured: self.unmeasured,
             usage: (stated != Usage::default()).then_some(stated),
             usage_is_partial: self.usage_is_partial || (several && is_below_bound),

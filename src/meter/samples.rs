@@ -1,9 +1,8 @@
 //! What a stream adds to the histograms while it runs.
 
-use std::time::Duration;
-
 use smallvec::SmallVec;
 
+use crate::base::clock::Span;
 use crate::record::TokenSource;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,8 +24,8 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn each(self) -> Duration {
-        Duration::from_nanos(self.nanos)
+    pub fn each(self) -> Span {
+        Span::from_nanos(self.nanos)
     }
 
     pub fn seconds(self) -> f64 {
@@ -42,9 +41,8 @@ pub struct Samples(SmallVec<[Sample; 2]>);
 impl Samples {
     /// Adds `count` samples that share `span` evenly.
     #[inline]
-    pub fn add(&mut self, of: Latency, span: Duration, count: u64, is_doubtful: bool) {
-        let span = u64::try_from(span.as_nanos()).unwrap_or(u64::MAX);
-        if let Some(nanos) = span.checked_div(count) {
+    pub fn add(&mut self, of: Latency, span: Span, count: u64, is_doubtful: bool) {
+        if let Some(nanos) = span.as_nanos().checked_div(count) {
             let count = count.try_into().unwrap_or(u32::MAX);
             self.0.push(Sample { of, nanos, count, is_doubtful });
         }

@@ -1,7 +1,5 @@
 //! The timing and counts of one output of a request.
 
-use std::time::Duration;
-
 use super::bounds::{Bounds, Tolerance};
 use super::gaps::Gaps;
 use super::measurement::Closed;
@@ -9,7 +7,7 @@ use super::pace::Reasoning;
 use super::samples::{Latency, Samples};
 use super::trace::{Chunk, Finished, Trace};
 use super::transcript::Transcript;
-use crate::base::clock::{Arrival, Stamp};
+use crate::base::clock::{Arrival, Span, Stamp};
 use crate::dialect::{Content, Finish, Sort, TextSize, Tokens};
 use crate::record::Doubt;
 use crate::record::Usage;
@@ -20,7 +18,7 @@ use crate::record::{SequenceRecord, TokenSource};
 const EVENTS_PER_STEP: u64 = 3;
 
 /// Audio that arrives within this of the last is the same write, cut up on its way.
-const SAME_AUDIO: Duration = Duration::from_millis(1);
+const SAME_AUDIO: Span = Span::from_millis(1);
 
 /// What a sequence needs to know of its request in order to close.
 pub struct Whole {
@@ -126,7 +124,7 @@ impl Sequence {
 
     /// Notes audio, and returns it if it is a chunk. It has no tokens, and so no pace.
     pub fn audio(&mut self, at: Stamp, is_stream: bool) -> Option<Chunk> {
-        let is_new = self.latest_audio.replace(at).is_none_or(|last| at.since(last) >= SAME_AUDIO);
+        let is_new = self.latest_audio.replace(at).is_none_or(|last| at.after(last) >= SAME_AUDIO);
         let (sort, size) = (Some(Sort::Structured), TextSize::default());
         (is_new && is_stream).then_some(Chunk { sort, size, tokens: 0, is_stated: false })
     }
@@ -225,7 +223,7 @@ impl Sequence {
                 None => Reasoning::Unstated,
             },
             transcript: self.transcript.take(),
-            wait: ttft.map_or(Duration::ZERO, |ttft| ttft.high),
+            wait: ttft.map_or(Span::ZERO, |ttft| ttft.high),
             record: SequenceRecord {
                 index: self.index,
                 ttft_ms: wait_for(first),

@@ -1,9 +1,7 @@
 //! What a stream showed of where its tokens lie. `pace` draws the conclusions.
 
-use std::time::Duration;
-
 use super::pace::TOGETHER;
-use crate::base::clock::{Arrival, Stamp};
+use crate::base::clock::{Arrival, Span, Stamp};
 use crate::dialect::{Sort, TextSize};
 
 /// An event with new output.
@@ -23,8 +21,8 @@ pub struct Stretch {
     pub first: Stamp,
     pub last: Stamp,
     /// How much earlier than those two the first and the last chunk may have come.
-    pub first_doubt: Duration,
-    pub last_doubt: Duration,
+    pub first_doubt: Span,
+    pub last_doubt: Span,
     pub chunks: u64,
     /// The fewest tokens that they can hold.
     pub tokens: u64,
@@ -58,7 +56,7 @@ impl Stretch {
             first: at,
             last: at,
             first_doubt: arrival.width(),
-            last_doubt: Duration::ZERO,
+            last_doubt: Span::ZERO,
             chunks: 0,
             tokens: 0,
             bytes: 0,
@@ -86,7 +84,7 @@ impl Stretch {
             stretch.chunks_after_first_arrival += 1;
             stretch.later_words = stretch.later_words.saturating_add(tokens.max(size.words.into()));
         }
-        let least = TOGETHER.saturating_mul(stretch.later_words.try_into().unwrap_or(u32::MAX));
+        let least = TOGETHER * stretch.later_words;
         if stretch.span() <= least {
             stretch.rush = (at, stretch.tokens);
         }
@@ -109,8 +107,8 @@ impl Stretch {
         Arrival { earliest: self.first - self.first_doubt, latest: self.first }
     }
 
-    pub fn span(&self) -> Duration {
-        self.last.since(self.first)
+    pub fn span(&self) -> Span {
+        self.last.after(self.first)
     }
 }
 

@@ -5,19 +5,17 @@
 //! exact, and so are all of them if they came in one segment. Otherwise the earlier ones lie between
 //! that stamp and the last moment at which the socket is known to have been empty.
 
-use std::time::Duration;
-
-use crate::base::clock::{Arrival, Stamp};
+use crate::base::clock::{Arrival, Span, Stamp};
 
 /// Narrowing a window that is no wider than this is not worth a system call.
-const NARROW: Duration = Duration::from_micros(200);
+const NARROW: Span = Span::from_micros(200);
 /// Shorter gaps lie inside a burst, and say nothing of a peer's pace.
-const LEAST_GAP: Duration = Duration::from_micros(500);
+const LEAST_GAP: Span = Span::from_micros(500);
 /// After a read that was this late, what comes within `RELEASE` may have waited for its acknowledgement.
-const LATE: Duration = Duration::from_millis(4);
-const RELEASE: Duration = Duration::from_micros(1500);
+const LATE: Span = Span::from_millis(4);
+const RELEASE: Span = Span::from_micros(1500);
 /// Linux acknowledges a segment that nobody reads, no sooner than this after its arrival.
-const ACKNOWLEDGEMENT_TIMER: Duration = Duration::from_millis(36);
+const ACKNOWLEDGEMENT_TIMER: Span = Span::from_millis(36);
 
 /// When the bytes of one read arrived.
 #[derive(Clone, Copy, Debug, Default)]
@@ -73,7 +71,7 @@ pub struct Arrivals {
     /// When the latest read found the socket empty, if it did.
     emptied_at: Option<Stamp>,
     latest_read_at: Stamp,
-    usual_gap: Duration,
+    usual_gap: Span,
 }
 
 impl Default for Arrivals {
@@ -86,7 +84,7 @@ impl Default for Arrivals {
             bytes_read: 0,
             emptied_at: Some(Stamp::default()),
             latest_read_at: Stamp::default(),
-            usual_gap: Duration::ZERO,
+            usual_gap: Span::ZERO,
         }
     }
 }
@@ -121,7 +119,7 @@ impl Arrivals {
     /// Whether more time has passed since the latest arrival than the peer's pace explains.
     pub fn is_overdue(&self, now: Stamp) -> bool {
         let is_bulk = !self.latest.end_is_exact && self.emptied_at.is_none();
-        !is_bulk && now.since(self.latest.all.latest) > self.usual_gap.max(2 * LEAST_GAP) * 3 / 2
+        !is_bulk && now.after(self.latest.all.latest) > self.usual_gap.max(LEAST_GAP * 2) * 3 / 2
     }
 
     /// Takes the next read. Unless it `shows_pace`, its gap is a wait of another kind than the
@@ -135,7 +133,7 @@ impl Arrivals {
         let (previous, is_emptied) = (self.latest, extent == Extent::All);
         let is_stamped = stamp.is_some();
         let stamp = stamp.unwrap_or(read_at).max(previous.all.latest);
-        let is_overdue = self.usual_gap > Duration::ZERO && self.is_overdue(stamp);
+        let is_overdue = self.usual_gap > Span::ZERO && self.is_overdue(stamp);
         let may_have_been_held =
             is_stamped && self.may_have_been_held(stamp, quiet_until, is_emptied, totals);
         self.latest_read_at = read_at;
@@ -155,12 +153,12 @@ impl Arrivals {
         self.segments_read = self.segments_read.wrapping_add(u32::from(extent != Extent::Buffer));
         self.bytes_read += count as u64;
         self.emptied_at = is_emptied.then_some(read_at);
-        let is_stale = is_overdue && read_at.since(stamp) > LEAST_GAP;
+        let is_stale = is_overdue && read_at.after(stamp) > LEAST_GAP;
         if shows_pace && previous.all.latest > Stamp::default() && !is_stale {
-            self.learn_pace(stamp.since(previous.all.latest), is_overdue);
+            self.learn_pace(stamp.after(previous.all.latest), is_overdue);
         }
         is_emptied
-            && (may_have_been_held || read_at.since(stamp) > self.usual_gap.max(2 * LEAST_GAP))
+            && (may_have_been_held || read_at.after(stamp) > self.usual_gap.max(LEAST_GAP * 2))
     }
 
     /// All that has been read was acknowledged at this instant.
@@ -179,11 +177,11 @@ impl Arrivals {
     ) -> bool {
         let previous = self.latest.all.latest;
         let released =
-            |emptied: Stamp| emptied.since(previous) > LATE && stamp <= emptied + RELEASE;
+            |emptied: Stamp| emptied.after(previous) > LATE && stamp <= emptied + RELEASE;
         if self.emptied_at.is_some_and(released) {
             return true;
         }
-        let window = stamp.since(previous.max(quiet_until));
+        let window = stamp.after(previous.max(quiet_until));
         let came_behind_unread = stamp < self.latest_read_at && window > LEAST_GAP;
         let is_possible = is_last && (came_behind_unread || window >= ACKNOWLEDGEMENT_TIMER);
         let Some(totals) = is_possible.then(totals).flatten() else { return false };
@@ -193,11 +191,11 @@ impl Arrivals {
     }
 
     /// One long gap, be it the peer's or our own, must not hide the next late read.
-    fn learn_pace(&mut self, gap: Duration, is_overdue: bool) {
+    fn learn_pace(&mut self, gap: Span, is_overdue: bool) {
         self.usual_gap = match self.usual_gap {
             usual if gap < LEAST_GAP => usual,
             usual if is_overdue => usual.max(LEAST_GAP) * 5 / 4,
-            Duration::ZERO => gap,
+            Span::ZERO => gap,
             usual => (usual + gap) / 2,
         };
     }

@@ -303,7 +303,14 @@ impl ReplyFraming {
                 Ok(())
             }),
             Self::JsonLines(values) => {
-                values.push(bytes, |line| read(Ok(line.kept), decoder, facts))
+                let mut rest = bytes;
+                // Nearly every value is a short line that arrives whole, and needs no skimming.
+                while let Some((line, later)) = values.whole_line(rest)
+                    && decoder.event(line, facts).is_ok()
+                {
+                    rest = later;
+                }
+                values.push(rest, |line| read(Ok(line.kept), decoder, facts))
             }
             Self::Json { values, is_complete } => values.push(bytes, |value| {
                 *is_complete = true;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::settings::Settings;
 use crate::base::clock::{Arrival, Stamp};
-use crate::dialect::{Ask, Dialect, Fact};
+use crate::dialect::{Ask, Dialect, Fact, Wants};
 use crate::meter::{Effect, Ending, Meter};
 use crate::pipeline::{Description, End, Feed, Origin, Progress, Reporter};
 use crate::record::{Unmeasured, clip};
@@ -85,6 +85,10 @@ impl Request {
 
     pub fn awaits_first_token(&self) -> bool {
         self.meter.awaits_first_token()
+    }
+
+    pub fn wants(&self) -> Wants {
+        self.meter.wants()
     }
 
     pub fn model(&self) -> &Option<String> {

@@ -6,7 +6,7 @@ use super::by_key::{ByKey, Twins};
 use super::request::{Common, Request};
 use super::settings::Settings;
 use crate::base::clock::{Arrival, Stamp};
-use crate::dialect::{Ask, Dialect, Fact, Facts, Scope};
+use crate::dialect::{Ask, Dialect, Fact, Facts, Scope, Wants};
 use crate::framing::Parsed;
 use crate::meter::Ending;
 use crate::pipeline::{Feed, Origin};
@@ -306,6 +306,11 @@ struct Arrived<'a> {
 impl Facts for Arrived<'_> {
     fn missed(&mut self, reason: Unmeasured) {
         self.requests.missed_event(reason);
+    }
+
+    fn wants(&self) -> Wants {
+        let only = self.requests.by_key.get(b"").and_then(Twins::newest);
+        only.map_or(Wants { id: true, text: true }, Request::wants)
     }
 
     fn about(&mut self, key: &[u8], fact: Fact) {

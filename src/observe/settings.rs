@@ -58,7 +58,7 @@ impl Settings {
             evict_after: config.timeouts.evict.0,
             tolerance: Tolerance {
                 relative: config.tolerance.relative,
-                absolute: config.tolerance.absolute.0,
+                absolute: config.tolerance.absolute.0.into(),
                 keeps_late_reads: false,
             },
         })

@@ -68,8 +68,8 @@ impl<T: Copy> ByFigure<T> {
 }
 
 /// Milliseconds, to the microsecond.
-pub fn millis(span: Duration) -> f64 {
-    (span.as_nanos() as f64 / 1e3).round() / 1e3
+pub fn millis(span: impl Into<Duration>) -> f64 {
+    (span.into().as_nanos() as f64 / 1e3).round() / 1e3
 }
 
 /// Zero for what is not a span of time.

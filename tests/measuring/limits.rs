@@ -69,6 +69,7 @@ fn a_prompt_is_not_held_once_read_and_embeddings_never_are() {
             rig.observer.catch_up();
             assert!(rig.budget.held() <= most_held);
         }
+        rig.so_far();
         rig.typed("application/json").bytes(1, format!(r#"{{"data":[{}"#, "0.25,".repeat(100_000)));
         assert_eq!(rig.budget.held(), 0);
         rig.bytes(2, r#"1],"usage":{"prompt_tokens":7}}"#)

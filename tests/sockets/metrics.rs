@@ -43,7 +43,9 @@ fn contract(scrape: &str) -> String {
 #[tokio::test]
 async fn metric_names_and_log_keys_are_the_published_ones() {
     let server = Server::new().await;
-    let sidecar = Sidecar::start(server.address, "slo=[{name='chat',ttft='1h'}]");
+    // Tokens that come as fast as these would have their pace withheld, and its metric would be missing.
+    let sidecar =
+        Sidecar::start(server.address, "slo=[{name='chat',ttft='1h'}] tolerance.absolute=1m");
     complete(&server, &sidecar, &chat("m"), &[TOKEN, TOKEN, USAGE]).await;
     drop(server.streaming(sidecar.address).await);
     sidecar.records(2).await;

@@ -27,7 +27,7 @@ pub struct Document<'a> {
 
 /// Invalid UTF-8 is replaced, as clients replace it.
 pub fn utf8(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+    simdutf8::basic::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }
 
 impl<'a> Document<'a> {
@@ -251,6 +251,9 @@ impl<'a> Raw<'a> {
     #[inline]
     pub fn count(self) -> Option<u32> {
         self.document?;
+        if let [digit @ b'0'..=b'9'] = self.json().as_bytes() {
+            return Some(u32::from(digit - b'0'));
+        }
         let digits = self.word().unwrap_or(self.json());
         digits.strip_suffix(".0").unwrap_or(digits).parse().ok()
     }

@@ -3,6 +3,8 @@
 //! Dialects look at an event's members in any order, at several levels, and sometimes twice. With
 //! this index none of that touches the text again. Nothing is unescaped, converted or copied.
 
+use wide::u8x16;
+
 /// A value. Those inside an array or an object follow it in the index.
 #[derive(Clone, Copy)]
 pub struct Node {
@@ -23,14 +25,13 @@ pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
     let mut at = 0;
     loop {
         let mut name = [0; 2];
-        let mut first = next_byte(text, &mut at)?;
         if closer == b'}' {
-            let start = expect(first, b'"', at)?;
+            let start = after(b'"', text, at)?;
             at = string_end(text, start)?;
             name = [start as u32, at as u32 - 1];
-            at = expect(next_byte(text, &mut at)?, b':', at)?;
-            first = next_byte(text, &mut at)?;
+            at = after(b':', text, at)?;
         }
+        let first = next_byte(text, &mut at)?;
         let (start, position) = (at as u32, nodes.len() as u32);
         if matches!(first, b'{' | b'[') {
             nodes.push(Node { name, span: [start; 2], next: open });
@@ -46,6 +47,10 @@ pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
         }
         // Closes what ends here, up to the comma before the next value.
         loop {
+            if text.get(at) == Some(&b',') && open != NO_PARENT {
+                at += 1;
+                break;
+            }
             let byte = next_byte(text, &mut at);
             at += 1;
             match byte {
@@ -54,10 +59,10 @@ pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
                 _ if byte != Some(closer) => return None,
                 _ => {}
             }
-            let after = nodes.len() as u32;
+            let end = nodes.len() as u32;
             let node = &mut nodes[open as usize];
             node.span[1] = at as u32;
-            open = std::mem::replace(&mut node.next, after);
+            open = std::mem::replace(&mut node.next, end);
             let parent = nodes.get(open as usize);
             closer = parent.map_or(0, |parent| closer_of(text[parent.span[0] as usize]));
         }
@@ -68,9 +73,10 @@ fn closer_of(opener: u8) -> u8 {
     if opener == b'{' { b'}' } else { b']' }
 }
 
-/// The position after `at`, if the byte there is the wanted one.
-fn expect(found: u8, wanted: u8, at: usize) -> Option<usize> {
-    (found == wanted).then_some(at + 1)
+/// The position after the wanted byte, which must be the next but for white space.
+#[inline(always)]
+fn after(wanted: u8, text: &[u8], mut at: usize) -> Option<usize> {
+    (text.get(at) == Some(&wanted) || next_byte(text, &mut at)? == wanted).then_some(at + 1)
 }
 
 /// Moves `at` past white space, and returns the byte there.
@@ -116,37 +122,45 @@ fn number_end(text: &[u8], mut at: usize) -> Option<usize> {
 #[inline(always)]
 fn string_end(text: &[u8], mut at: usize) -> Option<usize> {
     loop {
-        while let Some(word) = text.get(at..at + 8).and_then(|word| word.try_into().ok()) {
-            let special = special_bytes(u64::from_le_bytes(word));
-            if special != 0 {
-                at += special.trailing_zeros() as usize / 8;
-                break;
-            }
-            at += 8;
-        }
-        at = match *text.get(at)? {
-            b'"' => return Some(at + 1),
-            b'\\' => escape_end(text, at + 1)?,
-            ..b' ' => return None,
-            _ => at + 1,
+        let [quotes, others] = match text.get(at..at + 16).and_then(|block| block.try_into().ok()) {
+            Some(block) => special_bytes(block),
+            None => last_special_bytes(text.get(at..)?),
         };
+        // The bits up to the first quote, or all of them.
+        if others & (quotes ^ quotes.wrapping_sub(1)) != 0 {
+            at = escape_end(text, at + others.trailing_zeros() as usize)?;
+        } else if quotes != 0 {
+            return Some(at + quotes.trailing_zeros() as usize + 1);
+        } else {
+            at += 16;
+        }
     }
 }
 
-/// Looks at eight bytes at once. The lowest bit that is set marks the first quote, backslash or
-/// control character among them.
+/// A bit for each quote, and one for each backslash or control character.
 #[inline(always)]
-fn special_bytes(word: u64) -> u64 {
-    const EACH: u64 = u64::MAX / 255;
-    let below = |word: u64, limit: u8| word.wrapping_sub(EACH * u64::from(limit));
-    let equal = |byte: u8| below(word ^ (EACH * u64::from(byte)), 1);
-    (equal(b'"') | equal(b'\\') | below(word, b' ')) & !word & (EACH * 0x80)
+fn special_bytes(block: [u8; 16]) -> [u32; 2] {
+    let block = u8x16::from_array(block);
+    let is_control = block.min(u8x16::splat(b' ' - 1)).simd_eq(block);
+    let [is_quote, is_backslash] = [b'"', b'\\'].map(|byte| block.simd_eq(u8x16::splat(byte)));
+    [is_quote.to_bitmask(), (is_backslash | is_control).to_bitmask()]
 }
 
+/// What lies past the end reads as control characters.
+#[inline(never)]
+fn last_special_bytes(rest: &[u8]) -> [u32; 2] {
+    let mut block = [0; 16];
+    block[..rest.len()].copy_from_slice(rest);
+    special_bytes(block)
+}
+
+#[inline(never)]
 fn escape_end(text: &[u8], at: usize) -> Option<usize> {
-    match text.get(at)? {
-        b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't' => Some(at + 1),
-        b'u' => text.get(at + 1..at + 5)?.iter().all(u8::is_ascii_hexdigit).then_some(at + 5),
+    match text.get(at..)? {
+        [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => Some(at + 2),
+        [b'\\', b'u', rest @ ..] => {
+            rest.get(..4)?.iter().all(u8::is_ascii_hexdigit).then_some(at + 6)
+        }
         _ => None,
     }
 }

@@ -1,5 +1,6 @@
 //! A histogram that takes weighted observations and keeps classic and native buckets together.
 
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 /// Native buckets are 2^(1/16) wide, 4.4%, so any quantile is within 5% of the true one.
@@ -22,6 +23,8 @@ pub struct Histogram {
     pub sum: f64,
     /// Not cumulative. Empty until the first observation; then one per bound, and one above.
     classic: Vec<u64>,
+    /// The classic bucket of the latest sample, which most often is that of the next.
+    latest: usize,
     pub zero: u64,
     /// Native bucket `first + i` is `native[i]`.
     first: i32,
@@ -40,11 +43,15 @@ impl Histogram {
             self.classic.resize(bounds.len() + 1, 0);
             self.created = Some(just_before_now());
         }
-        self.classic[classic_bucket(bounds, value)] += weight;
+        let is_above = |bucket: usize| bounds.get(bucket).is_some_and(|bound| value > *bound);
+        if is_above(self.latest) || (self.latest > 0 && !is_above(self.latest - 1)) {
+            self.latest = classic_bucket(bounds, value);
+        }
+        self.classic[self.latest] += weight;
         if value <= ZERO_THRESHOLD {
             self.zero += weight;
         } else {
-            *self.native_bucket((value.log2() * BUCKETS_PER_DOUBLING).ceil() as i32) += weight;
+            *self.native_bucket(native_index(value)) += weight;
         }
     }
 
@@ -65,7 +72,16 @@ impl Histogram {
         }
     }
 
+    #[inline]
     fn native_bucket(&mut self, index: i32) -> &mut u64 {
+        if usize::try_from(index - self.first).is_ok_and(|position| position < self.native.len()) {
+            return &mut self.native[index.abs_diff(self.first) as usize];
+        }
+        self.new_native_bucket(index)
+    }
+
+    #[cold]
+    fn new_native_bucket(&mut self, index: i32) -> &mut u64 {
         if self.native.is_empty() {
             self.first = index;
         } else if index < self.first {
@@ -135,11 +151,17 @@ pub fn just_before_now() -> SystemTime {
     SystemTime::now() - Duration::from_millis(1)
 }
 
+/// The logarithm of a positive value in buckets, rounded up. Its bits tell that far sooner than `log2`.
+fn native_index(value: f64) -> i32 {
+    const FRACTION: u64 = (1 << 52) - 1;
+    static BOUNDS: LazyLock<[u64; 1 << SCHEMA]> = LazyLock::new(|| {
+        std::array::from_fn(|step| (step as f64 / BUCKETS_PER_DOUBLING).exp2().to_bits() & FRACTION)
+    });
+    let (doublings, fraction) = ((value.to_bits() >> 52) as i32 - 1023, value.to_bits() & FRACTION);
+    (doublings << SCHEMA) + BOUNDS.partition_point(|bound| *bound < fraction) as i32
+}
+
 fn classic_bucket(bounds: &[f64], value: f64) -> usize {
-    // Chunks that arrive together have gaps of zero, and come when the proxy is busiest.
-    if bounds.first().is_some_and(|first| value <= *first) {
-        return 0;
-    }
     bounds.partition_point(|bound| *bound < value)
 }
 

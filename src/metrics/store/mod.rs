@@ -13,7 +13,7 @@ use self::histogram::Histogram;
 use self::labels::{Claim, LabelSets};
 use self::routes::ForwardedRoutes;
 use self::series::{Filing, SeriesSet};
-use crate::base::clock::Stamp;
+use crate::base::clock::{Span, Stamp};
 use crate::config::Config;
 use crate::meter::{Latency, Sample};
 use crate::pipeline::{Completed, Event, Request};
@@ -169,15 +169,17 @@ impl Store {
                 totals.request_delay.observe(&DELAY_BUCKETS, delay.as_secs_f64(), 1);
             }
             Event::ReplyForwarded { arrival, at, pieces } => {
-                let (least, width) = (at.since(arrival.latest), arrival.width());
-                let mut observe = |delay: Duration, count: u32| {
+                let (least, width) = (at.after(arrival.latest), arrival.width());
+                let mut observe = |delay: Span, count: u32| {
                     totals.reply_delay.observe(&DELAY_BUCKETS, delay.as_secs_f64(), count.into());
                 };
-                if width < Duration::from_micros(250) {
+                if width < Span::from_micros(250) {
                     return observe(least, pieces);
                 }
                 // Where in their window they lie is unknown, so they are spread evenly over it.
-                (1..=pieces).for_each(|place| observe(least + width * place / (pieces + 1), 1));
+                (1..=pieces).for_each(|place| {
+                    observe(least + width * place.into() / u64::from(pieces + 1), 1)
+                });
             }
         }
     }

@@ -10,7 +10,7 @@ use super::*;
 
 const RECORDED: &str = include_str!("../../../tests/traces/reads.txt");
 /// Loopback's own delay, and the error in comparing two processes' clocks.
-const SLACK: Duration = Duration::from_micros(500);
+const SLACK: Span = Span::from_micros(500);
 
 fn at(micros: &str) -> Stamp {
     Stamp::from_nanos(micros.parse::<u64>().unwrap() * 1000)

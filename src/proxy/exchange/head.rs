@@ -80,8 +80,8 @@ impl<R: Responder> Exchange<'_, R> {
         let now = Stamp::now();
         self.observer.sent_upstream(now);
         if let Some(arrival) = self.unreported_arrival.take() {
-            let delay = now.since(arrival.latest) + arrival.width() / 2;
-            self.proxy.feed.offer(Event::RequestForwarded(delay));
+            let delay = now.after(arrival.latest) + arrival.width() / 2;
+            self.proxy.feed.offer(Event::RequestForwarded(delay.into()));
         }
         if let Some(upload) = &mut self.upload {
             upload.outflow.attach(sink);

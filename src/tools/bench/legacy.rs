@@ -156,7 +156,7 @@ mod tests {
             let mut samples = crate::meter::Samples::default();
             for (ms, tokens) in gaps {
                 let of = crate::meter::Latency::TokenGap(TokenSource::Server);
-                samples.add(of, Duration::from_millis(ms * tokens), tokens, false);
+                samples.add(of, Duration::from_millis(ms * tokens).into(), tokens, false);
             }
             legacy.add(&record, Some(input), 5, &samples);
         }
