@@ -62,8 +62,9 @@ impl Telemetry {
     }
 
     pub fn scrape(&self) -> Vec<Family> {
-        let (snapshot, open, unexplained) =
-            self.driver.look(|it| (it.sink.metrics.snapshot(), it.open_requests(), it.unexplained));
+        let (snapshot, open, engines, unexplained) = self.driver.look(|it| {
+            (it.sink.metrics.snapshot(), it.open_requests(), it.engine_costs(), it.unexplained)
+        });
         let shared = self.in_force.get();
         let health = Health {
             load: &shared.load,
@@ -76,7 +77,7 @@ impl Telemetry {
             clock: crate::net::clock_name(),
             unexplained,
         };
-        prometheus::gather(&snapshot, &open, &health)
+        prometheus::gather(&snapshot, &open, &engines, &health)
     }
 
     /// How many streams are open, if the engine has hung. Otherwise zero.

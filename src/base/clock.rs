@@ -38,6 +38,10 @@ impl Stamp {
         self.0
     }
 
+    pub fn as_millis(self) -> f64 {
+        self.0.cast_signed() as f64 / 1e6
+    }
+
     /// The time from `earlier` to this instant, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))

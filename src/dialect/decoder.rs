@@ -5,7 +5,7 @@ use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf;
 use super::vocabulary::{Fact, Facts};
-use crate::framing::{Form, JsonValue, Keep, Parsed};
+use crate::framing::{Digest, Form, JsonValue, Keep, Parsed};
 use crate::record::Unmeasured;
 
 #[derive(Debug)]
@@ -121,6 +121,7 @@ pub struct Ask {
     /// The length of a prompt that was given as token ids.
     pub input_ids: Option<u32>,
     pub prompt: Option<Prompt>,
+    pub digest: Option<Digest>,
     /// The size of the body or message that asked.
     pub bytes: usize,
     pub repeats: Repeats,
@@ -145,6 +146,7 @@ impl Default for Ask {
             longest_stop: 0,
             input_ids: None,
             prompt: None,
+            digest: None,
             bytes: 0,
             repeats: Repeats::Nothing,
             end_is_marked: true,
@@ -201,6 +203,7 @@ impl Ask {
             longest_stop: longest_stop.unwrap_or(0).try_into().unwrap_or(u32::MAX),
             input_ids: is_token_ids.then_some(request.shape.numbers),
             prompt: request.aside.take().filter(|_| !is_token_ids).map(Prompt::Json),
+            digest: request.digest.take().filter(|_| !is_token_ids),
             bytes: request.length,
             ..Self::default()
         })

@@ -60,6 +60,9 @@ impl Sglang {
             return self.tally.close(Fact::Failed(Fault::of_error(frame.error)), facts);
         }
         let Some(meta) = frame.meta_info else { return facts.tell(Fact::Foreign) };
+        if meta.get("dp_rank").is_present() {
+            facts.tell(Fact::Worker(meta.get("dp_rank").json()));
+        }
         let index = frame.index.count().unwrap_or(position);
         self.read_output(index, frame.text.text(), &meta, facts);
     }

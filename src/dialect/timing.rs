@@ -1,24 +1,24 @@
 //! What engines state about their own time.
 
-use super::json::{Raw, members};
+use super::json::{Members, Raw, members};
 use super::vocabulary::{Fact, Facts};
 use crate::record::ServerTiming;
 
 members! {
-    /// vLLM's `metrics`, llama.cpp's `timings` and Dynamo's `nvext.timing`, whose names do not clash.
-    struct Stated<'a> {
-        queue_time_ms: Raw<'a>,
-        time_to_first_token_ms: Raw<'a>,
-        generation_time_ms: Raw<'a>,
-        prompt_ms: Raw<'a>,
-        predicted_ms: Raw<'a>,
-        prefill_wait_time_ms: Raw<'a>,
-        prefill_time_ms: Raw<'a>,
-        ttft_ms: Raw<'a>,
-        total_time_ms: Raw<'a>,
-        timing: Raw<'a>,
-    }
-}
+   /// vLLM's `metrics`, llama.cpp's `timings` and Dynamo's `nvext.timing`, whose names do not clash.
+   struct Stated<'a> {
+       queue_time_ms: Raw<'a>,
+       time_to_first_token_ms: Raw<'a>,
+       generation_time_ms: Raw<'a>,
+       prompt_ms: Raw<'a>,
+       predicted_ms: Raw<'a>,
+       prefill_wait_time_ms: Raw<'a>,
+       prefill_time_ms: Raw<'a>,
+       ttft_ms: Raw<'a>,
+       total_time_ms: Raw<'a>,
+       timing: Raw<'a>,
+worker_id: Raw<'a>,
+} }
 
 /// A time in some unit, of which `per_ms` make a millisecond.
 pub fn millis(stated: &str, per_ms: f64) -> Option<f64> {
@@ -34,6 +34,12 @@ pub fn tell(timing: ServerTiming, facts: &mut dyn Facts) {
 
 pub fn read(object: Raw, facts: &mut dyn Facts) {
     let Some(outer) = object.object::<Stated>() else { return };
+    let worker = outer.worker_id.object::<Members>().unwrap_or_default();
+    if let [id, rank] = ["decode_worker_id", "decode_dp_rank"].map(|name| worker.get(name).json())
+        && !id.is_empty()
+    {
+        facts.tell(Fact::Worker(format!("{id}@{rank}").trim_end_matches('@')));
+    }
     let stated = outer.timing.object().unwrap_or(outer);
     let ms = |value: Raw| millis(value.json(), 1.0);
     let after_first_token =

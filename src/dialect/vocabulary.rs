@@ -10,6 +10,8 @@ use crate::record::{ServerTiming, Usage};
 pub enum Fact<'a> {
     /// The server's id for the request.
     Id(&'a str),
+    /// Which of several engines behind one address serves the request.
+    Worker(&'a str),
     /// The server begins the sequence, which may have no output yet.
     Sequence {
         index: u32,

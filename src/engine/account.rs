@@ -1,100 +1,126 @@
-//! Gathers the findings about one request into its record.
+//! What has been booked to one request so far.
 
-use std::time::Duration;
+use smallvec::SmallVec;
 
-use super::events::Stalled;
-use crate::base::clock::Stamp;
-use crate::record::{ByCause, Doubt, PartsSource, Record, Stall, TtftParts, millis};
+use crate::record::{self, ByCause, Cause, Ledger, QueueFor, to_the_microsecond};
 
 const MOST_STALLS: usize = 16;
+const MOST_CULPRITS: usize = 12;
 
-#[derive(Clone, Default)]
-pub struct Account {
-    pub start: Stamp,
-    pub scheduled: Option<Stamp>,
-    /// The longest, and the latest, which may still grow. Each has its culprit's id.
-    stalls: Vec<(Stalled, Option<String>)>,
-    pub stalled_ms: ByCause,
-    pub stalled_others: Duration,
+/// Those who cost a request most. When it is full, the least gives way.
+#[derive(Clone)]
+pub struct Culprits<Tag>(pub SmallVec<[(Tag, f64); 1]>);
+
+impl<Tag> Default for Culprits<Tag> {
+    fn default() -> Self {
+        Self(SmallVec::new())
+    }
 }
 
-impl Account {
-    pub fn new(start: Stamp) -> Self {
-        Self { start, ..Self::default() }
-    }
-
-    /// Gaps in a row with one cause are one stall.
-    pub fn add(&mut self, gap: Stalled, culprit: impl FnOnce() -> Option<String>) {
-        *self.stalled_ms.of(gap.cause) += millis(gap.to.since(gap.from));
-        match self.stalls.last_mut() {
-            Some((last, _)) if (last.to, last.cause, last.by) == (gap.from, gap.cause, gap.by) => {
-                last.to = gap.to
-            }
-            _ => {
-                keep_longest(&mut self.stalls);
-                self.stalls.push((gap, culprit()));
-            }
+impl<Tag: Clone + PartialEq> Culprits<Tag> {
+    pub fn charge(&mut self, culprit: &Tag, ms: f64) {
+        if let Some((_, sum)) = self.0.iter_mut().find(|(known, _)| known == culprit) {
+            *sum += ms;
+        } else if self.0.len() < MOST_CULPRITS {
+            self.0.extend((ms > 0.0).then(|| (culprit.clone(), ms)));
+        } else if let Some(least) =
+            self.0.iter_mut().min_by(|a, b| a.1.total_cmp(&b.1)).filter(|least| least.1 < ms)
+        {
+            *least = (culprit.clone(), ms);
         }
     }
 
-    pub fn stalls(&self) -> Vec<Stall> {
-        let mut stalls = self.stalls.clone();
-        keep_longest(&mut stalls);
-        stalls.sort_by_key(|(stall, _)| stall.from);
-        let stored = |(stall, by): (Stalled, _)| Stall {
-            at_ms: millis(stall.from.since(self.start)),
-            ms: millis(stall.to.since(stall.from)),
-            cause: stall.cause,
-            by,
-        };
-        stalls.into_iter().map(stored).collect()
-    }
-
-    pub fn write_into(&self, record: &mut Record) {
-        record.stalls = self.stalls();
-        record.stalled_ms = Some(self.stalled_ms.rounded());
-        record.stalled_others_ms = Some(millis(self.stalled_others));
-        record.ttft_parts = self.parts(record);
-    }
-
-    /// What the engine states beats what the wire suggests.
-    pub fn parts(&self, record: &Record) -> Option<TtftParts> {
-        let wait = record.first_wait_ms()?;
-        let proxy = record.upstream_wait_ms.map_or(wait, |sent| sent.min(wait));
-        let stated = record.server_timing.unwrap_or_default();
-        let inferred = || {
-            // Until output that was held back shows, the engine's other streams show nothing of it.
-            let was_held_back = record.sequences.iter().any(|sequence| {
-                sequence.withheld.tpot == Some(Doubt::UnplacedTokens)
-                    || sequence.finish_reason.as_ref().is_some_and(|reason| reason.contains("tool"))
-            });
-            let on_wire = self.scheduled.map(|at| millis(at.since(self.start)) - proxy);
-            stated
-                .prefill_ms
-                .map(|prefill| wait - proxy - prefill)
-                .or(on_wire)
-                .filter(|_| !was_held_back)
-        };
-        let queue = stated.queue_ms.or_else(inferred).map(|queue| queue.clamp(0.0, wait - proxy));
-        let rounded = |ms: f64| (ms * 1e3).round() / 1e3;
-        Some(TtftParts {
-            proxy_ms: Some(proxy),
-            queue_ms: queue.map(rounded),
-            prefill_ms: queue.map(|queue| rounded(wait - proxy - queue)),
-            source: if stated.queue_ms.is_some() {
-                PartsSource::Server
-            } else {
-                PartsSource::Inferred
-            },
-        })
+    pub fn add(&mut self, more: &Self) {
+        more.0.iter().for_each(|(culprit, ms)| self.charge(culprit, *ms));
     }
 }
 
-fn keep_longest(stalls: &mut Vec<(Stalled, Option<String>)>) {
-    let length = |position: &usize| stalls[*position].0.to.since(stalls[*position].0.from);
-    if let Some(shortest) =
-        (0..stalls.len()).min_by_key(length).filter(|_| stalls.len() > MOST_STALLS)
-    {
-        stalls.remove(shortest);
+#[derive(Clone)]
+pub struct Stall<Tag> {
+    pub from: f64,
+    pub to: f64,
+    pub cause: Cause,
+    pub by: Option<Tag>,
+}
+
+#[derive(Clone)]
+pub struct Account<Tag> {
+    pub ledger: Ledger,
+    /// The rounds that it missed while others flowed, as they would be booked if its output was only held back.
+    pub missed: Ledger,
+    pub missed_rounds: f64,
+    /// The decoding between its prefill and its first chunk, which only hidden tokens would prove to be its own.
+    pub unshown_ms: f64,
+    /// The rounds in which it was taken to decode.
+    pub rounds: f64,
+    /// The whole of the steps that worked on its prompt.
+    pub prefill_steps_ms: Option<f64>,
+    pub queued_for: [f64; QueueFor::ALL.len()],
+    pub culprits: Culprits<Tag>,
+    pub delay_caused_ms: f64,
+    pub prefill_work_ms: f64,
+    pub decode_work_ms: f64,
+    /// What its prefill should have added if its shared start was cached, and if nothing was, and by how much
+    /// what it was booked may be off. `None` unless the engine's costs are known and all its rounds were explained.
+    pub prefill_range_ms: Option<[f64; 3]>,
+    pub stalls: Vec<Stall<Tag>>,
+    pub stalled_ms: ByCause,
+    pub stalled_others_ms: f64,
+    /// The time for which its engine could not be told from others.
+    pub unsorted_ms: f64,
+}
+
+impl<Tag> Default for Account<Tag> {
+    fn default() -> Self {
+        Self {
+            ledger: Ledger::default(),
+            missed: Ledger::default(),
+            missed_rounds: 0.0,
+            unshown_ms: 0.0,
+            rounds: 0.0,
+            prefill_steps_ms: None,
+            queued_for: Default::default(),
+            culprits: Culprits::default(),
+            delay_caused_ms: 0.0,
+            prefill_work_ms: 0.0,
+            decode_work_ms: 0.0,
+            prefill_range_ms: None,
+            stalls: Vec::new(),
+            stalled_ms: ByCause::default(),
+            stalled_others_ms: 0.0,
+            unsorted_ms: 0.0,
+        }
+    }
+}
+
+impl<Tag> Account<Tag> {
+    pub fn stalls_since(&self, start: f64, id_of: impl Fn(&Tag) -> String) -> Vec<record::Stall> {
+        let stored = |stall: &Stall<Tag>| record::Stall {
+            at_ms: to_the_microsecond(stall.from - start),
+            ms: to_the_microsecond(stall.to - stall.from),
+            cause: stall.cause,
+            by: stall.by.as_ref().map(&id_of),
+        };
+        self.stalls.iter().map(stored).collect()
+    }
+}
+
+impl<Tag: PartialEq> Account<Tag> {
+    /// Gaps in a row with one cause are one stall. The longest are kept.
+    pub fn add_stall(&mut self, stall: Stall<Tag>) {
+        *self.stalled_ms.of(stall.cause) += stall.to - stall.from;
+        match self.stalls.last_mut() {
+            Some(last)
+                if (last.to, last.cause, &last.by) == (stall.from, stall.cause, &stall.by) =>
+            {
+                last.to = stall.to
+            }
+            _ => self.stalls.push(stall),
+        }
+        let length = |position: &usize| self.stalls[*position].to - self.stalls[*position].from;
+        let shortest = (0..self.stalls.len()).min_by(|a, b| length(a).total_cmp(&length(b)));
+        if let Some(shortest) = shortest.filter(|_| self.stalls.len() > MOST_STALLS) {
+            self.stalls.remove(shortest);
+        }
     }
 }

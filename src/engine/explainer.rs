@@ -1,409 +1,372 @@
-//! Follows every request, and decides when enough is known to explain each of its long gaps.
+//! Takes the events of all requests, and gives a statement for each some time after its end.
+//!
+//! The events pass twice. The sorter sees them first. The engines see them once it is known whose they are.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::time::Duration;
+use std::collections::VecDeque;
 
-use smallvec::SmallVec;
+use slab::Slab;
 
-use super::blame::{PrefillRate, Run};
-use super::events::{Event, Finding, Key, Stalled};
-use super::pace::{LEAST_STEP, Pace};
-use super::steps::{Prompt, Step, Steps, Verdict};
-use crate::base::clock::{Arrival, Stamp};
-use crate::record::Cause;
+use super::account::Account;
+use super::accountant::{Engine, Requests, Setting};
+use super::events::{BYTES_PER_TOKEN, Event, Fate, Followed, Ticket};
+use super::rounds::TOGETHER_MS;
+use super::sorter::{MOST_POOLS, Merger, Sorter};
+use super::statement::Statement;
+use crate::record::{EngineCosts, Unexplained};
 
-/// A gap is a stall, and a step is slow, beyond this many typical gaps.
-const STALL_FACTOR: u32 = 4;
-const SLOW_FACTOR: u32 = 2;
-/// A request that has ended waits this long for what would explain it, since its record is due.
-const PATIENCE: Duration = Duration::from_millis(500);
-/// Past either of these, verdicts are given on what is known.
-const MOST_OPEN_STEPS: usize = 128;
-const MOST_OPEN_GAPS: usize = 65_536;
-/// What a stream has made is prefilled again with its prompt, if it is put aside.
-const BYTES_PER_TOKEN: u32 = 5;
-/// Only the head of the queue can be in prefill.
-const HEAD_OF_QUEUE: usize = 4;
+const MOST_ENGINES: usize = 64;
+/// An engine counts as at work for so long after its last chunk.
+const AT_WORK_MS: f64 = 10_000.0;
+/// After so long without a chunk it is forgotten, with its costs.
+const FORGOTTEN_MS: f64 = 3_600_000.0;
 
-struct Request {
-    asked: Stamp,
-    bytes: u32,
-    phase: Phase,
-    /// Its gaps and prompts that have no verdict yet.
-    open_questions: u32,
+pub struct Explainer<Tag> {
+    requests: Requests<Tag>,
+    /// In no order. Then in the order of their times, between the sorter and the engines.
+    told: Vec<(f64, Ticket, Event)>,
+    sorted: VecDeque<(f64, Ticket, Event)>,
+    being_sorted: Vec<Ticket>,
+    ended: Vec<Ticket>,
+    sorter: Sorter,
+    engines: Slab<Engine<Tag>>,
+    now: f64,
 }
 
-#[derive(Clone, Copy)]
-enum Phase {
-    Waiting,
-    Streaming(Stream),
-    /// Not streamed, unreadable, or over.
-    Unseen,
+impl<Tag> Default for Explainer<Tag> {
+    fn default() -> Self {
+        Self {
+            requests: Slab::new(),
+            told: Vec::new(),
+            sorted: VecDeque::new(),
+            being_sorted: Vec::new(),
+            ended: Vec::new(),
+            sorter: Sorter::default(),
+            engines: Slab::new(),
+            now: 0.0,
+        }
+    }
 }
 
-#[derive(Clone, Copy)]
-struct Stream {
-    last: Arrival,
-    /// How many steps had decoded by then.
-    steps: u64,
-    /// Gaps in which others flowed, less those in which they did not.
-    lag: i32,
-    /// It has had no chunk in some steps although it ran, as with characters of several tokens.
-    skips_steps: bool,
-}
-
-struct Gap {
-    victim: Key,
-    from: Stamp,
-    to: Stamp,
-    /// Where the steps are not needed to tell.
-    cause: Option<Cause>,
-}
-
-#[derive(Default)]
-pub struct Explainer {
-    requests: HashMap<Key, Request>,
-    /// With their sizes.
-    waiting: BTreeMap<(Stamp, Key), u32>,
-    streaming: usize,
-    /// The latest request whose prefill does not show, and its size.
-    unseen: Option<(Stamp, u32)>,
-    /// Requests that gave up during a slow step, which may have been their own.
-    departed: SmallVec<[Prompt; 1]>,
-    /// The latest span in which we read too late to see what the engine did.
-    blind: Arrival,
-    pace: Pace,
-    rate: PrefillRate,
-    steps: Steps,
-    gaps: VecDeque<Gap>,
-    ended: VecDeque<(Stamp, Key)>,
-    findings: Vec<(Key, Finding)>,
-}
-
-impl Explainer {
-    /// Events should come in the order of their instants.
-    pub fn handle(&mut self, key: Key, event: Event) {
-        match event {
-            Event::Asked { at, bytes, streams } => {
-                let phase = if streams { Phase::Waiting } else { Phase::Unseen };
-                self.requests.insert(key, Request { asked: at, bytes, phase, open_questions: 0 });
-                if streams {
-                    self.waiting.insert((at, key), bytes);
-                } else {
-                    self.note_unseen(at, bytes);
-                }
-            }
-            Event::Chunk(arrival) => self.chunk(key, arrival),
-            Event::LostSight { at } => {
-                if let Some((Phase::Waiting, prompt)) = self.withdraw(key) {
-                    self.note_unseen(at, prompt.bytes);
-                }
-            }
-            Event::Ended { at, is_cut } => {
-                match self.withdraw(key) {
-                    Some((Phase::Streaming(stream), _)) if is_cut => {
-                        _ = self.long_gap(key, stream, at.into())
-                    }
-                    Some((Phase::Waiting, prompt)) => self.gave_up(prompt, at),
-                    _ => {}
-                }
-                self.ended.push_back((at, key));
-            }
-        }
+impl<Tag: Clone + PartialEq> Explainer<Tag> {
+    /// `tag` is how the statements of others will name it.
+    pub fn open(&mut self, tag: Tag) -> Ticket {
+        self.requests.insert(Followed::new(tag))
     }
 
-    fn typical(&self) -> Duration {
-        self.pace.typical().unwrap_or(LEAST_STEP * 2)
-    }
-
-    fn is_slow(&self, span: Duration, factor: u32) -> bool {
-        self.pace.typical().is_some_and(|typical| span > typical * factor)
-    }
-
-    fn note_unseen(&mut self, at: Stamp, bytes: u32) {
-        let recent =
-            self.unseen.filter(|(earlier, _)| at.since(*earlier) < self.typical() * STALL_FACTOR);
-        self.unseen = Some((at, recent.map_or(bytes, |(_, earlier)| earlier.max(bytes))));
-    }
-
-    /// Stops counting a request as waiting or streaming, and returns which it was.
-    fn withdraw(&mut self, key: Key) -> Option<(Phase, Prompt)> {
-        let request = self.requests.get_mut(&key)?;
-        let phase = std::mem::replace(&mut request.phase, Phase::Unseen);
-        match phase {
-            Phase::Waiting => _ = self.waiting.remove(&(request.asked, key)),
-            Phase::Streaming(_) => self.streaming -= 1,
-            Phase::Unseen => {}
-        }
-        Some((
-            phase,
-            Prompt {
-                key,
-                asked: request.asked,
-                bytes: request.bytes,
-                is_repeat: false,
-                scheduled: None,
-            },
-        ))
-    }
-
-    fn gave_up(&mut self, prompt: Prompt, at: Stamp) {
-        let was_next =
-            self.waiting.first_key_value().is_none_or(|((asked, _), _)| *asked >= prompt.asked);
-        let is_engine_slow = self.steps.open.last().is_some_and(|step| step.is_slow)
-            || self.is_slow(at.since(self.steps.last_end), SLOW_FACTOR);
-        if was_next && is_engine_slow && self.streaming > 0 && self.departed.len() < HEAD_OF_QUEUE {
-            self.ask_about(prompt.key);
-            self.departed.push(prompt);
-        } else if !was_next || self.streaming > 0 {
-            self.findings.push((prompt.key, Finding::Scheduled(at)));
-        }
-    }
-
-    fn ask_about(&mut self, key: Key) {
-        if let Some(request) = self.requests.get_mut(&key) {
-            request.open_questions += 1;
-        }
-    }
-
-    fn answer_about(requests: &mut HashMap<Key, Request>, key: Key) -> bool {
-        requests.get_mut(&key).map(|request| request.open_questions -= 1).is_some()
-    }
-
-    fn chunk(&mut self, key: Key, arrival: Arrival) {
-        if Duration::from(arrival.width()) > self.typical() {
-            let overlaps = arrival.earliest <= self.blind.latest;
-            let earliest =
-                if overlaps { arrival.earliest.min(self.blind.earliest) } else { arrival.earliest };
-            self.blind = Arrival { earliest, latest: arrival.latest.max(self.blind.latest) };
-        }
-        let Some(&Request { phase, bytes, .. }) = self.requests.get(&key) else { return };
-        let mut skips_steps = false;
-        let lag = match phase {
-            Phase::Unseen => return,
-            Phase::Waiting => {
-                if let Some((_, prompt)) = self.withdraw(key) {
-                    self.complete(prompt, arrival.latest);
-                }
-                self.streaming += 1;
-                0
-            }
-            Phase::Streaming(stream) => {
-                self.decode(stream.last, arrival);
-                let was_alone = self.long_gap(key, stream, arrival);
-                skips_steps =
-                    !was_alone && (stream.skips_steps || self.steps.decoded - stream.steps > 2);
-                if was_alone && stream.lag < 3 {
-                    let asked = stream.last.latest;
-                    self.complete(
-                        Prompt { key, asked, bytes, is_repeat: true, scheduled: None },
-                        arrival.latest,
-                    );
-                }
-                (stream.lag + if was_alone { 1 } else { -1 }).clamp(0, 8)
-            }
-        };
-        if let Some(request) = self.requests.get_mut(&key) {
-            request.bytes = request.bytes.saturating_add(BYTES_PER_TOKEN);
-            request.phase = Phase::Streaming(Stream {
-                last: arrival,
-                steps: self.steps.decoded,
-                lag,
-                skips_steps,
-            });
-        }
-    }
-
-    /// Notes the gap if it is a stall. Returns whether others flowed meanwhile.
-    fn long_gap(&mut self, victim: Key, stream: Stream, until: Arrival) -> bool {
-        let (from, to) = (stream.last.latest, until.latest);
-        if !self.is_slow(to.since(from), STALL_FACTOR) {
-            return false;
-        }
-        let is_blind = Duration::from(until.width()) * 2 > to.since(from)
-            || self.blind.latest.min(to).since(self.blind.earliest.max(from)) * 2 > to.since(from);
-        let longest_step =
-            || self.steps.slow_within(from, to).map(|(_, part)| part).max().unwrap_or_default();
-        // The count includes the step that ends the gap.
-        let others_flowed = match self.steps.decoded - stream.steps {
-            0..3 => false,
-            3..6 if stream.skips_steps => longest_step() * 2 < to.since(from),
-            _ => true,
-        };
-        let cause =
-            if is_blind { Some(Cause::Unknown) } else { others_flowed.then_some(Cause::Alone) };
-        // A stream that is always slower than the rest has a pace of its own, and is not stalled.
-        if !(others_flowed && stream.lag >= 3) {
-            self.ask_about(victim);
-            self.gaps.push_back(Gap { victim, from, to, cause });
-        }
-        cause == Some(Cause::Alone)
-    }
-
-    /// The first stream to get a token after the latest step marks the end of the next.
-    fn decode(&mut self, previous: Arrival, arrival: Arrival) {
-        let (at, gap) = (arrival.latest, arrival.latest.since(previous.latest));
-        if (Duration::from(arrival.width()) + Duration::from(previous.width())) * 4 <= gap {
-            self.pace.note(gap, at);
-        }
-        if previous.latest >= self.steps.last_decoded
-            && gap > self.typical() / 4
-            && at >= self.steps.last_end
+    /// A request's events come in their order, and `Ended` is the last.
+    #[inline]
+    pub fn tell(&mut self, ticket: Ticket, at: f64, event: Event) {
+        if let (Some((since, last, Event::Chunk(earlier))), Event::Chunk(chunk)) =
+            (self.told.last_mut(), &event)
+            && *last == ticket
+            && at - *since < TOGETHER_MS
         {
-            self.steps.decoded += 1;
-            self.steps.last_decoded = at;
-            self.step_ending(at, self.steps.last_end).has_decoded = true;
+            earlier.tokens = earlier.tokens.saturating_add(chunk.tokens);
+            return;
         }
+        // One that comes too late must not turn time back.
+        self.told.push((at.max(self.now), ticket, event));
     }
 
-    fn complete(&mut self, prompt: Prompt, at: Stamp) {
-        let first_in_line = self
-            .waiting
-            .first_key_value()
-            .map_or(prompt.asked, |((asked, _), _)| prompt.asked.min(*asked));
-        let idle_until = if self.streaming == 0 { first_in_line } else { Stamp::default() };
-        self.ask_about(prompt.key);
-        self.step_ending(at, idle_until).prompts.push(prompt);
+    pub fn account(&self, ticket: Ticket) -> Option<&Account<Tag>> {
+        Some(&self.requests.get(ticket)?.account)
     }
 
-    /// The latest step if `at` belongs to its end, and otherwise a new one.
-    fn step_ending(&mut self, at: Stamp, not_before: Stamp) -> &mut Step {
-        let is_same = |step: &Step| at.since(step.end) <= self.typical() / 2;
-        if !self.steps.open.last().is_some_and(is_same) {
-            let start = self.steps.last_end.max(not_before);
-            let lately = start - self.typical() * STALL_FACTOR;
-            let first_in_line = self.waiting.first_key_value();
-            let newcomer = first_in_line.filter(|((asked, _), _)| (lately..=start).contains(asked));
-            let unseen = self.unseen.filter(|(asked, _)| *asked >= lately).map(|(_, bytes)| bytes);
-            self.steps.push(Step {
-                is_slow: self.is_slow(at.since(start), SLOW_FACTOR) || self.streaming == 0,
-                has_decoded: false,
-                witnesses: self.streaming,
-                unseen_bytes: unseen,
-                newcomer_bytes: newcomer.map(|(_, bytes)| *bytes),
-                prompts: std::mem::take(&mut self.departed),
-                verdict: Verdict::UNKNOWN,
-                end: at.max(start),
-                start,
-            });
-        }
-        let last = self.steps.open.len() - 1;
-        &mut self.steps.open[last]
+    /// Each engine's name and costs, if those are known.
+    pub fn costs(&self) -> impl Iterator<Item = (&str, EngineCosts)> {
+        self.engines.iter().filter_map(|(_, engine)| Some((&*engine.name, self.costs_of(engine)?)))
     }
 
-    /// All events up to `now` have been handled. Returns what is newly known.
-    pub fn advance(&mut self, now: Stamp) -> std::vec::Drain<'_, (Key, Finding)> {
-        self.blame_steps(now);
-        let is_overdue = |ended: Stamp| now.since(ended) >= PATIENCE;
-        let must_tell: HashSet<_> =
-            self.ended.iter().filter(|(at, _)| is_overdue(*at)).map(|(_, key)| *key).collect();
-        let is_crowded = self.gaps.len() > MOST_OPEN_GAPS;
-        for gap in std::mem::take(&mut self.gaps) {
-            if gap.to <= self.steps.settled_until + self.typical()
-                || is_crowded
-                || must_tell.contains(&gap.victim)
-            {
-                self.judge(gap);
-            } else {
-                self.gaps.push_back(gap);
-            }
-        }
-        let prompts = self.steps.open.iter().flat_map(|step| &step.prompts);
-        for prompt in prompts.filter(|prompt| must_tell.contains(&prompt.key) && !prompt.is_repeat)
-        {
-            self.findings.extend(prompt.scheduled.map(|at| (prompt.key, Finding::Scheduled(at))));
-        }
-        self.ended.retain(|(at, key)| {
-            let is_done = is_overdue(*at)
-                || self.requests.get(key).is_none_or(|request| request.open_questions == 0);
-            if is_done {
-                self.requests.remove(key);
-                self.findings.push((*key, Finding::Done));
-            }
-            !is_done
-        });
-        self.findings.drain(..)
+    fn costs_of(&self, engine: &Engine<Tag>) -> Option<EngineCosts> {
+        let is_sorted = self.sorter.is_sorted(engine.pool) && !engine.is_retired;
+        engine
+            .costs
+            .published(engine.steps_per_round(self.sorter.is_one(engine.pool)))
+            .filter(|_| is_sorted)
     }
 
-    /// Blames each run of slow steps, and settles those that are over.
-    fn blame_steps(&mut self, now: Stamp) {
-        let typical = self.typical();
-        let prompt = |(&(asked, key), &bytes)| Prompt {
-            key,
-            asked,
-            bytes,
-            is_repeat: false,
-            scheduled: None,
-        };
-        let waiting: Vec<_> = self.waiting.iter().take(HEAD_OF_QUEUE).map(prompt).collect();
-        let is_idle = self.streaming == 0 && waiting.is_empty();
-        let mut settled = 0;
-        // A run ends with the first step that is not slow, which may complete its last prompt.
-        for steps in self.steps.open.split_inclusive_mut(|step| !step.is_slow) {
-            let is_over = steps
-                .last()
-                .is_some_and(|last| (!last.is_slow || is_idle) && now.since(last.end) > typical);
-            Run { steps, waiting: if is_over { &[] } else { &waiting }, typical, rate: &self.rate }
-                .blame();
-            let last_completion =
-                || steps.iter().rposition(|step| !step.prompts.is_empty()).filter(|at| *at > 0);
-            let count = match steps.len() {
-                length if is_over => length,
-                length if length > MOST_OPEN_STEPS => last_completion().unwrap_or(length / 2),
-                _ => 0,
+    /// All events up to `now` have been told. If `is_final`, no request that has ended waits for more.
+    pub fn advance(&mut self, now: f64, is_final: bool) -> Vec<Statement<Tag>> {
+        let mut told = std::mem::take(&mut self.told);
+        told.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let due = told.partition_point(|(at, ..)| *at <= now);
+        for (at, ticket, event) in told.drain(..due) {
+            self.show_sorter(at, ticket, event);
+        }
+        told.shrink_to(4 * due);
+        self.told = told;
+        self.now = if is_final { self.now } else { now };
+        for ticket in std::mem::take(&mut self.being_sorted) {
+            let Some(request) = self.requests.get(ticket).filter(|it| it.place.is_being_sorted())
+            else {
+                continue;
             };
-            steps[..count].iter().for_each(|step| self.rate.note(step, typical));
-            settled += count;
-            if !is_over {
-                break;
+            if is_final || request.place.is_overdue(now) {
+                self.sort(ticket, true);
+            } else {
+                self.being_sorted.push(ticket);
             }
         }
-        self.steps.settle(settled, |prompt| {
-            if Self::answer_about(&mut self.requests, prompt.key) && !prompt.is_repeat {
-                self.findings
-                    .extend(prompt.scheduled.map(|at| (prompt.key, Finding::Scheduled(at))));
+        self.review(now);
+        while let Some((at, ticket, event)) = self.sorted.pop_front_if(|(_, ticket, event)| {
+            let request = &self.requests[*ticket];
+            !matches!(event, Event::Chunk(_))
+                || request.sorted_into.is_some()
+                || !request.place.is_being_sorted()
+        }) {
+            self.show_engines(at, ticket, event);
+        }
+        let now = self.sorted.front().map_or(now, |(at, ..)| *at);
+        for setting in self.settings(now, is_final) {
+            self.engines[setting.id].advance(setting, &mut self.requests);
+        }
+        let done: Vec<_> =
+            self.ended.extract_if(.., |ticket| self.requests[*ticket].listings == 0).collect();
+        done.into_iter().map(|ticket| self.close(ticket)).collect()
+    }
+
+    fn show_sorter(&mut self, at: f64, ticket: Ticket, mut event: Event) {
+        let request = &mut self.requests[ticket];
+        match &mut event {
+            Event::Asked(asked) => request.model = std::mem::take(&mut asked.model),
+            Event::Worker(name) => request.worker = Some(std::mem::take(name)),
+            Event::Opened => {}
+            Event::Chunk(_) => {
+                let was_being_sorted = request.place.is_being_sorted();
+                match self.sorter.chunk(&mut request.place, at) {
+                    true if was_being_sorted => self.sort(ticket, false),
+                    true => self.being_sorted.push(ticket),
+                    false => {}
+                }
             }
-        });
-    }
-
-    fn judge(&mut self, Gap { victim, from, to, cause }: Gap) {
-        let verdict = cause
-            .map_or_else(|| self.verdict_of_steps(from, to), |cause| Verdict { cause, by: None });
-        Self::answer_about(&mut self.requests, victim);
-        self.findings.push((
-            victim,
-            Finding::Stalled(Stalled { from, to, cause: verdict.cause, by: verdict.by }),
-        ));
-    }
-
-    /// The cause that covers most of a gap, and of that the culprit who does.
-    fn verdict_of_steps(&self, from: Stamp, to: Stamp) -> Verdict {
-        let mut parts: SmallVec<[(Verdict, Duration); 2]> = SmallVec::new();
-        // A stream that was cut off in a silence which has still not ended.
-        let is_hang = self.streaming > 0 && self.waiting.is_empty() && self.departed.is_empty();
-        let silence =
-            Verdict { cause: if is_hang { Cause::Pause } else { Cause::Unknown }, by: None };
-        for (verdict, part) in self
-            .steps
-            .slow_within(from, to)
-            .chain([(silence, to.since(self.steps.last_end.max(from)))])
-        {
-            match parts.iter_mut().find(|(known, _)| *known == verdict) {
-                Some((_, sum)) => *sum += part,
-                None => parts.push((verdict, part)),
+            Event::LostSight | Event::Ended(_) => {
+                if request.place.is_being_sorted() {
+                    self.sort(ticket, true);
+                }
+                self.sorter.leave(&mut self.requests[ticket].place);
             }
         }
-        let covered = |cause| {
-            parts
-                .iter()
-                .filter(|(verdict, _)| verdict.cause == cause)
-                .map(|(_, part)| *part)
-                .sum::<Duration>()
+        self.sorted.push_back((at, ticket, event));
+    }
+
+    fn sort(&mut self, ticket: Ticket, must: bool) {
+        let request = &mut self.requests[ticket];
+        let since = request.place.decoded().first().copied().unwrap_or(self.now);
+        let Some(pool) = self.sorter.pool_of(&request.model, &request.worker) else {
+            return self.sorter.leave(&mut request.place);
         };
-        let largest = parts
+        let is_sorted = self.sorter.sort(&mut request.place, pool, must);
+        let Some(group) = request.place.group.filter(|_| is_sorted) else { return };
+        let own = || {
+            self.engines
+                .iter()
+                .filter(|(_, engine)| engine.pool == pool && !engine.is_retired)
+                .map(|(id, _)| id)
+        };
+        let is_free =
+            |id: &usize| {
+                !self.sorter.groups.iter().any(|(_, it)| {
+                    it.engine == Some(*id) && (it.streams > 0 || it.last_chunk > since)
+                })
+            };
+        let engine = match self.sorter.is_one(pool) {
+            true => own().next(),
+            // The ranks of a pool are alike, so an idle one's costs are the best guess for any.
+            false => self.sorter.groups[group].engine.or_else(|| own().find(is_free)),
+        };
+        let engine = engine.or_else(|| self.add_engine(pool, since));
+        if !self.sorter.is_one(pool) {
+            self.sorter.groups[group].engine = engine;
+        }
+        self.requests[ticket].sorted_into = engine.or(self.requests[ticket].sorted_into);
+    }
+
+    fn add_engine(&mut self, pool_id: usize, now: f64) -> Option<usize> {
+        (self.engines.len() < MOST_ENGINES).then_some(())?;
+        let pool = &self.sorter.pools[pool_id];
+        let named = |number: usize| match &pool.worker {
+            Some(worker) if number == 1 => format!("{}#{worker}", pool.models[0]),
+            Some(worker) => format!("{}#{worker}#{number}", pool.models[0]),
+            None => format!("{}#{number}", pool.models[0]),
+        };
+        let name =
+            (1..).map(named).find(|name| self.engines.iter().all(|(_, it)| it.name != *name))?;
+        let mut engine = Engine::new(name, pool_id, now);
+        for (ticket, request) in &mut self.requests {
+            let is_waiting =
+                request.asked.is_some() && request.first_chunk.is_none() && request.ended.is_none();
+            if is_waiting && pool.models.contains(&request.model) {
+                engine.list(ticket, request);
+            }
+        }
+        Some(self.engines.insert(engine))
+    }
+
+    /// Joins what has turned out to be one engine, and forgets what is long idle.
+    fn review(&mut self, now: f64) {
+        for (_, engine) in self.engines.iter().filter(|(_, it)| it.is_streaming()) {
+            self.sorter.pools[engine.pool].has_large_chunks = engine.tokens_per_chunk > 1.7;
+        }
+        match self.sorter.review(now) {
+            Some(Merger::Pools([kept, merged])) => {
+                self.engines
+                    .iter_mut()
+                    .filter(|(_, it)| it.pool == merged)
+                    .for_each(|(_, it)| it.pool = kept);
+            }
+            Some(Merger::Groups([kept, merged])) => {
+                let members =
+                    self.requests.iter_mut().filter(|(_, it)| it.place.group == Some(merged));
+                members.for_each(|(_, it)| self.sorter.transfer(&mut it.place, kept));
+                let engines =
+                    [self.sorter.groups[kept].engine, self.sorter.groups.remove(merged).engine];
+                if let [Some(a), Some(b)] = engines
+                    && a != b
+                {
+                    self.retire(a.max(b), a.min(b));
+                }
+            }
+            None => {}
+        }
+        let in_use =
+            || self.engines.iter().filter(|(_, it)| !it.is_retired && self.sorter.is_one(it.pool));
+        let twins = in_use().find_map(|(kept, a)| {
+            Some([in_use().find(|(id, b)| *id > kept && a.pool == b.pool)?.0, kept])
+        });
+        if let Some([retired, kept]) = twins {
+            self.retire(retired, kept);
+        }
+        let is_crowded =
+            self.engines.len() >= MOST_ENGINES || self.sorter.pools.len() >= MOST_POOLS;
+        let idle_since = now - if is_crowded { AT_WORK_MS } else { FORGOTTEN_MS };
+        let (requests, groups) = (&self.requests, &self.sorter.groups);
+        self.engines.retain(|id, engine| {
+            let is_named = || {
+                requests.iter().any(|(_, it)| it.sorted_into == Some(id) || it.engine == Some(id))
+            };
+            (engine.last_chunk > idle_since && !engine.is_retired)
+                || !engine.is_empty()
+                || is_named()
+                || groups.iter().any(|(_, it)| it.engine == Some(id))
+        });
+        let is_unused = |id: &usize| {
+            self.engines.iter().all(|(_, it)| it.pool != *id)
+                && groups.iter().all(|(_, it)| it.pool != *id)
+        };
+        for pool in self.sorter.pools.iter().map(|(id, _)| id).filter(is_unused).collect::<Vec<_>>()
+        {
+            self.sorter.forget(pool);
+        }
+    }
+
+    /// An engine has turned out to be part of another.
+    fn retire(&mut self, retired: usize, kept: usize) {
+        self.engines[retired].is_retired = true;
+        let of_groups = self.sorter.groups.iter_mut().map(|(_, it)| &mut it.engine);
+        let named = of_groups.chain(self.requests.iter_mut().map(|(_, it)| &mut it.sorted_into));
+        named.filter(|engine| **engine == Some(retired)).for_each(|engine| *engine = Some(kept));
+    }
+
+    fn show_engines(&mut self, at: f64, ticket: Ticket, event: Event) {
+        let request = &mut self.requests[ticket];
+        let streaming_on =
+            request.engine.filter(|_| request.streams && request.last_chunk.is_some());
+        match event {
+            Event::Asked(asked) => {
+                (request.asked, request.prompt, request.streams) =
+                    (Some(at), asked.prompt, asked.streams);
+                for (_, engine) in &mut self.engines {
+                    if !engine.is_retired
+                        && self.sorter.pools[engine.pool].models.contains(&request.model)
+                    {
+                        engine.list(ticket, request);
+                    }
+                }
+            }
+            Event::Worker(_) => {}
+            Event::Opened => request.opened = Some(at),
+            Event::Chunk(chunk) => {
+                let Some(id) = request.sorted_into.filter(|_| request.streams) else {
+                    // There is no room for its engine.
+                    request.streams = false;
+                    return;
+                };
+                if streaming_on != Some(id) {
+                    if let Some(earlier) = streaming_on {
+                        self.engines[earlier].dismiss(request, None);
+                    }
+                    request.engine = Some(id);
+                    self.engines[id].adopt(ticket, request);
+                }
+                self.engines[id].chunk(request, at, chunk);
+            }
+            Event::LostSight => {
+                if let Some(id) = streaming_on {
+                    self.engines[id].dismiss(request, None);
+                }
+                request.streams = false;
+            }
+            Event::Ended(ended) => {
+                if let Some(engine) = streaming_on.map(|id| &mut self.engines[id]) {
+                    engine.dismiss(request, (ended.fate == Fate::Cut).then_some(at));
+                    engine.learn_counts(request, &ended);
+                }
+                request.ended = Some((at, *ended));
+                self.ended.push(ticket);
+            }
+        }
+    }
+
+    fn settings(&self, now: f64, is_final: bool) -> Vec<Setting> {
+        let models = |engine: &Engine<Tag>| &self.sorter.pools[engine.pool].models;
+        let setting = |(id, engine): (usize, &Engine<Tag>)| {
+            // Of several idle engines, the one that worked last stands for all.
+            let is_rival = |(other_id, other): (usize, &Engine<Tag>)| {
+                let is_at_work = other.is_streaming()
+                    || now - other.last_chunk < AT_WORK_MS
+                    || other.last_chunk > engine.last_chunk;
+                other_id != id
+                    && !other.is_retired
+                    && is_at_work
+                    && models(other).contains(&models(engine)[0])
+            };
+            Setting {
+                is_only: !engine.is_retired && !self.engines.iter().any(is_rival),
+                is_sorted: self.sorter.is_sorted(engine.pool),
+                takes_turns: self.sorter.is_one(engine.pool),
+                id,
+                now,
+                is_final,
+            }
+        };
+        self.engines.iter().map(setting).collect()
+    }
+
+    fn close(&mut self, ticket: Ticket) -> Statement<Tag> {
+        let request = self.requests.remove(ticket);
+        let engine = request.engine.and_then(|id| self.engines.get(id));
+        let serving = self
+            .engines
             .iter()
-            .filter(|(verdict, _)| covered(verdict.cause) * 2 >= to.since(from))
-            .max_by_key(|(_, part)| *part);
-        largest.map_or(Verdict::UNKNOWN, |(verdict, _)| *verdict)
+            .filter(|(_, it)| self.sorter.pools[it.pool].models.contains(&request.model));
+        let is_unsorted =
+            request.account.unsorted_ms * 4.0 > request.ended_at() - request.asked_at();
+        let unexplained = match engine {
+            _ if is_unsorted => Some(Unexplained::OutOfStep),
+            Some(_) => None,
+            None if request.fate() == Some(Fate::Refused) || request.asked.is_none() => None,
+            None if serving.count() > 1 => Some(Unexplained::WhichEngine),
+            None => Some(Unexplained::NoSteps),
+        };
+        let engine = engine.filter(|_| unexplained.is_none());
+        Statement {
+            engine: engine.map(|engine| engine.name.clone()),
+            costs: engine.and_then(|engine| self.costs_of(engine)),
+            round_ms: engine.map_or(0.0, |engine| engine.round_ms),
+            tokens_per_chunk: engine.map_or(1.0, |engine| engine.tokens_per_chunk),
+            bytes_per_token: engine.map_or(BYTES_PER_TOKEN, |engine| engine.costs.bytes_per_token),
+            unexplained,
+            request,
+        }
     }
 }

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::digest::{Digest, Digester};
 use super::held::Held;
 use super::{BOM, Parsed};
 use crate::base::budget::Budget;
@@ -37,6 +38,7 @@ pub struct JsonValue<'a> {
     /// An object of the members that were set aside, unless they outgrew their limit.
     pub aside: Option<Held>,
     pub shape: Shape,
+    pub digest: Option<Digest>,
     /// The size of the value as it was sent.
     pub length: usize,
 }
@@ -56,6 +58,7 @@ pub struct JsonValues {
     limits: JsonLimits,
     kept: Held,
     aside: Held,
+    digester: Option<Box<Digester>>,
     state: State,
 }
 
@@ -82,12 +85,24 @@ struct State {
 impl JsonValues {
     pub fn new(policy: fn(&[u8]) -> Keep, limits: JsonLimits, budget: &Arc<Budget>) -> Self {
         let (kept, aside) = (Held::new(limits.kept, budget), Held::new(limits.aside, budget));
-        Self { policy, is_wanted_aside: |_| true, limits, kept, aside, state: State::default() }
+        Self {
+            policy,
+            is_wanted_aside: |_| true,
+            limits,
+            kept,
+            aside,
+            digester: None,
+            state: State::default(),
+        }
     }
 
     /// Inside what is set aside, other members than these, such as an image, become `null`.
     pub fn setting_aside_only(self, is_wanted_aside: fn(&[u8]) -> bool) -> Self {
         Self { is_wanted_aside, ..self }
+    }
+
+    pub fn digesting(self, is_wanted: bool) -> Self {
+        Self { digester: is_wanted.then(Box::default), ..self }
     }
 
     /// The bytes that wait to be parsed at the end of their value.
@@ -110,7 +125,14 @@ impl JsonValues {
         let (mut stored, mut at) = (0, 0);
         while at < bytes.len() {
             if self.state.in_string {
-                at += self.state.skip_string(&bytes[at..]);
+                let length = self.state.skip_string(&bytes[at..]);
+                if let Some(digester) = &mut self.digester {
+                    digester.string(&bytes[at..at + length - usize::from(!self.state.in_string)]);
+                    if !self.state.in_string {
+                        digester.end_string();
+                    }
+                }
+                at += length;
                 continue;
             }
             let byte = bytes[at];
@@ -140,6 +162,9 @@ impl JsonValues {
                     if byte == b':' { self.leave_out_if_unwanted() } else { None };
             }
             self.state.step(byte);
+            if let Some(digester) = &mut self.digester {
+                digester.step(byte);
+            }
             at += 1;
             if self.state.depth > self.limits.depth {
                 self.store(&bytes[stored..at])?;
@@ -199,7 +224,11 @@ impl JsonValues {
         // The member starts with the brace or comma before its name.
         let quoted = self.kept.get(self.state.member_start + 1..).unwrap_or_default().trim_ascii();
         let name = quoted.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
-        let keep = (self.policy)(name.ok_or(Unmeasured::MalformedReply)?);
+        let name = name.ok_or(Unmeasured::MalformedReply)?;
+        let keep = (self.policy)(name);
+        if let Some(digester) = &mut self.digester {
+            digester.begin(name, keep == Keep::Aside);
+        }
         if keep == Keep::Aside {
             let opening: &[u8] = if self.aside.is_empty() { b"{" } else { b"," };
             self.set_aside(&[opening, quoted, b":"].concat());
@@ -210,6 +239,9 @@ impl JsonValues {
     }
 
     fn end_value(&mut self) -> Parsed {
+        if let Some(digester) = &mut self.digester {
+            digester.end();
+        }
         let depth = std::mem::take(&mut self.state.member_depth);
         match self.state.leaving_out.take() {
             None => {}
@@ -230,7 +262,8 @@ impl JsonValues {
         }
         let State { shape, length, .. } = std::mem::take(&mut self.state);
         let aside = (!self.aside.is_empty()).then(|| self.aside.take());
-        emit(JsonValue { kept: &self.kept, aside, shape, length })?;
+        let digest = self.digester.as_mut().map(|digester| digester.finish());
+        emit(JsonValue { kept: &self.kept, aside, shape, digest, length })?;
         self.kept.clear();
         Ok(())
     }
@@ -239,13 +272,18 @@ impl JsonValues {
 impl State {
     /// Returns how many bytes belong to the open string, its closing quote included.
     fn skip_string(&mut self, bytes: &[u8]) -> usize {
-        if std::mem::take(&mut self.escaped) {
-            return 1;
+        // The first byte that no backslash has taken.
+        let mut free = usize::from(std::mem::take(&mut self.escaped));
+        for found in memchr::memchr2_iter(b'"', b'\\', bytes) {
+            if found >= free && bytes[found] == b'"' {
+                self.in_string = false;
+                return found + 1;
+            } else if found >= free {
+                free = found + 2;
+            }
         }
-        let Some(found) = memchr::memchr2(b'"', b'\\', bytes) else { return bytes.len() };
-        self.escaped = bytes[found] == b'\\';
-        self.in_string = self.escaped;
-        found + 1
+        self.escaped = free > bytes.len();
+        bytes.len()
     }
 
     fn step(&mut self, byte: u8) {

@@ -1,5 +1,6 @@
 //! Turns bytes into whole events, wherever the bytes were cut. Knows no meaning and no time.
 
+mod digest;
 mod form;
 mod grpc;
 mod held;
@@ -7,6 +8,7 @@ mod inflate;
 mod json;
 mod sse;
 
+pub use digest::{Block, Digest, Section};
 pub use form::{Form, FormFields};
 pub use grpc::GrpcMessages;
 pub use held::Held;

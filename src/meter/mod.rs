@@ -15,5 +15,5 @@ mod transcript;
 pub use bounds::{Bounds, Tolerance};
 pub use ending::Ending;
 pub use measurement::{Figures, Measurement};
-pub use request::{Effect, Meter};
+pub use request::{ChunkSize, Effect, Meter};
 pub use samples::{Latency, Sample, Samples};

@@ -57,7 +57,7 @@ impl Pace {
         }
         let scaled = |pace: Span, time: Span, count: u64| {
             let factor = time.ratio_to(span) * inside as f64 / count as f64;
-            pace.mul_f64(factor)
+            if factor.is_finite() { pace.mul_f64(factor) } else { Span::from_nanos(u64::MAX) }
         };
         let Bounds { low, high } = self.bounds;
         let slowest = scaled(high, wait + span, (tokens - 1).max(1)).max(high);

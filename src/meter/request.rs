@@ -9,10 +9,11 @@ use super::ending::Ending;
 use super::measurement::{Figures, Measurement};
 use super::samples::Samples;
 use super::sequence::{self, Sequence};
+use super::trace::Chunk;
 use super::transcript::Transcript;
 use crate::base::budget::Budget;
 use crate::base::clock::{Arrival, Stamp};
-use crate::dialect::{Ask, Fact, Repeats, Wants};
+use crate::dialect::{Ask, Fact, Repeats, Sort, Wants};
 use crate::record::{Outcome, ServerTiming, TokenSource, Unmeasured, Usage, clip};
 
 /// What a fact led to.
@@ -20,8 +21,29 @@ pub enum Effect {
     Nothing,
     /// The server has given the request an id.
     Named,
-    Chunk(Samples),
+    /// The reply has named its worker.
+    Placed(String),
+    /// The first event that is about the output, and holds none.
+    Opened,
+    /// With its size, if it is of the first sequence, which stands for the others in an engine's steps.
+    Chunk(Samples, Option<ChunkSize>),
     Ended(Ending),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct ChunkSize {
+    /// As stated, or else as its text suggests.
+    pub tokens: u16,
+    pub is_structured: bool,
+}
+
+impl ChunkSize {
+    fn of(chunk: Chunk) -> Self {
+        let is_structured = chunk.sort == Some(Sort::Structured);
+        let by_text = if is_structured { chunk.size.bytes / 4 } else { chunk.size.words };
+        let tokens = if chunk.is_stated { chunk.tokens } else { by_text.into() };
+        Self { tokens: tokens.clamp(1, u16::MAX.into()) as u16, is_structured }
+    }
 }
 
 /// What the request asked for.
@@ -67,6 +89,7 @@ pub struct Meter {
     server_timing: Option<ServerTiming>,
     usage: Usage,
     usage_is_partial: bool,
+    is_placed: bool,
     unmeasured: Option<Unmeasured>,
 }
 
@@ -94,6 +117,7 @@ impl Meter {
             server_timing: None,
             usage: Usage::default(),
             usage_is_partial: false,
+            is_placed: false,
             unmeasured: None,
         }
     }
@@ -164,19 +188,21 @@ impl Meter {
                 let Self { start, stream, tolerance, .. } = *self;
                 let timed = self.timed(arrival);
                 let counts_prompt = self.asked.repeats == Repeats::TextAndTokens;
+                let lead = self.sequences.first().map(Sequence::index);
                 let Some(sequence) = self.sequence(index, at) else { return Effect::Nothing };
                 let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
                     sequence.counts_prompt = counts_prompt;
-                    return Effect::Nothing;
+                    return if lead.is_none() { Effect::Opened } else { Effect::Nothing };
                 };
-                return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance));
+                let size = lead.is_none_or(|lead| lead == index).then(|| ChunkSize::of(chunk));
+                return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), size);
             }
             Fact::Audio => {
                 let Self { start, stream, tolerance, .. } = *self;
                 let timed = self.timed(arrival);
                 let chunk = self.sequence(0, at).and_then(|sequence| sequence.audio(at, stream));
                 if let Some((chunk, sequence)) = chunk.zip(self.sequences.first_mut()) {
-                    return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance));
+                    return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), None);
                 }
             }
             Fact::Text { index, text } => {
@@ -185,9 +211,15 @@ impl Meter {
             Fact::Snapshot { index, text } => {
                 self.transcribe(index, at, |transcript| transcript.snapshot(&text.bytes()));
             }
+            Fact::Worker(name) if !std::mem::replace(&mut self.is_placed, true) => {
+                return Effect::Placed(clip(name));
+            }
+            Fact::Worker(_) => {}
             Fact::Sequence { index } => {
+                let is_first = self.sequences.is_empty();
                 if let Some(sequence) = self.sequence(index, at) {
                     sequence.open(at);
+                    return if is_first { Effect::Opened } else { Effect::Nothing };
                 }
             }
             Fact::Reasons { index } => {

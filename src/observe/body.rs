@@ -118,7 +118,8 @@ impl RequestBody {
                 let limits = JsonLimits { value, kept: SETTINGS_BYTES, aside, depth };
                 RequestFraming::Json(
                     JsonValues::new(members, limits, &settings.budget)
-                        .setting_aside_only(Prompt::reads_member),
+                        .setting_aside_only(Prompt::reads_member)
+                        .digesting(settings.explains),
                 )
             }
         };

@@ -11,10 +11,13 @@ use super::requests::Requests;
 use super::settings::Settings;
 use super::status;
 use crate::base::clock::{Arrival, Stamp};
-use crate::dialect::{Decoder, Dialect, Scope};
+use crate::dialect::{Decoder, Dialect, Fact, Facts, Scope};
 use crate::meter::Ending;
 use crate::pipeline::{Event, Feed, Origin};
 use crate::record::{Outcome, Unmeasured, clip};
+
+/// Where SMG and LiteLLM name the worker that they chose.
+const WORKER_HEADERS: [&str; 2] = ["x-smg-routed-worker-id", "x-litellm-model-id"];
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -170,6 +173,11 @@ impl Exchange {
             match ReplyBody::new(requests.dialect(), &**decoder, headers, &self.settings) {
                 Ok(body) => {
                     decoder.headers(headers, &mut requests.at(at));
+                    if let Some(name) =
+                        WORKER_HEADERS.iter().find_map(|name| headers.get(*name)?.to_str().ok())
+                    {
+                        requests.at(at).tell(Fact::Worker(name));
+                    }
                     self.reply = Some(body);
                 }
                 Err(reason) => self.give_up(reason),

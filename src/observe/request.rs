@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use super::settings::Settings;
 use crate::base::clock::{Arrival, Stamp};
-use crate::dialect::{Ask, Dialect, Fact, Wants};
+use crate::dialect::{Ask, Dialect, Fact, Prompt, Wants};
+use crate::engine::BYTES_PER_TOKEN;
 use crate::meter::{Effect, Ending, Meter};
-use crate::pipeline::{Description, End, Feed, Origin, Progress, Reporter};
+use crate::pipeline::{Asked, Description, End, Feed, Origin, Progress, Reporter};
 use crate::record::{Unmeasured, clip};
 
 /// What the requests of one exchange have in common.
@@ -74,7 +75,14 @@ impl Request {
             max_tokens: ask.max_tokens,
         };
         let is_counted = settings.tokenized.covers(self.description.model.as_deref());
-        let asked = (self.description.clone(), ask.prompt.filter(|_| is_counted));
+        let by_ids = ask.input_ids.map(|ids| f64::from(ids) * BYTES_PER_TOKEN);
+        let asked = Asked {
+            description: self.description.clone(),
+            rough_size: by_ids
+                .unwrap_or_else(|| ask.prompt.as_ref().map_or(ask.bytes, Prompt::size) as f64),
+            prompt: ask.prompt.filter(|_| is_counted),
+            digest: ask.digest,
+        };
         self.reporter.tell(Progress::Asked(at.latest, Box::new(asked)));
         self.pass_on_id();
         if is_counted || settings.tokenized.outputs_only {
@@ -141,7 +149,11 @@ impl Request {
         match self.meter.apply(fact, at) {
             Effect::Nothing => self.excuse_if_unmeasured(),
             Effect::Named => self.pass_on_id(),
-            Effect::Chunk(samples) => self.reporter.tell_chunk(Progress::Chunk(at, samples)),
+            Effect::Placed(worker) => self.reporter.tell(Progress::Placed(worker)),
+            Effect::Opened => self.reporter.tell(Progress::Began(at.latest)),
+            Effect::Chunk(samples, size) => {
+                self.reporter.tell_chunk(Progress::Chunk(at, samples, size))
+            }
             Effect::Ended(ending) => return Some(ending),
         }
         None
@@ -183,7 +195,15 @@ impl Request {
         let measurement = self.meter.finish(ending, at, accepted);
         let (outcome, is_generation) =
             (measurement.figures.outcome, ending != Ending::Acknowledged);
-        let end = End { at: at.latest, outcome, is_generation, sent, status, grpc_status };
+        let end = End {
+            at: at.latest,
+            outcome,
+            is_generation,
+            sent,
+            status,
+            grpc_status,
+            usage: measurement.figures.usage,
+        };
         self.reporter.tell(Progress::Ended(Box::new(end)));
         self.reporter.finish(Progress::Measured(Box::new(measurement)));
     }

@@ -19,6 +19,7 @@ pub struct Settings {
     pub default_model: Option<String>,
     pub label_headers: Vec<(String, HeaderName)>,
     pub tokenized: Tokenized,
+    pub explains: bool,
     pub evict_after: Duration,
     pub tolerance: Tolerance,
 }
@@ -55,6 +56,7 @@ impl Settings {
                 models: config.tokenizers.keys().cloned().collect(),
                 outputs_only: false,
             },
+            explains: config.explain.enabled,
             evict_after: config.timeouts.evict.0,
             tolerance: Tolerance {
                 relative: config.tolerance.relative,

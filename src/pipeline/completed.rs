@@ -29,13 +29,6 @@ pub struct TraceLink {
 }
 
 impl<Notes> Request<Notes> {
-    pub(super) fn trace_link(&self) -> TraceLink {
-        TraceLink {
-            key: self.key,
-            trace_id: self.origin.parent.as_ref().map(|parent| parent.trace_id),
-        }
-    }
-
     /// All but the explanation. `wall_zero` is where our clock's zero lies on the wall clock.
     pub(super) fn measured(
         &self,
@@ -51,8 +44,8 @@ impl<Notes> Request<Notes> {
             start: time(self.start),
             end: Some(time(end.at.max(self.start))),
             instance: instance.map(Into::into),
-            request_id: self.id.clone(),
-            trace_id: self.trace_link().trace_id.map(|id| format!("{id:032x}")),
+            request_id: Some(self.name.settled()),
+            trace_id: self.name.link.trace_id.map(|id| format!("{id:032x}")),
             path: self.origin.path.clone(),
             labels: self.origin.labels.clone(),
             protocol: self.description.dialect.name.into(),
@@ -85,7 +78,7 @@ impl<Notes> Request<Notes> {
         let verdicts = slo::applicable(config, &values)
             .filter_map(|slo| Some((slo.name.clone(), slo::verdict(slo, &record)?)))
             .collect();
-        let (own, is_generation) = (self.trace_link(), end.is_generation);
+        let (own, is_generation) = (self.name.link, end.is_generation);
         Completed { record, is_generation, verdicts, own, culprits: Vec::new() }
     }
 }

@@ -111,7 +111,8 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
             let key = *key;
             match progress {
                 Progress::Asked(_, asked) => {
-                    let counting = tokenizers.begin(asked.0.model.as_deref(), asked.1.take());
+                    let counting =
+                        tokenizers.begin(asked.description.model.as_deref(), asked.prompt.take());
                     running.counting.extend(counting.map(|counting| (key, counting)));
                 }
                 Progress::Measured(_) | Progress::Vanished => {

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::origin::Origin;
 use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Dialect, Prompt};
-use crate::meter::{Measurement, Samples};
-use crate::record::Outcome;
+use crate::framing::Digest;
+use crate::meter::{ChunkSize, Measurement, Samples};
+use crate::record::{Outcome, Usage};
 
 /// Numbers the requests of one process.
 pub type Key = u64;
@@ -31,13 +32,17 @@ pub enum Event {
 /// In the order in which they come.
 pub enum Progress {
     Opened(Box<Opening>),
-    /// All of the request has been read. Its prompt is here only if a tokenizer may want it.
-    Asked(Stamp, Box<(Description, Option<Prompt>)>),
+    /// All of the request has been read.
+    Asked(Stamp, Box<Asked>),
     /// The protocol has given it an id.
     Named(String),
     /// The reply turns out to be a stream, or not, against what was asked.
     IsStream(bool),
-    Chunk(Arrival, Samples),
+    /// The reply has named its worker.
+    Placed(String),
+    /// The reply has opened its output, as with a role, and has had no token yet.
+    Began(Stamp),
+    Chunk(Arrival, Samples, Option<ChunkSize>),
     /// From now on its silence says nothing about the engine, since its output is not followed.
     Unobservable,
     Ended(Box<End>),
@@ -51,6 +56,15 @@ pub struct Opening {
     pub description: Description,
     pub start: Stamp,
     pub others_in_flight: u64,
+}
+
+pub struct Asked {
+    pub description: Description,
+    /// Only if a tokenizer may want it.
+    pub prompt: Option<Prompt>,
+    pub digest: Option<Digest>,
+    /// Bytes of text, for a prompt without a digest.
+    pub rough_size: f64,
 }
 
 #[derive(Clone)]
@@ -72,4 +86,5 @@ pub struct End {
     pub sent: Option<Stamp>,
     pub status: Option<u16>,
     pub grpc_status: Option<u32>,
+    pub usage: Option<Usage>,
 }

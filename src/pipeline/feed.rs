@@ -135,7 +135,7 @@ mod tests {
             Description { dialect, model: None, stream: true, request_bytes: 0, max_tokens: None };
         let mut reporter = feed.open(&Arc::default(), description, Stamp::default());
         for _ in 0..MOST_QUEUED + 9 {
-            reporter.tell_chunk(Progress::Chunk(Default::default(), Default::default()));
+            reporter.tell_chunk(Progress::Chunk(Default::default(), Default::default(), None));
         }
         drop(reporter);
         assert_eq!(feed.intake.dropped_events.load(Relaxed), 10);

@@ -7,11 +7,11 @@
 //!    [`Event`] in that thread's [`Feed`], and is all the work that the thread does about it.
 //! 2. The [`Driver`] has a thread and the clock. It empties the feeds every 80 ms, and whenever someone
 //!    looks. If the model has a tokenizer, the measurement goes by that first.
-//! 3. The [`Pipeline`] keeps a [`Request`] for each. Samples go to the [`Sink`] at once. Arrivals are
-//!    put in order across all threads, and go to `engine`, which explains the waits.
+//! 3. The [`Pipeline`] keeps a [`Request`] for each. Samples go to the [`Sink`] at once. `explaining`
+//!    passes its progress on to `engine`, which works out where its time goes.
 //! 4. Once a request is measured, `completed` makes its record. Its id and its SLO verdicts are decided
 //!    there, and nowhere else. The sink counts it at once.
-//! 5. Within about a second the explanation is added, and the sink takes the [`Completed`]. In `serve` the
+//! 5. Within a few seconds the explanation is added, and the sink takes the [`Completed`]. In `serve` the
 //!    sink is `sinks::Sinks`, which shows it on the live page, and queues it for the log and for OTLP.
 //!    `bench` has a sink that adds it to its results.
 //!
@@ -20,6 +20,7 @@
 mod completed;
 mod driver;
 mod event;
+mod explaining;
 mod feed;
 mod hang;
 mod origin;
@@ -29,7 +30,7 @@ mod sink;
 
 pub use completed::{Completed, TraceLink};
 pub use driver::Driver;
-pub use event::{Description, End, Event, Key, Opening, Progress};
+pub use event::{Asked, Description, End, Event, Key, Opening, Progress};
 pub use feed::{Feed, Intake, Reporter};
 pub use origin::{Origin, TraceParent};
 pub use request::{OpenRequest, Phase, Request, UNKNOWN_MODEL};

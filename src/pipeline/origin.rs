@@ -6,11 +6,24 @@ use http::{HeaderMap, HeaderName, request};
 
 use crate::record::clip;
 
+/// Those of Claude Code, Codex, OpenCode, vLLM, Dynamo and SMG.
+static SESSION_HEADERS: [HeaderName; 7] = [
+    HeaderName::from_static("x-claude-code-session-id"),
+    HeaderName::from_static("session-id"),
+    HeaderName::from_static("session_id"),
+    HeaderName::from_static("x-session-affinity"),
+    HeaderName::from_static("x-session-id"),
+    HeaderName::from_static("x-dynamo-session-id"),
+    HeaderName::from_static("x-smg-routing-key"),
+];
+
 /// The little that we keep of a request's head. No query string and no credential is among it.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
     pub path: String,
     pub request_id: Option<String>,
+    /// The client's own id for its conversation.
+    pub session: Option<String>,
     pub parent: Option<Box<TraceParent>>,
     pub labels: BTreeMap<String, String>,
 }
@@ -37,6 +50,7 @@ impl Origin {
         Self {
             path: clip(head.uri.path()),
             request_id: text(&HeaderName::from_static("x-request-id")),
+            session: SESSION_HEADERS.iter().find_map(text).filter(|id| !id.is_empty()),
             parent: trace_parent(&head.headers).map(Box::new),
             labels: label_headers.iter().filter_map(label).collect(),
         }

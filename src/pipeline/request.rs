@@ -1,16 +1,17 @@
 //! One request in the pipeline's table, and how it looks while it is open.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::completed::{Completed, TraceLink};
 use super::event::{Description, End, Key, Opening};
+use super::explaining::{Case, Name};
 use super::origin::Origin;
 use crate::base::clock::Stamp;
 use crate::base::named_enum;
 use crate::config::{Config, HangThresholds};
 use crate::engine::Account;
+use crate::record::{Part, Stall};
 
 /// The model of a request that names none.
 pub const UNKNOWN_MODEL: &str = "unknown";
@@ -20,49 +21,37 @@ pub struct Request<Notes> {
     pub origin: Arc<Origin>,
     pub description: Description,
     pub end: Option<End>,
-    pub(super) key: Key,
+    pub(super) name: Name,
     pub(super) start: Stamp,
     pub(super) others_in_flight: u64,
-    /// Whichever is known first: the client's, the server's, or ours once another must name it.
-    pub(super) id: Option<String>,
+
     pub(super) first_chunk: Option<Stamp>,
     pub(super) last_chunk: Option<Stamp>,
     pub(super) is_observable: bool,
     /// While it waits for its explanation.
     pub(super) measured: Option<Box<Completed>>,
-    pub(super) explaining: Explaining,
-    pub(super) account: Account,
-    pub(super) culprits: Vec<TraceLink>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Explaining {
-    /// The engine's model is told of its chunks.
-    Follows,
-    /// It is told only of its end.
-    AwaitsEnd,
-    Done,
-    /// Explaining is off, or has failed.
-    Skipped,
+    pub(super) case: Case,
+    /// The time of the latest event that the explainer was told.
+    pub(super) told_until: Stamp,
 }
 
 impl<Notes: Default> Request<Notes> {
-    pub(super) fn new(key: Key, opening: Opening, explains: bool) -> Self {
+    pub(super) fn new(key: Key, opening: Opening, run: u32) -> Self {
         let Opening { origin, description, start, others_in_flight } = opening;
+        let link =
+            TraceLink { key, trace_id: origin.parent.as_ref().map(|parent| parent.trace_id) };
         Self {
             notes: Notes::default(),
-            id: origin.request_id.clone().filter(|id| !id.is_empty()),
+            name: Name::new(link, origin.request_id.clone().filter(|id| !id.is_empty()), run),
             end: None,
             first_chunk: None,
             last_chunk: None,
             is_observable: true,
             measured: None,
-            explaining: if explains { Explaining::Follows } else { Explaining::Skipped },
-            account: Account::new(start),
-            culprits: Vec::new(),
+            case: Case::default(),
+            told_until: start,
             origin,
             description,
-            key,
             start,
             others_in_flight,
         }
@@ -88,20 +77,24 @@ impl<Notes> Request<Notes> {
 
     pub(super) fn as_open(
         &self,
-        id: String,
+        account: Option<&Account<Name>>,
         thresholds: &HangThresholds,
         now: Stamp,
     ) -> OpenRequest {
         let (phase, silence) = (self.phase(), now.since(self.last_chunk.unwrap_or(self.start)));
+        let stalls = |it: &Account<Name>| it.stalls_since(self.start.as_millis(), Name::settled);
         OpenRequest {
-            id,
+            id: self.name.so_far(),
             origin: Arc::clone(&self.origin),
             description: self.description.clone(),
             start: self.start,
             first_chunk: self.first_chunk,
             age: now.since(self.start),
             is_hung: self.is_observable && silence > phase.threshold(thresholds),
-            account: self.account.clone(),
+            stalls: account.map(stalls).unwrap_or_default(),
+            stalled_others_ms: account.map_or(0.0, |it| it.stalled_others_ms),
+            queue_and_prefill_ms: account
+                .and_then(|it| Some([it.ledger[Part::Queue], it.prefill_steps_ms?])),
             phase,
             silence,
         }
@@ -138,14 +131,12 @@ pub struct OpenRequest {
     pub silence: Duration,
     /// Silent for longer than its phase allows. The metrics call that stalled.
     pub is_hung: bool,
-    pub account: Account,
+    pub stalls: Vec<Stall>,
+    pub stalled_others_ms: f64,
+    pub queue_and_prefill_ms: Option<[f64; 2]>,
 }
 
 impl OpenRequest {
-    pub fn labels(&self) -> BTreeMap<String, String> {
-        self.origin.labels.clone()
-    }
-
     /// Sorts the hung first, then streams before the others, and then the oldest.
     pub fn urgency(&self) -> impl Ord + use<> {
         (!self.is_hung, self.phase == Phase::Unary, std::cmp::Reverse(self.age))

@@ -1,14 +1,11 @@
 //! Where a pipeline's findings go.
 
-use std::time::Duration;
-
 use super::completed::Completed;
 use super::event::Event;
 use super::request::Request;
 use crate::base::clock::Stamp;
 use crate::config::Config;
 use crate::meter::Sample;
-use crate::record::Cause;
 
 pub trait Sink {
     /// What the sink keeps about each request, in the pipeline's table.
@@ -22,10 +19,6 @@ pub trait Sink {
 
     /// It comes exactly once for each request.
     fn completed(&mut self, request: &mut Request<Self::Notes>, completed: Completed);
-
-    fn stalled(&mut self, _victim: &mut Request<Self::Notes>, _cause: Cause, _time: Duration) {}
-
-    fn stalled_others(&mut self, _culprit: &mut Request<Self::Notes>, _time: Duration) {}
 
     /// An event that is about no request.
     fn traffic(&mut self, _event: Event) {}

@@ -39,6 +39,8 @@ pub struct TtftParts {
     pub proxy_ms: Option<f64>,
     pub queue_ms: Option<f64>,
     pub prefill_ms: Option<f64>,
+    /// What is neither: an upload, a model's load, output that was held back, or what cannot be told.
+    pub other_ms: Option<f64>,
     pub source: PartsSource,
 }
 
@@ -89,7 +91,7 @@ impl ByCause {
     /// To the microsecond.
     pub fn rounded(mut self) -> Self {
         for (cause, ms) in self.each() {
-            *self.of(cause) = (ms * 1e3).round() / 1e3;
+            *self.of(cause) = super::to_the_microsecond(ms);
         }
         self
     }

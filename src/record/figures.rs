@@ -72,6 +72,11 @@ pub fn millis(span: impl Into<Duration>) -> f64 {
     (span.into().as_nanos() as f64 / 1e3).round() / 1e3
 }
 
+pub fn to_the_microsecond(ms: f64) -> f64 {
+    // Adding zero turns a negative zero into the usual one.
+    (ms * 1e3).round() / 1e3 + 0.0
+}
+
 /// Zero for what is not a span of time.
 pub fn from_millis(ms: f64) -> Duration {
     Duration::try_from_secs_f64(ms / 1e3).unwrap_or_default()

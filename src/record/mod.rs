@@ -1,9 +1,11 @@
 //! What is stored about a request, and the rules that judge it. The proxy writes these, and
 //! `report` reads them.
 
+mod cache;
 mod explanation;
 mod figures;
 mod lane;
+mod ledger;
 mod outcome;
 mod request;
 pub mod slo;
@@ -11,9 +13,11 @@ mod time;
 mod unmeasured;
 mod usage;
 
+pub use cache::{Cache, Miss};
 pub use explanation::{ByCause, Cause, PartsSource, ServerTiming, Stall, TtftParts};
-pub use figures::{ByFigure, Doubt, Figure, from_millis, millis};
+pub use figures::{ByFigure, Doubt, Figure, from_millis, millis, to_the_microsecond};
 pub use lane::{Lane, unix_millis};
+pub use ledger::{Delay, EngineCosts, EngineWork, Ledger, Part, QueueFor, Unexplained};
 pub use outcome::Outcome;
 pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
 pub use time::Time;

@@ -6,8 +6,10 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::cache::Cache;
 use super::explanation::{ByCause, ServerTiming, Stall, TtftParts};
 use super::figures::{ByFigure, Doubt, Figure, from_millis};
+use super::ledger::{Delay, EngineCosts, EngineWork, Ledger, Part, QueueFor, Unexplained};
 use super::outcome::Outcome;
 use super::time::Time;
 use super::unmeasured::Unmeasured;
@@ -68,6 +70,22 @@ pub struct Record {
     pub stalled_ms: Option<ByCause>,
     pub stalled_others_ms: Option<f64>,
     pub server_timing: Option<ServerTiming>,
+    pub engine: Option<String>,
+    /// `None` where nothing kept a ledger.
+    pub time_ms: Option<Ledger>,
+    pub unexplained: Option<Unexplained>,
+    pub queue_for: Option<QueueFor>,
+    /// Those who cost it most, first.
+    #[serde(default)]
+    pub delayed_by: Vec<Delay>,
+    /// What it cost all others together.
+    pub delay_caused_ms: Option<f64>,
+    pub engine_ms: Option<EngineWork>,
+    pub engine_costs: Option<EngineCosts>,
+    pub session: Option<String>,
+    /// From one.
+    pub turn: Option<u32>,
+    pub cache: Option<Cache>,
     /// How long after it was due the load generator sent it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule_delay_ms: Option<f64>,
@@ -163,8 +181,12 @@ impl Record {
         self.ttft_ms.or(self.duration_ms.filter(|_| self.is_abandoned_wait()))
     }
 
-    /// Its wait for a first token, and its stalls. In a log without stalls, its longest gap stands in.
+    /// All its time but its own decoding. Without a ledger, that is its wait for a first token and its stalls,
+    /// for which its longest gap stands in if there are none either.
     pub fn lost_ms(&self) -> f64 {
+        if let Some(ledger) = self.time_ms.filter(|_| self.unexplained.is_none()) {
+            return super::to_the_microsecond(ledger.total() - ledger[Part::OwnDecode]);
+        }
         let longest_gap =
             || self.sequences.iter().filter_map(|sequence| sequence.max_gap_ms).fold(0.0, f64::max);
         let lost = self.first_wait_ms().unwrap_or(0.0)
@@ -172,8 +194,13 @@ impl Record {
         (lost * 1e3).round() / 1e3
     }
 
-    /// What it lost most time to: `queue`, `own prefill`, `proxy`, or the cause of its stalls.
+    /// What it lost most time to, unless that is unknown.
     pub fn main_cause(&self) -> Option<&'static str> {
+        if let Some(ledger) = self.time_ms {
+            let losses = ledger.each().filter(|(part, _)| *part != Part::OwnDecode);
+            let (part, ms) = losses.max_by(|a, b| a.1.total_cmp(&b.1))?;
+            return (part != Part::Unknown && ms > 0.0).then_some(part.in_words());
+        }
         let parts = self.ttft_parts.iter().flat_map(|parts| {
             [
                 ("proxy", parts.proxy_ms),

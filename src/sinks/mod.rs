@@ -5,7 +5,6 @@ mod log;
 pub mod otlp;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::live::{Recent, Slowest};
 pub use self::log::RequestLog;
@@ -15,7 +14,7 @@ use crate::config::Config;
 use crate::meter::Sample;
 use crate::metrics::store::{Filed, Store};
 use crate::pipeline::{Completed, Event, Request, Sink};
-use crate::record::{Cause, Lane, Outcome};
+use crate::record::{Lane, Outcome};
 
 pub struct Sinks {
     pub metrics: Store,
@@ -64,14 +63,6 @@ impl Sink for Sinks {
         if let Some(log) = &self.log {
             log.write(completed.record);
         }
-    }
-
-    fn stalled(&mut self, victim: &mut Request<Filed>, cause: Cause, time: Duration) {
-        self.metrics.set_of(victim).series().stalled[cause as usize] += time;
-    }
-
-    fn stalled_others(&mut self, culprit: &mut Request<Filed>, time: Duration) {
-        self.metrics.set_of(culprit).series().stalled_others += time;
     }
 
     fn traffic(&mut self, event: Event) {

@@ -7,3 +7,4 @@ mod output;
 pub mod ppl;
 pub mod report;
 pub mod simulate;
+pub mod traffic;

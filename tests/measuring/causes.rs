@@ -1,303 +1,455 @@
-//! The explainer beside an engine's own account: real vLLM's, and the simulated scheduler's.
+//! Situations in which it is easy to name a wrong cause. Unless a test says otherwise, three streams run at 25 ms a step.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
-use serde::Deserialize;
-use tokenclock::base::clock::Arrival;
-use tokenclock::engine::{Event, Explainer, Finding, Stalled};
-use tokenclock::record::{Cause, millis};
-use tokenclock::tools::simulate::Behaviour;
-use tokenclock::tools::simulate::scheduler::{Job, Scheduler};
+use serde_json::{Value, json};
+use tokenclock::record::{Cause, Part, QueueFor, Record, Unexplained};
 
-use crate::rig::at;
+use crate::playing::{Exchange, play};
+use crate::rig::{DONE, content, delta, usage};
+use crate::traces::words;
 
-#[derive(Default, Deserialize)]
-struct Trace {
-    requests: Vec<Request>,
-    steps: Vec<Step>,
-    pauses: Vec<[f64; 2]>,
+const STEP: f64 = 25.0;
+
+/// The ends of an engine's steps, up to six seconds. A step that begins at or just after a listed time takes that much more.
+fn steps(extras: &[(f64, f64)]) -> Vec<f64> {
+    let next = |from: &f64| {
+        let extra: f64 =
+            extras.iter().filter(|(at, _)| (*at..at + STEP).contains(from)).map(|(_, ms)| ms).sum();
+        Some(from + STEP + extra).filter(|to| *to < 6000.0)
+    };
+    std::iter::successors(Some(STEP), next).collect()
 }
 
-#[derive(Default, Deserialize)]
-struct Request {
-    id: String,
-    bytes: u32,
-    start_ms: f64,
-    chunks_ms: Vec<f64>,
-    end_ms: f64,
-    scheduled_ms: Option<f64>,
-    #[serde(default)]
-    preempted_ms: Vec<f64>,
+fn chat(text: impl Into<Value>) -> Value {
+    json!({"model": "m", "stream": true, "messages": [{"role": "user", "content": text.into()}]})
 }
 
-#[derive(Default, Deserialize)]
-struct Step {
-    from_ms: f64,
-    to_ms: f64,
-    #[serde(default)]
-    prefill: BTreeMap<String, f64>,
+fn prompt(seed: u64, tokens: usize) -> Value {
+    chat(words(seed, tokens))
 }
 
-#[derive(Default)]
-struct Explained {
-    stalls: HashMap<u64, Vec<Stalled>>,
-    scheduled: HashMap<u64, f64>,
+fn stream(id: &str, start: f64, body: Value, chunks: impl IntoIterator<Item = f64>) -> Exchange {
+    let mut exchange = Exchange::new(id, start, body);
+    chunks.into_iter().for_each(|ms| exchange.event(ms, content(" a")));
+    exchange.event(exchange.writes.last().map_or(start, |(ms, _)| *ms), DONE);
+    exchange
 }
 
-/// Feeds the events as they came, and asks for findings as often as the proxy does.
-fn explain(mut events: Vec<(u64, Event)>) -> Explained {
-    events.sort_by_key(|(_, event)| event.at());
-    let (mut explainer, mut found, mut events) =
-        (Explainer::default(), Explained::default(), events.into_iter().peekable());
-    let (mut now, mut ended) = (at(0), HashMap::new());
-    while events.peek().is_some() || !ended.is_empty() {
-        now = now + Duration::from_millis(80);
-        while let Some((key, event)) = events.next_if(|(_, event)| event.at() <= now) {
-            explainer.handle(key, event);
-            ended.extend(matches!(event, Event::Ended { .. }).then_some((key, event.at())));
-        }
-        for (key, finding) in explainer.advance(now) {
-            match finding {
-                Finding::Stalled(stall) => found.stalls.entry(key).or_default().push(stall),
-                Finding::Scheduled(time) => {
-                    _ = found.scheduled.insert(key, millis(time.since(at(0))))
-                }
-                Finding::Done => _ = ended.remove(&key).unwrap(),
-            }
-        }
-        assert!(ended.values().all(|end| now.since(*end).as_millis() < 700), "a record is overdue");
-    }
-    found
+/// So many of the steps' ends, from an instant on.
+fn after(steps: &[f64], from: f64, count: usize) -> Vec<f64> {
+    steps.iter().copied().filter(|ms| *ms >= from).take(count).collect()
 }
 
-fn stream(key: u64, bytes: u32, start: f64, chunks: &[f64], end: f64) -> Vec<(u64, Event)> {
-    let chunks = chunks.iter().map(|ms| Event::Chunk(at(*ms).into()));
-    let events = [Event::Asked { at: at(start), bytes, streams: true }].into_iter().chain(chunks);
-    events.chain([Event::Ended { at: at(end), is_cut: false }]).map(|event| (key, event)).collect()
+fn background(name: &str, steps: &[f64]) -> Vec<Exchange> {
+    let one = |number: u32| {
+        let chunks = steps.iter().map(|ms| ms + 0.1 * f64::from(number));
+        stream(
+            &format!("{name}{number}"),
+            (steps[0] - STEP).max(0.0),
+            prompt(number.into(), 10),
+            chunks,
+        )
+    };
+    (0..3).map(one).collect()
 }
 
-impl Trace {
-    fn explained(&self) -> Explained {
-        let events = |(key, it): (u64, &Request)| {
-            stream(key, it.bytes, it.start_ms, &it.chunks_ms, it.end_ms)
-        };
-        explain((0..).zip(&self.requests).flat_map(events).collect())
-    }
-
-    /// `None` for a gap that is the machine's noise.
-    fn truth(&self, request: &Request, from: f64, to: f64) -> Option<(Cause, Option<&str>)> {
-        let within = |[start, end]: &[f64; 2]| (end.min(to) - start.max(from)).max(0.0);
-        let overlap = |step: &Step| within(&[step.from_ms, step.to_ms]);
-        let mut shares = BTreeMap::<&str, f64>::new();
-        for step in self.steps.iter().filter(|step| overlap(step) > 0.0) {
-            for (id, tokens) in &step.prefill {
-                *shares.entry(id).or_default() +=
-                    overlap(step) * tokens / step.prefill.values().sum::<f64>();
-            }
-        }
-        if request.preempted_ms.iter().any(|ms| (from - 1.0..to).contains(ms)) {
-            Some((Cause::Alone, None))
-        } else if self.pauses.iter().map(within).sum::<f64>() * 2.0 >= to - from {
-            Some((Cause::Pause, None))
-        } else {
-            let culprit = shares.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(id, _)| *id);
-            (shares.values().sum::<f64>() * 2.0 >= to - from).then_some((Cause::Prefill, culprit))
-        }
-    }
-
-    /// The percent of stalled time with the right cause, of prefill stalls with the right culprit,
-    /// and of requests with the right queue wait.
-    fn score(&self) -> [f64; 3] {
-        let mut bare: Vec<_> = self
-            .steps
-            .iter()
-            .filter(|step| step.prefill.is_empty())
-            .map(|step| step.to_ms - step.from_ms)
-            .collect();
-        bare.sort_by(f64::total_cmp);
-        let (step, found) = (bare[bare.len() / 2], self.explained());
-        let mut tallies = [[0.0; 2]; 3];
-        let mut note = |which: usize, is_right: bool, weight: f64| {
-            tallies[which][usize::from(is_right)] += weight
-        };
-        for (key, request) in (0..).zip(&self.requests) {
-            for gap in request.chunks_ms.windows(2).filter(|gap| gap[1] - gap[0] >= 6.0 * step) {
-                let Some((cause, culprit)) = self.truth(request, gap[0], gap[1]) else { continue };
-                let ours = found
-                    .stalls
-                    .get(&key)
-                    .and_then(|stalls| stalls.iter().find(|stall| stall.from == at(gap[0])));
-                note(0, ours.is_some_and(|stall| stall.cause == cause), gap[1] - gap[0]);
-                let named = ours.and_then(|stall| Some(&*self.requests[stall.by? as usize].id));
-                if cause == Cause::Prefill {
-                    note(1, named == culprit, gap[1] - gap[0]);
-                }
-            }
-            if let Some((first, scheduled)) = request.chunks_ms.first().zip(request.scheduled_ms) {
-                let slack = ((first - request.start_ms) / 5.0).max(2.0 * step);
-                note(
-                    2,
-                    found.scheduled.get(&key).is_some_and(|ours| (ours - scheduled).abs() <= slack),
-                    1.0,
-                );
-            }
-        }
-        tallies.map(|[wrong, right]| 100.0 * right / (right + wrong))
-    }
+fn beside(steps: &[f64], others: impl IntoIterator<Item = Exchange>) -> BTreeMap<String, Record> {
+    play(&background("a", steps).into_iter().chain(others).collect::<Vec<_>>())
 }
 
-/// Mixed traffic through the simulator's scheduler, on a clock of our own. A `noisy` run has long
-/// prompts, bursts, pauses and too small a cache.
-fn simulated(step_ms: f64, order: &str, is_noisy: bool, seed: u64) -> Trace {
-    let rate = (200_000.0 / step_ms) as u32;
-    let cache = if is_noisy { "--kv-tokens 20000" } else { "" };
-    let flags = format!("--slots 16 --order {order} --prefill-rate {rate} {cache}");
-    let (mut scheduler, mut random) = (
-        Scheduler::new(&Behaviour::from_flags(&flags).unwrap().batching),
-        StdRng::seed_from_u64(seed),
-    );
-    let (mut trace, mut now, mut next_arrival) = (Trace::default(), 0.0, 0.0);
-    while trace.requests.len() < 400 || !scheduler.is_idle() {
-        if scheduler.is_idle() {
-            now = f64::max(now, next_arrival);
-        } else if is_noisy && random.random_bool(0.002) {
-            let from_ms = now;
-            now += step_ms * random.random_range(8.0..40.0);
-            trace.pauses.push([from_ms, now]);
-        }
-        while next_arrival <= now && trace.requests.len() < 400 {
-            let is_long = is_noisy && random.random_bool(0.12);
-            let words = random.random_range(if is_long { 2000..12_000 } else { 10..200 });
-            let number = trace.requests.len();
-            scheduler.add(Job::new(number as u64, words, random.random_range(20..300)));
-            // Words differ in length, so bytes tell tokens only roughly.
-            let bytes = 100 + (words as f64 * random.random_range(3.5..6.0)) as u32;
-            trace.requests.push(Request {
-                id: number.to_string(),
-                bytes,
-                start_ms: next_arrival,
-                ..Request::default()
-            });
-            let is_burst = is_noisy && number % 100 > 80;
-            next_arrival += step_ms * random.random_range(0.0..if is_burst { 2.0 } else { 50.0 });
-        }
-        let (work, from_ms) = (scheduler.step(), now);
-        let bare = Duration::from_secs_f64(step_ms / 1e3 * random.random_range(0.7..1.4));
-        now += millis(scheduler.time_of(&work, bare));
-        for (number, _) in &work.prefill {
-            trace.requests[*number as usize].scheduled_ms.get_or_insert(from_ms);
-        }
-        for number in &work.preempted {
-            trace.requests[*number as usize].preempted_ms.push(from_ms);
-        }
-        for (number, _) in &work.tokens {
-            let request = &mut trace.requests[*number as usize];
-            request.end_ms = now + random.random_range(0.0..0.5);
-            request.chunks_ms.push(request.end_ms);
-        }
-        let prefill = work
-            .prefill
-            .iter()
-            .map(|(number, tokens)| (number.to_string(), *tokens as f64))
-            .collect();
-        trace.steps.push(Step { from_ms, to_ms: now, prefill });
-    }
-    trace
+fn stalls(record: &Record) -> Vec<(Cause, Option<&str>)> {
+    record.stalls.iter().map(|stall| (stall.cause, stall.by.as_deref())).collect()
 }
 
 #[track_caller]
-fn assert_right(name: &str, trace: &Trace) {
-    let scores = trace.score();
-    println!("| {name} | {:.1} | {:.1} | {:.1} |", scores[0], scores[1], scores[2]);
-    assert!(scores.iter().all(|score| *score >= 90.0), "{name}: {scores:?}");
+fn assert_part(record: &Record, part: Part, ms: f64, within: f64) {
+    let ledger = record.time_ms.unwrap();
+    assert!((ledger[part] - ms).abs() <= within, "{part:?} is not {ms} in {}", json!(ledger));
 }
 
 #[test]
-fn real_vllm_is_explained_as_its_scheduler_tells_it() {
-    for name in ["vllm-long-prompts", "vllm-small-cache"] {
-        let file = std::fs::File::open(format!(
-            "{}/tests/traces/{name}.json.gz",
-            env!("CARGO_MANIFEST_DIR")
-        ))
-        .unwrap();
-        assert_right(
-            name,
-            &serde_json::from_reader(std::io::BufReader::new(flate2::read::GzDecoder::new(file)))
-                .unwrap(),
+fn a_silence_is_a_pause_only_where_the_wire_shows_that() {
+    let steps = steps(&[(2000.0, 400.0)]);
+    let records = beside(&steps, []);
+    assert_eq!(stalls(&records["a0"]), [(Cause::Pause, None)]);
+    assert_part(&records["a0"], Part::Pause, 400.0, 1.0);
+    assert_eq!(stalls(&play(&background("a", &steps)[..1])["a0"]), [(Cause::Unknown, None)]);
+
+    let blamed = |other: Exchange| {
+        stalls(&beside(&steps, [other])["a0"])
+            .iter()
+            .map(|(cause, by)| (*cause, by.is_some()))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        blamed(stream("b", 1990.0, prompt(7, 8000), after(&steps, 2400.0, 9))),
+        [(Cause::Prefill, true)]
+    );
+    let came_during_it = stream("b", 2300.0, prompt(7, 200), after(&steps, 2440.0, 9));
+    assert_eq!(blamed(came_during_it), [(Cause::Pause, false)]);
+    let gave_up =
+        Exchange { gives_up: Some(2390.0), ..Exchange::new("b", 1990.0, prompt(7, 8000)) };
+    assert_eq!(blamed(gave_up), [(Cause::Prefill, true)]);
+}
+
+#[test]
+fn a_step_that_grows_with_its_batch_is_the_others_decoding() {
+    let steps: Vec<_> = (1..=100)
+        .map(|step| f64::from(step * 20))
+        .chain((1..=40).map(|step| f64::from(2000 + step * 120)))
+        .collect();
+    let joining = (0..5).map(|number| {
+        stream(&format!("b{number}"), 1990.0, prompt(9 + number, 5), after(&steps, 2100.0, 99))
+    });
+    let record = &beside(&steps, joining)["a0"];
+    assert_eq!(stalls(record), []);
+    assert!(record.time_ms.unwrap()[Part::OthersDecode] > 3600.0, "{}", json!(record.time_ms));
+    assert_part(record, Part::Pause, 0.0, 0.0);
+    assert_part(record, Part::OthersPrefill, 0.0, 20.0);
+}
+
+#[test]
+fn small_steps_do_not_hide_a_prefill() {
+    let slowed = (1..=36).map(|step| 2000.0 + 36.0 * f64::from(step));
+    let steps: Vec<_> = (1..=80)
+        .map(|step| f64::from(step) * STEP)
+        .chain(slowed)
+        .chain((1..80).map(|step| 3296.0 + f64::from(step) * STEP))
+        .collect();
+    let records =
+        beside(&steps, [stream("b", 1859.0, prompt(7, 14_668), after(&steps, 3296.0, 20))]);
+    let parts = records["b"].ttft_parts.unwrap();
+    assert!(
+        (parts.queue_ms.unwrap() - 141.0).abs() < 40.0
+            && (parts.prefill_ms.unwrap() - 1296.0).abs() < 40.0,
+        "{parts:?}"
+    );
+    assert_part(&records["a0"], Part::OthersPrefill, 36.0 * 11.0, 15.0);
+    assert_eq!(records["a0"].delayed_by[0].request_id, "b");
+}
+
+#[test]
+fn neither_a_cached_turn_nor_an_image_is_blamed_for_its_bytes() {
+    let steps = steps(&[(2000.0, 1000.0)]);
+    let mut turn = prompt(8, 66_000);
+    let earlier = stream("earlier", 0.0, turn.clone(), after(&steps, 0.0, 3));
+    turn["messages"].as_array_mut().unwrap().push(json!({"role": "user", "content": "and then?"}));
+    let image = chat(json!([{"type": "image_url", "image_url": {"url": "A".repeat(600_000)}}]));
+    for (second, first_token) in [(&turn, 3025.0), (&turn, 3050.0), (&image, 3025.0)] {
+        let first = stream("first", 1990.0, prompt(7, 20_000), after(&steps, 3025.0, 9));
+        let second = stream("second", 2090.0, second.clone(), after(&steps, first_token, 9));
+        let records = beside(&steps, [earlier.clone(), first, second]);
+        assert_eq!(stalls(&records["a0"]), [(Cause::Prefill, Some("first"))]);
+        assert!(
+            records["second"].delay_caused_ms.unwrap()
+                < 0.1 * records["first"].delay_caused_ms.unwrap()
         );
     }
 }
 
 #[test]
-fn both_orders_of_work_are_explained_at_any_step_time() {
-    for (seed, (step_ms, order)) in
-        (1..).zip([(5.0, "vllm"), (50.0, "vllm"), (5.0, "sglang"), (50.0, "sglang")])
+fn a_prompt_is_not_blamed_for_more_than_its_like_have_cost() {
+    let extras: Vec<_> = (1..=10)
+        .map(|number| (f64::from(number) * 400.0, if number == 10 { 352.0 } else { 2.0 }))
+        .collect();
+    let steps = steps(&extras);
+    let small = (0..).zip(&extras).map(|(seed, (at, _))| {
+        stream(&format!("b{seed}"), at - 10.0, prompt(seed + 9, 1300), after(&steps, at + STEP, 5))
+    });
+    assert_eq!(stalls(&beside(&steps, small)["a0"]), [(Cause::Pause, None)]);
+}
+
+#[test]
+fn a_small_body_that_refers_to_a_stored_conversation_can_cost_much() {
+    let steps = steps(&[(2000.0, 500.0)]);
+    let body =
+        json!({"model": "m", "stream": true, "input": "go on", "previous_response_id": "resp_1"});
+    let mut exchange = Exchange { path: "/v1/responses", ..Exchange::new("b", 1990.0, body) };
+    for ms in after(&steps, 2500.0, 9) {
+        exchange.event(ms, json!({"type": "response.output_text.delta", "delta": " a"}));
+    }
+    let response =
+        json!({"status": "completed", "usage": {"input_tokens": 30_000, "output_tokens": 9}});
+    exchange.event(2725.0, json!({"type": "response.completed", "response": response}));
+    assert_eq!(stalls(&beside(&steps, [exchange])["a0"]), [(Cause::Prefill, Some("b"))]);
+}
+
+#[test]
+fn a_role_event_ends_a_prefill_unless_it_came_at_once() {
+    let steps = steps(&[(2000.0, 1274.0)]);
+    for (role, first_text) in [(3299.0, 3374.0), (1926.0, 3299.0)] {
+        let mut exchange = stream("b", 1925.0, prompt(7, 25_000), after(&steps, first_text, 9));
+        exchange.writes.insert(
+            0,
+            (role, format!("data: {}\n\n", delta(r#"{"role":"assistant","content":""}"#))),
+        );
+        let records = beside(&steps, [exchange]);
+        assert_eq!(stalls(&records["a0"]), [(Cause::Prefill, Some("b"))]);
+        assert_part(&records["b"], Part::Queue, 75.0, 1.0);
+        assert_part(&records["b"], Part::Unknown, 0.0, 1.0);
+    }
+}
+
+fn unstreamed(id: &str, start: f64, tokens: usize, end: f64) -> Exchange {
+    let mut body = prompt(tokens as u64, tokens);
+    body["stream"] = false.into();
+    let usage = json!({"prompt_tokens": tokens, "completion_tokens": 40});
+    let reply = json!({"choices": [{"index": 0, "message": {"content": "a"}, "finish_reason": "stop"}], "usage": usage});
+    Exchange { writes: vec![(end, reply.to_string())], ..Exchange::new(id, start, body) }
+}
+
+#[test]
+fn a_request_that_is_not_streamed_works_too() {
+    let steps = steps(&[(2000.0, 1500.0)]);
+    let large = unstreamed("large", 1960.0, 30_000, 4500.0);
+    for small in [
+        None,
+        Some(unstreamed("small", 1970.0, 50, 4500.0)),
+        Some(stream("small", 1970.0, prompt(5, 50), after(&steps, 3500.0, 9))),
+    ] {
+        let records = beside(&steps, [large.clone()].into_iter().chain(small));
+        assert_eq!(stalls(&records["a0"]), [(Cause::Prefill, Some("large"))]);
+        assert_part(&records["large"], Part::OwnPrefill, 1525.0, 30.0);
+    }
+    let alone = &play(&[large])["large"];
+    assert_eq!(
+        (alone.unexplained, alone.time_ms.unwrap()[Part::Unknown]),
+        (Some(Unexplained::NoSteps), 2540.0)
+    );
+}
+
+#[test]
+fn two_ranks_or_two_models_are_each_explained_by_itself() {
+    let paused = steps(&[(2000.0, 400.0)]);
+    for (model, offset, worker) in
+        [("m", 11.0, None), ("other", 0.0, None), ("m", 0.0, Some("http://b:8000@1"))]
     {
-        assert_right(&format!("{order}, {step_ms} ms"), &simulated(step_ms, order, true, seed));
+        let flowing: Vec<_> = steps(&[]).iter().map(|ms| ms + offset).collect();
+        let mut others = background("b", &flowing);
+        others.push(stream("innocent", 1990.0, prompt(7, 9000), after(&flowing, 2420.0, 30)));
+        for other in &mut others {
+            other.body = other.body.replace("\"m\"", &format!("{model:?}"));
+            other.reply_headers.extend(worker.map(|worker| ("x-smg-routed-worker-id", worker)));
+        }
+        let records = beside(&paused, others);
+        assert_eq!(
+            (stalls(&records["a0"]), stalls(&records["b0"])),
+            (vec![(Cause::Pause, None)], vec![]),
+            "{model} {worker:?}"
+        );
+        assert!(
+            records["a0"].engine != records["b0"].engine
+                && records["b0"].engine == records["innocent"].engine
+        );
     }
 }
 
 #[test]
-fn a_steady_run_has_hardly_any_stall() {
-    for (step_ms, order) in [(5.0, "vllm"), (50.0, "sglang")] {
-        let trace = simulated(step_ms, order, false, 7);
-        let stalled: f64 = trace
-            .explained()
-            .stalls
-            .values()
-            .flatten()
-            .map(|stall| millis(stall.to.since(stall.from)))
-            .sum();
-        let streamed: f64 =
-            trace.requests.iter().map(|request| request.end_ms - request.chunks_ms[0]).sum();
-        println!("{order}, steady: {:.3}% stalled", 100.0 * stalled / streamed);
-        assert!(stalled < streamed * 0.005, "{stalled} of {streamed}");
+fn adapters_whose_steps_coincide_become_one_engine() {
+    let steps = steps(&[
+        (500.0, 150.0),
+        (1000.0, 150.0),
+        (1500.0, 150.0),
+        (2000.0, 150.0),
+        (4500.0, 600.0),
+    ]);
+    let mut others = background("b", &steps);
+    others.push(stream("long", 4490.0, prompt(7, 9000), after(&steps, 5100.0, 20)));
+    others.iter_mut().for_each(|it| it.body = it.body.replace("\"m\"", "\"adapter\""));
+    assert_eq!(stalls(&beside(&steps, others)["a0"]).last(), Some(&(Cause::Prefill, Some("long"))));
+}
+
+#[test]
+fn streams_that_are_not_in_step_get_no_cause() {
+    use rand::{RngExt, SeedableRng};
+    let mut random = rand::rngs::StdRng::seed_from_u64(1);
+    let mut wandering = |number: u32| {
+        let mut now = f64::from(number) * 150.0;
+        let start = now;
+        let gap = |_| {
+            now += random.random_range(20.0..60.0)
+                + if random.random_bool(0.01) { 400.0 } else { 0.0 };
+            now
+        };
+        stream(
+            &format!("r{number:02}"),
+            start,
+            prompt(number.into(), 500),
+            (0..80).map(gap).collect::<Vec<_>>(),
+        )
+    };
+    for record in play(&(0..60).map(&mut wandering).collect::<Vec<_>>()).values().skip(20) {
+        assert_eq!(
+            (record.unexplained, &record.delayed_by),
+            (Some(Unexplained::OutOfStep), &vec![]),
+            "{:?}",
+            record.request_id
+        );
+        assert!(stalls(record).iter().all(|stall| *stall == (Cause::Unknown, None)));
     }
 }
 
-/// Streams that flow every 10 ms, but for a silence from 1,000 to 1,400.
-fn with_silence(streams: u64) -> Vec<(u64, Event)> {
-    let chunks: Vec<_> = (1..=100).chain(140..200).map(|step| f64::from(step * 10)).collect();
-    (0..streams).flat_map(|key| stream(key, 200, 0.0, &chunks, 2000.0)).collect()
-}
-
-fn cause(events: Vec<(u64, Event)>) -> Vec<(Cause, Option<u64>)> {
-    explain(events).stalls[&0].iter().map(|stall| (stall.cause, stall.by)).collect()
-}
-
 #[test]
-fn a_silence_is_a_pause_only_where_the_wire_shows_that() {
-    assert_eq!(cause(with_silence(3)), [(Cause::Pause, None)]);
-    assert_eq!(cause(with_silence(1)), [(Cause::Unknown, None)]);
+fn a_load_an_upload_and_a_held_back_tool_call_each_have_their_part() {
+    let mut ollama = Exchange {
+        path: "/api/chat",
+        reply_headers: vec![("content-type", "application/x-ndjson")],
+        ..Exchange::new("b", 0.0, prompt(7, 100))
+    };
+    ollama.writes = (0..20)
+        .map(|step| {
+            (
+                1000.0 + f64::from(step) * STEP,
+                "{\"message\":{\"content\":\" a\"},\"done\":false}\n".into(),
+            )
+        })
+        .collect();
+    ollama.writes.push((
+        1480.0,
+        json!({"done": true, "load_duration": 900_000_000, "prompt_eval_duration": 95_000_000})
+            .to_string(),
+    ));
+    let record = &play(&[ollama])["b"];
+    assert_part(record, Part::Load, 900.0, 0.0);
+    assert_part(record, Part::Queue, 0.0, 0.0);
 
-    let long_prompt = stream(9, 90_000, 995.0, &[1400.0], 1400.0);
-    assert_eq!(cause([with_silence(3), long_prompt].concat()), [(Cause::Prefill, Some(9))]);
-    let came_during_it = stream(9, 90_000, 1300.0, &[1410.0], 1410.0);
-    assert_eq!(cause([with_silence(3), came_during_it].concat()), [(Cause::Pause, None)]);
-    let gave_up = stream(9, 90_000, 995.0, &[], 1390.0);
-    assert_eq!(cause([with_silence(3), gave_up].concat()), [(Cause::Prefill, Some(9))]);
+    let steps = steps(&[]);
+    let record = &beside(
+        &steps,
+        [Exchange {
+            uploaded: 2990.0,
+            ..stream("b", 990.0, prompt(7, 50), after(&steps, 3025.0, 9))
+        }],
+    )["b"];
+    assert_part(record, Part::Upload, 2000.0, 0.0);
+    assert_part(record, Part::Queue, 10.0, 1.0);
 
-    let not_streamed = vec![(9, Event::Asked { at: at(995), bytes: 90_000, streams: false })];
-    assert_eq!(cause([with_silence(3), not_streamed].concat()), [(Cause::Unknown, None)]);
-}
-
-#[test]
-fn a_late_read_of_ours_is_never_a_pause() {
-    let mut events = with_silence(3);
-    for (_, event) in events.iter_mut().filter(|(_, event)| event.at() == at(1400)) {
-        *event = Event::Chunk(Arrival { earliest: at(1001), latest: at(1400) });
+    let call = json!({"tool_calls": [{"index": 0, "function": {"name": "find", "arguments": "x".repeat(150)}}]});
+    for has_role in [true, false] {
+        let mut exchange = Exchange::new("b", 990.0, prompt(7, 50));
+        if has_role {
+            exchange.event(1025.0, delta(r#"{"role":"assistant"}"#));
+        }
+        [delta(&call.to_string()), usage(50, 41), DONE.into()]
+            .iter()
+            .for_each(|event| exchange.event(2025.0, event));
+        let record = &beside(&steps, [exchange])["b"];
+        assert_part(record, Part::Queue, 10.0, 50.0);
+        assert!(record.time_ms.unwrap()[Part::OwnDecode] > 850.0, "{}", json!(record.time_ms));
     }
-    assert_eq!(cause(events), [(Cause::Unknown, None)]);
 }
 
 #[test]
-fn a_stream_with_a_slower_pace_of_its_own_is_soon_left_alone() {
-    let [fast, slow] =
-        [10, 60].map(|gap| (1..=6000 / gap).map(|step| f64::from(step * gap)).collect::<Vec<_>>());
-    let found =
-        cause([stream(0, 200, 0.0, &slow, 6000.0), stream(1, 200, 0.0, &fast, 6000.0)].concat());
-    assert_eq!(found, [(Cause::Alone, None); 3]);
+fn a_stated_queue_time_is_only_the_least_that_it_can_be() {
+    let steps = steps(&[(2000.0, 1400.0), (3425.0, 100.0)]);
+    let mut late = stream("late", 2079.0, prompt(8, 2000), after(&steps, 3550.0, 9));
+    late.writes.insert(9, (3750.0, "data: {\"choices\":[],\"metrics\":{\"queue_time_ms\":0,\"time_to_first_token_ms\":125}}\n\n".into()));
+    let record = &beside(
+        &steps,
+        [stream("long", 1990.0, prompt(7, 28_000), after(&steps, 3425.0, 9)), late],
+    )["late"];
+    assert_part(record, Part::Queue, 1346.0, 1.0);
+    assert_eq!(
+        (record.ttft_parts.unwrap().queue_ms, record.queue_for),
+        (Some(1346.0), Some(QueueFor::Prefill))
+    );
+    assert_eq!(record.delayed_by[0].request_id, "long");
+}
+
+#[test]
+fn streams_that_catch_up_at_once_show_that_the_engine_did_not_pause() {
+    let held: Vec<_> = steps(&[])
+        .iter()
+        .map(|ms| if (2000.0..2400.0).contains(ms) { 2400.0 } else { *ms })
+        .collect();
+    let record =
+        &beside(&held, [stream("b", 1990.0, prompt(7, 66_000), after(&held, 2450.0, 9))])["a0"];
+    assert_eq!(stalls(record), [(Cause::Unknown, None)]);
+    assert_part(record, Part::Pause, 0.0, 0.0);
+}
+
+#[test]
+fn neither_a_refused_request_nor_one_that_gave_up_long_ago_is_a_culprit() {
+    let steps = steps(&[(2000.0, 400.0), (4000.0, 400.0)]);
+    let refused = |id, status| Exchange {
+        status,
+        writes: vec![(2010.0, String::new())],
+        ..Exchange::new(id, 1990.0, prompt(status.into(), 9000))
+    };
+    let gone = Exchange { gives_up: Some(510.0), ..Exchange::new("gone", 500.0, prompt(8, 9000)) };
+    let later = stream("later", 3990.0, prompt(7, 8000), after(&steps, 4400.0, 9));
+    let records = beside(&steps, [refused("bad", 400), refused("busy", 429), gone, later]);
+    assert_eq!(stalls(&records["a0"]), [(Cause::Pause, None), (Cause::Prefill, Some("later"))]);
+}
+
+#[test]
+fn a_long_gap_is_a_stall_even_in_the_first_stream_of_a_process() {
+    for chunks in [&[100.0, 125.0, 10_125.0][..], &[100.0, 10_100.0, 10_125.0], &[100.0, 10_100.0]]
+    {
+        let record = &play(&[stream("a", 0.0, prompt(7, 5), chunks.to_vec())])["a"];
+        assert_eq!(
+            (stalls(record), record.stalled_ms.unwrap().unknown),
+            (vec![(Cause::Unknown, None)], 10_000.0),
+            "{chunks:?}"
+        );
+    }
+}
+
+#[test]
+fn a_stream_that_others_pass_by_was_put_aside_unless_its_tokens_say_otherwise() {
+    let steps = steps(&[]);
+    for (billed, aside) in [(80, 1000.0), (120, 0.0)] {
+        let mut exchange = stream(
+            "b",
+            980.0,
+            prompt(7, 50),
+            [after(&steps, 1025.0, 40), after(&steps, 3025.0, 40)].concat(),
+        );
+        exchange.writes.insert(80, (4000.0, format!("data: {}\n\n", usage(50, billed))));
+        let record = &beside(&steps, [exchange])["b"];
+        assert_eq!(stalls(record), [(Cause::Alone, None)]);
+        assert_part(record, Part::PutAside, aside, 1.0);
+    }
+}
+
+#[test]
+fn a_wait_for_a_slot_is_charged_to_those_who_held_the_slots() {
+    let steps: Vec<_> = (1..400).map(|step| f64::from(step) * STEP).collect();
+    let flood = (0..48u32).map(|number| {
+        let chunks = after(&steps, 150.0 + f64::from(number / 16) * 2500.0, 100);
+        stream(&format!("flood{number}"), 110.0, prompt(number.into(), 50), chunks)
+    });
+    let impatient = (0..25u32).map(|number| {
+        let start = 300.0 + f64::from(number) * 150.0;
+        Exchange {
+            gives_up: Some(start + 2000.0),
+            ..Exchange::new(&format!("user{number}"), start, prompt(99 + u64::from(number), 50))
+        }
+    });
+    let records = play(&flood.chain(impatient).collect::<Vec<_>>());
+    for (id, record) in &records {
+        if id.starts_with("user") {
+            assert_part(record, Part::Queue, 2000.0, 30.0);
+            assert_eq!(
+                (record.queue_for, record.delay_caused_ms),
+                (Some(QueueFor::Slots), Some(0.0)),
+                "{id}"
+            );
+            assert!(record.delayed_by[0].request_id.starts_with("flood"));
+        }
+    }
+    let [queued, caused] =
+        [|it: &Record| it.time_ms.unwrap()[Part::Queue], |it: &Record| it.delay_caused_ms.unwrap()]
+            .map(|ms| records.values().map(ms).sum::<f64>());
+    assert!((0.9..1.1).contains(&(caused / queued)), "{caused} of {queued}");
+}
+
+#[test]
+fn a_wait_that_ends_when_nobody_leaves_is_not_called_a_queue_for_slots() {
+    let steps = steps(&[]);
+    let record =
+        &beside(&steps, [stream("b", 1000.0, prompt(7, 50), after(&steps, 2000.0, 9))])["b"];
+    assert_eq!((record.queue_for, &record.delayed_by), (None, &vec![]));
+    assert!(record.time_ms.unwrap()[Part::Unknown] > 800.0);
 }

@@ -26,7 +26,15 @@ fn description(stream: bool) -> Description {
 
 fn ending(at: Stamp, ending: Ending) -> [Progress; 2] {
     let outcome = ending.outcome();
-    let end = End { at, outcome, is_generation: true, sent: None, status: None, grpc_status: None };
+    let end = End {
+        at,
+        outcome,
+        is_generation: true,
+        sent: None,
+        status: None,
+        grpc_status: None,
+        usage: None,
+    };
     let measurement =
         Meter::new(at.into(), 1, Tolerance::default()).finish(ending, at.into(), true);
     [Progress::Ended(Box::new(end)), Progress::Measured(Box::new(measurement))]
@@ -50,7 +58,7 @@ impl Table {
     }
 
     fn chunk(&mut self, key: Key, seconds: u64) {
-        self.tell(key, Progress::Chunk(at(seconds).into(), Default::default()));
+        self.tell(key, Progress::Chunk(at(seconds).into(), Default::default(), None));
     }
 
     fn end(&mut self, key: Key, seconds: u64, how: Ending) {

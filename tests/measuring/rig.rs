@@ -217,7 +217,7 @@ impl Rig {
             Event::Request(_, Progress::Asked(_, asked)) => {
                 found
                     .prompts
-                    .extend(asked.1.take().and_then(|it| it.texts()).into_iter().flatten());
+                    .extend(asked.prompt.take().and_then(|it| it.texts()).into_iter().flatten());
             }
             Event::Request(_, Progress::Measured(measurement)) => measurement.tokenize(|text| {
                 found.texts.push(text.into());

@@ -11,11 +11,16 @@ use crate::metrics::store::histogram::Histogram;
 use crate::metrics::store::labels::OTHER;
 use crate::metrics::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
 use crate::pipeline::{OpenRequest, Phase, UNKNOWN_MODEL};
-use crate::record::{Cause, Outcome, PartsSource, TokenSource, slo};
+use crate::record::{EngineCosts, Miss, Outcome, PartsSource, TokenSource, slo};
 
 const MODEL: &str = "gen_ai_request_model";
 
-pub fn gather(snapshot: &Snapshot, open: &[OpenRequest], health: &Health) -> Vec<Family> {
+pub fn gather(
+    snapshot: &Snapshot,
+    open: &[OpenRequest],
+    engines: &[(String, EngineCosts)],
+    health: &Health,
+) -> Vec<Family> {
     let mut per_request = PerRequest::new(&snapshot.config);
     for set in &snapshot.sets {
         crate::base::threads::breathe();
@@ -23,9 +28,33 @@ pub fn gather(snapshot: &Snapshot, open: &[OpenRequest], health: &Health) -> Vec
     }
     let mut families = per_request.into_families();
     families.extend(in_flight(snapshot, open));
+    families.push(engine_costs(engines));
     families.extend(own::families(snapshot, health));
     families.extend(process::families());
     families
+}
+
+fn seconds(ms: f64) -> Value {
+    Value::Number(ms / 1e3)
+}
+
+fn engine_costs(engines: &[(String, EngineCosts)]) -> Family {
+    let help =
+        "What a step, a prompt token and a token of context cost each engine, whatever its load.";
+    let mut family = Family::new("tokenclock_engine_cost_seconds", FamilyType::Gauge, help);
+    for (name, costs) in engines {
+        let prompt_ms = costs.prompt_token_us.map(|micros| micros / 1e3);
+        for (per, ms) in [
+            ("step", Some(costs.step_ms)),
+            ("prompt_token", prompt_ms),
+            ("context_token", Some(costs.context_token_ns / 1e6)),
+        ] {
+            if let Some(ms) = ms {
+                family.add(SeriesId::default().with("engine", name).with("per", per), seconds(ms));
+            }
+        }
+    }
+    family
 }
 
 /// Declares the families that every label set has.
@@ -82,6 +111,13 @@ per_request! {
     stalled: "tokenclock_stall_seconds_total", Counter, "Time that streams stood still, by cause.";
     stalled_others: "tokenclock_stall_caused_seconds_total", Counter,
         "Time that other streams stood still for the prefill of these requests.";
+    time: "tokenclock_request_time_seconds_total", Counter, "The time of the requests that have ended, by where it went.";
+    delay_caused: "tokenclock_delay_caused_seconds_total", Counter, "Time that these requests cost all others.";
+    engine_work: "tokenclock_engine_work_seconds_total", Counter,
+        "What these requests added to their engine's steps, beyond the fixed cost of a step.";
+    missed_tokens: "tokenclock_cache_missed_tokens_total", Counter,
+        "Tokens of a session's last turn that the next did not get from the prefix cache.";
+    missed_time: "tokenclock_cache_lost_seconds_total", Counter, "The prefill that those tokens took.";
     slos: "tokenclock_slo_requests_total", Counter, "Requests that met or missed each SLO.";
     goals: "tokenclock_slo_goal_ratio", Gauge, "The share of requests that should meet each SLO.";
 }
@@ -111,6 +147,13 @@ impl PerRequest {
         for source in [TokenSource::Server, TokenSource::Tokenizer] {
             let tokens = series.input_tokens[source as usize];
             self.input_tokens.add(base.with("token_source", source.name()), tokens);
+        }
+        for (part, ms) in series.time_ms.each() {
+            self.time.add(base.with("part", part.name()), seconds(ms));
+        }
+        self.delay_caused.add(base.clone(), seconds(series.delay_caused_ms));
+        for (work, ms) in ["prefill", "decode"].into_iter().zip(series.engine_work_ms) {
+            self.engine_work.add(base.with("work", work), seconds(ms));
         }
         if set.operation.has_output() {
             self.add_output(config, &base, series);
@@ -155,10 +198,16 @@ impl PerRequest {
         for (source, waits) in PartsSource::ALL.into_iter().zip(series.queue_wait) {
             self.queue_wait.add_if_used(base.with("source", source.name()), waits);
         }
-        for (cause, time) in Cause::ALL.into_iter().zip(series.stalled) {
-            self.stalled.add(base.with("cause", cause.name()), Value::Number(time.as_secs_f64()));
+        for (cause, ms) in series.stalled_ms.each() {
+            self.stalled.add(base.with("cause", cause.name()), seconds(ms));
         }
-        self.stalled_others.add(base.clone(), Value::Number(series.stalled_others.as_secs_f64()));
+        self.stalled_others.add(base.clone(), seconds(series.stalled_others_ms));
+        for miss in Miss::ALL {
+            self.missed_tokens
+                .add(base.with("reason", miss.name()), series.missed_tokens[miss as usize]);
+            self.missed_time
+                .add(base.with("reason", miss.name()), seconds(series.missed_ms[miss as usize]));
+        }
         self.first_answer.add(base.clone(), series.first_answer);
         self.abandoned_wait.add(base.clone(), series.abandoned_wait);
         self.chunk_gap.add(base.clone(), series.chunk_gap);

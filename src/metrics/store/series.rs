@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use super::histogram::{Exemplar, Histogram, just_before_now};
 use crate::base::clock::Stamp;
@@ -10,7 +10,7 @@ use crate::base::threads::lock;
 use crate::config::Config;
 use crate::dialect::{Dialect, Operation};
 use crate::meter::{Latency, Sample};
-use crate::record::{Cause, Figure, Outcome, PartsSource, Record, TokenSource};
+use crate::record::{ByCause, Figure, Ledger, Miss, Outcome, PartsSource, Record, TokenSource};
 
 pub const TOKENS_PER_CHUNK_BUCKETS: [f64; 6] = [1.0, 1.5, 2.0, 4.0, 8.0, 16.0];
 
@@ -78,9 +78,15 @@ pub struct Series {
     pub tokens_per_chunk: Histogram,
     /// By source.
     pub queue_wait: [Histogram; PartsSource::ALL.len()],
-    /// By cause.
-    pub stalled: [Duration; Cause::ALL.len()],
-    pub stalled_others: Duration,
+    pub stalled_ms: ByCause,
+    pub stalled_others_ms: f64,
+    pub time_ms: Ledger,
+    pub delay_caused_ms: f64,
+    /// Prefill, then decoding.
+    pub engine_work_ms: [f64; 2],
+    /// By reason.
+    pub missed_tokens: [u64; Miss::ALL.len()],
+    pub missed_ms: [f64; Miss::ALL.len()],
     pub requests: [[u64; OUTCOMES]; 2],
     pub chunks: u64,
     pub input_tokens: [u64; SOURCES],
@@ -160,6 +166,19 @@ impl Series {
     }
 
     pub fn add_explanation(&mut self, record: &Record, config: &Config) {
+        self.stalled_ms.add(record.stalled_ms.unwrap_or_default());
+        self.stalled_others_ms += record.stalled_others_ms.unwrap_or(0.0);
+        self.time_ms.add(&record.time_ms.unwrap_or_default());
+        self.delay_caused_ms += record.delay_caused_ms.unwrap_or(0.0);
+        let work = record.engine_ms.unwrap_or_default();
+        self.engine_work_ms[0] += work.prefill;
+        self.engine_work_ms[1] += work.decode.unwrap_or(0.0);
+        if let Some((cache, miss)) =
+            record.cache.as_ref().and_then(|cache| Some((cache, cache.miss?)))
+        {
+            self.missed_tokens[miss as usize] += u64::from(cache.missed_tokens());
+            self.missed_ms[miss as usize] += cache.lost_ms.unwrap_or(0.0);
+        }
         let stated = || Some((record.server_timing?.queue_ms?, PartsSource::Server));
         if let Some((ms, source)) = record
             .ttft_parts

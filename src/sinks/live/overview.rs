@@ -12,7 +12,7 @@ use crate::metrics::store::Snapshot;
 use crate::metrics::store::histogram::Histogram;
 use crate::pipeline::{OpenRequest, Phase};
 
-use crate::record::{Cause, Outcome, TokenSource, millis};
+use crate::record::{ByCause, Cause, Outcome, TokenSource, millis};
 
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
 const WINDOW_TICKS: usize = 5;
@@ -86,7 +86,7 @@ struct Totals {
     ended: [u64; Outcome::ALL.len()],
     gave_up: u64,
     queued_seconds: f64,
-    stalled: [Duration; Cause::ALL.len()],
+    stalled_ms: ByCause,
 }
 
 #[derive(Default)]
@@ -121,7 +121,7 @@ impl History {
                 totals.ended.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
             }
             totals.queued_seconds += series.queue_wait.iter().map(|waits| waits.sum).sum::<f64>();
-            totals.stalled.iter_mut().zip(series.stalled).for_each(|(sum, time)| *sum += time);
+            totals.stalled_ms.add(series.stalled_ms);
         }
         if let Some(earlier) = self.window.front() {
             self.points.push_back(Self::point(open, earlier, &totals));
@@ -147,9 +147,8 @@ impl History {
         let ended = |outcome: Outcome| {
             latest.ended[outcome as usize].saturating_sub(earlier.ended[outcome as usize])
         };
-        let stalled = |cause: Cause| {
-            latest.stalled[cause as usize].saturating_sub(earlier.stalled[cause as usize])
-        };
+        let (mut stalled, mut stalled_earlier) = (latest.stalled_ms, earlier.stalled_ms);
+        let mut stalled = |cause| (*stalled.of(cause) - *stalled_earlier.of(cause)).max(0.0) / 1e3;
         Point {
             ended: Outcome::ALL.into_iter().map(ended).sum(),
             failed: Outcome::ALL
@@ -159,9 +158,7 @@ impl History {
                 .sum(),
             gave_up: latest.gave_up.saturating_sub(earlier.gave_up),
             queued_per_second: (latest.queued_seconds - earlier.queued_seconds).max(0.0) / seconds,
-            stalled_per_second: Cause::ALL
-                .map(|cause| (cause, stalled(cause).as_secs_f64() / seconds))
-                .into(),
+            stalled_per_second: Cause::ALL.map(|cause| (cause, stalled(cause) / seconds)).into(),
             time: unix_seconds(latest.at),
             ttft_ms: percentiles(&latest.first_token, &earlier.first_token),
             itl_ms: percentiles(&latest.token_gap, &earlier.token_gap),
@@ -193,7 +190,7 @@ impl History {
         }
         open.sort_unstable_by_key(OpenRequest::urgency);
         let oldest = open.into_iter().take(ROWS).map(|request| OpenRow {
-            labels: request.labels(),
+            labels: request.origin.labels.clone(),
             request_id: request.id,
             model: request.description.model,
             protocol: request.description.dialect.name,

@@ -27,25 +27,24 @@ impl Timeline {
 }
 
 fn lane(request: &OpenRequest) -> Lane {
-    let account = &request.account;
     let first_token_ms = request.first_chunk.map(|at| millis(at.since(request.start)));
-    let queue_ms = account.scheduled.map(|at| millis(at.since(request.start)));
-    let parts = |(queue, first): (f64, f64)| TtftParts {
+    let parts = |[queue, prefill]: [f64; 2]| TtftParts {
         proxy_ms: None,
-        queue_ms: Some(queue.min(first)),
-        prefill_ms: Some((first - queue).max(0.0)),
+        queue_ms: Some(queue),
+        prefill_ms: Some(prefill),
+        other_ms: None,
         source: PartsSource::Inferred,
     };
     Lane {
         id: Some(request.id.clone()),
         model: request.description.model.clone(),
-        labels: request.labels(),
+        labels: request.origin.labels.clone(),
         start: unix_millis(request.start.wall_time()),
         duration_ms: millis(request.age),
         stream: request.description.stream,
-        parts: queue_ms.zip(first_token_ms).map(parts),
-        stalls: account.stalls(),
-        stalled_others_ms: millis(account.stalled_others),
+        parts: request.queue_and_prefill_ms.map(parts),
+        stalls: request.stalls.clone(),
+        stalled_others_ms: request.stalled_others_ms,
         request_bytes: Some(request.description.request_bytes as u64),
         first_token_ms,
         ..Lane::default()

@@ -11,7 +11,7 @@ use super::attributes::{attributes, nanos};
 
 use crate::config::{Config, Otlp, Sampler};
 use crate::pipeline::{TraceLink, TraceParent};
-use crate::record::{Figure, Outcome, Record};
+use crate::record::{Figure, Ledger, Outcome, Record};
 
 const SAMPLED: u32 = 1;
 const REMOTENESS_KNOWN: u32 = 0x100;
@@ -165,6 +165,7 @@ impl Ended {
     /// Figures are those of the first sequence.
     fn ours(&self) -> Vec<(String, Value)> {
         let (record, first) = (&self.record, self.record.sequences.first());
+        let cache = record.cache.as_ref();
         let plain = [
             ("request.id", json!(record.request_id)),
             ("protocol", json!(record.protocol)),
@@ -181,7 +182,23 @@ impl Ended {
             ("ttft.prefill", seconds(record.ttft_parts.and_then(|parts| parts.prefill_ms))),
             ("stalled", seconds(record.stalled_ms.map(|stalled| stalled.total()))),
             ("stalled_others", seconds(record.stalled_others_ms)),
+            ("ttft.other", seconds(record.ttft_parts.and_then(|parts| parts.other_ms))),
+            ("engine", json!(record.engine)),
+            ("unexplained", json!(record.unexplained)),
+            ("queue_for", json!(record.queue_for)),
+            ("delayed_by", json!(record.delayed_by.first().map(|delay| &delay.request_id))),
+            ("delay_caused", seconds(record.delay_caused_ms)),
+            ("engine_work.prefill", seconds(record.engine_ms.map(|work| work.prefill))),
+            ("engine_work.decode", seconds(record.engine_ms.and_then(|work| work.decode))),
+            ("engine_cost.step", seconds(record.engine_costs.map(|costs| costs.step_ms))),
+            ("session", json!(record.session)),
+            ("turn", json!(record.turn)),
+            ("cache.miss", json!(cache.and_then(|cache| cache.miss))),
+            ("cache.changed_at", json!(cache.and_then(|cache| cache.changed_at.as_ref()))),
+            ("cache.lost", seconds(cache.and_then(|cache| cache.lost_ms))),
         ];
+        let parts = record.time_ms.into_iter().flat_map(Ledger::each).filter(|(_, ms)| *ms > 0.0);
+        let parts = parts.map(|(part, ms)| (format!("time.{}", part.name()), seconds(Some(ms))));
         let bounds = first.into_iter().flat_map(|first| {
             Figure::ALL.map(|figure| {
                 (
@@ -199,6 +216,7 @@ impl Ended {
         let all = plain
             .into_iter()
             .map(|(name, value)| (name.to_owned(), value))
+            .chain(parts)
             .chain(bounds)
             .chain(withheld)
             .chain(labels);

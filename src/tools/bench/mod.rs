@@ -15,7 +15,6 @@ mod schedule;
 mod search;
 mod sender;
 mod sweep;
-mod trace;
 mod verdict;
 mod words;
 mod workload;

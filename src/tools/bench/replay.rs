@@ -10,11 +10,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::Options;
 use super::job::{DEFAULT_TOKENS, Facts, Job};
-use super::trace::{self, MOST_TOKENS, Row};
 use super::words::{Text, Writer};
 use crate::record::{Outcome, Record};
 use crate::tools::input;
 use crate::tools::report::Tally;
+use crate::tools::traffic::rows::{self as trace, MOST_TOKENS, Row};
 
 /// A log is in the order of its requests' ends. This many rows are held to sort it by their starts.
 const SORTED_ROWS: usize = 32_768;

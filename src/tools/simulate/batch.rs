@@ -1,116 +1,120 @@
-//! Runs the scheduler in real time, and writes down what it did.
+//! Runs a scheduler in real time, and writes down what it did.
 
 use std::collections::HashMap;
 use std::io::{LineWriter, Write};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
-use anyhow::Result;
+use rand::RngExt;
+use rand::rngs::StdRng;
 use serde_json::{Map, Value, json};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::scheduler::{Batching, Job, Scheduler, Work};
+use super::behaviour::Behaviour;
+use crate::base::gauge::Gauge;
+use crate::base::threads::lock;
+use crate::engine::scheduler::{Block, Scheduler, Sequence, Step};
 use crate::record::unix_millis;
-use crate::tools::output::{Kind, Output};
+use crate::tools::output::Output;
 
-/// A sequence that is handed to the engine.
-pub struct Sequence {
+pub type Truth = Option<Arc<Mutex<LineWriter<Output>>>>;
+
+/// A sequence that is handed to an engine.
+pub struct Job {
     /// How the truth names it.
-    pub id: String,
+    pub id: Arc<str>,
     pub prompt_tokens: u64,
+    pub blocks: Vec<Block>,
     pub tokens: u32,
-    /// How many have been made.
-    pub made: watch::Sender<u32>,
+    pub arrived: Instant,
+    /// Is told when each step that gives it tokens ends, and how many it then has.
+    pub made: mpsc::UnboundedSender<(Instant, u32)>,
 }
 
 pub struct Batch {
-    settings: Batching,
-    scheduler: Scheduler,
-    sequences: HashMap<u64, Sequence>,
-    taken: u64,
-    truth: Option<LineWriter<Output>>,
+    pub behaviour: Arc<Behaviour>,
+    pub random: StdRng,
+    /// The sequences of the whole server.
+    pub running: Arc<Gauge>,
+    pub rank: usize,
+    pub truth: Truth,
 }
 
 impl Batch {
-    pub fn new(settings: &Batching) -> Result<Self> {
-        let output = |path| Output::new(path, Kind::SimulatorTruth, []);
-        let truth = settings.truth.as_deref().map(output).transpose()?.map(LineWriter::new);
-        Ok(Self {
-            settings: settings.clone(),
-            scheduler: Scheduler::new(settings),
-            sequences: HashMap::new(),
-            taken: 0,
-            truth,
-        })
-    }
-
-    /// `bare_step` gives the time of a step that decodes so many sequences.
-    pub async fn run(
-        mut self,
-        mut sequences: mpsc::UnboundedReceiver<Sequence>,
-        mut bare_step: impl FnMut(usize) -> Duration,
-    ) {
-        let mut due = Instant::now();
-        let mut last_pause = due;
+    /// Ends once it is idle and can be sent no more.
+    pub async fn run(mut self, mut arrivals: mpsc::UnboundedReceiver<Job>) {
+        let (mut scheduler, mut step) = (Scheduler::new(self.behaviour.limits()), Step::default());
+        let (mut jobs, mut taken) = (HashMap::<u64, Job>::new(), 0);
+        let (mut due, mut last_pause) = (Instant::now(), Instant::now());
+        let settings = self.behaviour.batching.clone();
         loop {
-            if self.scheduler.is_idle() {
-                let Some(sequence) = sequences.recv().await else { return };
-                self.take(sequence);
-                due = Instant::now();
+            let mut first = None;
+            if scheduler.load() == 0 {
+                let Some(job) = arrivals.recv().await else { return };
+                (due, first) = (due.max(job.arrived), Some(job));
             }
-            if self.settings.pause_every.is_some_and(|every| due >= last_pause + every.0) {
-                last_pause = due + self.settings.pause.0;
+            if settings.pause_every.is_some_and(|every| due >= last_pause + every.0) {
+                last_pause = due + settings.pause.0;
                 self.write(due, last_pause, json!({"pause": true}));
                 due = last_pause;
                 tokio::time::sleep_until(due).await;
             }
-            while let Ok(sequence) = sequences.try_recv() {
-                self.take(sequence);
+            for mut job in first.into_iter().chain(std::iter::from_fn(|| arrivals.try_recv().ok()))
+            {
+                taken += 1;
+                scheduler.add(Sequence::new(
+                    taken,
+                    job.prompt_tokens,
+                    job.tokens,
+                    std::mem::take(&mut job.blocks),
+                ));
+                jobs.insert(taken, job);
             }
-            self.sequences.retain(|_, sequence| !sequence.made.is_closed());
-            self.scheduler.retain(|number| self.sequences.contains_key(&number));
-            let (work, from) = (self.scheduler.step(), due);
+            jobs.retain(|_, job| !job.made.is_closed());
+            scheduler.retain(|number| jobs.contains_key(&number));
+            if scheduler.load() == 0 {
+                continue;
+            }
+            let speculate = settings.speculate;
+            scheduler.step(&mut step, || {
+                if speculate > 0 { self.random.random_range(1..=speculate + 1) } else { 1 }
+            });
             // The schedule is absolute, so a late timer does not add up.
-            due += self.scheduler.time_of(&work, bare_step(work.decoding));
+            let from = due;
+            due += self.behaviour.time_of(&step, self.running.get(), &mut self.random);
             tokio::time::sleep_until(due).await;
-            self.finish(&work, from, due);
+            for (number, made) in &step.output {
+                if let Some(job) = jobs.get(number) {
+                    _ = job.made.send((due, *made));
+                }
+            }
+            if self.truth.is_some() {
+                self.write(from, due, describe(&step, &jobs));
+            }
         }
     }
 
-    fn take(&mut self, sequence: Sequence) {
-        self.taken += 1;
-        self.scheduler.add(Job::new(self.taken, sequence.prompt_tokens, sequence.tokens));
-        self.sequences.insert(self.taken, sequence);
-    }
-
-    fn finish(&mut self, work: &Work, from: Instant, to: Instant) {
-        for (number, position) in &work.tokens {
-            self.sequences.get(number).inspect(|sequence| _ = sequence.made.send(position + 1));
-        }
-        if self.truth.is_some() {
-            let id = |number: &u64| self.sequences.get(number).map(|sequence| sequence.id.clone());
-            let prefill: Map<_, _> = work
-                .prefill
-                .iter()
-                .filter_map(|(number, tokens)| Some((id(number)?, json!(tokens))))
-                .collect();
-            let preempted: Vec<_> = work.preempted.iter().filter_map(id).collect();
-            self.write(
-                from,
-                to,
-                json!({"decoding": work.decoding, "prefill": prefill, "preempted": preempted}),
-            );
-        }
-    }
-
-    fn write(&mut self, from: Instant, to: Instant, mut line: Value) {
-        let Some(truth) = &mut self.truth else { return };
+    fn write(&self, from: Instant, to: Instant, mut line: Value) {
+        let Some(truth) = &self.truth else { return };
         let (now, wall) = (Instant::now(), SystemTime::now());
         for (key, at) in [("from_ms", from), ("to_ms", to)] {
             line[key] = json!(unix_millis(wall + (at - now) - (now - at)));
         }
-        if let Err(error) = writeln!(truth, "{line}") {
+        line["engine"] = self.rank.into();
+        if let Err(error) = writeln!(lock(truth), "{line}") {
             crate::base::diagnostics::warn_rarely("cannot write the truth", &error);
         }
     }
+}
+
+fn describe(step: &Step, jobs: &HashMap<u64, Job>) -> Value {
+    let id = |number: &u64| jobs.get(number).map(|job| job.id.to_string());
+    let prefill: Map<_, _> = step
+        .prefill
+        .iter()
+        .filter_map(|piece| Some((id(&piece.number)?, json!(piece.tokens))))
+        .collect();
+    let preempted: Vec<_> = step.preempted.iter().filter_map(id).collect();
+    json!({"decoding": step.decoding, "context": step.context, "prefill": prefill, "preempted": preempted})
 }

@@ -1,5 +1,6 @@
 //! Decides when each token of a simulated generation is due, and whether it fails.
 
+use std::io::LineWriter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -8,13 +9,14 @@ use futures_util::{Stream, stream};
 use http::HeaderMap;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::batch::{Batch, Sequence};
-use super::scheduler::Batching;
+use super::batch::{Batch, Job};
+use super::behaviour::Behaviour;
 use crate::base::gauge::Gauge;
-use crate::config::Period;
+use crate::engine::scheduler::Block;
+use crate::tools::output::{Kind, Output};
 
 /// A request with this header gets what it names: the fault `refuse`, `fail` or `stall`, or the
 /// ending `eos` or `tool`.
@@ -25,54 +27,12 @@ const WORDS: [&str; 12] = [
     " small", " stone",
 ];
 
-#[derive(Clone, Debug, clap::Args)]
-pub struct Behaviour {
-    /// Time to the first token
-    #[arg(long, default_value = "200ms", value_name = "DURATION")]
-    pub first_token: Period,
-    /// Time between tokens
-    #[arg(long, default_value = "25ms", value_name = "DURATION")]
-    pub token_gap: Period,
-    /// Each delay varies evenly by up to this fraction, either way
-    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
-    pub jitter: f64,
-    /// Each other running generation lengthens every delay by this fraction
-    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
-    pub slowdown: f64,
-    /// The share of requests that fail: half before any token, half in mid-stream
-    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
-    pub failure_rate: f64,
-    /// The share of replies that end on an end-of-sequence token, at 3/4 of their limit
-    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
-    pub eos_rate: f64,
-    /// The share of chat requests with `tools` that get a call, unless `tool_choice` decides
-    #[arg(long, default_value_t = 0.0, value_parser = fraction, value_name = "FRACTION")]
-    pub tool_call_rate: f64,
-    /// How long a request with the header `x-simulate: stall` falls silent in mid-stream
-    #[arg(long, default_value = "30s", value_name = "DURATION")]
-    pub stall: Period,
-    /// Tokens in a reply to a request that sets no limit
-    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
-    pub tokens: u32,
-    /// Seeds the jitter, the failures and the endings
-    #[arg(long, default_value_t = 0)]
-    pub seed: u64,
-    #[command(flatten)]
-    pub batching: Batching,
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..=1.0).contains(value))
-        .ok_or("write a number from 0 to 1")
-}
-
 pub struct Engine {
-    behaviour: Behaviour,
-    running: Gauge,
+    behaviour: Arc<Behaviour>,
+    running: Arc<Gauge>,
     requests: AtomicU64,
-    batch: Option<mpsc::UnboundedSender<Sequence>>,
+    /// Each with a count of its sequences. There are none without --slots.
+    ranks: Vec<(mpsc::UnboundedSender<Job>, Gauge)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,9 +43,10 @@ pub enum Fault {
 }
 
 /// What a request allows its reply to be.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Wish {
     pub prompt_tokens: u64,
+    pub blocks: Vec<Block>,
     pub limit: Option<u32>,
     pub ignores_eos: bool,
     pub tool: ToolWish,
@@ -115,6 +76,7 @@ pub enum Emitted {
 pub struct Plan {
     id: Arc<str>,
     prompt_tokens: u64,
+    blocks: Vec<Block>,
     pub number: u64,
     pub tokens: u32,
     pub fault: Option<Fault>,
@@ -127,15 +89,27 @@ pub struct Plan {
 impl Engine {
     /// Call inside the runtime that is to run it.
     pub fn new(behaviour: Behaviour) -> anyhow::Result<Self> {
-        let mut batch = None;
-        if behaviour.batching.slots.is_some() {
-            let (sender, sequences) = mpsc::unbounded_channel();
-            let (own, mut random) = (behaviour.clone(), StdRng::seed_from_u64(behaviour.seed));
-            let bare_step = move |decoding| own.varied(own.token_gap, decoding, &mut random);
-            tokio::spawn(Batch::new(&behaviour.batching)?.run(sequences, bare_step));
-            batch = Some(sender);
+        let output = |path| Output::new(path, Kind::SimulatorTruth, []);
+        let truth = behaviour.batching.truth.as_deref().map(output).transpose()?;
+        let truth = truth.map(|output| Arc::new(LineWriter::new(output).into()));
+        let ranks = behaviour.batching.slots.map_or(0, |_| behaviour.batching.ranks);
+        let (behaviour, running, requests) =
+            (Arc::new(behaviour), Arc::default(), AtomicU64::new(0));
+        let mut engine = Self { behaviour, running, requests, ranks: Vec::new() };
+        for rank in 0..ranks {
+            let batch = Batch {
+                rank: rank as usize,
+                truth: truth.clone(),
+                ..engine.batch(engine.random(u64::MAX, rank))
+            };
+            engine.ranks.push((start(batch), Gauge::default()));
         }
-        Ok(Self { behaviour, running: Gauge::default(), requests: AtomicU64::new(0), batch })
+        Ok(engine)
+    }
+
+    fn batch(&self, random: StdRng) -> Batch {
+        let (behaviour, running) = (Arc::clone(&self.behaviour), Arc::clone(&self.running));
+        Batch { behaviour, running, random, rank: 0, truth: None }
     }
 
     fn random(&self, number: u64, sequence: u32) -> StdRng {
@@ -166,6 +140,7 @@ impl Engine {
         Plan {
             id: id.map_or_else(|| format!("sim-{number}").into(), Arc::from),
             prompt_tokens: wish.prompt_tokens,
+            blocks: if self.behaviour.batching.prefix_cache { wish.blocks } else { Vec::new() },
             number,
             tokens: if ends_on_eos { limit - limit / 4 } else { limit },
             ends_on_eos,
@@ -175,81 +150,56 @@ impl Engine {
         }
     }
 
-    /// Yields each token when it is due. The schedule is absolute, so a late timer does not add up.
+    /// Yields each token when it is due.
     pub fn generate(
-        self: &Arc<Self>,
+        &self,
         plan: &Plan,
         sequence: u32,
     ) -> impl Stream<Item = Emitted> + Send + use<> {
-        let Plan { tokens, fault, ends_on_eos, .. } = *plan;
-        let made = self.batch.as_ref().filter(|_| fault != Some(Fault::Refuse)).map(|batch| {
-            let (made, progress) = watch::channel(0);
-            _ = batch.send(Sequence {
-                id: plan.id.to_string(),
-                prompt_tokens: plan.prompt_tokens,
-                tokens,
-                made,
-            });
-            progress
-        });
-        let state = (
-            Arc::clone(self),
-            self.random(plan.number, sequence),
-            plan.start,
-            self.running.enter(),
-            made,
-        );
-        stream::unfold((0, state), move |(position, mut state)| async move {
-            if position >= tokens {
-                return None;
-            }
-            let (engine, random, due, _, made) = &mut state;
-            let fault = match fault {
-                Some(Fault::Refuse) => return Some((Emitted::Failed, (tokens, state))),
-                fault => fault.filter(|_| position == tokens / 2),
-            };
-            match made {
-                Some(made) => _ = made.wait_for(|made| *made > position).await.map(drop),
-                None => *due += engine.delay(position, random),
-            }
-            if fault == Some(Fault::Stall) {
-                *due =
-                    if made.is_some() { Instant::now() } else { *due } + engine.behaviour.stall.0;
-            }
-            if made.is_none() || *due > Instant::now() {
-                tokio::time::sleep_until(*due).await;
-            }
-            if fault == Some(Fault::Fail) {
-                return Some((Emitted::Failed, (tokens, state)));
-            }
-            let is_last = position + 1 == tokens;
-            let word = WORDS[(position as usize + sequence as usize) % WORDS.len()];
-            let text = if is_last && ends_on_eos { "" } else { word };
-            Some((Emitted::Token { position, text, is_last }, (position + 1, state)))
-        })
-    }
-
-    fn delay(&self, position: u32, random: &mut StdRng) -> Duration {
-        let base =
-            if position == 0 { self.behaviour.first_token } else { self.behaviour.token_gap };
-        self.behaviour.varied(base, self.running.get(), random)
+        let Plan { tokens, fault, ends_on_eos, prompt_tokens, .. } = *plan;
+        let (made, steps) = mpsc::unbounded_channel();
+        let rank = self.ranks.iter().min_by_key(|(_, sequences)| sequences.get());
+        let counted = (self.running.enter(), rank.map(|(_, sequences)| sequences.enter()));
+        if fault != Some(Fault::Refuse) {
+            let own = || start(self.batch(self.random(plan.number, sequence)));
+            let (id, blocks) = (Arc::clone(&plan.id), plan.blocks.clone());
+            let job = Job { id, prompt_tokens, blocks, tokens, arrived: plan.start, made };
+            _ = rank.map_or_else(own, |(jobs, _)| jobs.clone()).send(job);
+        }
+        let stall =
+            if fault == Some(Fault::Stall) { self.behaviour.stall.0 } else { Duration::ZERO };
+        stream::unfold(
+            (0, (plan.start, 0), (steps, counted)),
+            move |(position, mut latest, mut state)| async move {
+                if position >= tokens {
+                    return None;
+                }
+                let is_past_half = position >= tokens / 2;
+                if position >= latest.1 {
+                    let Some(step) = state.0.recv().await else {
+                        return Some((Emitted::Failed, (tokens, latest, state)));
+                    };
+                    latest = step;
+                }
+                if is_past_half && fault == Some(Fault::Fail) {
+                    return Some((Emitted::Failed, (tokens, latest, state)));
+                }
+                if is_past_half && !stall.is_zero() {
+                    tokio::time::sleep_until(latest.0 + stall).await;
+                }
+                let is_last = position + 1 == tokens;
+                let word = WORDS[(position as usize + sequence as usize) % WORDS.len()];
+                let text = if is_last && ends_on_eos { "" } else { word };
+                Some((Emitted::Token { position, text, is_last }, (position + 1, latest, state)))
+            },
+        )
     }
 }
 
-impl Behaviour {
-    fn varied(&self, base: Period, running: usize, random: &mut StdRng) -> Duration {
-        let crowding = 1.0 + self.slowdown * running.saturating_sub(1) as f64;
-        base.0.mul_f64(crowding * (1.0 + self.jitter * random.random_range(-1.0..=1.0)))
-    }
-
-    /// As if these were on the command line.
-    pub fn from_flags(flags: &str) -> Result<Self, clap::Error> {
-        let command =
-            <Self as clap::Args>::augment_args(clap::Command::new("simulate").no_binary_name(true));
-        clap::FromArgMatches::from_arg_matches(
-            &command.try_get_matches_from(flags.split_whitespace())?,
-        )
-    }
+fn start(batch: Batch) -> mpsc::UnboundedSender<Job> {
+    let (jobs, arrivals) = mpsc::unbounded_channel();
+    tokio::spawn(batch.run(arrivals));
+    jobs
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! A model server with known timing. It speaks OpenAI HTTP and ppl gRPC on one port.
 
 mod batch;
+mod behaviour;
 mod engine;
 mod openai;
 mod ppl;
-pub mod scheduler;
 mod wording;
 
 use std::convert::Infallible;
@@ -16,7 +16,8 @@ use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tower::ServiceExt;
 
-pub use engine::{Behaviour, Engine, FORCE_HEADER};
+pub use behaviour::Behaviour;
+pub use engine::{Engine, FORCE_HEADER};
 
 use crate::net;
 use crate::observe::is_grpc;

@@ -1,6 +1,7 @@
 //! The simulator's OpenAI chat and completions routes.
 
 use std::convert::Infallible;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,14 +11,17 @@ use http::{Request, Response, StatusCode};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::Incoming;
+use rustc_hash::FxBuildHasher;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::body::Body;
 
 use super::engine::{Emitted, Engine, Fault, Plan, ToolWish, Wish};
 use super::wording::Wording;
+use crate::engine::scheduler::Block;
 
 pub const LARGEST_BODY: usize = 64 << 20;
+const BLOCK_TOKENS: usize = 64;
 const MOST_CHOICES: u32 = 128;
 const MOST_TOKENS: u32 = 1 << 20;
 
@@ -72,9 +76,11 @@ pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Respons
     }
     // One token for each word.
     let texts = asked.messages.iter().map(|message| &message["content"]).chain([&asked.prompt]);
-    let input = texts.filter_map(Value::as_str).flat_map(str::split_whitespace).count();
+    let words: Vec<_> = texts.filter_map(Value::as_str).flat_map(str::split_whitespace).collect();
+    let input = words.len();
     let wish = Wish {
         prompt_tokens: input as u64,
+        blocks: words.chunks_exact(BLOCK_TOKENS).scan(0, next_block).collect(),
         limit,
         ignores_eos: asked.ignore_eos == true,
         tool: asked.tool_wish(),
@@ -92,6 +98,11 @@ pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Respons
     } else {
         reply.unary(engine).await
     }
+}
+
+fn next_block(key: &mut u64, words: &[&str]) -> Option<Block> {
+    *key = FxBuildHasher.hash_one((*key, words));
+    Some(Block { key: *key, tokens: BLOCK_TOKENS as u32 })
 }
 
 struct Reply {

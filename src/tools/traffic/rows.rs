@@ -1,8 +1,5 @@
 //! Reads recorded traffic row by row: our own log, or a public trace.
 
-mod json;
-mod table;
-
 use std::io::{self, BufRead, Cursor, Read};
 use std::time::{Duration, SystemTime};
 
@@ -40,13 +37,13 @@ pub fn rows(mut input: Box<dyn BufRead>) -> Result<Rows> {
         let line = String::from_utf8_lossy(&opening[before..]).trim().to_lowercase();
         let is_json = line.starts_with(['{', '[', '"']) && line.contains("\":");
         if is_json && line.contains("\"input_length\"") {
-            return Ok(json::rows(Cursor::new(opening).chain(input)));
+            return Ok(super::json::rows(Cursor::new(opening).chain(input)));
         } else if line.starts_with('{') && line.contains("\"v\"") {
             return Ok(up_to_a_cut(logged(Cursor::new(opening).chain(input))));
         } else if line.contains("timestamp") && !is_json {
             let delimiter = [b';', b'\t'].into_iter().find(|mark| line.contains(char::from(*mark)));
             let input = Cursor::new(opening.split_off(before)).chain(input);
-            return table::rows(input, delimiter.unwrap_or(b','), number);
+            return super::table::rows(input, delimiter.unwrap_or(b','), number);
         }
     }
     ensure!(!opening.trim_ascii().is_empty(), "it is empty");
@@ -86,17 +83,17 @@ fn logged(mut input: impl BufRead + 'static) -> Rows {
 }
 
 /// Data frames write whole numbers as `12.0`.
-fn count(cell: &str) -> Result<u32> {
+pub fn count(cell: &str) -> Result<u32> {
     cell.trim_end_matches(".0").parse().map_err(|_| anyhow!("{cell:?} is not a count of tokens"))
 }
 
-fn after_epoch(seconds: f64) -> Option<SystemTime> {
+pub fn after_epoch(seconds: f64) -> Option<SystemTime> {
     (0.0..2e11)
         .contains(&seconds)
         .then(|| SystemTime::UNIX_EPOCH + Duration::from_secs_f64(seconds))
 }
 
-fn traced(start: SystemTime, input: u32, output: u32) -> Result<Row> {
+pub fn traced(start: SystemTime, input: u32, output: u32) -> Result<Row> {
     ensure!(
         input.max(output) <= MOST_TOKENS,
         "{} tokens are more than any model takes",

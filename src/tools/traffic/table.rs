@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use jiff::civil;
 
-use super::{Rows, after_epoch, count, traced};
+use super::rows::{Rows, after_epoch, count, traced};
 use crate::tools::report::moment;
 
 /// The days from a spreadsheet's day zero to the years 2000 and 2100.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{Row, Rows, after_epoch, count, traced};
+use super::rows::{Row, Rows, after_epoch, count, traced};
 
 #[derive(Deserialize)]
 struct Line {

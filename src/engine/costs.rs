@@ -1,0 +1,258 @@
+//! What one engine's rounds cost, fitted on its latest minute.
+//!
+//! > a round = fixed + context × c + further sequences × s, and with prompts:
+//! > + max(0, new text × p + new text × the text before it × a ± a constant for each step)
+
+use std::collections::VecDeque;
+
+use super::events::{BYTES_PER_TOKEN, Prompt};
+use super::fit::{Row, dot, fit, median};
+use crate::record::EngineCosts;
+
+/// So many rounds make a row, so that the jitter of their ends cancels.
+const ROUNDS_PER_ROW: f64 = 8.0;
+const MOST_ROWS: usize = 400;
+/// A row counts half once it is this much older than the newest, and is dropped at four times that.
+const HALF_LIFE_MS: f64 = 20_000.0;
+/// An engine with little traffic keeps so many rows, however old.
+const LEAST_ROWS: usize = 40;
+/// A cost is published once its standard error is below this share of it.
+const PINNED: f64 = 0.04;
+/// On a GPU, about so many bytes of a prompt take as long as a step. It only ranks prompts, until theirs is known.
+const BYTES_PER_STEP: f64 = 1000.0;
+
+/// What a round decodes.
+#[derive(Clone, Copy, Default)]
+pub struct Batch {
+    pub sequences: f64,
+    pub context: f64,
+}
+
+impl Batch {
+    fn terms(self) -> [f64; 3] {
+        [1.0, self.context, (self.sequences - 1.0).max(0.0)]
+    }
+}
+
+/// What a prompt's prefill should add to the rounds, and the most that it could.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub expected: f64,
+    pub most: f64,
+}
+
+/// A linear model, and the rows that it is fitted on.
+struct Line<const N: usize> {
+    rows: VecDeque<Row<N>>,
+    new_rows: usize,
+    factors: Option<[f64; N]>,
+    /// The rows of some time have told the terms apart.
+    is_pinned: bool,
+    /// The largest of each term among the rows that agree with the fit.
+    seen: [f64; N],
+}
+
+impl<const N: usize> Default for Line<N> {
+    fn default() -> Self {
+        Self { rows: VecDeque::new(), new_rows: 0, factors: None, is_pinned: false, seen: [0.0; N] }
+    }
+}
+
+impl<const N: usize> Line<N> {
+    /// `is_sure` says from the factors and their errors whether the rows pin the model down.
+    fn add(&mut self, row: Row<N>, floor: f64, is_sure: impl Fn(&[f64; N], &[f64; N]) -> bool) {
+        self.rows.push_back(row);
+        while self.rows.len() > MOST_ROWS
+            || (self.rows.len() > LEAST_ROWS && row.at - self.rows[0].at > 4.0 * HALF_LIFE_MS)
+        {
+            self.rows.pop_front();
+        }
+        self.new_rows += 1;
+        if self.new_rows * 24 < self.rows.len() {
+            return;
+        }
+        self.new_rows = 0;
+        let rows = &*self.rows.make_contiguous();
+        let weight = |(age, older): (usize, &Row<N>)| {
+            0.5f64.powf(
+                ((row.at - older.at) / HALF_LIFE_MS).min(2.0 * age as f64 / LEAST_ROWS as f64),
+            )
+        };
+        let weights: Vec<_> = (0..rows.len()).rev().zip(rows).map(weight).collect();
+        let found = fit(rows, &weights, floor);
+        let agreeing = rows.iter().zip(&found.agrees).filter(|(_, agrees)| **agrees);
+        self.seen = agreeing.fold([0.0; N], |most, (row, _)| {
+            std::array::from_fn(|term| most[term].max(row.terms[term]))
+        });
+        let is_pinned = rows.len() >= 12 && is_sure(&found.factors, &found.errors);
+        self.factors = Some(match self.factors {
+            // A steady load hides the shape, but still shows the speed.
+            Some(held) if self.is_pinned && !is_pinned => {
+                let ratio = |row: &Row<N>| {
+                    (row.observed + floor) / (dot(&row.terms, &held).max(0.0) + floor)
+                };
+                let latest = rows.iter().rev().take(rows.len() / 2 + 1).map(ratio);
+                let speed = median(latest.collect()).filter(|it| it.is_finite()).unwrap_or(1.0);
+                held.map(|factor| factor * speed)
+            }
+            _ => found.factors,
+        });
+        self.is_pinned |= is_pinned;
+    }
+}
+
+pub struct Costs {
+    decode: Line<3>,
+    /// The terms are new text, that times the text before it, and the steps with either sign.
+    prefill: Line<4>,
+    /// The sums of the row that is being gathered.
+    gathered: ([f64; 3], f64),
+    /// What the latest rounds took, over what the model says.
+    drift: f64,
+    /// The most text that a step has been seen to take, and the most in any row.
+    step_bytes: f64,
+    pub bytes_per_token: f64,
+    /// The sums of text and of tokens in prompts whose tokens were stated.
+    stated: [f64; 2],
+}
+
+impl Default for Costs {
+    fn default() -> Self {
+        Self {
+            decode: Line::default(),
+            prefill: Line::default(),
+            gathered: Default::default(),
+            drift: 1.0,
+            step_bytes: 0.0,
+            bytes_per_token: BYTES_PER_TOKEN,
+            stated: [0.0; 2],
+        }
+    }
+}
+
+impl Costs {
+    fn modelled(&self, batch: Batch) -> Option<f64> {
+        self.decode.factors.map(|factors| dot(&factors, &batch.terms())).filter(|ms| *ms > 0.0)
+    }
+
+    /// What a round without prompts takes just now.
+    pub fn round(&self, batch: Batch) -> Option<f64> {
+        Some(self.modelled(batch)? * self.drift)
+    }
+
+    /// Rounds have begun to take this long.
+    pub fn jump_to(&mut self, batch: Batch, ms: f64) {
+        self.drift = self.modelled(batch).map_or(1.0, |modelled| ms / modelled);
+    }
+
+    /// For a round of `ms`: what one sequence would take alone with no context, and what each byte of context
+    /// and each further sequence adds.
+    pub fn split(&self, batch: Batch, ms: f64) -> [f64; 3] {
+        let Some((factors, modelled)) = self.decode.factors.zip(self.modelled(batch)) else {
+            return [ms, 0.0, 0.0];
+        };
+        // If a batch beyond any that was seen is slower than modelled, its size is the reason.
+        let further = batch.terms()[2];
+        if further > self.decode.seen[2] * 1.1 + 0.5 && ms > 1.2 * modelled {
+            return [factors[0], factors[1], factors[2] + (ms - modelled) / further];
+        }
+        factors.map(|factor| factor * ms / modelled)
+    }
+
+    /// A round in which no prompt was worked on.
+    pub fn learn_round(&mut self, at: f64, batch: Batch, ms: f64) {
+        if let Some(modelled) = self.modelled(batch) {
+            self.drift +=
+                0.03 * ((ms / modelled).clamp(self.drift * 0.5, self.drift * 1.5) - self.drift);
+        }
+        let (terms, sum) = &mut self.gathered;
+        terms.iter_mut().zip(batch.terms()).for_each(|(sum, term)| *sum += term);
+        *sum += ms;
+        if terms[0] >= ROUNDS_PER_ROW {
+            let (terms, sum) = std::mem::take(&mut self.gathered);
+            let before = self.round(batch);
+            let row = Row {
+                at,
+                terms: terms.map(|term| term / ROUNDS_PER_ROW),
+                observed: sum / ROUNDS_PER_ROW,
+            };
+            self.decode.add(row, 0.0, |factors, errors| errors[0] < PINNED * factors[0]);
+            self.jump_to(batch, before.unwrap_or(row.observed));
+        }
+    }
+
+    /// Prompts that took these `steps`, and added `ms` to them.
+    pub fn learn_prefill(&mut self, at: f64, prompts: &[Prompt], steps: f64, ms: f64, round: f64) {
+        let sum = |term: usize| prompts.iter().map(|prompt| prompt_terms(*prompt)[term]).sum();
+        let terms = [sum(0), sum(1), steps, -steps];
+        self.step_bytes = self.step_bytes.max(terms[0] / steps);
+        // Work that hides in the fixed cost lies off the line, once there is one.
+        let is_hidden =
+            |factors: [f64; 4]| dot(&factors, &terms) < 0.25 * round && ms < 0.5 * round;
+        if !(self.prefill.is_pinned && self.prefill.factors.is_some_and(is_hidden)) {
+            let is_sure =
+                |factors: &[f64; 4], errors: &[f64; 4]| errors[0] < 2.5 * PINNED * factors[0];
+            self.prefill.add(Row { at, terms, observed: ms }, 2.0 * round, is_sure);
+        }
+    }
+
+    pub fn learn_tokens(&mut self, bytes: f64, tokens: f64) {
+        // A chat template adds some tokens to any prompt, so a short one says little.
+        if bytes >= 512.0 && tokens > 0.0 {
+            self.stated = [self.stated[0] * 0.998 + bytes, self.stated[1] * 0.998 + tokens];
+            self.bytes_per_token = (self.stated[0] / self.stated[1]).clamp(0.5, 20.0);
+        }
+    }
+
+    /// Whether a prompt that has a step to itself may need another.
+    pub fn may_fill_a_step(&self, prompt: Prompt) -> bool {
+        prompt.has_more || prompt.size > 0.4 * self.step_bytes
+    }
+
+    pub fn knows_prefill(&self) -> bool {
+        self.prefill.is_pinned
+    }
+
+    /// `round` is what a round without prompts takes.
+    pub fn work(&self, prompt: Prompt, round: f64) -> Work {
+        let cost = |prompt: Prompt| {
+            let [new, area] = prompt_terms(prompt);
+            match self
+                .prefill
+                .factors
+                .filter(|factors| self.prefill.rows.len() >= 3 && factors[0] + factors[1] > 0.0)
+            {
+                Some(factors) => {
+                    let steps = (new / self.step_bytes.max(1.0)).ceil().max(1.0);
+                    dot(&factors, &[new, area, steps, -steps]).max(0.2 * factors[0] * new)
+                }
+                None => round * new / BYTES_PER_STEP,
+            }
+        };
+        // What the prompts so far have cost may all have hidden in a round. With none, a token may cost half of one.
+        let largest = self.prefill.seen[0].max(2.0 * BYTES_PER_TOKEN);
+        let unseen = round * (1.0 + prompt.size / largest);
+        let most = 2.5 * cost(Prompt { shared: 0.0, ..prompt }) + unseen;
+        Work { expected: cost(prompt), most: if prompt.has_more { 1e6 } else { most } }
+    }
+
+    /// `steps` is how many of them make a round.
+    pub fn published(&self, steps: f64) -> Option<EngineCosts> {
+        let [fixed, context, sequence] = self.decode.factors.filter(|_| self.decode.is_pinned)?;
+        let prefill = self.prefill.factors.filter(|_| self.prefill.is_pinned);
+        let token = self.bytes_per_token;
+        let short = |value: f64| (value * 1e3).round() / 1e3 + 0.0;
+        Some(EngineCosts {
+            step_ms: short(fixed / steps),
+            context_token_ns: short(context / steps * token * 1e6),
+            sequence_us: short(sequence / steps * 1e3),
+            prompt_token_us: prefill.map(|it| short(it[0] * token * 1e3)),
+            attention_ns: prefill.map(|it| short(it[1] * token * token * 1e6)),
+            prompt_step_ms: prefill.map(|it| short(it[2] - it[3])),
+        })
+    }
+}
+
+fn prompt_terms(Prompt { size, shared, .. }: Prompt) -> [f64; 2] {
+    [size - shared, (size - shared) * (size + shared) / 2.0]
+}

@@ -1,0 +1,289 @@
+//! A batching engine in miniature: which sequences each step works on. How long that takes is the caller's to say.
+
+use std::collections::VecDeque;
+
+pub use super::block_cache::Block;
+use super::block_cache::BlockCache;
+
+/// An engine with no limit on its memory keeps so many idle tokens.
+const LARGEST_CACHE: u64 = 16 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    /// Running requests first; prompts fill the rest of each step
+    Vllm,
+    /// Prompts first, in steps of their own
+    Sglang,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    pub slots: u32,
+    /// The most prompt tokens in one step.
+    pub batch_tokens: u32,
+    pub kv_tokens: Option<u64>,
+    pub order: Order,
+    /// A step is planned while the one before it runs, so a new prompt waits one step more.
+    pub plans_ahead: bool,
+}
+
+pub struct Sequence {
+    pub number: u64,
+    prompt: u64,
+    limit: u32,
+    /// The start of its prompt, as far as that can be cached, and the tokens in that.
+    blocks: Vec<Block>,
+    in_blocks: u64,
+    made: u32,
+    /// The tokens that the engine has worked on.
+    computed: u64,
+}
+
+impl Sequence {
+    pub fn new(number: u64, prompt: u64, limit: u32, blocks: Vec<Block>) -> Self {
+        let in_blocks = blocks.iter().map(|block| u64::from(block.tokens)).sum();
+        Self {
+            number,
+            prompt: prompt.max(in_blocks).max(1),
+            limit,
+            blocks,
+            in_blocks,
+            made: 0,
+            computed: 0,
+        }
+    }
+
+    fn size(&self) -> u64 {
+        self.prompt + u64::from(self.made)
+    }
+
+    /// The token that it made last has not been worked on, and needs no prefill.
+    fn is_decoding(&self) -> bool {
+        self.made > 0 && self.computed + 1 == self.size()
+    }
+
+    /// The memory that it needs for its next token, beside its blocks.
+    fn own_tokens(&self) -> u64 {
+        self.size() + 1 - self.in_blocks
+    }
+}
+
+/// Part of a prompt, and how much comes before it.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    pub number: u64,
+    pub tokens: u64,
+    pub earlier: u64,
+}
+
+#[derive(Default)]
+pub struct Step {
+    pub prefill: Vec<Piece>,
+    /// The sequences that it decodes, and the sum of their contexts.
+    pub decoding: u32,
+    pub context: u64,
+    pub preempted: Vec<u64>,
+    /// The sequences that have new tokens at its end, each with how many it has made in all.
+    pub output: Vec<(u64, u32)>,
+    pub running: usize,
+    /// The sequences that it could have begun, but for a limit.
+    pub waiting: usize,
+}
+
+pub struct Scheduler {
+    limits: Limits,
+    /// The newest come too late for the step that has been planned.
+    queue: VecDeque<Sequence>,
+    too_late: usize,
+    /// In the order of their admission.
+    running: Vec<Sequence>,
+    cache: BlockCache,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            queue: VecDeque::new(),
+            too_late: 0,
+            running: Vec::new(),
+            cache: BlockCache::default(),
+        }
+    }
+
+    pub fn add(&mut self, sequence: Sequence) {
+        self.too_late += usize::from(self.limits.plans_ahead && !self.running.is_empty());
+        self.queue.push_back(sequence);
+    }
+
+    pub fn retain(&mut self, is_wanted: impl Fn(u64) -> bool) {
+        self.queue.retain(|it| is_wanted(it.number));
+        self.running
+            .extract_if(.., |it| !is_wanted(it.number))
+            .for_each(|it| self.cache.release(&it.blocks));
+    }
+
+    /// Those that wait or run.
+    pub fn load(&self) -> usize {
+        self.queue.len() + self.running.len()
+    }
+
+    /// Works out the next step. `tokens` says how many a sequence makes in a step that decodes it.
+    pub fn step(&mut self, step: &mut Step, mut tokens: impl FnMut() -> u32) {
+        step.prefill.clear();
+        step.preempted.clear();
+        step.output.clear();
+        (step.decoding, step.context) = (0, 0);
+        let owed = self.make_room_and_admit(step);
+        let (mut budget, decodes) =
+            (u64::from(self.limits.batch_tokens), owed == 0 || self.limits.order == Order::Vllm);
+        for sequence in &mut self.running {
+            let mut new = 1;
+            if !sequence.is_decoding() {
+                let taken = budget.min(sequence.size() - sequence.computed);
+                let piece =
+                    Piece { number: sequence.number, tokens: taken, earlier: sequence.computed };
+                step.prefill.extend((taken > 0).then_some(piece));
+                budget -= taken;
+                sequence.computed += taken;
+            } else if decodes {
+                step.decoding += 1;
+                step.context += sequence.computed;
+                sequence.computed += 1;
+                new = tokens();
+            }
+            if sequence.computed == sequence.size() {
+                sequence.made = sequence.limit.min(sequence.made + new).max(1);
+                sequence.computed = sequence.size() - 1;
+                step.output.push((sequence.number, sequence.made));
+            }
+        }
+        self.running
+            .extract_if(.., |it| it.made >= it.limit.max(1))
+            .for_each(|it| self.cache.release(&it.blocks));
+    }
+
+    /// Returns the prompt tokens that the running sequences still need.
+    fn make_room_and_admit(&mut self, step: &mut Step) -> u64 {
+        let room = self.limits.kv_tokens.unwrap_or(u64::MAX);
+        let mut own: u64 = self.running.iter().map(Sequence::own_tokens).sum();
+        // A lone sequence always fits, so that none waits for ever.
+        while own + self.cache.used_tokens > room && self.running.len() > 1 {
+            let last = self.running.len() - 1;
+            let least_done =
+                || (0..=last).rev().min_by_key(|at| self.running[*at].made).unwrap_or(last);
+            let sequence = self.running.remove(if self.limits.order == Order::Vllm {
+                last
+            } else {
+                least_done()
+            });
+            own -= sequence.own_tokens();
+            self.cache.release(&sequence.blocks);
+            step.preempted.push(sequence.number);
+            self.queue.push_front(sequence);
+        }
+        let unread = self.running.iter().filter(|it| !it.is_decoding());
+        let mut owed: u64 = unread.map(|it| it.size() - it.computed).sum();
+        let too_late = std::mem::take(&mut self.too_late) * usize::from(!self.running.is_empty());
+        while step.preempted.is_empty()
+            && owed < u64::from(self.limits.batch_tokens)
+            && self.running.len() < self.limits.slots as usize
+            && self.queue.len() > too_late
+            && let Some(mut next) = self.queue.pop_front()
+        {
+            let [cached, held] = self.cache.find(&next.blocks);
+            if own + self.cache.used_tokens + next.size() + 1 - held > room
+                && !self.running.is_empty()
+            {
+                self.queue.push_front(next);
+                break;
+            }
+            // Even of a prompt that is all cached, the last two tokens are a prefill.
+            next.computed = cached.min(next.size().saturating_sub(2));
+            self.cache.hold(&next.blocks);
+            own += next.own_tokens();
+            owed += next.size() - next.computed;
+            self.running.push(next);
+        }
+        self.cache.shrink_to(room.saturating_sub(own + self.cache.used_tokens).min(LARGEST_CACHE));
+        (step.running, step.waiting) =
+            (self.running.len(), self.queue.len().saturating_sub(too_late));
+        owed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMITS: Limits = Limits {
+        slots: 2,
+        batch_tokens: 10,
+        kv_tokens: None,
+        order: Order::Vllm,
+        plans_ahead: false,
+    };
+
+    /// The sequences that get a token in each step.
+    fn run(limits: Limits, sequences: &[(u64, u32)]) -> Vec<String> {
+        let (mut scheduler, mut step) = (Scheduler::new(limits), Step::default());
+        for (number, (prompt, limit)) in (0..).zip(sequences) {
+            scheduler.add(Sequence::new(number, *prompt, *limit, Vec::new()));
+        }
+        let next = || {
+            (scheduler.load() > 0).then(|| scheduler.step(&mut step, || 1))?;
+            Some(step.output.iter().map(|(number, _)| number.to_string()).collect())
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    #[test]
+    fn a_long_prompt_shares_its_steps_in_one_order_and_not_in_the_other() {
+        assert_eq!(run(LIMITS, &[(5, 4), (25, 1)]), ["0", "0", "01", "0"]);
+        assert_eq!(
+            run(Limits { order: Order::Sglang, ..LIMITS }, &[(5, 3), (25, 1)]),
+            ["0", "", "1", "0", "0"]
+        );
+    }
+
+    #[test]
+    fn requests_queue_for_a_slot_and_are_preempted_for_room() {
+        assert_eq!(run(Limits { slots: 1, ..LIMITS }, &[(1, 2), (1, 1)]), ["0", "0", "1"]);
+        assert_eq!(
+            run(Limits { kv_tokens: Some(8), ..LIMITS }, &[(2, 4), (2, 3)]),
+            ["01", "01", "0", "0", "1"]
+        );
+    }
+
+    #[test]
+    fn a_prompt_misses_the_step_that_has_been_planned() {
+        let (mut scheduler, mut step) =
+            (Scheduler::new(Limits { plans_ahead: true, ..LIMITS }), Step::default());
+        let prefills = [Some(0), Some(1), None].map(|arrival| {
+            arrival
+                .into_iter()
+                .for_each(|number| scheduler.add(Sequence::new(number, 3, 9, Vec::new())));
+            scheduler.step(&mut step, || 1);
+            step.prefill.len()
+        });
+        assert_eq!(prefills, [1, 0, 1]);
+    }
+
+    #[test]
+    fn a_prefix_is_cached_until_others_need_its_room_and_its_end_goes_first() {
+        let limits = Limits { batch_tokens: 99, kv_tokens: Some(50), ..LIMITS };
+        let (mut scheduler, mut step) = (Scheduler::new(limits), Step::default());
+        let cached = [0..3, 0..4, 10..13, 0..4].map(|keys| {
+            scheduler.add(Sequence::new(
+                0,
+                0,
+                1,
+                keys.map(|key| Block { key, tokens: 10 }).collect(),
+            ));
+            scheduler.step(&mut step, || 1);
+            step.prefill[0].earlier
+        });
+        assert_eq!(cached, [0, 30, 0, 10]);
+    }
+}

@@ -1,0 +1,45 @@
+//! What a request could have had from the prefix cache, and what it got. This is stored: add keys with
+//! defaults, and change none.
+
+use serde::{Deserialize, Serialize};
+
+use super::explanation::PartsSource;
+use crate::base::named_enum;
+
+named_enum! {
+    pub enum Miss {
+        PrefixChanged = "prefix_changed",
+        Evicted = "evicted",
+        OtherEngine = "other_engine",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cache {
+    /// Its session's last prompt, or what it shares with any earlier prompt if that is more.
+    pub reusable_tokens: u32,
+    /// `None` if it is not stated and the prefill's time does not tell.
+    pub cached_tokens: Option<u32>,
+    pub source: PartsSource,
+    pub miss: Option<Miss>,
+    /// `tools`, `system` or `messages[N]`.
+    pub changed_at: Option<String>,
+    /// Since the end of its session's last turn.
+    pub idle_ms: Option<f64>,
+    /// The prefill that a hit would have saved.
+    pub lost_ms: Option<f64>,
+    /// The start of its prompt that an earlier one had too.
+    #[serde(default)]
+    pub shared_tokens: u32,
+    /// Its whole prompt, in the same measure.
+    #[serde(default)]
+    pub prompt_tokens: u32,
+}
+
+impl Cache {
+    /// Zero unless it is a miss.
+    pub fn missed_tokens(&self) -> u32 {
+        let cached = self.cached_tokens.unwrap_or(self.shared_tokens);
+        self.miss.map_or(0, |_| self.reusable_tokens.saturating_sub(cached))
+    }
+}

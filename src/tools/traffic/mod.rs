@@ -1,0 +1,3 @@
+mod json;
+pub mod rows;
+mod table;

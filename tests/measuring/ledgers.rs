@@ -1,0 +1,191 @@
+//! Ledgers beside an engine's own account of its steps: real vLLM's, and our scheduler's.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::json;
+use tokenclock::engine::scheduler::{Limits, Order};
+use tokenclock::record::{Cause, Record};
+
+use crate::playing::{Exchange, play};
+use crate::rig::{DONE, content};
+use crate::scoring::{scores, shortfalls};
+use crate::traces::{Simulation, Trace, read, words};
+
+pub fn records_of(trace: &Trace, states_usage: bool) -> BTreeMap<String, Record> {
+    play(&trace.requests.iter().map(|it| it.exchange(states_usage)).collect::<Vec<_>>())
+}
+
+fn missed_targets(name: &str, trace: &Trace, states_usage: bool) -> Vec<String> {
+    shortfalls(name, &scores(trace, &records_of(trace, states_usage)))
+}
+
+macro_rules! scored {
+    ($($name:ident: $trace:expr, $states_usage:literal;)+) => {$(
+        #[test]
+        fn $name() {
+            assert_eq!(missed_targets(stringify!($name), &$trace, $states_usage), [""; 0]);
+        }
+    )+};
+}
+
+const LIMITS: Limits = Limits {
+    slots: 256,
+    batch_tokens: 2048,
+    kv_tokens: None,
+    order: Order::Vllm,
+    plans_ahead: true,
+};
+const BASE: Simulation = Simulation {
+    pace: 3.0,
+    limits: LIMITS,
+    rate: 8.0,
+    seconds: 90.0,
+    ranks: 1,
+    speculated: 1,
+    interval: 1,
+    seed: 1,
+};
+
+scored! {
+    vllm_mixed_without_usage: read("paced-mixed.json.gz"), false;
+    vllm_small_budget: read("paced-small-budget.json.gz"), true;
+    vllm_few_slots: read("paced-few-slots.json.gz"), true;
+    vllm_small_cache: read("paced-small-cache.json.gz"), true;
+    vllm_two_ranks: read("paced-two-ranks.json.gz"), true;
+    vllm_unstreamed: read("paced-unstreamed.json.gz"), true;
+    vllm_agents: read("paced-agents.json.gz"), true;
+    simulated_in_sglangs_order: Simulation { limits: Limits { order: Order::Sglang, ..LIMITS }, ..BASE }.run(), true;
+    simulated_speculative: Simulation { speculated: 4, rate: 11.0, seed: 2, ..BASE }.run(), true;
+    simulated_stream_interval: Simulation { interval: 4, seed: 3, ..BASE }.run(), true;
+    simulated_four_ranks: Simulation { ranks: 4, rate: 24.0, pace: 5.0, seed: 4, ..BASE }.run(), false;
+}
+
+/// `TRACES="a.json.gz b.json.gz" cargo test --test measuring other_traces -- --ignored --nocapture`
+#[test]
+#[ignore = "it needs traces, such as those that tests/peers/paced/load records"]
+fn other_traces() {
+    let paths = std::env::var("TRACES").unwrap();
+    let missed = |path| {
+        [true, false].map(|states_usage| missed_targets(path, &read(path), states_usage)).concat()
+    };
+    assert_eq!(paths.split_whitespace().flat_map(missed).collect::<Vec<_>>(), [""; 0]);
+}
+
+/// A run of vLLM with a real model, on a CPU.
+#[derive(Deserialize)]
+struct RealRun {
+    requests: Vec<RealRequest>,
+    steps: Vec<RealStep>,
+    pauses: Vec<[f64; 2]>,
+}
+
+#[derive(Deserialize)]
+struct RealRequest {
+    id: String,
+    input_tokens: usize,
+    start_ms: f64,
+    chunks_ms: Vec<f64>,
+    end_ms: f64,
+    scheduled_ms: Option<f64>,
+    #[serde(default)]
+    preempted_ms: Vec<f64>,
+}
+
+#[derive(Deserialize)]
+struct RealStep {
+    from_ms: f64,
+    to_ms: f64,
+    #[serde(default)]
+    prefill: BTreeMap<String, f64>,
+}
+
+impl RealRun {
+    /// `None` for a gap that is the machine's noise.
+    fn truth(&self, request: &RealRequest, from: f64, to: f64) -> Option<(Cause, Option<&str>)> {
+        let within = |[start, end]: &[f64; 2]| (end.min(to) - start.max(from)).max(0.0);
+        let overlap = |step: &RealStep| within(&[step.from_ms, step.to_ms]);
+        let mut shares = BTreeMap::<&str, f64>::new();
+        for step in self.steps.iter().filter(|step| overlap(step) > 0.0) {
+            for (id, tokens) in &step.prefill {
+                *shares.entry(id).or_default() +=
+                    overlap(step) * tokens / step.prefill.values().sum::<f64>();
+            }
+        }
+        if request.preempted_ms.iter().any(|ms| (from - 1.0..to).contains(ms)) {
+            Some((Cause::Alone, None))
+        } else if self.pauses.iter().map(within).sum::<f64>() * 2.0 >= to - from {
+            Some((Cause::Pause, None))
+        } else {
+            let culprit = shares.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(id, _)| *id);
+            (shares.values().sum::<f64>() * 2.0 >= to - from).then_some((Cause::Prefill, culprit))
+        }
+    }
+
+    /// The percent of stalled time with the right cause, of prefill stalls with the right culprit, of requests with
+    /// the right queue wait, and of paused time that is called so.
+    fn score(&self) -> [f64; 4] {
+        let bare = self.steps.iter().filter(|step| step.prefill.is_empty());
+        let mut bare: Vec<_> = bare.map(|step| step.to_ms - step.from_ms).collect();
+        bare.sort_by(f64::total_cmp);
+        let exchange = |(seed, it): (u64, &RealRequest)| {
+            let text = words(seed, it.input_tokens);
+            let mut exchange = Exchange::new(
+                &it.id,
+                it.start_ms,
+                json!({"stream": true, "messages": [{"role": "user", "content": text}]}),
+            );
+            it.chunks_ms.iter().for_each(|ms| exchange.event(*ms, content(" a")));
+            exchange.event(it.end_ms, DONE);
+            exchange
+        };
+        let (step, records) = (
+            bare[bare.len() / 2],
+            play(&(0..).zip(&self.requests).map(exchange).collect::<Vec<_>>()),
+        );
+        let mut tallies = [[0.0, 1e-9]; 4];
+        let mut note = |which: usize, is_right: bool, weight: f64| {
+            tallies[which][usize::from(is_right)] += weight
+        };
+        for request in &self.requests {
+            let record = &records[&request.id];
+            for gap in request.chunks_ms.windows(2).filter(|gap| gap[1] - gap[0] >= 6.0 * step) {
+                let Some((cause, culprit)) = self.truth(request, gap[0], gap[1]) else { continue };
+                let middle = gap[0].midpoint(gap[1]) - request.start_ms;
+                let ours = record
+                    .stalls
+                    .iter()
+                    .find(|stall| (stall.at_ms..stall.at_ms + stall.ms).contains(&middle));
+                let is_right = ours.is_some_and(|stall| stall.cause == cause);
+                note(0, is_right, gap[1] - gap[0]);
+                match cause {
+                    Cause::Prefill => note(
+                        1,
+                        ours.and_then(|stall| stall.by.as_deref()) == culprit,
+                        gap[1] - gap[0],
+                    ),
+                    Cause::Pause => note(3, is_right, gap[1] - gap[0]),
+                    _ => {}
+                }
+            }
+            if let Some((first, scheduled)) = request.chunks_ms.first().zip(request.scheduled_ms) {
+                let slack = ((first - request.start_ms) / 5.0).max(2.0 * step);
+                let ours = record.ttft_parts.and_then(|parts| parts.queue_ms);
+                note(
+                    2,
+                    ours.is_some_and(|ours| (request.start_ms + ours - scheduled).abs() <= slack),
+                    1.0,
+                );
+            }
+        }
+        tallies.map(|[wrong, right]| 100.0 * right / (right + wrong))
+    }
+}
+
+#[test]
+fn a_real_model_is_explained_as_its_scheduler_tells_it() {
+    let scores = ["vllm-long-prompts.json.gz", "vllm-small-cache.json.gz"]
+        .map(|name| read::<RealRun>(name).score());
+    println!("a real model: {scores:.1?}");
+    assert!(scores.as_flattened().iter().all(|score| *score >= 90.0));
+}

@@ -1,0 +1,139 @@
+//! Plays exchanges through observers and a pipeline, on a clock of our own.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use http::{Request, StatusCode};
+use tokenclock::base::budget::Budget;
+use tokenclock::config::Config;
+use tokenclock::meter::Ending;
+use tokenclock::observe::{Observer, Settings};
+use tokenclock::pipeline::{Feed, Identity, Pipeline};
+use tokenclock::record::{Record, millis};
+
+use crate::rig::{CHAT, Found, at, header_map};
+
+/// Times are milliseconds from the start of the run.
+#[derive(Clone)]
+pub struct Exchange {
+    pub id: String,
+    pub path: &'static str,
+    pub headers: Vec<(&'static str, String)>,
+    pub start: f64,
+    pub body: String,
+    /// When the body has all arrived, if that is later than its start.
+    pub uploaded: f64,
+    pub status: u16,
+    pub reply_headers: Vec<(&'static str, &'static str)>,
+    pub writes: Vec<(f64, String)>,
+    /// When its client leaves.
+    pub gives_up: Option<f64>,
+}
+
+impl Exchange {
+    pub fn new(id: &str, start: f64, body: impl ToString) -> Self {
+        Self {
+            id: id.into(),
+            path: CHAT,
+            headers: Vec::new(),
+            start,
+            body: body.to_string(),
+            uploaded: start,
+            status: 200,
+            reply_headers: Vec::new(),
+            writes: Vec::new(),
+            gives_up: None,
+        }
+    }
+
+    pub fn event(&mut self, ms: f64, data: impl std::fmt::Display) {
+        self.writes.push((ms, format!("data: {data}\n\n")));
+    }
+
+    fn end(&self) -> f64 {
+        self.gives_up.unwrap_or_else(|| self.writes.last().map_or(self.uploaded, |(ms, _)| *ms))
+    }
+}
+
+pub fn play(exchanges: &[Exchange]) -> BTreeMap<String, Record> {
+    let mut config = Config::default();
+    config.labels.headers.insert("tenant".into(), "x-tenant".into());
+    let settings = Arc::new(Settings::new(&config, &Budget::new(1 << 30)).unwrap());
+    let (feed, mut pipeline) = (
+        Arc::<Feed>::default(),
+        Pipeline::new(Arc::new(config), Identity::default(), Found::default()),
+    );
+    // A step is the start, the body, a write, or the end.
+    let steps = |(number, it): (usize, &Exchange)| {
+        let times = [it.start, it.uploaded]
+            .into_iter()
+            .chain(it.writes.iter().map(|(ms, _)| *ms))
+            .chain([it.end()]);
+        times.enumerate().map(|(step, ms)| (ms, number, step)).collect::<Vec<_>>()
+    };
+    let mut steps: Vec<_> = exchanges.iter().enumerate().flat_map(steps).collect();
+    steps.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let (mut steps, mut observers, mut now) = (steps.into_iter().peekable(), HashMap::new(), 0.0);
+    while pipeline.sink.records.len() < exchanges.len() {
+        now += 80.0;
+        while let Some((ms, number, step)) = steps.next_if(|(ms, ..)| *ms <= now) {
+            let it = &exchanges[number];
+            let observer = observers.entry(number).or_insert_with(|| {
+                let (mut head, ()) = Request::post(it.path)
+                    .header("x-request-id", &it.id)
+                    .body(())
+                    .unwrap()
+                    .into_parts();
+                it.headers.iter().for_each(|(name, value)| {
+                    _ = head.headers.insert(*name, value.parse().unwrap())
+                });
+                Observer::new(&settings, &feed, &head, at(ms).into())
+            });
+            match step {
+                0 => observer.sent_upstream(at(ms)),
+                1 => {
+                    observer.request_data(it.body.as_bytes(), at(ms));
+                    observer.request_end();
+                    if it.status == 200 {
+                        observer.reply_head(StatusCode::OK, &header_map(&it.reply_headers), at(ms));
+                    }
+                }
+                _ if it.status != 200 => {
+                    observer.reply_head(it.status.try_into().unwrap(), &header_map(&[]), at(ms))
+                }
+                _ if step - 2 < it.writes.len() => {
+                    observer.reply_data(it.writes[step - 2].1.as_bytes(), at(ms))
+                }
+                _ => observer.end(
+                    if it.gives_up.is_some() { Ending::ClientLeft } else { Ending::BodyEnded },
+                    at(ms),
+                ),
+            }
+            observer.catch_up();
+        }
+        let known = pipeline.sink.records.len();
+        pipeline.set_time(at(now), UNIX_EPOCH + Duration::from_secs_f64(1.8e9 + now / 1e3));
+        feed.take(Vec::new()).into_iter().for_each(|event| pipeline.handle(event));
+        pipeline.explain(false);
+        for record in &pipeline.sink.records[known..] {
+            let ended = millis(record.ended().duration_since(UNIX_EPOCH).unwrap()) - 1.8e12;
+            assert!(now - ended < 5500.0, "a record came {} ms late", now - ended);
+            let (ledger, duration) = (record.time_ms.unwrap(), record.duration_ms.unwrap());
+            assert!(
+                (ledger.total() - duration).abs() < 0.002 && ledger.each().all(|(_, ms)| ms >= 0.0),
+                "{record:?}"
+            );
+        }
+        assert!(
+            steps.peek().is_some() || exchanges.iter().any(|it| now < it.end() + 6000.0),
+            "a record is missing"
+        );
+    }
+    pipeline
+        .sink
+        .records
+        .into_iter()
+        .map(|record| (record.request_id.clone().unwrap(), record))
+        .collect()
+}
