@@ -48,7 +48,7 @@ fn records(config: Config, feed: &Feed) -> Vec<Record> {
         match &mut event {
             Event::Request(_, Progress::Opened(_)) => opened += 1,
             Event::Request(_, Progress::Asked(_, asked)) => {
-                asked.1.take().and_then(|prompt| prompt.texts());
+                asked.prompt.take().and_then(|prompt| prompt.texts());
             }
             Event::Request(_, Progress::Measured(it)) => it.tokenize(|text| Some(text.len() as u64)),
             _ => {}

@@ -152,9 +152,15 @@ def waiting() -> list[Json]:
 
 
 def causes() -> list[Json]:
-    queue, caused = "tokenclock_queue_wait_seconds", "tokenclock_stall_caused_seconds_total"
+    queue, caused = "tokenclock_queue_wait_seconds", "tokenclock_delay_caused_seconds_total"
 
     return [
+        lines(
+            "Where time goes",
+            "Seconds of requests' time, each second. The two own parts are what they would have taken alone.",
+            "short",
+            (f"{rate('tokenclock_request_time_seconds_total', 'part')} > 0", "{{part}}"),
+        ),
         lines(
             "Stalled time by cause",
             "Seconds that streams stood still, each second. prefill: another request's prompt. pause: the whole engine. alone: preempted or held back.",
@@ -170,10 +176,64 @@ def causes() -> list[Json]:
             (quantile(0.99, queue), "queue p99"),
         ),
         lines(
-            "Who causes stalls",
-            "Seconds that others stood still, each second, by whose prefill it was. For tenants, add a label named tenant under [labels.headers].",
+            "Who causes delay",
+            "Seconds that others lost, each second, by whose request it was. For tenants, add a label named tenant under [labels.headers].",
             "short",
             (f"topk(10, {rate(caused, f'tenant, {MODEL}')})", "{{tenant}} {{" + MODEL + "}}"),
+        ),
+    ]
+
+
+def engines() -> list[Json]:
+    work = "tokenclock_engine_work_seconds_total"
+
+    def cost(per: str) -> str:
+        return f'tokenclock_engine_cost_seconds{{{TARGET}, per="{per}"}}'
+
+    def speed(title: str, per: str) -> Json:
+        yesterday = f"quantile(0.5, {cost(per)} offset 1d) or quantile(0.5, {cost(per)})"
+        words = "Load does not move this, so a line above the others is a slower engine. The median is yesterday's, or today's in the first day."
+        return lines(title, words, "s", (cost(per), "{{instance}} {{engine}}"), (yesterday, "median"))
+
+    fullness = f"{rate(work, 'instance', TARGET)} / count by (instance) ({cost('step')})"
+    return [
+        lines(
+            "How full each engine is",
+            "The share of its time in work beyond a step's fixed cost. It saturates near 100%.",
+            "percentunit",
+            (fullness, "{{instance}}"),
+        ),
+        lines(
+            "Whose work fills it",
+            "In engines, by tenant.",
+            "short",
+            (f"topk(10, {rate(work, 'tenant')})", "{{tenant}}"),
+        ),
+        speed("The cost of a step", "step"),
+        speed("The cost of a prompt token", "prompt_token"),
+    ]
+
+
+def cache() -> list[Json]:
+    lost = "tokenclock_cache_lost_seconds_total"
+    return [
+        lines(
+            "Missed tokens",
+            "Tokens of a session's last turn that were read again, each second.",
+            "short",
+            (rate("tokenclock_cache_missed_tokens_total", "reason"), "{{reason}}"),
+        ),
+        lines(
+            "Prefill lost to misses",
+            "Seconds of the engine's time, each second.",
+            "short",
+            (rate(lost, "reason"), "{{reason}}"),
+        ),
+        lines(
+            "Whose turns miss",
+            "The same time, by tenant.",
+            "short",
+            (f"topk(10, {rate(lost, 'tenant, reason')})", "{{tenant}} {{reason}}"),
         ),
     ]
 
@@ -366,7 +426,9 @@ def dashboard() -> str:
     ]
     rows = [
         ("Are users waiting?", 4, waiting()),
-        ("Why are they waiting?", 3, causes()),
+        ("Why are they waiting?", 4, causes()),
+        ("How full and how fast are the engines?", 4, engines()),
+        ("Why does the prefix cache miss?", 3, cache()),
         ("Distributions", 3, distributions()),
         ("Throughput and outcomes", 3, throughput()),
         ("By model", 4, breakdown(MODEL, "model")),

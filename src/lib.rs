@@ -9,6 +9,7 @@ pub mod cli;
 pub mod config;
 pub mod dialect;
 pub mod engine;
+pub mod findings;
 pub mod framing;
 pub mod meter;
 pub mod metrics;

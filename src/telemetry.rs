@@ -12,7 +12,7 @@ use crate::config::InForce;
 use crate::metrics::prometheus::{self, Family, Health};
 use crate::pipeline::{Driver, Feed, Identity, Pipeline};
 use crate::proxy::Shared;
-use crate::sinks::live::{History, Overview, Timeline};
+use crate::sinks::live::{History, Overview, Present, Sight, Timeline};
 use crate::sinks::otlp::Otlp;
 use crate::sinks::{RequestLog, Sinks};
 use crate::tokenizer::TokenizerQueues;
@@ -93,15 +93,20 @@ impl Telemetry {
     }
 
     pub fn overview(&self) -> Overview {
-        let now = Stamp::now();
-        let (snapshot, open, slowest) = self
-            .driver
-            .look(|it| (it.sink.metrics.snapshot(), it.open_requests(), it.sink.slowest.rows(now)));
-        lock(&self.history).overview(snapshot, open, slowest, now)
+        let snapshot = self.driver.look(|it| it.sink.metrics.snapshot());
+        lock(&self.history).overview(snapshot, Stamp::now())
+    }
+
+    pub fn present(&self) -> Result<Present> {
+        self.driver
+            .look(|it| Sight::new(&it.sink.recent, it.open_requests(), Stamp::now()))
+            .into_present()
     }
 
     pub fn timeline(&self, seen: u64) -> Timeline {
-        self.driver.look(|it| Timeline::after(seen, &it.sink.recent, it.open_requests()))
+        let (timeline, open) =
+            self.driver.look(|it| (Timeline::after(seen, &it.sink.recent), it.open_requests()));
+        timeline.with_open(open)
     }
 
     pub fn reopen_log(&self) {

@@ -1,4 +1,4 @@
-# Scales on open requests, which rise before latency does. KEDA divides each query by the replicas.
+# Scales on how full the engines are, which rises before latency does, and on the queue. KEDA divides each query by the replicas.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -8,12 +8,12 @@ spec:
   minReplicaCount: 1
   maxReplicaCount: 8
   triggers:
-    # Find the concurrency at which one pod still meets your SLO with `tokenclock bench`.
+    # An engine saturates near 1. Its fullness today, times the headroom from `tokenclock plan`, is the most for your SLO.
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        query: sum(avg_over_time(tokenclock_requests_in_flight{job="vllm"}[1m]))
-        threshold: "32"
+        query: sum(rate(tokenclock_engine_work_seconds_total{job="vllm"}[2m]))
+        threshold: "0.6"
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090

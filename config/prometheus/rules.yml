@@ -68,6 +68,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
+          runbook: docs/runbook.md#an-slo-is-burning
           summary: "{{ $labels.gen_ai_request_model }} is burning the budget of the SLO {{ $labels.slo }} fast"
       - alert: TokenclockSloSlowBurn
         expr: |
@@ -76,12 +77,14 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
+          runbook: docs/runbook.md#an-slo-is-burning
           summary: "{{ $labels.gen_ai_request_model }} is burning the budget of the SLO {{ $labels.slo }} steadily"
       - alert: TokenclockReloadFailed
         expr: tokenclock_config_last_reload_successful == 0
         for: 5m
         labels: {severity: warning}
         annotations:
+          runbook: docs/runbook.md#a-reload-failed
           summary: "{{ $labels.instance }} cannot load its settings or certificates, and would not start again"
       - alert: TokenclockErrors
         expr: |
@@ -91,12 +94,14 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
+          runbook: docs/runbook.md#errors
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.gen_ai_request_model }} fail"
       - alert: TokenclockStalledStreams
         expr: sum without (phase) (tokenclock_stalled_streams) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
+          runbook: docs/runbook.md#the-engine-pauses-or-hangs
           summary: "Requests to {{ $labels.gen_ai_request_model }} on {{ $labels.instance }} have stalled"
       - alert: TokenclockUnmeasured
         expr: |
@@ -104,18 +109,43 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
+          runbook: docs/runbook.md#figures-are-missing
           summary: "{{ $value | humanizePercentage }} of requests are missing from the latency figures"
-      # It needs a label named tenant. What the tenant's own streams suffer is taken off its share.
+      # It needs a label named tenant. What the tenant's own requests suffer is taken off its share.
       - alert: TokenclockNoisyTenant
         expr: |
           (
-            sum by (job, tenant) (rate(tokenclock_stall_caused_seconds_total{tenant!=""}[10m]))
-            - sum by (job, tenant) (rate(tokenclock_stall_seconds_total{cause="prefill"}[10m]))
-          ) > on (job) group_left clamp_min(0.5 * sum by (job) (rate(tokenclock_stall_caused_seconds_total[10m])), 0.5)
+            sum by (job, tenant) (rate(tokenclock_delay_caused_seconds_total{tenant!=""}[10m]))
+            - sum by (job, tenant) (rate(tokenclock_request_time_seconds_total{part=~"queue|others_prefill|others_decode|put_aside"}[10m]))
+          ) > on (job) group_left clamp_min(0.33 * sum by (job) (rate(tokenclock_delay_caused_seconds_total[10m])), 0.5)
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The prompts of {{ $labels.tenant }} stall other tenants' streams for {{ $value | humanize }} s each second"
+          runbook: docs/runbook.md#a-noisy-tenant
+          summary: "The requests of {{ $labels.tenant }} delay other tenants by {{ $value | humanize }} s each second"
+      # Load does not move this cost. It is held against the model's replicas now, an hour ago and yesterday.
+      - alert: TokenclockSlowerEngine
+        expr: |
+          avg_over_time(tokenclock_engine_cost_seconds{per="step"}[5m])
+            > on (job, engine) group_left 1.2 * min by (job, engine) (
+              label_replace(quantile by (job, engine) (0.5, tokenclock_engine_cost_seconds{per="step"}), "when", "now", "", "")
+              or label_replace(quantile by (job, engine) (0.5, avg_over_time(tokenclock_engine_cost_seconds{per="step"}[1h] offset 1d)), "when", "yesterday", "", "")
+              or label_replace(quantile by (job, engine) (0.5, avg_over_time(tokenclock_engine_cost_seconds{per="step"}[30m] offset 1h)), "when", "earlier", "", "")
+            )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          runbook: docs/runbook.md#a-slower-engine
+          summary: "A step of {{ $labels.engine }} on {{ $labels.instance }} takes over 20% longer than is usual, whatever the load"
+      - alert: TokenclockNearSaturation
+        expr: |
+          sum by (job, instance) (rate(tokenclock_engine_work_seconds_total[5m]))
+            / count by (job, instance) (tokenclock_engine_cost_seconds{per="step"}) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          runbook: docs/runbook.md#near-saturation
+          summary: "The engine behind {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
       # Slow clients raise the forward delay too, but cause no late reads and do not delay requests.
       - alert: TokenclockStarvedOfCpu
         expr: |
@@ -134,4 +164,5 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
+          runbook: docs/runbook.md#figures-are-missing
           summary: "tokenclock on {{ $labels.instance }} is delaying traffic and withholding figures: raise its CPU request, and remove its CPU limit"

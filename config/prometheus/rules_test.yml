@@ -19,7 +19,7 @@ tests:
         eval_time: 13m
         exp_alerts:
           - exp_labels: {severity: critical, job: j, gen_ai_request_model: m}
-            exp_annotations: {summary: 16.67% of the requests to m fail}
+            exp_annotations: {runbook: "docs/runbook.md#errors", summary: 16.67% of the requests to m fail}
       - {alertname: TokenclockErrors, eval_time: 20m}
 
   - name: a burst that is over before its series is first scraped fires too
@@ -43,9 +43,9 @@ tests:
         eval_time: 13m
         exp_alerts:
           - exp_labels: {severity: critical, job: j, gen_ai_request_model: new-model}
-            exp_annotations: {summary: 100% of the requests to new-model fail}
+            exp_annotations: {runbook: "docs/runbook.md#errors", summary: 100% of the requests to new-model fail}
           - exp_labels: {severity: critical, job: j, gen_ai_request_model: new-pod}
-            exp_annotations: {summary: 100% of the requests to new-pod fail}
+            exp_annotations: {runbook: "docs/runbook.md#errors", summary: 100% of the requests to new-pod fail}
       - {alertname: TokenclockErrors, eval_time: 20m}
 
   - name: an SLO burns by its own goal, and a failed reload is told
@@ -63,12 +63,12 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: critical, gen_ai_request_model: m, slo: strict}
-            exp_annotations: {summary: m is burning the budget of the SLO strict fast}
+            exp_annotations: {runbook: "docs/runbook.md#an-slo-is-burning", summary: m is burning the budget of the SLO strict fast}
       - alertname: TokenclockReloadFailed
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: "a cannot load its settings or certificates, and would not start again"}
+            exp_annotations: {runbook: "docs/runbook.md#a-reload-failed", summary: "a cannot load its settings or certificates, and would not start again"}
 
   - name: missing 20% burns fast, 10% burns slowly, and 1% does not burn
     interval: 1m
@@ -84,13 +84,13 @@ tests:
         eval_time: 8m
         exp_alerts:
           - exp_labels: {severity: critical, gen_ai_request_model: m, slo: fast}
-            exp_annotations: {summary: m is burning the budget of the SLO fast fast}
+            exp_annotations: {runbook: "docs/runbook.md#an-slo-is-burning", summary: m is burning the budget of the SLO fast fast}
       - {alertname: TokenclockSloFastBurn, eval_time: 16m}
       - alertname: TokenclockSloSlowBurn
         eval_time: 50m
         exp_alerts:
           - exp_labels: {severity: warning, gen_ai_request_model: m, slo: slow}
-            exp_annotations: {summary: m is burning the budget of the SLO slow steadily}
+            exp_annotations: {runbook: "docs/runbook.md#an-slo-is-burning", summary: m is burning the budget of the SLO slow steadily}
 
   - name: a stall fires if it lasts
     interval: 1m
@@ -103,7 +103,7 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, gen_ai_request_model: m}
-            exp_annotations: {summary: Requests to m on a have stalled}
+            exp_annotations: {runbook: "docs/runbook.md#the-engine-pauses-or-hangs", summary: Requests to m on a have stalled}
 
   - name: a large unmeasured share fires, and a small one does not
     interval: 1m
@@ -117,7 +117,7 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, job: blind}
-            exp_annotations: {summary: 10% of requests are missing from the latency figures}
+            exp_annotations: {runbook: "docs/runbook.md#figures-are-missing", summary: 10% of requests are missing from the latency figures}
 
   - name: late reads ask for CPU, and a few do not
     interval: 1m
@@ -136,22 +136,42 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: starved}
             exp_annotations:
+              runbook: docs/runbook.md#figures-are-missing
               summary: "tokenclock on starved is delaying traffic and withholding figures: raise its CPU request, and remove its CPU limit"
 
   - name: a tenant that stalls others is named, and one that stalls only itself is not
     interval: 1m
     input_series:
-      - series: tokenclock_stall_caused_seconds_total{job="shared", tenant="batchco"}
+      - series: tokenclock_delay_caused_seconds_total{job="shared", tenant="batchco"}
         values: 0+120x30
-      - series: tokenclock_stall_seconds_total{job="shared", tenant="batchco", cause="prefill"}
+      - series: tokenclock_request_time_seconds_total{job="shared", tenant="batchco", part="queue"}
         values: 0+0x30
-      - series: tokenclock_stall_caused_seconds_total{job="own", tenant="batchco"}
+      - series: tokenclock_delay_caused_seconds_total{job="own", tenant="batchco"}
         values: 0+120x30
-      - series: tokenclock_stall_seconds_total{job="own", tenant="batchco", cause="prefill"}
+      - series: tokenclock_request_time_seconds_total{job="own", tenant="batchco", part="queue"}
         values: 0+120x30
     alert_rule_test:
       - alertname: TokenclockNoisyTenant
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, job: shared, tenant: batchco}
-            exp_annotations: {summary: "The prompts of batchco stall other tenants' streams for 2 s each second"}
+            exp_annotations: {runbook: "docs/runbook.md#a-noisy-tenant", summary: "The requests of batchco delay other tenants by 2 s each second"}
+
+  - name: an engine that slows down or fills up is named, and a steady one is not
+    interval: 1m
+    input_series:
+      - {series: 'tokenclock_engine_cost_seconds{job="a", instance="slow", engine="m#1", per="step"}', values: 0.01x90 0.014x30}
+      - {series: 'tokenclock_engine_cost_seconds{job="b", instance="full", engine="m#1", per="step"}', values: 0.01x120}
+      - {series: 'tokenclock_engine_work_seconds_total{job="a", instance="slow", work="prefill"}', values: 0+30x120}
+      - {series: 'tokenclock_engine_work_seconds_total{job="b", instance="full", work="prefill"}', values: 0+54x120}
+    alert_rule_test:
+      - alertname: TokenclockSlowerEngine
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: a, instance: slow, engine: "m#1", per: step}
+            exp_annotations: {runbook: "docs/runbook.md#a-slower-engine", summary: "A step of m#1 on slow takes over 20% longer than is usual, whatever the load"}
+      - alertname: TokenclockNearSaturation
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: b, instance: full}
+            exp_annotations: {runbook: "docs/runbook.md#near-saturation", summary: The engine behind full is 90% full}

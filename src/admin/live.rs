@@ -10,8 +10,9 @@ use tokio::sync::Semaphore;
 
 use super::reply::{Reply, reply};
 use super::state::{Admin, in_background};
+use crate::findings::{Finding, Topic};
 use crate::proxy::Stage;
-use crate::sinks::live::Overview;
+use crate::sinks::live::{Overview, Present};
 
 const UPSTREAM_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -19,10 +20,11 @@ const UPSTREAM_PATIENCE: Duration = Duration::from_secs(1);
 struct Live {
     #[serde(flatten)]
     overview: Overview,
+    #[serde(flatten)]
+    present: Present,
     listen: String,
     is_tls: bool,
     draining: bool,
-    upstream_problem: Option<String>,
 }
 
 pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply> {
@@ -30,29 +32,49 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
         tokio::time::timeout(UPSTREAM_PATIENCE, Arc::clone(&admin).check_upstreams()).await;
     let upstream_problem =
         checked.unwrap_or_else(|_| Err("it did not answer in time".into())).err();
-    in_turn(turns, move || Live {
-        overview: admin.telemetry.overview(),
-        listen: admin.listen.to_string(),
-        is_tls: admin.in_force.get().config.tls.cert_file.is_some(),
-        draining: *admin.stage.borrow() != Stage::Serving,
-        upstream_problem,
+    in_turn(turns, move || {
+        let (mut present, draining) =
+            (admin.telemetry.present()?, *admin.stage.borrow() != Stage::Serving);
+        let problems = [
+            upstream_problem.map(|cause| {
+                ("Upstream unreachable", format!("The model server cannot take requests: {cause}."))
+            }),
+            draining.then(|| {
+                (
+                    "Draining",
+                    "tokenclock is draining: it finishes open requests, and will then exit.".into(),
+                )
+            }),
+        ];
+        for (problem, text) in problems.into_iter().flatten() {
+            present.problem = Some(problem);
+            present.findings.insert(0, Finding { topic: Topic::Health, text });
+        }
+        let is_tls = admin.in_force.get().config.tls.cert_file.is_some();
+        Ok(Live {
+            overview: admin.telemetry.overview(),
+            present,
+            listen: admin.listen.to_string(),
+            is_tls,
+            draining,
+        })
     })
     .await
 }
 
 pub async fn timeline(admin: Arc<Admin>, turns: Arc<Semaphore>, uri: http::Uri) -> Result<Reply> {
     let seen = uri.query().and_then(|query| query.strip_prefix("seen=")?.parse().ok());
-    in_turn(turns, move || admin.telemetry.timeline(seen.unwrap_or(0))).await
+    in_turn(turns, move || Ok(admin.telemetry.timeline(seen.unwrap_or(0)))).await
 }
 
 async fn in_turn<T: Serialize>(
     turns: Arc<Semaphore>,
-    build: impl FnOnce() -> T + Send + 'static,
+    build: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<Reply> {
     let turn = turns.acquire_owned().await?;
     let json = in_background(move || {
         let _turn = turn;
-        serde_json::to_vec(&build())
+        anyhow::Ok(serde_json::to_vec(&build()?)?)
     });
     Ok(reply(StatusCode::OK, "application/json", json.await??))
 }

@@ -12,7 +12,7 @@ use crate::base::{diagnostics, threads};
 use crate::config::ListenAddress;
 use crate::net;
 use crate::server::Signals;
-use crate::tools::{bench, demo, report, simulate};
+use crate::tools::{bench, demo, plan, report, simulate};
 
 #[derive(Parser)]
 #[command(name = "tokenclock", version, about)]
@@ -35,9 +35,11 @@ enum Command {
         behaviour: Box<simulate::Behaviour>,
     },
     /// Load a server, and summarise the run
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
     /// Summarise request logs
     Report(report::Options),
+    /// Predict headroom and the effect of changes, from request logs
+    Plan(plan::Options),
     /// Validate the settings of `serve` without starting it
     Check(serve::Check),
 }
@@ -63,6 +65,7 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Bench(options) => bench::run(&options),
         Command::Report(options) => report::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Plan(options) => plan::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Check(options) => {
             threads::runtime()?.block_on(serve::check(options)).map(|()| ExitCode::SUCCESS)
         }

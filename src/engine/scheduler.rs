@@ -38,6 +38,8 @@ pub struct Sequence {
     made: u32,
     /// The tokens that the engine has worked on.
     computed: u64,
+    /// What the cache holds of it from before the simulation began.
+    warm: u64,
 }
 
 impl Sequence {
@@ -51,7 +53,12 @@ impl Sequence {
             in_blocks,
             made: 0,
             computed: 0,
+            warm: 0,
         }
+    }
+
+    pub fn with_cached(self, tokens: u64) -> Self {
+        Self { warm: tokens, ..self }
     }
 
     fn size(&self) -> u64 {
@@ -87,6 +94,8 @@ pub struct Step {
     /// The sequences that have new tokens at its end, each with how many it has made in all.
     pub output: Vec<(u64, u32)>,
     pub running: usize,
+    /// What they hold of the KV cache.
+    pub held_tokens: u64,
     /// The sequences that it could have begun, but for a limit.
     pub waiting: usize,
 }
@@ -200,13 +209,15 @@ impl Scheduler {
                 break;
             }
             // Even of a prompt that is all cached, the last two tokens are a prefill.
-            next.computed = cached.min(next.size().saturating_sub(2));
+            next.computed =
+                cached.max(std::mem::take(&mut next.warm)).min(next.size().saturating_sub(2));
             self.cache.hold(&next.blocks);
             own += next.own_tokens();
             owed += next.size() - next.computed;
             self.running.push(next);
         }
         self.cache.shrink_to(room.saturating_sub(own + self.cache.used_tokens).min(LARGEST_CACHE));
+        step.held_tokens = own + self.cache.used_tokens;
         (step.running, step.waiting) =
             (self.running.len(), self.queue.len().saturating_sub(too_late));
         owed

@@ -36,7 +36,7 @@ pub const LARGEST_BURST: usize = 2 << 20;
 
 /// RFC 9659 allows a zstd body a window of 8 MiB, which the decoder fills as it goes.
 const ZSTD_WINDOW_LOG: u32 = 23;
-/// What decoders were measured to keep resident: zstd's beside its window, and the others' in all.
+/// About what decoders keep resident: zstd's beside its window, and the others' in all.
 const ZSTD_TABLES: usize = 64 * 1024;
 const DEFLATE_DECODER: usize = 96 * 1024;
 

@@ -10,6 +10,8 @@ export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(
 /** @template {Element} T @param {T} node @param {Attributes} attributes @param {Child[]} children @returns {T} */
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, String(value));
+  // The live page's policy forbids style attributes, but not this.
+  if (node instanceof HTMLElement && node.dataset.share) node.style.flexGrow = node.dataset.share;
   node.append(...children);
   return node;
 }
@@ -25,12 +27,15 @@ export const svg = (tag, attributes, ...children) =>
 /** @param {string} text @returns {HTMLElement} */
 export const empty = (text) => html("p", { class: "empty" }, text);
 
-/** @param {string} text @returns {HTMLElement} */
-export const bad = (text) => html("span", { class: "bad" }, text);
-
-/** A request's id, which shows it on the timeline. @param {string | null} id @returns {Child} */
-export const requestLink = (id) =>
-  id === null ? "–" : html("button", { type: "button", class: "link", "data-request": id }, id);
+/** Ids can repeat, so a link holds its request's start too. @param {string | null} id @param {number | undefined} start @param {string | null} text @returns {Child} */
+export const requestLink = (id, start, text = id) =>
+  id === null
+    ? "–"
+    : html(
+        "button",
+        { type: "button", class: "link", "data-request": id, "data-start": start ?? "" },
+        text ?? "",
+      );
 
 /**
  * Makes `parent` hold `children`, changing only what differs, so that focus and scroll stay.
@@ -39,6 +44,7 @@ export const requestLink = (id) =>
 export function patch(parent, children) {
   const selection = getSelection();
   const isHeld = selection && !selection.isCollapsed && parent.contains(selection.anchorNode);
+  parent.toggleAttribute("data-held", Boolean(isHeld));
   if (!isHeld) morph(parent, children);
 }
 
@@ -52,7 +58,8 @@ function morph(parent, children) {
       for (const name of present.getAttributeNames())
         if (!wanted.hasAttribute(name)) present.removeAttribute(name);
       for (const { name, value } of Array.from(wanted.attributes))
-        if (present.getAttribute(name) !== value) present.setAttribute(name, value);
+        if (name === "style") /** @type {HTMLElement} */ (present).style.cssText = value;
+        else if (present.getAttribute(name) !== value) present.setAttribute(name, value);
       morph(present, Array.from(wanted.childNodes));
     } else if (present.nodeValue !== wanted.nodeValue) present.nodeValue = wanted.nodeValue;
   });
@@ -62,7 +69,7 @@ function morph(parent, children) {
 /** The first `names` columns hold text, and the rest numbers. @param {string[]} headings @param {Child[][]} rows @param {number} names @returns {HTMLElement} */
 export function table(headings, rows, names) {
   /** @param {number} column @returns {Attributes} */
-  const kind = (column) => ({ class: column < names ? "name" : "", "data-label": headings[column] });
+  const kind = (column) => ({ class: column < names ? "name" : "", "data-label": headings[column] ?? "" });
   const body = rows.map((row) =>
     html("tr", {}, ...row.map((cell, column) => html("td", kind(column), cell))),
   );

@@ -1,16 +1,23 @@
 // @ts-check
 // Numbers, times and names as people read them.
 
-/** @type {Record<Cause, string>} */
-export const CAUSES = {
-  prefill: "others' prefill",
+/** The ledger's parts, in the order of its bar. @type {Record<string, string>} */
+export const PARTS = {
+  upload: "upload",
+  proxy: "proxy",
+  load: "model load",
+  own_prefill: "own prefill",
+  own_decode: "own decoding",
+  queue: "queue",
+  others_prefill: "others' prefill",
+  others_decode: "others' decoding",
+  put_aside: "put aside",
   pause: "engine pause",
-  alone: "put aside",
-  unknown: "unexplained stall",
+  unknown: "unknown",
 };
 
-/** @param {string} outcome @returns {boolean} */
-export const isFailure = (outcome) => !["ok", "cancelled", "rejected", "unknown"].includes(outcome);
+/** The part that a stall counts in. @type {Record<Cause, string>} */
+export const PART_OF = { prefill: "others_prefill", pause: "pause", alone: "put_aside", unknown: "unknown" };
 
 /** @param {number} value @returns {string} */
 export const amount = (value) =>
@@ -27,12 +34,8 @@ export const percent = (share) => `${amount(share * 100)}%`;
 export const clock = (ms, decimals = 0) =>
   new Date(ms).toISOString().slice(11, decimals > 0 ? 20 + decimals : 19);
 
-/** @param {Record<string, string>} labels @returns {string} */
-export const owner = (labels) => Object.values(labels).join(", ") || "–";
-
-/** @param {{input_tokens: number | null, request_bytes: number | null}} request @returns {string} */
-export const inputSize = ({ input_tokens: tokens, request_bytes: bytes }) =>
-  tokens ? `${amount(tokens)} tokens` : bytes ? `${amount(bytes / 1000)} kB` : "size unknown";
+/** @param {number} ms @returns {string} */
+export const dateAndClock = (ms) => `${new Date(ms).toISOString().slice(0, 10)} ${clock(ms)} UTC`;
 
 /** Round instants between two others, at most `most` of them. @param {number} from @param {number} to @param {number} most @returns {number[]} */
 export function clockTicks(from, to, most) {

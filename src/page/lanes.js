@@ -2,10 +2,10 @@
 // Draws the rows of the timeline that are in sight.
 
 import { svg } from "./dom.js";
-import { CAUSES, clock, clockTicks, duration, owner } from "./format.js";
+import { PARTS, PART_OF, clock, clockTicks, duration } from "./format.js";
 
 /**
- * @typedef {{from: number, to: number, width: number}} View
+ * @typedef {{from: number, to: number, width: number, group?: "engine" | "tenant"}} View
  * @typedef {{lane?: Lane, stall?: Stall, culprit?: Lane}} Choice
  */
 
@@ -24,16 +24,17 @@ function place(view, time) {
 function phases(lane) {
   if (!lane.stream) return [["whole", 0, lane.duration_ms]];
   const first = lane.first_token_ms ?? lane.duration_ms;
-  const prefill = lane.parts?.prefill_ms;
+  const prefill = lane.prefill_ms;
   /** @type {[string, number, number][]} */
   const waits =
     typeof prefill === "number"
       ? [
-          ["queue", 0, first - prefill],
-          ["prefill", first - prefill, first],
+          ["wait", 0, first - prefill],
+          ["queue", 0, lane.queue_ms ?? 0],
+          ["own_prefill", first - prefill, first],
         ]
       : [["wait", 0, first]];
-  return [...waits, ["streaming", first, lane.duration_ms]];
+  return [...waits, ["own_decode", first, lane.duration_ms]];
 }
 
 /** @param {View} view @param {Lane} lane @param {number} row @param {Choice} choice @returns {Element} */
@@ -43,9 +44,9 @@ function drawLane(view, lane, row, choice) {
     class: lane === choice.lane ? "chosen" : lane === choice.culprit ? "culprit" : "",
     "data-row": row,
   });
-  const [name, room] = [lane.id ?? "–", Math.floor(gutter(view) / 7)];
+  const [name, room] = [(view.group ? lane[view.group] : lane.id) || "–", Math.floor(gutter(view) / 7)];
   group.append(
-    svg("title", {}, `${name} (${owner(lane.labels)})`),
+    svg("title", {}, `${lane.id} (${lane.about})`),
     svg("rect", { class: "row", x: 0, y, width: view.width, height: ROW }),
   );
   // Ids differ at their end.
@@ -65,10 +66,31 @@ function drawLane(view, lane, row, choice) {
     );
   };
   phases(lane).forEach((phase) => bar(...phase));
+  // What it lost outside its listed stalls is a strip, as thick as that share of its stream.
+  const listed = lane.stalls.reduce((sum, stall) => sum + stall.ms, 0);
+  const losses = ["others_prefill", "others_decode", "put_aside", "pause", "unknown"].map((part) => ({
+    part,
+    ms: lane.stalls.reduce(
+      (rest, stall) => rest - (PART_OF[stall.cause] === part ? stall.ms : 0),
+      lane.time_ms?.[part] ?? 0,
+    ),
+  }));
+  const first = lane.first_token_ms ?? lane.duration_ms;
+  const slowed = losses.reduce((sum, { ms }) => sum + ms, 0) / Math.max(1, lane.duration_ms - first - listed);
+  const main = losses.sort((a, b) => b.ms - a.ms)[0].part;
+  if (lane.stream && slowed > 0.1)
+    bar(`${main} slowed`, first, lane.duration_ms)?.setAttribute(
+      "height",
+      String((ROW - 4) * Math.min(1, slowed)),
+    );
+  if (lane.stream && (lane.silent_ms ?? 0) > 1000)
+    bar("silent", Math.max(first, lane.duration_ms - (lane.silent_ms ?? 0)), lane.duration_ms);
   lane.stalls.forEach((stall, index) => {
-    const drawn = bar(`stall-${stall.cause}`, stall.at_ms, stall.at_ms + stall.ms);
+    const drawn = bar(`${PART_OF[stall.cause]} stall`, stall.at_ms, stall.at_ms + stall.ms);
     drawn?.setAttribute("data-stall", String(index));
-    drawn?.append(svg("title", {}, `${duration(stall.ms)}: ${CAUSES[stall.cause]} ${stall.by ?? ""}`));
+    drawn?.append(
+      svg("title", {}, `${duration(stall.ms)}: ${PARTS[PART_OF[stall.cause]]} ${stall.by ?? ""}`),
+    );
   });
   if (lane.outcome && lane.outcome !== "ok")
     bar("unfinished", lane.duration_ms, lane.duration_ms + (view.to - view.from) / 400);
@@ -80,7 +102,7 @@ export function drawLanes(view, lanes, first, last, choice) {
   const height = lanes.length * ROW;
   const picture = svg(
     "svg",
-    { width: view.width, height },
+    { viewBox: `0 0 ${view.width} ${height}` },
     ...lanes.slice(first, last).map((lane, at) => drawLane(view, lane, first + at, choice)),
   );
   const { lane, stall, culprit } = choice;
@@ -99,14 +121,14 @@ export function drawLanes(view, lanes, first, last, choice) {
 /** @param {View} view @returns {Element} */
 export function drawClock(view) {
   const ticks = clockTicks(view.from, view.to, (view.width - gutter(view)) / 90).filter(
-    (time) => place(view, time) < view.width - 34,
+    (time) => place(view, time) > 120 && place(view, time) < view.width - 34,
   );
   const label = (/** @type {number} */ time) =>
     svg("text", { x: place(view, time), y: 12, "text-anchor": "middle" }, clock(time, time % 1000 ? 1 : 0));
   return svg(
     "svg",
-    { width: view.width, height: 16 },
-    svg("text", { x: 0, y: 12 }, "UTC"),
+    { viewBox: `0 0 ${view.width} 16` },
+    svg("text", { x: 0, y: 12 }, `${new Date(view.from).toISOString().slice(0, 10)} UTC`),
     ...ticks.map(label),
   );
 }

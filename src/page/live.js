@@ -2,10 +2,10 @@
 // Keeps the live page up to date.
 
 import { byId, html, patch, table } from "./dom.js";
-import { CAUSES, amount, clock, duration, owner } from "./format.js";
-import { notices, problems, tiles } from "./health.js";
+import { amount, clock, dateAndClock, duration } from "./format.js";
+import { sentences, showTables, tileRow } from "./panels.js";
 import { Plot, TIME, percentileLines } from "./plot.js";
-import { latencyBy, longestWaits, openRequests, outcomes } from "./tables.js";
+import { timeByPart, workByTenant } from "./shares.js";
 import { Timeline } from "./timeline.js";
 
 const REFRESH_MS = 2000;
@@ -16,14 +16,20 @@ const MOST_LANES = 20_000;
 /** @param {string} id @returns {HTMLElement} */
 const bodyOf = (id) => /** @type {HTMLElement} */ (byId(id).lastElementChild);
 
-/** @param {string} id @param {string} title */
-const retitle = (id, title) => patch(byId(id).children[0], [new Text(title)]);
-
-const timeline = new Timeline(bodyOf("timeline"), true);
+/** A point counts first tokens and gaps as they come, and the ledger when a request ends. @type {Record<string, [string, (lane: Lane) => number[]]>} */
+const LEADS = {
+  ttft: ["ttft", (lane) => Array(2).fill(lane.start + (lane.first_token_ms ?? Infinity))],
+  itl: ["tpot", (lane) => [lane.start, lane.start + lane.duration_ms]],
+  waiting: ["lost", (lane) => [lane.start + lane.duration_ms, lane.start + lane.duration_ms + 1000]],
+  work: ["work", (lane) => [lane.start + lane.duration_ms, lane.start + lane.duration_ms + 1000]],
+  "in-flight": ["lost", (lane) => [lane.start, lane.start + lane.duration_ms]],
+  throughput: ["duration", (lane) => [lane.start, lane.start + lane.duration_ms]],
+};
+const timeline = new Timeline(bodyOf("timeline"), "LOG", true);
 const plots = Object.fromEntries(
-  ["ttft", "itl", "waiting", "in-flight", "throughput"].map((id) => [
+  Object.entries(LEADS).map(([id, [measure, counted]]) => [
     id,
-    new Plot(bodyOf(id), (time) => timeline.showSpan(time - POINT_MS, time)),
+    new Plot(bodyOf(id), (time) => timeline.showSpan(time - POINT_MS, time, measure, counted)),
   ]),
 );
 
@@ -51,18 +57,23 @@ function drawPlots({ points, now }) {
   };
   /** @param {string} label @param {(point: Point) => number} read @returns {import("./plot.js").Line} */
   const line = (label, read) => ({ label, values: points.map(read) });
-  const stalls = Object.entries(CAUSES).map(([cause, name]) =>
-    line(name, (point) => point.stalled_per_second[/** @type {Cause} */ (cause)]),
-  );
-  stalls.splice(
-    1,
-    0,
-    line("queue", (point) => point.queued_per_second),
-  );
-  retitle("itl", gapTitle(points));
+  patch(byId("itl").children[0], [new Text(gapTitle(points))]);
   plots.ttft.show({ ...frame, format: duration, lines: percentileLines(points, (point) => point.ttft_ms) });
   plots.itl.show({ ...frame, format: duration, lines: percentileLines(points, (point) => point.itl_ms) });
-  plots.waiting.show({ ...frame, format: amount, lines: stalls });
+  plots.waiting.show({
+    ...frame,
+    ...timeByPart(
+      points.map((point) => point.time_ms),
+      1000,
+    ),
+  });
+  plots.work.show({
+    ...frame,
+    ...workByTenant(
+      points.map((point) => point.work_ms),
+      1000,
+    ),
+  });
   plots.throughput.show({
     ...frame,
     format: amount,
@@ -79,34 +90,29 @@ function drawPlots({ points, now }) {
   });
 }
 
-/** @param {Overview} data */
-function drawTables(data) {
-  const { ended } = state;
-  const since = ended.length > 0 ? `, since ${clock(ended[0].start)} UTC` : "";
-  const labels = [...new Set(ended.flatMap((lane) => Object.keys(lane.labels)))].join(", ");
-  const routes = Object.entries(data.forwarded_routes)
-    .sort((a, b) => b[1] - a[1])
-    .slice(0, 8);
-  retitle("by-model", `Latency by model${since}`);
-  retitle("by-label", `Latency by ${labels}${since}`);
-  retitle(
-    "outcomes",
-    `Outcomes by model, since ${new Date(data.since * 1e3).toISOString().slice(0, 10)} ${clock(data.since * 1e3)} UTC`,
+/** @param {Overview} data @returns {HTMLElement[]} */
+function notices(data) {
+  const lines = sentences(data.findings);
+  if (data.findings.length > 0) lines.unshift(html("h2", {}, "The last minute"));
+  if (state.hasRestarted && data.now - data.since < 300)
+    lines.push(
+      html("p", {}, `tokenclock restarted at ${clock(data.since * 1e3)} UTC. Earlier figures are gone.`),
+    );
+  if (!data.measuring)
+    return [...lines, html("p", {}, "Measuring is off. Traffic is forwarded, and nothing will show here.")];
+  if (Object.keys(data.outcomes).length + state.open.length > 0) return lines;
+  const address = `${data.is_tls ? "https" : "http"}://${data.listen.replace(/^(0\.0\.0\.0|\[::\])/, location.hostname)}`;
+  const other =
+    data.other_traffic > 0
+      ? ` ${amount(data.other_traffic)} forwarded so far held no generation; to measure another path, name it under [routes].`
+      : "";
+  const body = '{"model":"MODEL","stream":true,"messages":[{"role":"user","content":"Hello"}]}';
+  const curl = html(
+    "code",
+    {},
+    `curl -N ${address}/v1/chat/completions -H 'content-type: application/json' -d '${body}'`,
   );
-  byId("by-label").hidden = labels === "";
-  byId("unmeasured").hidden = routes.length === 0;
-  patch(bodyOf("oldest"), [openRequests(data.oldest)]);
-  patch(bodyOf("slowest"), [longestWaits(data.slowest)]);
-  patch(bodyOf("by-model"), [latencyBy("Model", ended, (lane) => lane.model ?? "unknown")]);
-  patch(bodyOf("by-label"), [latencyBy(labels, ended, (lane) => owner(lane.labels))]);
-  patch(bodyOf("outcomes"), [outcomes(data.outcomes)]);
-  patch(bodyOf("unmeasured"), [
-    table(
-      ["Route", "Requests since the start"],
-      routes.map(([route, count]) => [route, amount(count)]),
-      1,
-    ),
-  ]);
+  return [...lines, html("p", {}, `No requests yet.${other} Point a client at ${address}, or try:`, curl)];
 }
 
 /** @param {string} word @param {string} className @param {HTMLElement[]} lines */
@@ -118,16 +124,26 @@ function announce(word, className, lines) {
 
 /** @param {Overview} data */
 function draw(data) {
-  const [worst] = problems(data);
-  const lanes = [...state.ended, ...state.open];
   patch(byId("upstream"), [
-    new Text(`${data.version}, in front of ${data.upstream}, up since ${clock(data.since * 1e3)} UTC`),
+    new Text(`${data.version}, in front of ${data.upstream}, up since ${dateAndClock(data.since * 1e3)}`),
   ]);
-  announce(worst?.[0] ?? "Live", worst ? "bad" : "", notices(data, state.hasRestarted));
-  patch(byId("tiles"), tiles(data, lanes));
+  announce(data.problem ?? "Live", data.problem ? "bad" : "", notices(data));
+  patch(byId("tiles"), tileRow(data.tiles));
   drawPlots(data);
-  timeline.show(lanes, data.now * 1e3);
-  drawTables(data);
+  const older = data.slowest.filter(
+    ({ id, start }) => !state.ended.some((it) => it.start === start && it.id === id),
+  );
+  timeline.show([...older, ...state.ended, ...state.open], data.now * 1e3);
+  showTables(byId("tables"), data.tables);
+  const routes = Object.entries(data.forwarded_routes).sort((a, b) => b[1] - a[1]);
+  byId("unmeasured").hidden = routes.length === 0;
+  patch(bodyOf("unmeasured"), [
+    table(
+      ["Route", "Requests since the start"],
+      routes.map(([route, count]) => [route, amount(count)]),
+      1,
+    ),
+  ]);
 }
 
 /** @param {string} path @param {string} list A member that every sound reply has. @returns {Promise<any>} */

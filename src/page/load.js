@@ -1,12 +1,13 @@
 // @ts-check
 // The page that `bench --html` writes for several levels of load.
 
-import { addSection, byId, table, tile } from "./dom.js";
-import { amount, duration, percent } from "./format.js";
+import { addSection, byId, tile } from "./dom.js";
+import { amount, duration } from "./format.js";
+import { addTables } from "./panels.js";
 import { Plot, percentileLines } from "./plot.js";
 
 /** @type {LoadData} */
-const { title, unit, verdict, levels } = JSON.parse(byId("data").textContent ?? "");
+const { title, unit, verdict, levels, tables } = JSON.parse(byId("data").textContent ?? "");
 levels.sort((a, b) => a.load - b.load);
 const xs = levels.map((level) => level.load);
 const summaries = levels.map((level) => level.summary);
@@ -48,22 +49,4 @@ new Plot(addSection("goodput", `Goodput in requests/s, against ${unit}`, true)).
   format: amount,
   lines: rates,
 });
-/** @param {Percentiles | null} found */
-const p99 = (found) => duration(found?.p99) + (found && found.count < 100 ? " (few samples)" : "");
-const rows = levels.map(({ load, summary, verdict: judged }) => [
-  axis.name(load),
-  amount(summary.requests),
-  typeof summary.goodput?.share === "number" ? percent(summary.goodput.share) : "–",
-  duration(summary.ttft_ms?.p50),
-  p99(summary.ttft_ms),
-  duration(summary.tpot_ms?.p50),
-  p99(summary.tpot_ms),
-  !judged ? "–" : judged.passes ? "passes" : judged.queue_grows ? "fails: the queue grows" : "fails",
-]);
-addSection("levels", "Levels", true).append(
-  table(
-    ["Load", "Requests", "Met the targets", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99", "Result"],
-    rows,
-    1,
-  ),
-);
+addTables(tables);

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-const STYLE: &str = include_str!("live.css");
+const STYLE: &str = concat!(include_str!("paints.css"), include_str!("live.css"));
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 macro_rules! scripts {
@@ -10,14 +10,25 @@ macro_rules! scripts {
 }
 
 /// Each imports only from those before it.
-const SHARED: &[(&str, &str)] =
-    scripts!["dom.js", "format.js", "plot.js", "story.js", "lanes.js", "timeline.js"];
-const LIVE: &[(&str, &str)] = scripts!["health.js", "tables.js", "live.js"];
+const SHARED: &[(&str, &str)] = scripts![
+    "dom.js",
+    "format.js",
+    "address.js",
+    "panels.js",
+    "plot.js",
+    "shares.js",
+    "story.js",
+    "lanes.js",
+    "search.js",
+    "timeline.js"
+];
+const LIVE: &[(&str, &str)] = scripts!["live.js"];
 
 #[derive(Clone, Copy)]
 pub enum Document {
     Report,
     LoadTest,
+    Plan,
 }
 
 /// The content type and content of one of the live page's files.
@@ -44,6 +55,7 @@ pub fn self_contained(document: Document, data: &impl Serialize) -> serde_json::
     let own = match document {
         Document::Report => include_str!("report.js"),
         Document::LoadTest => include_str!("load.js"),
+        Document::Plan => include_str!("plan.js"),
     };
     let lines = SHARED.iter().map(|(_, text)| *text).chain([own]).flat_map(str::lines);
     let script: Vec<_> = lines

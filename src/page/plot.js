@@ -2,12 +2,12 @@
 // A line plot that gives its values under the pointer or the keyboard.
 
 import { empty, html, patch, svg } from "./dom.js";
-import { clock, clockTicks } from "./format.js";
+import { clock, clockTicks, dateAndClock } from "./format.js";
 
 /**
- * @typedef {{label: string, values: (number | null | undefined)[]}} Line
+ * @typedef {{label: string, paint?: string, values: (number | null | undefined)[]}} Line
  * @typedef {{name: (x: number) => string, ticks: (from: number, to: number, most: number) => number[], tick?: (x: number, span: number) => string}} Axis
- * @typedef {{xs: number[], lines: Line[], format: (value: number) => string, axis: Axis, from?: number, to?: number, whenEmpty: string}} Series
+ * @typedef {{xs: number[], lines: Line[], format: (value: number) => string, axis: Axis, from?: number, to?: number, whenEmpty: string, isStacked?: boolean, marks?: {x: number, label: string}[]}} Series
  */
 
 const HEIGHT = 150;
@@ -15,7 +15,7 @@ const MARGIN = { left: 58, right: 26, top: 10, bottom: 20 };
 
 /** @type {Axis} */
 export const TIME = {
-  name: (ms) => `${clock(ms)} UTC`,
+  name: dateAndClock,
   ticks: clockTicks,
   tick: (ms, span) =>
     span > 86_400_000
@@ -27,15 +27,21 @@ export const TIME = {
 export const percentileLines = (rows, read) =>
   ["p50", "p90", "p99"].map((label, index) => ({ label, values: rows.map((row) => read(row)?.[index]) }));
 
-/** Logarithmic where the peak would otherwise flatten the rest. @param {number[]} values @returns {{levels: number[], share: (value: number) => number}} */
-function scale(values) {
+/** Logarithmic where the peak would otherwise flatten the rest. Zero then gets a level of its own. @param {number[]} values @param {boolean} isStacked @returns {{levels: number[], share: (value: number) => number}} */
+function scale(values, isStacked) {
   const sorted = values.filter((value) => value > 0).sort((a, b) => a - b);
   const peak = sorted[sorted.length - 1];
-  if (peak > 10 * sorted[sorted.length >> 1]) {
+  if (!isStacked && peak > 10 * sorted[sorted.length >> 1]) {
     const high = Math.ceil(Math.log10(peak));
     const low = Math.max(Math.floor(Math.log10(sorted[0])), high - 5);
     const levels = Array.from({ length: high - low + 1 }, (_, power) => 10 ** (low + power));
-    return { levels, share: (value) => Math.max(0, Math.log10(value) - low) / (high - low) };
+    const floor = values.some((value) => value < levels[0]) ? 1 : 0;
+    const height = (/** @type {number} */ value) =>
+      value < levels[0] ? value / levels[0] : Math.log10(value) - low + floor;
+    return {
+      levels: floor ? [0, ...levels] : levels,
+      share: (value) => height(value) / (high - low + floor),
+    };
   }
   const unit = 10 ** Math.floor(Math.log10(peak));
   const top = unit * ([1, 2, 4, 6, 8].find((step) => step * unit >= peak) ?? 10);
@@ -111,14 +117,19 @@ export class Plot {
     const series = this.#series;
     if (!series) return;
     const { xs, lines, format, axis, from = xs[0], to = xs[xs.length - 1] } = series;
-    const values = lines.flatMap((line) => line.values.flatMap((value) => value ?? []));
+    /** @param {number} count @returns {number[]} */
+    const stacked = (count) =>
+      xs.map((_, at) => lines.slice(0, count).reduce((sum, line) => sum + (line.values[at] ?? 0), 0));
+    const values = series.isStacked
+      ? stacked(lines.length)
+      : lines.flatMap((line) => line.values.flatMap((value) => value ?? []));
     if (!values.some((value) => value > 0)) return patch(this.root, [empty(series.whenEmpty)]);
-    const { levels, share } = scale(values);
+    const { levels, share } = scale(values, series.isStacked ?? false);
     const width = this.root.clientWidth;
     /** @param {number} value @returns {number} */
     const top = (value) => HEIGHT - MARGIN.bottom - share(value) * (HEIGHT - MARGIN.top - MARGIN.bottom);
 
-    const chart = svg("svg", { width, height: HEIGHT, "aria-hidden": "true" });
+    const chart = svg("svg", { viewBox: `0 0 ${width} ${HEIGHT}`, "aria-hidden": "true" });
     for (const level of levels) {
       chart.append(
         svg("line", { x1: MARGIN.left, x2: width - MARGIN.right, y1: top(level), y2: top(level) }),
@@ -154,16 +165,32 @@ export class Plot {
           ? `${typeof line.values[at - 1] === "number" ? "L" : "M"}${this.#left(series, xs[at])} ${top(value)}h0`
           : "",
       );
-      chart.append(svg("path", { d: path.join(""), class: `line-${index}` }));
+      const paint = line.paint ?? `line-${index}`;
+      const edge = (/** @type {number} */ count) =>
+        stacked(count).map((value, at) => `${this.#left(series, xs[at])},${top(value)}`);
+      chart.append(
+        series.isStacked
+          ? svg("polygon", { points: [...edge(index + 1), ...edge(index).reverse()].join(" "), class: paint })
+          : svg("path", { d: path.join(""), class: paint }),
+      );
       const value = line.values[read];
       legend.append(
         html(
           "span",
-          { class: `line-${index}` },
+          { class: `swatch ${paint}` },
           `${line.label} ${typeof value === "number" ? format(value) : "–"}`,
         ),
       );
     });
+    (series.marks ?? [])
+      .filter(({ x }) => from <= x && x <= to)
+      .forEach((mark, row) => {
+        const x = this.#left(series, mark.x);
+        chart.append(
+          svg("line", { class: "mark", x1: x, x2: x, y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom }),
+          svg("text", { x: x + 3, y: MARGIN.top + 11 * (row + 1) }, mark.label),
+        );
+      });
     const x = this.#left(series, xs[read]);
     if (isReading)
       chart.append(

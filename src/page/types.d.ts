@@ -2,24 +2,37 @@
 
 type Cause = "prefill" | "pause" | "alone" | "unknown";
 type Stall = { at_ms: number; ms: number; cause: Cause; by: string | null };
-type Parts = { proxy_ms: number | null; queue_ms: number | null; prefill_ms: number | null; source: string };
+type Ledger = Record<string, number>;
+type Finding = { topic: string; text: string };
+type Tile = { title: string; value: string; note: string; is_bad: boolean };
+type Table = {
+  id: string;
+  title: string;
+  headings: string[];
+  rows: string[][];
+  names: number;
+  requests: (string | null)[][];
+  note: string;
+};
 
 type Lane = {
   id: string | null;
-  model: string | null;
-  labels: Record<string, string>;
+  about: string;
+  tenant: string;
+  engine: string;
+  session: string | null;
   start: number;
   duration_ms: number;
   outcome: string | null;
+  silent_ms: number | null;
   stream: boolean;
   first_token_ms: number | null;
-  ttft_ms: number | null;
-  tpot_ms: number | null;
-  parts: Parts | null;
+  queue_ms: number | null;
+  prefill_ms: number | null;
   stalls: Stall[];
-  stalled_others_ms: number;
-  input_tokens: number | null;
-  request_bytes: number | null;
+  time_ms: Ledger | null;
+  measures: Record<string, number>;
+  story: (string | { request: string })[][];
 };
 
 type Point = {
@@ -33,31 +46,8 @@ type Point = {
   in_flight: number;
   waiting: number;
   stalled: number;
-  ended: number;
-  failed: number;
-  gave_up: number;
-  queued_per_second: number;
-  stalled_per_second: Record<Cause, number>;
-};
-type OpenRow = {
-  request_id: string;
-  labels: Record<string, string>;
-  model: string | null;
-  protocol: string;
-  phase: string;
-  age_ms: number;
-  silent_ms: number;
-  stalled: boolean;
-};
-type SlowRow = {
-  request_id: string | null;
-  labels: Record<string, string>;
-  model: string | null;
-  outcome: string;
-  stream: boolean;
-  longest_wait_ms: number;
-  ttft_ms: number | null;
-  cause: string | null;
+  time_ms: Ledger;
+  work_ms: Record<string, number>;
 };
 type Overview = {
   version: string;
@@ -65,43 +55,25 @@ type Overview = {
   listen: string;
   is_tls: boolean;
   measuring: boolean;
-  explains: boolean;
   now: number;
   since: number;
-  draining: boolean;
-  upstream_problem: string | null;
   other_traffic: number;
   forwarded_routes: Record<string, number>;
   points: Point[];
-  outcomes: Record<string, Record<string, number>>;
-  oldest: OpenRow[];
-  slowest: SlowRow[];
+  outcomes: Record<string, number>;
+  problem: string | null;
+  findings: Finding[];
+  tiles: Tile[];
+  tables: Table[];
+  slowest: Lane[];
 };
 
-type Percentiles = { count: number; mean: number; p50: number; p90: number; p99: number; max: number };
-type Brief = {
-  request_id: string | null;
-  start: string | null;
-  model: string | null;
-  labels: Record<string, string>;
-  input_tokens: number | null;
-  request_bytes: number | null;
-};
+type Percentiles = { p50: number; p90: number; p99: number };
 type Summary = {
-  requests: number;
-  outcomes: Record<string, number>;
-  start: string | null;
-  seconds: number | null;
   ttft_ms: Percentiles | null;
   tpot_ms: Percentiles | null;
-  abandoned_wait_ms: Percentiles | null;
-  queue_ms: Percentiles | null;
-  prefill_ms: Percentiles | null;
-  stalled_ms: Record<Cause, number> | null;
-  goodput: { share: number | null; per_second: number | null } | null;
+  goodput: { per_second: number | null } | null;
   successes_per_second: number | null;
-  culprits: (Brief & { stalled_others_ms: number })[];
-  longest_waits: (Brief & { outcome: string; lost_ms: number; cause: string | null })[];
 };
 type Interval = {
   time: number;
@@ -109,11 +81,22 @@ type Interval = {
   tpot_ms: number[] | null;
   requests: number;
   failed: number;
+  refused: number;
   gave_up: number;
+  time_ms: Ledger | null;
+  work_ms: Record<string, number>;
 };
+type Side = { name: string; findings: Finding[]; time_ms: Ledger | null; requests: number };
 type ReportData = {
   title: string;
-  report: Summary & { by: string | null; groups: Record<string, Summary> };
+  files: string;
+  start: string | null;
+  seconds: number | null;
+  requests: number;
+  findings: Finding[];
+  tiles: Tile[];
+  tables: Table[];
+  comparison: { sentences: string[]; sides: Side[]; tables: Table[] } | null;
   interval_ms: number;
   intervals: Interval[];
   distributions: Record<string, [number, number][]>;
@@ -123,5 +106,19 @@ type LoadData = {
   title: string;
   unit: string;
   verdict: string | null;
-  levels: { load: number; verdict: { passes: boolean; queue_grows: boolean } | null; summary: Summary }[];
+  tables: Table[];
+  levels: { load: number; summary: Summary }[];
+};
+
+type Estimate = { value: number | null; low: number; high: number };
+type Statistics = { mean: Estimate; p99: Estimate };
+type Prediction = { ttft_ms: Statistics | null; tpot_ms: Statistics | null; met: Estimate | null };
+type PlanData = {
+  title: string;
+  opening: string[];
+  closing: string[];
+  proof: string;
+  tables: Table[];
+  curve: { load: number; predicted: Prediction }[];
+  headroom: number | null;
 };

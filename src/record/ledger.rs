@@ -42,6 +42,19 @@ impl Part {
             Self::Unknown => "unknown",
         }
     }
+
+    /// As what time is lost to, in a sentence.
+    pub fn as_wait(self, queue_for: Option<QueueFor>) -> String {
+        match (self, queue_for) {
+            (Self::Queue, Some(reason)) => format!("the queue {}", reason.in_words()),
+            (Self::Queue | Self::Upload | Self::Proxy | Self::Load, _) => {
+                format!("the {}", self.in_words())
+            }
+            (Self::PutAside, _) => "being put aside".into(),
+            (Self::Pause, _) => "pauses of the whole engine".into(),
+            _ => self.in_words().into(),
+        }
+    }
 }
 
 /// Milliseconds by part. A request's add up to its duration.
@@ -51,6 +64,12 @@ pub struct Ledger([f64; Part::ALL.len()]);
 impl Ledger {
     pub fn each(self) -> impl Iterator<Item = (Part, f64)> {
         Part::ALL.into_iter().zip(self.0)
+    }
+
+    /// The parts that are known not to be the request's own work.
+    pub fn waits(self) -> impl Iterator<Item = (Part, f64)> {
+        self.each()
+            .filter(|(part, _)| !matches!(part, Part::OwnPrefill | Part::OwnDecode | Part::Unknown))
     }
 
     pub fn add(&mut self, more: &Self) {

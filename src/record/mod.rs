@@ -4,7 +4,7 @@
 mod cache;
 mod explanation;
 mod figures;
-mod lane;
+
 mod ledger;
 mod outcome;
 mod request;
@@ -16,10 +16,10 @@ mod usage;
 pub use cache::{Cache, Miss};
 pub use explanation::{ByCause, Cause, PartsSource, ServerTiming, Stall, TtftParts};
 pub use figures::{ByFigure, Doubt, Figure, from_millis, millis, to_the_microsecond};
-pub use lane::{Lane, unix_millis};
+
 pub use ledger::{Delay, EngineCosts, EngineWork, Ledger, Part, QueueFor, Unexplained};
 pub use outcome::Outcome;
 pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
-pub use time::Time;
+pub use time::{Time, unix_millis};
 pub use unmeasured::Unmeasured;
 pub use usage::Usage;

@@ -149,6 +149,56 @@ impl Record {
         }
     }
 
+    /// A label of the operator's own comes before a built-in key of that name.
+    pub fn value_of(&self, key: &str) -> &str {
+        let built_in = || match key {
+            "model" => self.model.as_deref(),
+            "outcome" => Some(self.outcome.name()),
+            "protocol" => Some(&*self.protocol),
+            "instance" => self.instance.as_deref(),
+            "engine" => self.engine.as_deref(),
+            _ => None,
+        };
+        self.labels.get(key).map(String::as_str).or_else(built_in).unwrap_or("unknown")
+    }
+
+    /// The values of its labels. Empty if it has none.
+    pub fn tenant(&self) -> String {
+        self.labels.values().map(String::as_str).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Its engine's name, without what tells one rank from another.
+    pub fn engine_family(&self) -> Option<&str> {
+        self.engine.as_deref().map(|name| name.split_once('#').map_or(name, |(model, _)| model))
+    }
+
+    pub fn error_in_words(&self) -> Option<String> {
+        let http = self.status.filter(|code| *code != 200).map(|code| format!("HTTP {code}"));
+        let status = self
+            .grpc_status
+            .filter(|code| *code != 0)
+            .map(|code| format!("gRPC status {code}"))
+            .or(http);
+        match (self.error.as_deref(), status) {
+            (Some(error), Some(status)) => Some(format!("{error} ({status})")),
+            (error, status) => error.map(String::from).or(status),
+        }
+    }
+
+    /// As counted, or else in the measure of `engine_costs`.
+    pub fn prompt_tokens(&self) -> Option<u64> {
+        let measured =
+            self.cache.as_ref().map(|cache| cache.prompt_tokens).filter(|tokens| *tokens > 0);
+        self.input_tokens.or(measured).map(u64::from).or(self.request_bytes.map(|bytes| bytes / 4))
+    }
+
+    /// Our best guess of how much of its prompt the engine had cached.
+    pub fn cached_tokens(&self) -> u64 {
+        let inferred =
+            self.cache.as_ref().map(|cache| cache.cached_tokens.unwrap_or(cache.shared_tokens));
+        self.usage.and_then(|usage| usage.cached_tokens).or(inferred).unwrap_or(0).into()
+    }
+
     /// Where it ends on a timeline.
     pub fn ended(&self) -> SystemTime {
         let by_duration = self.duration_ms.map(|ms| self.start.0 + from_millis(ms));

@@ -37,6 +37,10 @@ impl Time {
     }
 }
 
+pub fn unix_millis(time: SystemTime) -> f64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as f64 / 1e3
+}
+
 impl fmt::Display for Time {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         humantime::format_rfc3339_micros(self.0.max(UNIX_EPOCH)).fmt(out)

@@ -20,7 +20,7 @@ const BATCH_BYTES: usize = 64 * 1024;
 const GATHER: Duration = Duration::from_millis(50);
 
 enum Message {
-    Record(Box<Record>),
+    Record(Arc<Record>),
     /// Answered once everything before it has been written.
     Flush(Sender<()>),
 }
@@ -56,9 +56,9 @@ impl RequestLog {
         Ok(Self { sender, capacity, shared })
     }
 
-    pub fn write(&self, record: Record) {
+    pub fn write(&self, record: Arc<Record>) {
         let has_room = self.shared.queued.fetch_add(1, Relaxed) < self.capacity;
-        if !has_room || self.sender.send(Message::Record(Box::new(record))).is_err() {
+        if !has_room || self.sender.send(Message::Record(record)).is_err() {
             self.shared.queued.fetch_sub(1, Relaxed);
             self.shared.lost.fetch_add(1, Relaxed);
         }
@@ -237,7 +237,7 @@ mod tests {
         let disk = Disk::default();
         let log = log_on(&disk);
         let mut hung = disk.0.lock().unwrap();
-        (0..1000).for_each(|_| log.write(Record::default()));
+        (0..1000).for_each(|_| log.write(Arc::default()));
         hung.1 = usize::MAX;
         drop(hung);
         assert!(log.flush(PATIENCE));
@@ -251,7 +251,7 @@ mod tests {
         let log = log_on(&disk);
         for room in [20, usize::MAX] {
             disk.0.lock().unwrap().1 = room;
-            log.write(Record::default());
+            log.write(Arc::default());
             assert!(log.flush(PATIENCE));
         }
         assert_eq!((whole_records(&disk), log.lost()), (1, 1));

@@ -6,7 +6,7 @@ pub mod otlp;
 
 use std::sync::Arc;
 
-use self::live::{Recent, Slowest};
+use self::live::Recent;
 pub use self::log::RequestLog;
 use self::otlp::SpanQueue;
 use crate::base::clock::Stamp;
@@ -14,12 +14,12 @@ use crate::config::Config;
 use crate::meter::Sample;
 use crate::metrics::store::{Filed, Store};
 use crate::pipeline::{Completed, Event, Request, Sink};
-use crate::record::{Lane, Outcome};
+use crate::record::Outcome;
 
 pub struct Sinks {
     pub metrics: Store,
     pub recent: Recent,
-    pub slowest: Slowest,
+
     spans: Option<SpanQueue>,
     log: Option<Arc<RequestLog>>,
     now: Stamp,
@@ -31,8 +31,8 @@ impl Sinks {
         spans: Option<SpanQueue>,
         log: Option<Arc<RequestLog>>,
     ) -> Self {
-        let (recent, slowest, now) = Default::default();
-        Self { metrics: Store::new(config), recent, slowest, spans, log, now }
+        let (recent, now) = Default::default();
+        Self { metrics: Store::new(config), recent, spans, log, now }
     }
 }
 
@@ -55,13 +55,14 @@ impl Sink for Sinks {
             return;
         }
         self.metrics.add_explanation(request, &completed.record);
-        self.recent.add(Lane::of(&completed.record), self.now);
-        self.slowest.offer(&completed.record, self.now);
+
         if let Some(spans) = &self.spans {
             spans.offer(&completed, request.origin.parent.as_deref(), request.description.dialect);
         }
+        let record = Arc::new(completed.record);
+        self.recent.add(&record, self.now);
         if let Some(log) = &self.log {
-            log.write(completed.record);
+            log.write(record);
         }
     }
 

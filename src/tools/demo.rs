@@ -24,12 +24,13 @@ use crate::server::{Server, Signals};
 use crate::telemetry::Telemetry;
 use crate::tools::bench::{Generation, Protocol};
 use crate::tools::simulate::{self, Behaviour, Engine, FORCE_HEADER};
+use crate::tools::traffic::{Piece, Text, Writer};
 
 const MODELS: [&str; 3] = ["demo-small", "demo-medium", "demo-large"];
 const TENANTS: [&str; 3] = ["acme", "globex", "initech"];
 /// It sends a long prompt every few seconds, whose prefill stalls everyone else.
 const NOISY_TENANT: &str = "batchco";
-const ENGINE: &str = "--slots 32 --token-gap 18ms --prefill-rate 12000 --jitter 0.15 --slowdown 0.01 --eos-rate 0.7 --stall 12s --pause-every 47s --pause 400ms";
+const ENGINE: &str = "--slots 32 --token-gap 18ms --prefill-rate 12000 --jitter 0.15 --slowdown 0.01 --eos-rate 0.7 --stall 12s --pause-every 47s --pause 400ms --prefix-cache --kv-tokens 30000";
 const MEAN_ARRIVAL_GAP: Duration = Duration::from_millis(80);
 
 #[derive(clap::Args)]
@@ -65,6 +66,8 @@ Ctrl-C stops it. Each line covers the last ten seconds, and requests count from 
     );
     let (client, summarised) = (client_of(address)?, Arc::clone(&server.telemetry));
     let mut tasks = tokio::task::JoinSet::new();
+    let agent = run_agent(Rc::clone(&client));
+    tasks.spawn_local(async { _ = agent.await });
     tasks.spawn_local(send_traffic(client));
     tasks.spawn_local(print_summaries(summarised));
     Ok(signals.supervise(server, None, || drop(tasks)).await)
@@ -139,6 +142,43 @@ async fn send_traffic(client: Rc<Proxy>) {
     }
 }
 
+fn words(text: u64, count: u64) -> String {
+    Writer { seed: 1, level: 1, tokenizer: None }.write([Piece::start_of(Text::Own(text), count)])
+}
+
+/// Its prompts grow turn by turn. It loses its cache in two ways: by thinking so long that others need the room, and by
+/// putting the time in its system prompt.
+async fn run_agent(client: Rc<Proxy>) -> Result<()> {
+    for number in 0u64.. {
+        let (session, turn) = (number / 6, number % 6);
+        let system =
+            format!("The hour is {}. {}", u64::from(turn >= 2) + 2 * session, words(u64::MAX, 500));
+        let prompt = words(u64::MAX - 1 - session, 2500 + 300 * turn);
+        let generation = Generation {
+            id: number,
+            model: Some(MODELS[0]),
+            system: Some(&system),
+            prompt: &prompt,
+            limit: 20,
+            sequences: 1,
+            stream: true,
+            early_stopping: false,
+            extra: None,
+        };
+        let mut request = generation.request(Protocol::Chat, Protocol::Chat.path("").parse()?);
+        for (name, value) in [
+            ("x-request-id", format!("demo-agent-{number}")),
+            ("x-session-id", format!("agent-{session}")),
+            ("x-tenant", "agent".into()),
+        ] {
+            request.headers_mut().insert(name, value.try_into()?);
+        }
+        crate::proxy::originate(Rc::clone(&client), request, None).await;
+        tokio::time::sleep(Duration::from_millis(if turn == 3 { 15_000 } else { 300 })).await;
+    }
+    Ok(())
+}
+
 fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
     let protocol = match number % 7 {
         2 | 5 => Protocol::Ppl,
@@ -151,7 +191,7 @@ fn request(number: u64, random: &mut StdRng) -> Result<Request<Bytes>> {
     let generation = Generation {
         id: number,
         model: Some(MODELS[random.random_range(0..MODELS.len())]),
-        prompt: &"word ".repeat(random.random_range(if is_noisy { 9000..16_000 } else { 10..200 })),
+        prompt: &words(number, random.random_range(if is_noisy { 9000..16_000 } else { 10..200 })),
         limit: random.random_range(30..120),
         sequences: if number % 9 == 4 { 2 } else { 1 },
         stream: is_noisy || number % 13 != 6,
@@ -188,9 +228,7 @@ async fn print_summaries(telemetry: Arc<Telemetry>) {
         let range = |ms: Option<[f64; 3]>| {
             ms.map_or("-".into(), |[p50, _, p99]| format!("p50 {p50:.0} p99 {p99:.0} ms"))
         };
-        let counts = || overview.outcomes.values().flatten();
-        let ok: u64 =
-            counts().filter(|(outcome, _)| **outcome == Outcome::Ok).map(|(_, count)| count).sum();
+        let ok = overview.outcomes.get(&Outcome::Ok).unwrap_or(&0);
         _ = writeln!(
             std::io::stdout(),
             "first token {} | between {} {} | {:.0} tokens/s | {} in flight, {} stalled | {ok} of {} ok",
@@ -204,22 +242,30 @@ async fn print_summaries(telemetry: Arc<Telemetry>) {
             point.tokens_per_second,
             point.in_flight,
             point.stalled,
-            counts().map(|(_, count)| count).sum::<u64>(),
+            overview.outcomes.values().sum::<u64>(),
         );
         let timeline = telemetry.timeline(seen);
         seen = timeline.seen;
         let stalls = timeline
             .ended
             .iter()
-            .flat_map(|lane| lane.stalls.iter().map(move |stall| (lane, stall)));
-        let blamed = stalls
-            .filter_map(|(lane, stall)| Some((lane.id.as_ref()?, stall.ms, stall.by.as_ref()?)));
+            .flat_map(|lane| lane.record.stalls.iter().map(move |stall| (&lane.record, stall)));
+        let blamed = stalls.filter_map(|(lane, stall)| {
+            Some((lane.request_id.as_ref()?, stall.ms, stall.by.as_ref()?))
+        });
         if let Some((victim, ms, culprit)) = blamed.max_by(|a, b| a.1.total_cmp(&b.1)) {
             _ = writeln!(
                 std::io::stdout(),
                 "  {victim:?} stood still for {:.1} s while the prompt of {culprit:?} was in prefill",
                 ms / 1e3
             );
+        }
+        for record in timeline.ended.iter().map(|lane| &lane.record) {
+            if let Some((id, miss)) =
+                record.request_id.as_ref().zip(crate::findings::story::miss(record))
+            {
+                _ = writeln!(std::io::stdout(), "  {id:?}: {miss}");
+            }
         }
     }
 }

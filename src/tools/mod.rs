@@ -2,9 +2,11 @@
 
 pub mod bench;
 pub mod demo;
+mod flags;
 mod input;
 mod output;
+pub mod plan;
 pub mod ppl;
 pub mod report;
 pub mod simulate;
-pub mod traffic;
+mod traffic;

@@ -21,6 +21,7 @@ mod outcomes;
 mod output;
 mod pace;
 mod pipeline;
+mod plans;
 mod playing;
 mod rig;
 mod scoring;

@@ -36,7 +36,7 @@ def watch(page: Page) -> list[str]:
 
 def looks_right(page: Page, name: str) -> None:
     backgrounds = set()
-    for width in (375, 1200):
+    for width in (375, 960, 1400):
         page.set_viewport_size({"width": width, "height": 800})
         for scheme in ("dark", "light"):
             page.emulate_media(color_scheme=scheme)
@@ -45,23 +45,40 @@ def looks_right(page: Page, name: str) -> None:
             picture(page, f"{name}-{width}-{scheme}")
         clipped = page.evaluate(CLIPPED)
         check(clipped == [], f"{name}: nothing is clipped at {width} px {clipped}")
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 720, "height": 800})
+    picture(page, f"{name}-print")
+    check(page.evaluate(CLIPPED) == [] and page.locator(".legend").first.is_visible(), f"{name}: it prints whole")
+    page.emulate_media(media="screen")
     check(len(backgrounds) == 2, f"{name}: it has a light and a dark look")
     is_text = page.locator("main img, main b").count() == 0 and not page.evaluate("window.hacked")
     check(is_text, f"{name}: a model name of HTML stays text")
 
 
 def finds_the_culprit(page: Page, name: str) -> None:
-    expect(page.locator("#tiles")).to_contain_text("batchco")
-    page.locator("#timeline .lanes").focus()
+    expect(page.locator("#culprits")).to_contain_text("batchco")
+    page.get_by_role("searchbox").fill("demo-batchco")
+    page.locator(".matches button").first.click()
+    expect(page.locator("#timeline .story .ledger")).to_be_visible()
+    told = page.locator("#timeline .story p:not(.legend)").first.inner_text()
+    page.reload()
+    expect(page.locator("#timeline .story")).to_contain_text(told)
+    page.get_by_role("searchbox").fill("nobody")
+    expect(page.locator(".matches")).to_contain_text("--request nobody")
+    page.get_by_role("searchbox").fill("")
     page.get_by_role("button", name="Longest stall").click()
-    page.get_by_role("button", name="Zoom out").click()
-    page.locator("#timeline rect.stall-prefill").last.dispatch_event("click")
+    page.get_by_role("searchbox").fill("demo-batchco")
+    page.locator(".matches button").first.click()
+    page.get_by_role("searchbox").fill("")
+    page.locator("#timeline rect.stall.others_prefill", has_text="batchco").last.dispatch_event("click")
     expect(page.locator("#timeline .story")).to_contain_text(re.compile("stood still.*batchco.*was in prefill"))
     expect(page.locator("#timeline g.culprit")).to_have_count(1)
     if SCREENSHOTS:
         page.locator("#timeline").screenshot(path=Path(SCREENSHOTS, f"{name}-timeline.png"))
     page.locator("#timeline .lanes").press("Enter")
-    expect(page.locator("#timeline .story")).to_contain_text(re.compile("batchco.*Its prefill stalled other streams"))
+    expect(page.locator("#timeline .story")).to_contain_text(
+        re.compile("batchco.*It delayed other requests|It is open")
+    )
     check(page.locator("#timeline g").count() <= 50, f"{name}: a stall leads to its culprit, and few lanes are drawn")
 
 
@@ -72,7 +89,7 @@ def report(page: Page, log: Path) -> list[str]:
         page.goto("about:blank")
         seen = watch(page)
         page.goto(file.as_uri())
-        expect(page.locator("#tiles")).to_contain_text("Requests")
+        expect(page.locator("#tiles")).to_contain_text("Errors")
         return seen
 
 
@@ -104,7 +121,7 @@ def under_traffic(page: Page) -> None:
             post(f"{demo.url}/v1/chat/completions", {"model": model, "max_tokens": 1})
         for model in (MARKUP, *TWINS):
             expect(page.locator("#by-model")).to_contain_text(model)
-        expect(page.locator("#by-label")).to_contain_text("batchco")
+        expect(page.locator("#tenants")).to_contain_text("batchco")
         expect(page.locator("#oldest tbody tr").first).to_contain_text("stalled")
         if SCREENSHOTS:
             page.wait_for_timeout(20_000)
@@ -131,8 +148,9 @@ def under_traffic(page: Page) -> None:
         for _ in range(2):
             page.wait_for_event("requestfinished", lambda request: "timeline.json" in request.url)
         check(page.locator("main").inner_text() == paused, "it can be paused")
-        finds_the_culprit(page, "live")
         page.get_by_role("button", name="Resume").click()
+        finds_the_culprit(page, "live")
+        expect(page.locator("#timeline")).to_contain_text("Held.")
         looks_right(page, "live")
         check(
             all(url.startswith(f"http://{demo.admin}/") for url in seen),
@@ -142,13 +160,13 @@ def under_traffic(page: Page) -> None:
     expect(page.locator("#groups")).to_contain_text(MARKUP)
     finds_the_culprit(page, "report")
     looks_right(page, "report")
-    check(len(seen) == 1, f"the report stands alone {seen[1:]}")
+    check(all(url.startswith("file:") for url in seen), f"the report stands alone {seen[1:]}")
 
 
 def a_log_without_causes(page: Page) -> None:
     seen = report(page, ROOT / "tests/samples/requests-v1.jsonl")
     check(
-        "Unavailable" in page.locator("#causes").inner_text() and len(seen) == 1,
+        "unavailable" in page.locator("#causes").inner_text() and len(seen) == 1,
         "an older log's causes are unavailable",
     )
 

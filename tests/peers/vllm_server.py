@@ -27,13 +27,17 @@ def install(prefix: Path) -> None:
     (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {VERSION}+cpu\n")
 
 
+def prefix() -> Path:
+    packages = ["python=3.12", "pytorch-cpu=2.13.0", "torchvision=*=cpu*", "gperftools", "libnuma"]
+    return conda("vllm", *packages, then=install)
+
+
 @contextlib.contextmanager
 def vllm(flags: str = "", model: Path | None = None) -> Iterator[str]:
-    packages = ["python=3.12", "pytorch-cpu=2.13.0", "torchvision=*=cpu*", "gperftools", "libnuma"]
-    prefix, address = conda("vllm", *packages, then=install), free_address()
+    home, address = prefix(), free_address()
     env = {
-        "PATH": f"{prefix}/bin:/usr/bin:/bin",
-        "LD_LIBRARY_PATH": f"{prefix}/lib",
+        "PATH": f"{home}/bin:/usr/bin:/bin",
+        "LD_LIBRARY_PATH": f"{home}/lib",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_OFFLINE": "1",
@@ -47,5 +51,5 @@ def vllm(flags: str = "", model: Path | None = None) -> Iterator[str]:
     usual += " --dtype bfloat16 --max-num-seqs 8" + ("" if model else " --max-model-len 4096")
     ready = "ready to accept" if "--grpc" in flags else f"http://{address}/health"
     arguments = f"{usual} {flags}".split()
-    with running(prefix / "bin/vllm", "serve", model or weights(), *arguments, ready=ready, env=env, seconds=600):
+    with running(home / "bin/vllm", "serve", model or weights(), *arguments, ready=ready, env=env, seconds=600):
         yield address

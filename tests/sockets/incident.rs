@@ -71,8 +71,7 @@ async fn a_stated_queue_time_is_used_even_with_explaining_off() {
         (Some(12.5), PartsSource::Server, None)
     );
     assert!(
-        (parts.proxy_ms.unwrap() + 12.5 + parts.prefill_ms.unwrap() - record.ttft_ms.unwrap())
-            .abs()
+        (parts.proxy_ms.unwrap() + 12.5 + parts.other_ms.unwrap() - record.ttft_ms.unwrap()).abs()
             < 0.002
     );
     sidecar.reaches("tokenclock_queue_wait_seconds_sum source=server", 0.0125).await;
@@ -118,7 +117,7 @@ fn a_story_is_told_from_both_sides_and_from_a_released_log() {
     );
     assert!(
         said(&format!("report {LOG} --request batchco-41"))
-            .contains("It stalled 1 of the requests in this log")
+            .contains("cause of delay for 1 of the requests in this log")
     );
     assert!(said(&format!("report {RELEASED} --request 0")).contains("unavailable"));
     assert_eq!(run(&format!("report {LOG} --request nobody")).status.code(), Some(2));

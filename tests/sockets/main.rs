@@ -9,6 +9,7 @@ mod breaks;
 mod chunks;
 mod cli;
 mod files;
+mod findings;
 mod frames;
 mod http1;
 mod http2;

@@ -25,8 +25,6 @@ resources:
 proxy:
   enabled: false
   replicas: 1
-  # Causes are right only if one proxy sees all the traffic of one engine.
-  explain: false
   graceSeconds: 300
 
 # These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.

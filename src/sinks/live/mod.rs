@@ -1,11 +1,11 @@
 //! The live page's data.
 
 mod overview;
+mod present;
 mod recent;
-mod slowest;
 mod timeline;
 
 pub use overview::{History, Overview};
+pub use present::{Present, Sight};
 pub use recent::Recent;
-pub use slowest::{SlowRow, Slowest};
 pub use timeline::Timeline;

@@ -6,16 +6,17 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 
-use super::slowest::{KEPT, ROWS, SlowRow};
+use super::recent::KEPT;
 use crate::base::clock::Stamp;
 use crate::metrics::store::Snapshot;
 use crate::metrics::store::histogram::Histogram;
 use crate::pipeline::{OpenRequest, Phase};
 
-use crate::record::{ByCause, Cause, Outcome, TokenSource, millis};
+use crate::record::{Ledger, Outcome, Part, TokenSource};
 
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
 const WINDOW_TICKS: usize = 5;
+const MOST_TENANTS: usize = 8;
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -25,14 +26,13 @@ pub struct Overview {
     pub now: f64,
     /// When the process started, and with it the totals.
     pub since: f64,
-    pub explains: bool,
+
     /// Exchanges that held no generation.
     pub other_traffic: u64,
     pub forwarded_routes: BTreeMap<String, u64>,
     pub points: Vec<Point>,
-    pub outcomes: BTreeMap<String, BTreeMap<Outcome, u64>>,
-    pub oldest: Vec<OpenRow>,
-    pub slowest: Vec<SlowRow>,
+    /// Since the start.
+    pub outcomes: BTreeMap<Outcome, u64>,
 }
 
 #[derive(Clone, Serialize)]
@@ -51,26 +51,10 @@ pub struct Point {
     pub in_flight: usize,
     pub waiting: usize,
     pub stalled: usize,
-    /// The requests that ended in the window, and those of them that failed through no fault of the client.
-    pub ended: u64,
-    pub failed: u64,
-    /// Those that left before their first token.
-    pub gave_up: u64,
-    /// The time that requests spent in the queue, and stalled, for each second of the window.
-    pub queued_per_second: f64,
-    pub stalled_per_second: BTreeMap<Cause, f64>,
-}
-
-#[derive(Serialize)]
-pub struct OpenRow {
-    request_id: String,
-    labels: BTreeMap<String, String>,
-    model: Option<String>,
-    protocol: &'static str,
-    phase: Phase,
-    age_ms: f64,
-    silent_ms: f64,
-    stalled: bool,
+    /// Where the time went of the requests that ended in the window, for each second of it.
+    pub time_ms: Ledger,
+    /// Likewise their work, by tenant.
+    pub work_ms: BTreeMap<String, f64>,
 }
 
 /// Sums over all label sets at one instant.
@@ -83,10 +67,8 @@ struct Totals {
     tokens_per_chunk: Histogram,
     tokens: u64,
     chunks: u64,
-    ended: [u64; Outcome::ALL.len()],
-    gave_up: u64,
-    queued_seconds: f64,
-    stalled_ms: ByCause,
+    time_ms: Ledger,
+    work_ms: BTreeMap<String, f64>,
 }
 
 #[derive(Default)]
@@ -115,13 +97,19 @@ impl History {
             totals.chunk_sourced_gaps += series.token_gap[TokenSource::Chunks as usize].count;
             totals.tokens_per_chunk.merge(&series.tokens_per_chunk);
             totals.tokens += series.output_tokens.iter().sum::<u64>();
-            totals.gave_up += series.abandoned_wait.count;
+
             totals.chunks += series.chunks;
-            for counts in series.requests {
-                totals.ended.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
-            }
-            totals.queued_seconds += series.queue_wait.iter().map(|waits| waits.sum).sum::<f64>();
-            totals.stalled_ms.add(series.stalled_ms);
+            totals.time_ms.add(&series.time_ms);
+            let tenant: Vec<_> = set
+                .labels
+                .values
+                .iter()
+                .skip(1)
+                .map(String::as_str)
+                .filter(|value| !value.is_empty())
+                .collect();
+            *totals.work_ms.entry(tenant.join(", ")).or_default() +=
+                series.engine_work_ms.iter().sum::<f64>();
         }
         if let Some(earlier) = self.window.front() {
             self.points.push_back(Self::point(open, earlier, &totals));
@@ -144,21 +132,21 @@ impl History {
         let (sizes, earlier_sizes) = (&latest.tokens_per_chunk, &earlier.tokens_per_chunk);
         let seconds = latest.at.since(earlier.at).as_secs_f64().max(1e-3);
 
-        let ended = |outcome: Outcome| {
-            latest.ended[outcome as usize].saturating_sub(earlier.ended[outcome as usize])
+        let mut time_ms = Ledger::default();
+        for part in Part::ALL {
+            time_ms[part] = (latest.time_ms[part] - earlier.time_ms[part]).max(0.0) / seconds;
+        }
+        let work = |(tenant, ms): (&String, &f64)| {
+            (tenant.clone(), (ms - earlier.work_ms.get(tenant).unwrap_or(&0.0)) / seconds)
         };
-        let (mut stalled, mut stalled_earlier) = (latest.stalled_ms, earlier.stalled_ms);
-        let mut stalled = |cause| (*stalled.of(cause) - *stalled_earlier.of(cause)).max(0.0) / 1e3;
+        let mut work: Vec<_> =
+            latest.work_ms.iter().map(work).filter(|(_, ms)| *ms > 0.0).collect();
+        work.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let rest =
+            work.drain(MOST_TENANTS.min(work.len())..).map(|(_, ms)| ms).reduce(|a, b| a + b);
         Point {
-            ended: Outcome::ALL.into_iter().map(ended).sum(),
-            failed: Outcome::ALL
-                .into_iter()
-                .filter(|outcome| outcome.is_failure())
-                .map(ended)
-                .sum(),
-            gave_up: latest.gave_up.saturating_sub(earlier.gave_up),
-            queued_per_second: (latest.queued_seconds - earlier.queued_seconds).max(0.0) / seconds,
-            stalled_per_second: Cause::ALL.map(|cause| (cause, stalled(cause) / seconds)).into(),
+            time_ms: time_ms.rounded(),
+            work_ms: work.into_iter().chain(rest.map(|ms| ("other".into(), ms))).collect(),
             time: unix_seconds(latest.at),
             ttft_ms: percentiles(&latest.first_token, &earlier.first_token),
             itl_ms: percentiles(&latest.token_gap, &earlier.token_gap),
@@ -172,33 +160,18 @@ impl History {
         }
     }
 
-    pub fn overview(
-        &self,
-        snapshot: Snapshot,
-        mut open: Vec<OpenRequest>,
-        slowest: Vec<SlowRow>,
-        now: Stamp,
-    ) -> Overview {
-        let mut outcomes: BTreeMap<String, BTreeMap<Outcome, u64>> = BTreeMap::new();
+    pub fn overview(&self, snapshot: Snapshot, now: Stamp) -> Overview {
+        let mut outcomes = BTreeMap::new();
         for set in &snapshot.sets {
-            let counts = outcomes.entry(set.labels.model().to_owned()).or_default();
             let requests = set.series().requests;
-            let ended = requests.iter().flat_map(|row| Outcome::ALL.iter().zip(row));
-            for (outcome, count) in ended.filter(|(_, count)| **count > 0) {
-                *counts.entry(*outcome).or_default() += count;
+            for (outcome, count) in requests
+                .iter()
+                .flat_map(|row| Outcome::ALL.iter().zip(row))
+                .filter(|(_, count)| **count > 0)
+            {
+                *outcomes.entry(*outcome).or_default() += count;
             }
         }
-        open.sort_unstable_by_key(OpenRequest::urgency);
-        let oldest = open.into_iter().take(ROWS).map(|request| OpenRow {
-            labels: request.origin.labels.clone(),
-            request_id: request.id,
-            model: request.description.model,
-            protocol: request.description.dialect.name,
-            phase: request.phase,
-            age_ms: millis(request.age),
-            silent_ms: millis(request.silence),
-            stalled: request.is_hung,
-        });
         Overview {
             version: env!("CARGO_PKG_VERSION"),
             upstream: snapshot.config.http_upstream().map(ToString::to_string).unwrap_or_default(),
@@ -206,12 +179,10 @@ impl History {
             now: unix_seconds(now),
             since: unix_seconds(Stamp::default()),
             forwarded_routes: snapshot.forwarded_routes,
-            explains: snapshot.config.measure && snapshot.config.explain.enabled,
+
             other_traffic: snapshot.totals.other_traffic.iter().sum(),
             points: self.points.iter().cloned().collect(),
             outcomes,
-            oldest: oldest.collect(),
-            slowest,
         }
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::recent::Recent;
+use crate::findings::Lane;
 use crate::pipeline::OpenRequest;
-use crate::record::{Lane, PartsSource, TtftParts, millis, unix_millis};
+use crate::record::{PartsSource, Record, Time, TtftParts, millis};
 
 const MOST_OPEN_LANES: usize = 2000;
 
@@ -14,20 +15,27 @@ const MOST_OPEN_LANES: usize = 2000;
 pub struct Timeline {
     /// What to ask with next time.
     pub seen: u64,
-    pub ended: Vec<Arc<Lane>>,
+    pub ended: Vec<Lane>,
     open: Vec<Lane>,
 }
 
 impl Timeline {
-    pub fn after(seen: u64, recent: &Recent, mut open: Vec<OpenRequest>) -> Self {
+    pub fn after(seen: u64, recent: &Recent) -> Self {
+        let ended = recent.after(seen).map(|(_, record)| Lane::ended(Arc::clone(record)));
+        Self { seen: recent.count, ended: ended.collect(), open: Vec::new() }
+    }
+
+    pub fn with_open(self, mut open: Vec<OpenRequest>) -> Self {
         open.sort_unstable_by_key(OpenRequest::urgency);
-        let open = open.iter().take(MOST_OPEN_LANES).map(lane).collect();
-        Self { seen: recent.count, ended: recent.after(seen), open }
+        let lane = |request: &OpenRequest| Lane {
+            record: Arc::new(so_far(request)),
+            silent_ms: Some(millis(request.silence)),
+        };
+        Self { open: open.iter().take(MOST_OPEN_LANES).map(lane).collect(), ..self }
     }
 }
 
-fn lane(request: &OpenRequest) -> Lane {
-    let first_token_ms = request.first_chunk.map(|at| millis(at.since(request.start)));
+pub fn so_far(request: &OpenRequest) -> Record {
     let parts = |[queue, prefill]: [f64; 2]| TtftParts {
         proxy_ms: None,
         queue_ms: Some(queue),
@@ -35,18 +43,18 @@ fn lane(request: &OpenRequest) -> Lane {
         other_ms: None,
         source: PartsSource::Inferred,
     };
-    Lane {
-        id: Some(request.id.clone()),
+    Record {
+        request_id: Some(request.id.clone()),
         model: request.description.model.clone(),
         labels: request.origin.labels.clone(),
-        start: unix_millis(request.start.wall_time()),
-        duration_ms: millis(request.age),
+        start: Time(request.start.wall_time()),
+        duration_ms: Some(millis(request.age)),
         stream: request.description.stream,
-        parts: request.queue_and_prefill_ms.map(parts),
+        ttft_ms: request.first_chunk.map(|at| millis(at.since(request.start))),
+        ttft_parts: request.queue_and_prefill_ms.map(parts),
         stalls: request.stalls.clone(),
-        stalled_others_ms: request.stalled_others_ms,
+        stalled_others_ms: Some(request.stalled_others_ms),
         request_bytes: Some(request.description.request_bytes as u64),
-        first_token_ms,
-        ..Lane::default()
+        ..Record::default()
     }
 }

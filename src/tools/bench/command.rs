@@ -14,10 +14,11 @@ use super::results::cache_warning;
 use super::search::Search;
 use super::sweep::{Point, Sweep};
 use crate::base::diagnostics::tell;
+use crate::findings::tables;
 use crate::page::{self, Document};
 use crate::tokenizer::Tokenizer;
 use crate::tools::output::{Kind, Output};
-use crate::tools::report::{compare, table};
+use crate::tools::report::compare::Comparison;
 
 /// The shell's convention for a process that was interrupted.
 const INTERRUPTED: u8 = 130;
@@ -64,24 +65,35 @@ fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8>
     let status = warn(&level, true);
     let Level { mut results, sending, replay, fault, .. } = level;
     results.legacy.elapsed = sending.elapsed;
-    let (report, written) = match results.incident.zip(page) {
-        Some((incident, page)) => {
-            incident.write(&page, &title(options), results.tally, String::new())
+    let (report, content) = match results.incident {
+        Some(incident) => {
+            let log = options
+                .request_log
+                .as_ref()
+                .map_or("LOG".into(), |path| path.display().to_string());
+            let (report, content) =
+                incident.conclude(&title(options), &log, results.tally, String::new());
+            (report, Some(content.with_table(options.in_words())))
         }
-        None => (results.tally.into_report(String::new()), Ok(())),
+        None => (results.tally.into_report(String::new()), None),
     };
     cache_warning(&report.all, options).inspect(|warning| tell!("{warning}"));
     _ = write!(std::io::stderr(), "{}", results.legacy);
-    let (mut json, mut text) = (serde_json::to_value(&report)?, table::render(&report, true));
-    if let Some(original) = replay.map(|replay| replay.original.into_report(String::new())) {
-        let mut compared = compare::json(&original, &report)?;
-        (json["original"], json["change"]) = (compared["base"].take(), compared["change"].take());
-        text = format!(
-            "{}\n\n{}",
-            text.trim_end(),
-            compare::table(["original", "replay"], &original, &report)
-        );
+    let (mut json, mut text) = (serde_json::to_value(&report)?, tables::render(&report, true));
+    let original = replay.map(|replay| replay.original.into_report(String::new()));
+    let comparison = original
+        .as_ref()
+        .map(|original| Comparison { names: ["original", "replay"], reports: [original, &report] });
+    if let Some(comparison) = &comparison {
+        let mut compared = comparison.json()?;
+        (json["original"], json["change"], json["speed"]) =
+            (compared["base"].take(), compared["change"].take(), compared["speed"].take());
+        text = format!("{}\n\n{}", text.trim_end(), comparison.text());
     }
+    // The summary outlives a failure to write the page.
+    let written = content
+        .zip(page)
+        .map_or(Ok(()), |(content, page)| content.write(&page, comparison.as_ref()));
     print(options, &json, text)?;
     written.and(fault.map_or(Ok(status), Err))
 }
@@ -123,9 +135,10 @@ fn sweep(
         status = if status == INTERRUPTED { status } else { search.passed.is_none().into() };
     }
     let mut json = serde_json::to_value(&sweep)?;
-    print(options, &json, sweep.table())?;
+    print(options, &json, sweep.text())?;
     if let Some(output) = page {
         (json["title"], json["verdict"]) = (title(options).into(), json!(sweep.answer()));
+        json["tables"] = json!([sweep.table(), options.in_words()]);
         output.replace_with(&page::self_contained(Document::LoadTest, &json)?)?;
     }
     fault.map_or(Ok(status), Err)
@@ -133,7 +146,7 @@ fn sweep(
 
 /// Returns the exit status that the level calls for.
 fn warn(Level { sending, results, planned, replay, .. }: &Level, is_first: bool) -> u8 {
-    let notes = replay.iter().filter(|_| is_first).flat_map(|replay| replay.notes());
+    let notes = replay.iter().filter(|_| is_first).flat_map(|replay| replay.notes.clone());
     notes.chain(results.warnings(sending)).for_each(|warning| tell!("{warning}"));
     if !sending.was_interrupted {
         return (results.failures > 0).into();

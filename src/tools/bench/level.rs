@@ -16,11 +16,11 @@ use super::replay::Replay;
 use super::results::Results;
 use super::sender::{Sender, Sending};
 use super::verdict::{Judge, Verdict};
-use super::words::Writer;
 use super::workload::Workload;
 use super::{Options, schedule};
 use crate::base::diagnostics::tell;
 use crate::tokenizer::Tokenizer;
+use crate::tools::traffic::Writer;
 
 const SEARCH_LEVEL: Duration = Duration::from_secs(30);
 /// Bytes of prompts that are ready before the clock starts, and the most jobs that ever are.

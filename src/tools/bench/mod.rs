@@ -16,7 +16,7 @@ mod search;
 mod sender;
 mod sweep;
 mod verdict;
-mod words;
+
 mod workload;
 
 pub use command::run;

@@ -9,7 +9,12 @@ use serde_json::{Map, Value};
 
 use super::Protocol;
 use crate::config::Period;
-use crate::tools::report::Presentation;
+use crate::findings::tables::Table;
+use crate::findings::text::{moment, printable};
+use crate::record::unix_millis;
+use crate::tools::flags::{goal, share};
+use crate::tools::report::{Filters, Presentation};
+use crate::tools::traffic::{DEFAULT_TOKENS, Unit};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,9 +36,14 @@ pub struct Options {
     /// A ShareGPT, Alpaca or MT-Bench file: a row's first answer sets the output limit
     #[arg(long, value_name = "FILE")]
     pub dataset: Option<PathBuf>,
-    /// A request log, or a Mooncake, Qwen Bailian, Azure or BurstGPT trace, whose arrivals and lengths are sent again
+    /// A request log or a public trace, whose arrivals, lengths and sessions are sent again
     #[arg(long, value_name = "FILE", conflicts_with_all = ["dataset", "request_rate", "burstiness", "length_spread", "prefix_len", "n"])]
     pub replay: Option<PathBuf>,
+    /// The unit of a replayed trace's timestamps, where its rows do not show it
+    #[arg(long, requires = "replay", value_name = "UNIT")]
+    pub timestamps: Option<Unit>,
+    #[command(flatten)]
+    pub filters: Filters,
     /// How many times faster a replay's requests arrive. Several make a sweep
     #[arg(long, default_value = "1", value_delimiter = ',', value_parser = positive, requires = "replay", value_name = "X")]
     pub speed: Vec<f64>,
@@ -118,8 +128,43 @@ impl Options {
         self.find_capacity || self.loads().len() > 1
     }
 
+    /// What a reader of the run's page needs to know of it. The target is left out, since its URL may hold a password.
+    pub fn in_words(&self) -> Table {
+        let file = self.replay.as_ref().or(self.dataset.as_ref()).and_then(|path| path.file_name());
+        let made_up = format!(
+            "{} input and {} output tokens, ±{}%",
+            self.input_len,
+            self.output_len.map_or(DEFAULT_TOKENS, u32::from),
+            self.length_spread * 100.0
+        );
+        let facts = [
+            ("Ended", Some(moment(unix_millis(std::time::SystemTime::now())))),
+            ("Model", self.model.as_deref().map(printable)),
+            ("Lengths", Some(file.map_or(made_up, |name| format!("those of {}", name.display())))),
+            (
+                "Targets",
+                Some(self.presentation.target_flags().join(" ")).filter(|flags| !flags.is_empty()),
+            ),
+            (
+                "Goal",
+                self.presentation.targets().map(|_| format!("{}% of requests", self.goal * 100.0)),
+            ),
+            (
+                "Most in flight",
+                Some(self.concurrency.map_or("no limit".into(), |most| most.to_string())),
+            ),
+        ];
+        let rows =
+            facts.into_iter().filter_map(|(name, value)| Some(vec![name.into(), value?])).collect();
+        Table { id: "test", title: "The test".into(), rows, names: 2, ..Table::default() }
+    }
+
     /// What clap cannot say.
     pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.replay.is_some() || self.filters.as_flags().is_empty(),
+            "--where, --since and --until choose from a --replay"
+        );
         let is_unscheduled = self.loads().iter().any(|load| load.is_infinite());
         ensure!(
             !self.find_capacity || self.presentation.targets().is_some(),
@@ -161,19 +206,6 @@ fn positive(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|number| (1e-3..=1e6).contains(number))
         .ok_or("write a number from 0.001 to 1000000")
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
-    let share = number.parse::<f64>().ok().map(|number| number / whole);
-    share.filter(|share| (0.0..=1.0).contains(share)).ok_or("write a share, such as 0.5 or 50%")
-}
-
-fn goal(text: &str) -> Result<f64, &'static str> {
-    share(text)
-        .ok()
-        .filter(|goal| *goal > 0.0)
-        .ok_or("write a share above zero, such as 0.99 or 99%")
 }
 
 fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {

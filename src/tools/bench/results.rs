@@ -8,8 +8,10 @@ use super::Options;
 use super::collector::Finished;
 use super::legacy::Legacy;
 use super::sender::Sending;
-use crate::record::{Outcome, Record};
-use crate::tools::report::{Counts, Incident, Summary, Tally, text::printable};
+use crate::findings::text::printable;
+use crate::findings::{Summary, Tally};
+use crate::record::Outcome;
+use crate::tools::report::{Counts, Incident};
 
 /// Templates put a little that is cached before every prompt.
 const NOTABLE_CACHED_SHARE: f64 = 0.3;
@@ -67,13 +69,14 @@ impl<'a> Results<'a> {
             Outcome::Cancelled if facts.gives_up_after.is_some() => {}
             _ => {
                 self.failures += 1;
-                self.first_failure.get_or_insert_with(|| cause(&record));
+                self.first_failure
+                    .get_or_insert_with(|| record.error_in_words().unwrap_or_default());
             }
         }
 
         self.tally.suspects.note(&record);
-        self.incident.as_mut().map(|incident| incident.add(&record)).transpose()?;
         self.tally.add(&record)?;
+        self.incident.as_mut().map(|incident| incident.add(record.into())).transpose()?;
         logged.map_err(|error| anyhow::anyhow!("cannot write the request log: {error}"))
     }
 
@@ -91,12 +94,6 @@ impl<'a> Results<'a> {
         ];
         warnings.into_iter().flatten().collect()
     }
-}
-
-fn cause(record: &Record) -> String {
-    let http = record.status.filter(|code| *code != 200).map(|code| format!(" (HTTP {code})"));
-    let status = record.grpc_status.map(|code| format!(" (gRPC status {code})")).or(http);
-    format!("{}{}", record.error.as_deref().unwrap_or_default(), status.unwrap_or_default())
 }
 
 pub fn cache_warning(summary: &Summary, options: &Options) -> Option<String> {

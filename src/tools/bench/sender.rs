@@ -1,5 +1,6 @@
 //! Sends jobs when they are due, through the proxy's own upstream path.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -12,8 +13,7 @@ use tokio::sync::mpsc::Receiver;
 use tokio::task::JoinSet;
 
 use super::collector::{self, Collector, Message};
-use super::job::Job;
-use super::replay::MOST_SEQUENCES;
+use super::job::{self, FollowUp, Job};
 use super::schedule::Lateness;
 use super::{Generation, Options, Protocol};
 use crate::base::budget::Budget;
@@ -26,6 +26,7 @@ use crate::proxy::{Proxy, Shared};
 use crate::server::Signals;
 use crate::tokenizer::{Tokenizer, TokenizerQueues};
 use crate::tools::report::Counts;
+use crate::tools::traffic::MOST_SEQUENCES;
 
 pub struct Sender<'a> {
     options: &'a Options,
@@ -148,42 +149,63 @@ impl<'a> Sender<'a> {
         mut jobs: Receiver<Job>,
         first_number: u64,
         has_enough: &AtomicBool,
-        open: &mut JoinSet<Option<String>>,
+        open: &mut JoinSet<(Option<String>, Vec<FollowUp>)>,
         sending: &mut Sending,
     ) {
         let start = Stamp::now();
         let most_open = self.options.concurrency.map_or(usize::MAX, |most| most.get() as usize);
-        while let Some(job) = jobs.recv().await {
-            let number = first_number + sending.sent;
-            let (request, due) = (self.request(&job, number), job.facts.due.map(|due| start + due));
-            if let Some(due) = due.filter(|due| Stamp::now() < *due) {
-                tokio::time::sleep_until(due.deadline()).await;
+        // By when they are due: the next job from outside, and the turns whose earlier reply has come.
+        let (mut ready, mut next, mut is_dry, mut serial) =
+            (BTreeMap::<_, Job>::new(), None, false, 0u64);
+        let mut make_ready = |ready: &mut BTreeMap<_, _>, job: Job| {
+            serial += 1;
+            let key = (job.facts.due.unwrap_or_default(), serial);
+            ready.insert(key, job);
+            key
+        };
+        loop {
+            let first =
+                ready.keys().next().map(|(due, _)| start + *due).filter(|_| open.len() < most_open);
+            // A timer would round a moment that has passed up to the next millisecond.
+            let until_due = async {
+                if let Some(due) = first.filter(|due| Stamp::now() < *due) {
+                    tokio::time::sleep_until(due.deadline()).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                Some(ended) = open.join_next() => {
+                    let (refusal, then) = ended.unwrap_or_default();
+                    sending.refusal = sending.refusal.take().or(refusal);
+                    if let Some(job) = job::follow(then, Stamp::now().since(start)).filter(|_| !has_enough.load(Relaxed)) {
+                        make_ready(&mut ready, job);
+                    }
+                }
+                job = jobs.recv(), if next.is_none() && !is_dry => {
+                    next = job.map(|job| make_ready(&mut ready, job));
+                    is_dry = next.is_none();
+                }
+                () = until_due, if first.is_some() => {
+                    let Some((key, mut job)) = ready.pop_first() else { continue };
+                    next.take_if(|next| *next == key);
+                    let time_is_up = job.facts.due.is_none() && self.options.duration.is_some_and(|most| Stamp::now() >= start + most.0);
+                    if time_is_up || has_enough.load(Relaxed) {
+                        jobs.close();
+                        (is_dry, ready) = (true, BTreeMap::new());
+                        continue;
+                    }
+                    let number = first_number + sending.sent;
+                    let reply = crate::proxy::originate(Rc::clone(&self.proxy), self.request(&job, number), job.facts.gives_up_after);
+                    let (delay, then) = (job.facts.due.map(|due| Stamp::now().since(start + due)), std::mem::take(&mut job.then));
+                    delay.inspect(|delay| sending.lateness.note(*delay));
+                    sending.sent += 1;
+                    open.spawn_local(async { (reply.await, then) });
+                    _ = self.results.send(Message::Sent(collector::request_id(number), job.facts, delay));
+                    // Lets it connect and send now. Otherwise its clock would run while we prepare others.
+                    tokio::task::yield_now().await;
+                }
+                else => return,
             }
-            while let Some(ended) =
-                if open.len() >= most_open { open.join_next().await } else { open.try_join_next() }
-            {
-                sending.refusal = sending.refusal.take().or(ended.ok().flatten());
-            }
-            let time_is_up = due.is_none()
-                && self.options.duration.is_some_and(|most| Stamp::now() >= start + most.0);
-            if time_is_up || has_enough.load(Relaxed) {
-                break;
-            }
-            let delay = due.map(|due| Stamp::now().since(due));
-            delay.inspect(|delay| sending.lateness.note(*delay));
-            sending.sent += 1;
-            open.spawn_local(crate::proxy::originate(
-                Rc::clone(&self.proxy),
-                request,
-                job.facts.gives_up_after,
-            ));
-            _ = self.results.send(Message::Sent(collector::request_id(number), job.facts, delay));
-            // Lets it connect and send now. Otherwise its clock would run while we prepare others.
-            tokio::task::yield_now().await;
-        }
-        drop(jobs);
-        while let Some(ended) = open.join_next().await {
-            sending.refusal = sending.refusal.take().or(ended.ok().flatten());
         }
     }
 
@@ -214,7 +236,13 @@ impl<'a> Sender<'a> {
             .try_into()
             .ok()
             .map(|id| (HeaderName::from_static("x-request-id"), id));
-        for (name, value) in labels.chain(key).chain(options.header.iter().cloned()).chain(id) {
+        let session = job
+            .session
+            .as_ref()
+            .and_then(|id| Some((HeaderName::from_static("x-session-id"), id.try_into().ok()?)));
+        for (name, value) in
+            labels.chain(session).chain(key).chain(options.header.iter().cloned()).chain(id)
+        {
             request.headers_mut().insert(name, value);
         }
         request

@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use super::Options;
 use super::verdict::{Limit, Verdict};
-use crate::tools::report::text::{columns, number};
-use crate::tools::report::{Percentiles, Summary};
+use crate::findings::tables::Table;
+use crate::findings::text::number;
+use crate::findings::{Percentiles, Summary};
 
 #[derive(Serialize)]
 pub struct Point {
@@ -71,19 +72,31 @@ impl Sweep {
         ))
     }
 
-    pub fn table(&self) -> String {
-        let headings =
-            [self.unit, "Requests", "Failed", "Met", "TTFT p50", "p99", "TPOT p50", "p99", ""];
+    pub fn table(&self) -> Table {
+        let headings = [
+            self.unit, "Requests", "Failed", "Met", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99",
+            "Result",
+        ];
         let mut levels: Vec<_> = self.levels.iter().collect();
         levels.sort_by(|a, b| a.load.total_cmp(&b.load));
-        let rows: Vec<_> =
-            [headings.map(String::from)].into_iter().chain(levels.into_iter().map(row)).collect();
-        let answer = self.answer().map(|answer| format!("\nCapacity: {answer}"));
-        format!(
-            "{}\nTimes are in ms. A p99 marked * has too few samples to be more than the largest.\n{}",
-            columns(&rows, 0),
-            answer.unwrap_or_default()
-        )
+        let note =
+            "Times are in ms. A p99 marked * has too few samples to be more than the largest."
+                .into();
+        Table {
+            note,
+            ..Table::new(
+                "levels",
+                "Levels",
+                &headings,
+                0,
+                levels.into_iter().map(|level| row(level).into()).collect(),
+            )
+        }
+    }
+
+    pub fn text(&self) -> String {
+        self.table().text()
+            + &self.answer().map(|answer| format!("\n\nCapacity: {answer}")).unwrap_or_default()
     }
 
     /// A headline, and then how sure it is.
@@ -128,19 +141,21 @@ fn row(Point { load, verdict, summary, .. }: &Point) -> [String; 9] {
         .filter(|verdict| verdict.judged > 0)
         .map(|verdict| format!("{:.1}%", 100.0 * verdict.met as f64 / verdict.judged as f64));
     let result = verdict.map(|verdict| match verdict {
-        Verdict { passes: true, .. } => "passes",
-        Verdict { queue_grows: true, .. } => "fails: the queue grows",
-        _ => "fails",
+        Verdict { passes: true, .. } => "passes".into(),
+        Verdict { queue_grows: true, .. } => "fails: the queue grows".into(),
+        Verdict { limit, .. } => {
+            limit.map_or("fails".into(), |limit| format!("fails: {}", limit.words()))
+        }
     });
     [
         format!("{load:.2}"),
         summary.requests.to_string(),
-        summary.failures().to_string(),
+        (summary.failures() + summary.refusals()).to_string(),
         met.unwrap_or_else(|| number(None)),
         p50(summary.ttft_ms),
         p99(summary.ttft_ms),
         p50(summary.tpot_ms),
         p99(summary.tpot_ms),
-        result.unwrap_or_default().into(),
+        result.unwrap_or_default(),
     ]
 }

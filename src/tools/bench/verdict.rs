@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::config::{Period, Slo};
+use crate::findings::Z_95;
 use crate::record::{Outcome, Record, millis, slo};
-use crate::tools::report::Z_95;
 
 /// A load that is 4% more than the server can take makes waits grow by this much each second.
 const ENDLESS_GROWTH: f64 = 0.04;

@@ -9,11 +9,11 @@ use rand::{RngExt, SeedableRng};
 
 use super::Options;
 use super::dataset::{self, Exchange};
-use super::job::{DEFAULT_TOKENS, Facts, Job};
-use super::words::{Text, Writer};
+use super::job::{Facts, Job};
 use crate::base::diagnostics::tell;
 use crate::tokenizer::Tokenizer;
 use crate::tools::input;
+use crate::tools::traffic::{DEFAULT_TOKENS, Piece, Text, Writer};
 
 const DEFAULT_REQUESTS: usize = 100;
 
@@ -47,22 +47,25 @@ impl<'a> Workload<'a> {
             let factor = 1.0 + options.length_spread * random.random_range(-1.0..=1.0);
             ((length as f64 * factor).round() as usize).max(1)
         };
-        let prefix = writer.write([(Text::Shared, options.prefix_len)]);
+        let prefix = writer.write([Piece::start_of(Text::Shared(0), options.prefix_len as u64)]);
         numbers.map(move |number| {
             let mut job = match number.checked_rem(self.rows.len()) {
                 // A warm-up of the measured prompts would leave them in the prefix cache.
                 Some(row) if writer.is_warm_up() => {
                     let Job { system, prompt, facts, .. } = &self.rows[row];
                     let words = system.iter().chain([prompt]).flat_map(|it| it.split_whitespace());
-                    let prompt = writer.write([(Text::Own(number as u64), words.count())]);
+                    let prompt = writer
+                        .write([Piece::start_of(Text::Own(number as u64), words.count() as u64)]);
                     Job { prompt, facts: facts.clone(), ..Job::default() }
                 }
                 Some(row) => self.rows[row].clone(),
                 None => {
                     let limit = options.output_len.map_or(DEFAULT_TOKENS, u32::from);
                     Job {
-                        prompt: writer
-                            .write([(Text::Own(number as u64), spread(options.input_len.get()))]),
+                        prompt: writer.write([Piece::start_of(
+                            Text::Own(number as u64),
+                            spread(options.input_len.get()) as u64,
+                        )]),
                         facts: Facts { limit: spread(limit as usize) as u32, ..Facts::default() },
                         ..Job::default()
                     }

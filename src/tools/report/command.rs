@@ -2,21 +2,22 @@
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::incident::Incident;
+use super::compare::Comparison;
+use super::incident::{Incident, Page};
+use super::logs::Logs;
 use super::moment::{Moment, utc};
 use super::presentation::Presentation;
-use super::reader;
 use super::selection::{Filters, Selection};
+use super::session::Session;
 use super::story::Story;
-use super::summary::Report;
-use super::tally::Tally;
-use super::{compare, table};
 use crate::base::diagnostics::tell;
-use crate::tools::input;
+use crate::findings::{Report, Tally, tables};
 use crate::tools::output::{Kind, Output};
+use crate::tools::{flags, input};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,20 +26,23 @@ pub struct Options {
     /// Tells the story of the request with this id
     #[arg(long, value_name = "ID", conflicts_with_all = ["compare", "split", "by", "by_model", "html"])]
     request: Option<String>,
+    /// Lists the turns of the session with this id, and says why any missed the prefix cache
+    #[arg(long, value_name = "ID", conflicts_with_all = ["request", "compare", "split", "by", "by_model", "html"])]
+    session: Option<String>,
     /// Puts this log beside the others, with the change in each figure
     #[arg(long, value_name = "OTHER")]
     compare: Option<PathBuf>,
     /// Compares the requests that started before this time with the rest
     #[arg(long, value_name = "TIME", conflicts_with = "compare")]
     split: Option<Moment>,
-    /// Adds a row for each value of a label, or of model, outcome, protocol or instance
+    /// Adds a row for each value of a label, or of model, outcome, protocol, instance or engine
     #[arg(long, value_name = "KEY")]
     by: Option<String>,
     /// Adds a whole summary for each model
     #[arg(long)]
     by_model: bool,
     /// Also writes one self-contained page, with plots and a timeline
-    #[arg(long, value_name = "FILE", conflicts_with = "compare")]
+    #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
     filters: Filters,
@@ -55,69 +59,99 @@ pub fn run(options: &Options) -> Result<()> {
     let files = if options.files.is_empty() { &standard_input[..] } else { &options.files };
 
     if let Some(id) = &options.request {
-        return tell_story(id, files, options);
+        let story = Logs::settle(files, |logs| find_request(id, logs, options))?;
+        return options.presentation.print(&story, || story.tell());
     }
-    let (report, halves) = summarise(files, options)?;
-    let (names, [base, other]) = match (halves, &options.compare) {
-        (Some(halves), _) => (["before", "after"], halves),
-        (None, Some(other)) => {
-            (["base", "other"], [report, summarise(std::slice::from_ref(other), options)?.0])
-        }
-        (None, None) => {
-            if report.all.requests == 0 && report.filtered_out > 0 {
-                tell!("note: only {}", report.selection);
-            }
-            return options.presentation.print(&report, || table::render(&report, false));
-        }
+    if let Some(id) = &options.session {
+        let session = Logs::settle(files, |logs| find_session(id, logs, options))?;
+        return options.presentation.print(&session, || session.tell());
+    }
+    let output = |path| {
+        Output::new(path, Kind::Page, files.iter().chain(&options.compare).map(PathBuf::as_path))
     };
-    options
-        .presentation
-        .print(&compare::json(&base, &other)?, || compare::table(names, &base, &other))
+    let output = options.html.as_deref().map(output).transpose()?;
+    let read = |files| Logs::settle(files, |logs| summarise(logs, files, options));
+    let Summarised { report, halves, page } = read(files)?;
+    let other =
+        options.compare.as_ref().map(|other| read(std::slice::from_ref(other))).transpose()?;
+    let (other, page) = other.map_or((None, page), |other| (Some(other.report), other.page));
+    let comparison = match (&halves, &other) {
+        (Some([before, after]), _) => {
+            Some(Comparison { names: ["before", "after"], reports: [before, after] })
+        }
+        (None, other) => other
+            .as_ref()
+            .map(|other| Comparison { names: ["base", "other"], reports: [&report, other] }),
+    };
+    if let Some((page, output)) = page.zip(output) {
+        page.write(&output, comparison.as_ref())?;
+    }
+    if let Some(comparison) = comparison {
+        return options.presentation.print(&comparison.json()?, || comparison.text());
+    }
+    if report.all.requests == 0 && report.filtered_out > 0 {
+        tell!("note: only {}", report.selection);
+    }
+    options.presentation.print(&report, || tables::render(&report, false))
 }
 
-fn tell_story(id: &str, files: &[PathBuf], options: &Options) -> Result<()> {
+fn find_request(id: &str, logs: &mut Logs, options: &Options) -> Result<Story> {
     let (mut story, mut selection) = (Story::of(id), Selection::new(&options.filters));
-    for file in files {
-        reader::read(file, |record| {
-            // The filters choose among requests of one name. Its culprits and victims may be anyone's.
-            if selection.admits(&record) || record.request_id.as_deref() != Some(id) {
-                story.add(record);
-            }
-            Ok(())
-        })?;
-    }
-    let story = story.finish()?;
-    options.presentation.print(&story, || story.tell())
+    logs.read(|record| {
+        // The filters choose among requests of one name. Its culprits and victims may be anyone's.
+        if selection.admits(&record) || record.request_id.as_deref() != Some(id) {
+            story.add(record);
+        }
+        Ok(())
+    })?;
+    story.finish()
 }
 
-/// The whole, and its two sides of a split.
-fn summarise(files: &[PathBuf], options: &Options) -> Result<(Report, Option<[Report; 2]>)> {
+fn find_session(id: &str, logs: &mut Logs, options: &Options) -> Result<Session> {
+    let (mut session, mut selection) = (Session::of(id), Selection::new(&options.filters));
+    logs.read(|record| {
+        if selection.admits(&record) {
+            session.add(record);
+        }
+        Ok(())
+    })?;
+    session.finish()
+}
+
+struct Summarised {
+    report: Report,
+    /// The two sides of a split.
+    halves: Option<[Report; 2]>,
+    page: Option<Page>,
+}
+
+fn summarise(logs: &mut Logs, files: &[PathBuf], options: &Options) -> Result<Summarised> {
+    let mut selection = Selection::new(&options.filters);
     let tally = || {
-        Tally::new(options.presentation.targets()).grouped(options.by_model, options.by.as_deref())
+        let mut tally = Tally::new(options.presentation.targets())
+            .grouped(options.by_model, options.by.as_deref());
+        tally.is_partial = selection.has_conditions();
+        tally
     };
-    let (mut whole, mut selection) = (tally(), Selection::new(&options.filters));
-    let mut halves = options.split.map(|split| (split, [tally(), tally()]));
-    let page = |path| Output::new(path, Kind::Page, files.iter().map(PathBuf::as_path));
-    let page = options.html.as_deref().map(page).transpose()?;
-    let mut incident = page.map(|page| (page, Incident::default()));
-    for file in files {
-        whole.skipped_lines += reader::read(file, |record| {
-            let record = options.presentation.token_source.filter(record);
-            whole.suspects.note(&record);
-            if !selection.admits(&record) {
-                whole.filtered_out += 1;
-                return Ok(());
-            }
-            if let Some((split, sides)) = &mut halves {
-                let side = usize::from(record.start.0 >= selection.time_of(*split));
-                sides.iter_mut().for_each(|side| side.suspects.note(&record));
-                sides[1 - side].filtered_out += 1;
-                sides[side].add(&record)?;
-            }
-            incident.as_mut().map(|(_, incident)| incident.add(&record)).transpose()?;
-            whole.add(&record)
-        })?;
-    }
+    let (mut whole, mut halves) = (tally(), options.split.map(|split| (split, [tally(), tally()])));
+    let mut incident = options.html.as_ref().map(|_| Incident::default());
+    let skipped = logs.read(|record| {
+        let record = options.presentation.token_source.filter(record);
+        whole.suspects.note(&record);
+        if !selection.admits(&record) {
+            whole.filtered_out += 1;
+            return Ok(());
+        }
+        if let Some((split, sides)) = &mut halves {
+            let side = usize::from(record.start.0 >= selection.time_of(*split));
+            sides.iter_mut().for_each(|side| side.suspects.note(&record));
+            sides[1 - side].filtered_out += 1;
+            sides[side].add(&record)?;
+        }
+        whole.add(&record)?;
+        incident.as_mut().map_or(Ok(()), |incident| incident.add(Arc::new(record)))
+    })?;
+    whole.skipped_lines = skipped;
     selection.warn_of_unknown_keys(options.by.as_deref());
     let halves = halves.map(|(split, sides)| {
         let words = [
@@ -126,14 +160,22 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<(Report, Option<[Re
         ];
         sides.map(|side| side.into_report(words.join(", ").trim_start_matches(", ").into()))
     });
-    let name = |file: &PathBuf| input::name(Path::new(file.file_name().unwrap_or_default()));
-    let report = match incident {
-        Some((page, incident)) => {
-            let title = files.iter().map(name).collect::<Vec<_>>().join(", ");
-            let (report, written) = incident.write(&page, &title, whole, selection.describe());
-            written.map(|()| report)?
-        }
-        None => whole.into_report(selection.describe()),
+    let Some(incident) = incident else {
+        return Ok(Summarised {
+            report: whole.into_report(selection.describe()),
+            halves,
+            page: None,
+        });
     };
-    Ok((report, halves))
+    let names: Vec<_> = files
+        .iter()
+        .map(|file| input::name(Path::new(file.file_name().unwrap_or_default())))
+        .collect();
+    let (report, page) = incident.conclude(
+        &names.join(", "),
+        &names.iter().map(|name| flags::quoted(name)).collect::<Vec<_>>().join(" "),
+        whole,
+        selection.describe(),
+    );
+    Ok(Summarised { report, halves, page: Some(page) })
 }

@@ -3,15 +3,70 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::summary::{Interval, Report, Summary};
-use super::table::{emptiness, selection};
-use super::text::{columns, number, printable};
+use crate::findings::tables::{Table, emptiness, joined, selection};
+use crate::findings::text::{number, printable, wrapped};
+use crate::findings::{Interval, Report, Summary};
 use crate::record::Outcome;
 
-/// Both reports, and a tree of the same shape with the change in every number that both have.
-pub fn json(base: &Report, other: &Report) -> Result<Value> {
-    let (base, other) = (serde_json::to_value(base)?, serde_json::to_value(other)?);
-    Ok(json!({"v": base["v"], "change": changes(&base, &other), "base": base, "other": other}))
+pub struct Comparison<'a> {
+    /// They head the two columns.
+    pub names: [&'static str; 2],
+    pub reports: [&'a Report; 2],
+}
+
+impl Comparison<'_> {
+    /// Both reports, and a tree of the same shape with the change in every number that both have.
+    pub fn json(&self) -> Result<Value> {
+        let [base, other] = self.reports;
+        let speed = base.speed_changes(other);
+        let (base, other) = (serde_json::to_value(base)?, serde_json::to_value(other)?);
+        Ok(
+            json!({"v": base["v"], "change": changes(&base, &other), "speed": speed, "base": base, "other": other}),
+        )
+    }
+
+    pub fn text(&self) -> String {
+        let opening: String = self.sentences().iter().map(|sentence| wrapped(sentence)).collect();
+        format!("{}{opening}\n{}", selection(self.reports[0]), joined(&self.tables()))
+    }
+
+    pub fn for_page(&self) -> Value {
+        let side = |(name, report): (_, &Report)| json!({"name": name, "findings": report.findings, "time_ms": report.all.spending.time_ms, "requests": report.all.requests});
+        let sides: Vec<_> = self.names.into_iter().zip(self.reports).map(side).collect();
+        json!({"sentences": self.sentences(), "sides": sides, "tables": self.tables()})
+    }
+
+    /// How much of the change is the engine's speed, and how much the traffic.
+    fn sentences(&self) -> Vec<String> {
+        let empty =
+            self.names.iter().zip(self.reports).filter(|(_, report)| report.all.requests == 0);
+        let empty = empty.map(|(name, report)| format!("{name}: {}", emptiness(report)));
+        let changes = self.reports[0].speed_changes(self.reports[1]);
+        let unknown = "Whether the engine's speed changed is unavailable: that needs its costs on both sides.";
+        let speeds = changes.iter().map(|(model, change)| change.in_words(model));
+        empty.chain(speeds).chain(changes.is_empty().then(|| unknown.into())).collect()
+    }
+
+    fn tables(&self) -> Vec<Table> {
+        let [base, other] = self.reports;
+        let mut tables = vec![side_by_side("", self.names, &base.all, &other.all)];
+        let (key, none) = (base.by.as_deref().unwrap_or_default(), Summary::default());
+        for (title, base, other) in
+            [("Model", &base.models, &other.models), (key, &base.groups, &other.groups)]
+        {
+            for value in base.keys().chain(other.keys()).collect::<std::collections::BTreeSet<_>>()
+            {
+                let [base, other] = [base, other].map(|groups| groups.get(value).unwrap_or(&none));
+                tables.push(side_by_side(
+                    &format!("{title} {}", printable(value)),
+                    self.names,
+                    base,
+                    other,
+                ));
+            }
+        }
+        tables
+    }
 }
 
 fn changes(base: &Value, other: &Value) -> Option<Value> {
@@ -53,29 +108,6 @@ fn relative(base: f64, other: f64) -> Option<f64> {
     (base != 0.0).then(|| other / base - 1.0)
 }
 
-/// `names` head the two columns.
-pub fn table(names: [&str; 2], base: &Report, other: &Report) -> String {
-    let mut text = selection(base);
-    for (name, report) in
-        names.into_iter().zip([base, other]).filter(|(_, report)| report.all.requests == 0)
-    {
-        text += &format!("{name}: {}\n", emptiness(report));
-    }
-    text += &side_by_side(names, &base.all, &other.all);
-    let key = base.by.as_deref().unwrap_or_default();
-    for (title, base, other) in
-        [("Model", &base.models, &other.models), (key, &base.groups, &other.groups)]
-    {
-        let none = Summary::default();
-        for value in base.keys().chain(other.keys()).collect::<std::collections::BTreeSet<_>>() {
-            let [base, other] = [base, other].map(|groups| groups.get(value).unwrap_or(&none));
-            text +=
-                &format!("\n{title} {}\n\n{}", printable(value), side_by_side(names, base, other));
-        }
-    }
-    text
-}
-
 struct Figure {
     name: String,
     is_count: bool,
@@ -83,8 +115,8 @@ struct Figure {
     interval: Option<Interval>,
 }
 
-fn side_by_side(names: [&str; 2], base: &Summary, other: &Summary) -> String {
-    let mut rows = vec![["", names[0], names[1], "change", "", ""].map(String::from)];
+fn side_by_side(title: &str, names: [&str; 2], base: &Summary, other: &Summary) -> Table {
+    let mut rows = Vec::new();
     for (Figure { name, is_count, value: base, interval }, other) in
         figures(base).into_iter().zip(figures(other))
     {
@@ -106,7 +138,7 @@ fn side_by_side(names: [&str; 2], base: &Summary, other: &Summary) -> String {
         let percent = both
             .and_then(|(base, other)| relative(base, other))
             .map(|share| format!("{:+.1}%", share * 100.0));
-        rows.push([
+        rows.push(vec![
             name,
             show(base),
             show(other),
@@ -115,7 +147,13 @@ fn side_by_side(names: [&str; 2], base: &Summary, other: &Summary) -> String {
             remark.into(),
         ]);
     }
-    columns(&rows, 1)
+    Table::new(
+        "both",
+        if title.is_empty() { "Side by side" } else { title },
+        &[title, names[0], names[1], "change", "", ""],
+        1,
+        rows,
+    )
 }
 
 /// Every summary gives the same list.
@@ -159,6 +197,14 @@ fn figures(summary: &Summary) -> Vec<Figure> {
             summary.stalled_ms.map(|_| ms as u64),
         ));
     }
+    for (part, ms) in summary.spending.time_ms.unwrap_or_default().each() {
+        let mean = summary.spending.time_ms.map(|_| ms / summary.requests as f64);
+        figures.push(count(
+            &format!("Mean {}, ms", part.in_words()),
+            mean.map(|ms| ms.round() as u64),
+        ));
+    }
+    figures.push(count("Lost to cache misses, ms", Some(summary.spending.missed_ms() as u64)));
     for (name, found) in summary.latencies().into_iter().chain(summary.waits()) {
         let known = found.unwrap_or_default();
         for ((column, value), interval) in

@@ -1,72 +1,101 @@
 //! What the HTML report shows beside the summary: figures over time, and the timeline's lanes.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
-use super::summary::Report;
-use super::tally::Tally;
+use super::compare::Comparison;
+use crate::findings::{Lane, Merge, Period, Periods, Report, Tally, tables, tiles};
 use crate::page::{self, Document};
-use crate::record::{Figure, Lane, Outcome, Record, unix_millis};
+use crate::record::{Figure, Outcome, Record};
 use crate::tools::output::Output;
 
-const MOST_INTERVALS: u64 = 200;
 const MOST_LANES: usize = 10_000;
+/// For each period and measure. It is as many as a table lists, so that each of its rows has a lane.
+const MOST_NOTABLE: usize = 5;
 
+#[derive(Default)]
 struct Interval {
     /// Microseconds of TTFT, and of TPOT.
-    latencies: [Histogram<u32>; 2],
-    /// Requests, failures, and abandoned waits.
-    counts: [u64; 3],
+    latencies: [Option<Histogram<u32>>; 2],
+    /// Requests, failures, refusals and abandoned waits.
+    counts: [u64; 4],
+    /// The requests with most of each of a lane's measures.
+    notable: [Vec<(f64, Arc<Record>)>; 5],
 }
 
-impl Interval {
-    fn new() -> Result<Self> {
-        Ok(Self { latencies: [Histogram::new(2)?, Histogram::new(2)?], counts: [0; 3] })
+fn offer(notable: &mut Vec<(f64, Arc<Record>)>, amount: f64, record: &Arc<Record>) {
+    let rank = notable.partition_point(|(other, _)| *other >= amount);
+    if rank < MOST_NOTABLE {
+        notable.insert(rank, (amount, Arc::clone(record)));
+        notable.truncate(MOST_NOTABLE);
+    }
+}
+
+impl Merge for Interval {
+    fn merge(&mut self, other: Self) {
+        self.counts.iter_mut().zip(other.counts).for_each(|(sum, count)| *sum += count);
+        for (sum, part) in self.latencies.iter_mut().zip(other.latencies) {
+            match sum.as_mut().zip(part.as_ref()) {
+                // These histograms grow as they need to, so adding cannot fail.
+                Some((sum, part)) => _ = sum.add(part),
+                None => *sum = sum.take().or(part),
+            }
+        }
+        for (ours, theirs) in self.notable.iter_mut().zip(other.notable) {
+            theirs.iter().for_each(|(amount, record)| offer(ours, *amount, record));
+        }
     }
 }
 
 #[derive(Default)]
 pub struct Incident {
-    /// An interval is a second, doubled this many times.
-    doublings: u32,
-    intervals: BTreeMap<u64, Interval>,
-    latest: VecDeque<Arc<Lane>>,
+    intervals: Periods<Interval>,
+    latest: VecDeque<Arc<Record>>,
     /// The lanes around the longest wait so far, once they are all there.
-    around_worst: VecDeque<Arc<Lane>>,
+    around_worst: VecDeque<Arc<Record>>,
     longest_wait: f64,
     since_worst: usize,
 }
 
 impl Incident {
-    pub fn add(&mut self, record: &Record) -> Result<()> {
-        let interval =
-            self.interval((unix_millis(record.start.0) / 1e3) as u64 >> self.doublings)?;
-        let counted = [true, record.outcome.is_failure(), record.is_abandoned_wait()];
+    pub fn add(&mut self, record: Arc<Record>) -> Result<()> {
+        let interval = self.intervals.at(record.start.0);
+        let counted = [
+            true,
+            record.outcome.is_failure(),
+            record.outcome == Outcome::Rejected,
+            record.is_abandoned_wait(),
+        ];
         interval
             .counts
             .iter_mut()
             .zip(counted)
             .for_each(|(count, applies)| *count += u64::from(applies));
         for sequence in record.sequences.iter().filter(|_| record.outcome == Outcome::Ok) {
-            for (histogram, ms) in interval
-                .latencies
-                .iter_mut()
-                .zip([Figure::Ttft, Figure::Tpot].map(|it| sequence.sample(it)))
+            for (histogram, figure) in
+                interval.latencies.iter_mut().zip([Figure::Ttft, Figure::Tpot])
             {
-                ms.map(|ms| histogram.record((ms * 1e3) as u64)).transpose()?;
+                let Some(ms) = sequence.sample(figure) else { continue };
+                let histogram = match histogram {
+                    Some(histogram) => histogram,
+                    empty => empty.insert(Histogram::new(2)?),
+                };
+                histogram.record((ms * 1e3) as u64)?;
             }
         }
-        self.coarsen()?;
+        for (notable, (_, amount)) in interval.notable.iter_mut().zip(Lane::measures(&record)) {
+            offer(notable, amount, &record);
+        }
 
-        self.latest.push_back(Arc::new(Lane::of(record)));
-        self.latest.drain(..self.latest.len().saturating_sub(MOST_LANES));
         self.since_worst =
             if record.lost_ms() > self.longest_wait { 0 } else { self.since_worst + 1 };
         self.longest_wait = self.longest_wait.max(record.lost_ms());
+        self.latest.push_back(record);
+        self.latest.drain(..self.latest.len().saturating_sub(MOST_LANES));
         if self.since_worst >= MOST_LANES / 2
             && self.latest.len() == MOST_LANES
             && self.around_worst.is_empty()
@@ -78,64 +107,84 @@ impl Incident {
         Ok(())
     }
 
-    fn interval(&mut self, number: u64) -> Result<&mut Interval> {
-        Ok(match self.intervals.entry(number) {
-            std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::btree_map::Entry::Vacant(place) => place.insert(Interval::new()?),
-        })
-    }
-
-    fn span(&self) -> Option<std::ops::RangeInclusive<u64>> {
-        Some(*self.intervals.keys().next()?..=*self.intervals.keys().next_back()?)
-    }
-
-    fn coarsen(&mut self) -> Result<()> {
-        while self.span().is_some_and(|span| span.end() - span.start() > MOST_INTERVALS) {
-            self.doublings += 1;
-            for (number, half) in std::mem::take(&mut self.intervals) {
-                let whole = self.interval(number / 2)?;
-                whole.counts.iter_mut().zip(half.counts).for_each(|(sum, count)| *sum += count);
-                whole
-                    .latencies
-                    .iter_mut()
-                    .zip(half.latencies)
-                    .try_for_each(|(sum, part)| sum.add(part))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Sums the tally up, and writes the page. The summary outlives a failure to write.
-    pub fn write(
+    /// Sums the tally up. `files` are the logs, as a command would name them.
+    pub fn conclude(
         self,
-        output: &Output,
         title: &str,
+        files: &str,
         tally: Tally,
         selection: String,
-    ) -> (Report, Result<()>) {
-        let interval_ms = 1000u64 << self.doublings;
-        let point = |number: u64| {
-            let interval = self.intervals.get(&number);
-            let percentiles = |figure: usize| {
-                let micros =
-                    Some(&interval?.latencies[figure]).filter(|micros| !micros.is_empty())?;
-                Some([0.5, 0.9, 0.99].map(|share| {
-                    micros.median_equivalent(micros.value_at_quantile(share)) as f64 / 1e3
-                }))
-            };
-            let [requests, failed, gave_up] = interval.map_or([0; 3], |interval| interval.counts);
-            json!({"time": number * interval_ms, "ttft_ms": percentiles(0), "tpot_ms": percentiles(1), "requests": requests, "failed": failed, "gave_up": gave_up})
-        };
-        let intervals: Vec<Value> = self.span().into_iter().flatten().map(point).collect();
+    ) -> (Report, Page) {
         let distributions = json!({"TTFT": tally.all.ttft.bands(), "TPOT": tally.all.tpot.bands()});
         let title =
             if selection.is_empty() { title.into() } else { format!("{title}, only {selection}") };
         let report = tally.into_report(selection);
-        let lanes = if self.around_worst.is_empty() { &self.latest } else { &self.around_worst };
-        let data = json!({"title": title, "report": report, "interval_ms": interval_ms, "intervals": intervals, "distributions": distributions, "lanes": lanes});
-        let written = page::self_contained(Document::Report, &data)
-            .map_err(Into::into)
-            .and_then(|page| output.replace_with(&page));
-        (report, written)
+        let spent = report.backdrop.periods.each().map(|(_, period)| period);
+        let intervals: Vec<_> = self
+            .intervals
+            .each()
+            .zip(spent)
+            .map(|((time, it), spent)| point(time, it, spent))
+            .collect();
+        let notable = self
+            .intervals
+            .each()
+            .flat_map(|(_, it)| it)
+            .flat_map(|it| it.notable.iter().flatten())
+            .map(|(_, record)| record);
+        let (run, mut seen) = (
+            if self.around_worst.is_empty() { &self.latest } else { &self.around_worst },
+            HashSet::new(),
+        );
+        let lanes = run
+            .iter()
+            .chain(notable)
+            .filter(|record| seen.insert(Arc::as_ptr(record)))
+            .cloned()
+            .map(Lane::ended);
+        let data = json!({
+            "title": title, "files": files, "start": report.all.start, "seconds": report.all.seconds, "requests": report.all.requests,
+            "findings": report.findings, "tiles": tiles(&report), "tables": tables::tables(&report, false),
+            "interval_ms": self.intervals.length_ms(), "intervals": intervals, "distributions": distributions,
+            "lanes": lanes.collect::<Vec<_>>(),
+        });
+        (report, Page(data))
+    }
+}
+
+fn point(time: u64, interval: Option<&Interval>, spent: Option<&Period>) -> Value {
+    let percentiles =
+        |figure: usize| {
+            let micros = interval?.latencies[figure].as_ref()?;
+            Some([0.5, 0.9, 0.99].map(|share| {
+                micros.median_equivalent(micros.value_at_quantile(share)) as f64 / 1e3
+            }))
+        };
+    let [requests, failed, refused, gave_up] = interval.map_or([0; 4], |interval| interval.counts);
+    let work: BTreeMap<_, _> = spent
+        .iter()
+        .flat_map(|it| &it.0)
+        .filter_map(|(tenant, it)| Some((tenant, it.engine_ms?)))
+        .collect();
+    json!({
+        "time": time, "ttft_ms": percentiles(0), "tpot_ms": percentiles(1),
+        "requests": requests, "failed": failed, "refused": refused, "gave_up": gave_up,
+        "time_ms": spent.and_then(|it| it.total().time_ms), "work_ms": work,
+    })
+}
+
+pub struct Page(Value);
+
+impl Page {
+    pub fn with_table(mut self, table: tables::Table) -> Self {
+        if let Some(tables) = self.0["tables"].as_array_mut() {
+            tables.insert(0, json!(table));
+        }
+        self
+    }
+
+    pub fn write(mut self, output: &Output, comparison: Option<&Comparison>) -> Result<()> {
+        self.0["comparison"] = comparison.map(Comparison::for_page).unwrap_or_default();
+        output.replace_with(&page::self_contained(Document::Report, &self.0)?)
     }
 }

@@ -1,24 +1,18 @@
-//! Summarises request logs, in memory that does not grow with their length.
+//! The `report` command: it reads request logs, and prints or writes what `findings` makes of them.
 
 mod command;
 pub mod compare;
-mod culprits;
-mod distribution;
-mod group;
 mod incident;
+mod logs;
 pub mod moment;
+mod moves;
 mod presentation;
 pub mod reader;
 mod selection;
+mod session;
 mod story;
-mod summary;
-pub mod table;
-mod tally;
-pub mod text;
 
 pub use command::{Options, run};
-pub use distribution::{Distribution, Z_95};
-pub use incident::Incident;
+pub use incident::{Incident, Page};
 pub use presentation::{Counts, Presentation};
-pub use summary::{Percentiles, Report, Summary};
-pub use tally::Tally;
+pub use selection::{Condition, Filters, Selection};

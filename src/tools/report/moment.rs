@@ -24,6 +24,15 @@ pub fn utc(time: SystemTime) -> String {
     Timestamp::try_from(time).map(|time| time.to_string()).unwrap_or_default()
 }
 
+impl std::fmt::Display for Moment {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::At(time) => out.write_str(&utc(*time)),
+            Self::TimeOfDay(time, offset) => write!(out, "{time}{offset}"),
+        }
+    }
+}
+
 impl FromStr for Moment {
     type Err = &'static str;
 

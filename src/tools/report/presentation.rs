@@ -69,6 +69,21 @@ impl Presentation {
             .filter(|slo| *slo != Slo::default())
     }
 
+    pub fn target_flags(&self) -> Vec<String> {
+        let targets = [
+            ("ttft", self.slo_ttft),
+            ("tpot", self.slo_tpot),
+            ("max-gap", self.slo_max_gap),
+            ("duration", self.slo_duration),
+        ];
+        targets
+            .into_iter()
+            .filter_map(|(name, target)| {
+                Some(format!("--slo-{name} {}ms", crate::record::millis(target?.0)))
+            })
+            .collect()
+    }
+
     /// Prints whichever form was asked for.
     pub fn print(&self, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
         emit(&if self.json { serde_json::to_string_pretty(json)? } else { text() })

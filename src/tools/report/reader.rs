@@ -14,14 +14,19 @@ const LONGEST_LINE: u64 = 32 << 20;
 const MOST_WARNINGS: u64 = 20;
 
 /// Returns how many lines were skipped. `take` may refuse a record, which skips it too.
-pub fn read(path: &Path, mut take: impl FnMut(Record) -> Result<()>) -> Result<u64> {
+pub fn read(path: &Path, warns: bool, mut take: impl FnMut(Record) -> Result<()>) -> Result<u64> {
+    let warn = |words: String| {
+        if warns {
+            tell!("warning: {words}")
+        }
+    };
     let (mut input, name) = (input::open(path)?, input::name(path));
     let (mut line, mut taken, mut skipped) = (Vec::new(), 0u64, 0);
     for number in 1u64.. {
         line.clear();
         let length = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
         if length.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::UnexpectedEof) {
-            tell!("warning: {name} is cut short in line {number}; what comes before that was read");
+            warn(format!("{name} is cut short in line {number}; what comes before that was read"));
             skipped += 1;
             break;
         }
@@ -40,20 +45,20 @@ pub fn read(path: &Path, mut take: impl FnMut(Record) -> Result<()>) -> Result<u
             Err(cause) => {
                 skipped += 1;
                 if skipped <= MOST_WARNINGS {
-                    tell!("warning: {name}, line {number}: skipped: {cause}");
+                    warn(format!("{name}, line {number}: skipped: {cause}"));
                 }
             }
         }
     }
     if skipped > MOST_WARNINGS {
-        tell!("warning: {name}: skipped {} more lines", skipped - MOST_WARNINGS);
+        warn(format!("{name}: skipped {} more lines", skipped - MOST_WARNINGS));
     }
     ensure!(
         taken > 0 || skipped <= 1,
         "{name} holds no request record; a log has one JSON object on each line"
     );
     if taken + skipped == 0 {
-        tell!("warning: {name} is empty");
+        warn(format!("{name} is empty"));
     }
     Ok(skipped)
 }
@@ -82,7 +87,20 @@ pub fn parse(line: &[u8]) -> Result<Record> {
     let is_possible = sequences
         .chain(parts)
         .chain(stated)
-        .chain([record.duration_ms, record.schedule_delay_ms])
+        .chain([record.duration_ms, record.schedule_delay_ms, record.delay_caused_ms])
+        .chain(record.time_ms.iter().flat_map(|ledger| ledger.each()).map(|(_, ms)| Some(ms)))
+        .chain(record.engine_ms.iter().flat_map(|work| [Some(work.prefill), work.decode]))
+        .chain(record.cache.iter().flat_map(|cache| [cache.idle_ms, cache.lost_ms]))
+        .chain(record.engine_costs.iter().flat_map(|it| {
+            [
+                Some(it.step_ms),
+                Some(it.context_token_ns),
+                Some(it.sequence_us),
+                it.prompt_token_us,
+                it.attention_ns,
+                it.prompt_step_ms.map(f64::abs),
+            ]
+        }))
         .flatten()
         .all(|ms| (0.0..3.2e10).contains(&ms));
     ensure!(is_possible, "it holds an impossible latency");

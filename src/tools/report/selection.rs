@@ -8,27 +8,29 @@ use super::moment::{Moment, utc};
 use crate::base::diagnostics::tell;
 use crate::record::Record;
 
-const BUILT_IN_KEYS: [&str; 4] = ["model", "outcome", "protocol", "instance"];
-/// The value of a key that a record does not have.
-pub const ABSENT: &str = "unknown";
-
-/// A label of the operator's own comes before a built-in key of that name.
-pub fn value_of<'a>(record: &'a Record, key: &str) -> &'a str {
-    let built_in = || match key {
-        "model" => record.model.as_deref(),
-        "outcome" => Some(record.outcome.name()),
-        "protocol" => Some(&*record.protocol),
-        "instance" => record.instance.as_deref(),
-        _ => None,
-    };
-    record.labels.get(key).map(String::as_str).or_else(built_in).unwrap_or(ABSENT)
-}
+const BUILT_IN_KEYS: [&str; 5] = ["model", "outcome", "protocol", "instance", "engine"];
 
 #[derive(Clone)]
 pub struct Condition {
     key: String,
     value: String,
     is_negated: bool,
+}
+
+impl Condition {
+    pub fn negated(&self) -> Self {
+        Self { is_negated: !self.is_negated, ..self.clone() }
+    }
+
+    pub fn holds(&self, record: &Record) -> bool {
+        (record.value_of(&self.key) == self.value) != self.is_negated
+    }
+}
+
+impl std::fmt::Display for Condition {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}{}={}", self.key, if self.is_negated { "!" } else { "" }, self.value)
+    }
 }
 
 impl FromStr for Condition {
@@ -49,7 +51,7 @@ impl FromStr for Condition {
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Filters {
-    /// Keeps requests with this value, or with != without it. KEY is a label, model, outcome, protocol or instance
+    /// Keeps requests with this value, or with != without it. KEY is a label, model, outcome, protocol, instance or engine
     #[arg(long = "where", value_name = "KEY=VALUE")]
     conditions: Vec<Condition>,
     /// Keeps requests that started at or after this: a time, a date, or a duration ago. Without a zone it is UTC
@@ -58,6 +60,19 @@ pub struct Filters {
     /// Keeps requests that started before this
     #[arg(long, value_name = "TIME")]
     until: Option<Moment>,
+}
+
+impl Filters {
+    pub fn as_flags(&self) -> Vec<String> {
+        let conditions = self
+            .conditions
+            .iter()
+            .map(|it| format!("--where {}", crate::tools::flags::quoted(&it.to_string())));
+        let times = [("--since", self.since), ("--until", self.until)]
+            .into_iter()
+            .filter_map(|(flag, moment)| Some(format!("{flag} {}", moment?)));
+        conditions.chain(times).collect()
+    }
 }
 
 pub struct Selection<'a> {
@@ -69,6 +84,10 @@ pub struct Selection<'a> {
 impl<'a> Selection<'a> {
     pub fn new(filters: &'a Filters) -> Self {
         Self { filters, log_start: None, labels_seen: BTreeSet::new() }
+    }
+
+    pub fn has_conditions(&self) -> bool {
+        !self.filters.conditions.is_empty()
     }
 
     pub fn time_of(&self, moment: Moment) -> SystemTime {
@@ -84,7 +103,7 @@ impl<'a> Selection<'a> {
             }
         }
         let Filters { conditions, since, until } = self.filters;
-        let matches = |condition: &Condition| value_of(record, &condition.key) == condition.value;
+        let matches = |condition: &Condition| record.value_of(&condition.key) == condition.value;
         // Several values for one key mean any of them.
         let holds = |condition: &Condition| match condition.is_negated {
             true => !matches(condition),
@@ -100,14 +119,11 @@ impl<'a> Selection<'a> {
     /// In words, with its times as they were understood. Empty if it takes everything.
     pub fn describe(&self) -> String {
         let Filters { conditions, since, until } = self.filters;
-        let condition = |it: &Condition| {
-            format!("{}{}={}", it.key, if it.is_negated { "!" } else { "" }, it.value)
-        };
         let times =
             [("since", since), ("until", until)].into_iter().filter_map(|(word, moment)| {
                 Some(format!("{word} {} (UTC)", utc(self.time_of((*moment)?))))
             });
-        conditions.iter().map(condition).chain(times).collect::<Vec<_>>().join(", ")
+        conditions.iter().map(Condition::to_string).chain(times).collect::<Vec<_>>().join(", ")
     }
 
     /// A mistyped key would otherwise look like an empty result.

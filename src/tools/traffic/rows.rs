@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::prompts::Piece;
 use crate::base::diagnostics::tell;
 use crate::record::{LOG_VERSION, Outcome, Record, SequenceRecord, Time, TokenSource, Usage};
 use crate::tools::report::reader;
@@ -13,12 +14,28 @@ use crate::tools::report::reader;
 pub const MOST_TOKENS: u32 = 20_000_000;
 const LONGEST_LINE: u64 = 32 << 20;
 
+#[derive(Clone)]
 pub struct Row {
-    /// For a trace, a record with only a start and lengths.
+    /// For a trace, a record with little but a start and lengths.
     pub record: Record,
-    /// Names for the blocks of the prompt, which are equal where their text is.
-    pub blocks: Vec<u64>,
-    pub block_tokens: usize,
+    /// The start of its prompt, where the trace numbers that.
+    pub blocks: Vec<Piece>,
+    /// Since the reply to its session's last turn, where the trace states that.
+    pub pause: Option<Duration>,
+    /// It holds only what its turn adds to the conversation.
+    pub is_addition: bool,
+}
+
+impl Row {
+    pub fn logged(record: Record) -> Self {
+        Self { record, blocks: Vec::new(), pause: None, is_addition: false }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Unit {
+    Seconds,
+    Milliseconds,
 }
 
 pub type Rows = Box<dyn Iterator<Item = Result<Row>>>;
@@ -28,7 +45,7 @@ const LINES_TO_KNOW_BY: u64 = 20;
 const TELLING_BYTES: u64 = 1 << 20;
 
 /// The format is known by the first line that is of one.
-pub fn rows(mut input: Box<dyn BufRead>) -> Result<Rows> {
+pub fn rows(mut input: Box<dyn BufRead>, unit: Option<Unit>) -> Result<Rows> {
     let mut opening = Vec::new();
     for number in 1..=LINES_TO_KNOW_BY {
         let before = opening.len();
@@ -37,7 +54,9 @@ pub fn rows(mut input: Box<dyn BufRead>) -> Result<Rows> {
         let line = String::from_utf8_lossy(&opening[before..]).trim().to_lowercase();
         let is_json = line.starts_with(['{', '[', '"']) && line.contains("\":");
         if is_json && line.contains("\"input_length\"") {
-            return Ok(super::json::rows(Cursor::new(opening).chain(input)));
+            return Ok(super::json::rows(Cursor::new(opening).chain(input), unit));
+        } else if is_json && line.contains("\"block_size\"") {
+            return Ok(super::weka::rows(Cursor::new(opening).chain(input)));
         } else if line.starts_with('{') && line.contains("\"v\"") {
             return Ok(up_to_a_cut(logged(Cursor::new(opening).chain(input))));
         } else if line.contains("timestamp") && !is_json {
@@ -47,7 +66,9 @@ pub fn rows(mut input: Box<dyn BufRead>) -> Result<Rows> {
         }
     }
     ensure!(!opening.trim_ascii().is_empty(), "it is empty");
-    bail!("it is not a request log, nor a Mooncake, Qwen Bailian, Azure or BurstGPT trace")
+    bail!(
+        "it is not a request log, nor a trace of Mooncake, AIPerf, guidellm, WEKA, Qwen Bailian, Azure or BurstGPT"
+    )
 }
 
 /// A gzipped log that outlived a crash just stops.
@@ -76,7 +97,7 @@ fn logged(mut input: impl BufRead + 'static) -> Rows {
             let record = reader::parse(Some(text).filter(|text| !text.is_empty())?);
             let record =
                 record.inspect_err(|cause| tell!("warning: row {number}: skipped: {cause}"));
-            Some(Row { record: record.ok()?, blocks: Vec::new(), block_tokens: 0 })
+            Some(Row::logged(record.ok()?))
         });
         row.with_context(|| format!("row {number}")).transpose()
     }))
@@ -118,7 +139,7 @@ pub fn traced(start: SystemTime, input: u32, output: u32) -> Result<Row> {
         }],
         ..Record::default()
     };
-    Ok(Row { record, blocks: Vec::new(), block_tokens: 0 })
+    Ok(Row::logged(record))
 }
 
 #[cfg(test)]
@@ -128,7 +149,7 @@ mod tests {
     /// Milliseconds after the first row, and the two lengths.
     fn read(text: &str) -> Result<Vec<(u128, u32, u64)>> {
         let rows: Vec<Row> =
-            rows(Box::new(Cursor::new(text.to_owned())))?.collect::<Result<_>>()?;
+            rows(Box::new(Cursor::new(text.to_owned())), None)?.collect::<Result<_>>()?;
         let summary = |Row { record, .. }: &Row| {
             let offset = record.start.0.duration_since(rows[0].record.start.0).unwrap();
             (
@@ -176,7 +197,8 @@ mod tests {
         write!(gzip, "{}{line}{line}", &line[30..]).unwrap();
         gzip.flush().unwrap();
         let cut = flate2::read::GzDecoder::new(Cursor::new(gzip.get_ref().clone()));
-        let found = rows(Box::new(io::BufReader::new(cut))).unwrap().collect::<Result<Vec<_>>>();
+        let found =
+            rows(Box::new(io::BufReader::new(cut)), None).unwrap().collect::<Result<Vec<_>>>();
         assert_eq!(found.unwrap().len(), 2);
     }
 
@@ -215,7 +237,15 @@ mod tests {
             ),
             (
                 "[1]".into(),
-                "it is not a request log, nor a Mooncake, Qwen Bailian, Azure or BurstGPT trace",
+                "it is not a request log, nor a trace of Mooncake, AIPerf, guidellm, WEKA, Qwen Bailian, Azure or BurstGPT",
+            ),
+            (
+                r#"{"timestamp":1.5,"input_length":60,"output_length":2}"#.into(),
+                "row 1: its timestamp may be guidellm's seconds or Mooncake's milliseconds; give --timestamps seconds or --timestamps milliseconds",
+            ),
+            (
+                r#"{"session_id":1,"delay":5,"input_length":60,"output_length":2}"#.into(),
+                "row 1: missing field `timestamp`, which only the later turns of a session may lack",
             ),
             (" \n".into(), "it is empty"),
         ] {

@@ -19,7 +19,7 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ .Values.proxy.graceSeconds }}
       containers:
-        - args: [serve, --set, "explain.enabled={{ .Values.proxy.explain }}"]
+        - args: [serve]
           lifecycle:
             {{- include "tokenclock.lifecycle" . | nindent 12 }}
           {{- include "tokenclock.container" . | nindent 10 }}

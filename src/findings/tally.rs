@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use super::backdrop::Backdrop;
 use super::culprits::Suspects;
 use super::group::Group;
-use super::selection::value_of;
+use super::spending::OTHER;
 use super::summary::{Report, Summary};
 use crate::base::diagnostics::tell;
 use crate::config::Slo;
@@ -17,14 +18,16 @@ const REPORT_VERSION: u32 = 1;
 const MOST_LISTED: usize = 100;
 /// The groups that are followed while it is not yet known which are the largest.
 const MOST_FOLLOWED: usize = 2000;
-const OTHER: &str = "other";
 
 #[derive(Default)]
 pub struct Tally {
     pub skipped_lines: u64,
     pub filtered_out: u64,
+    /// Some of the traffic of its time was left out.
+    pub is_partial: bool,
     pub suspects: Suspects,
     pub all: Group,
+    backdrop: Backdrop,
     targets: Option<Slo>,
     models: Option<Groups>,
     groups: Option<Groups>,
@@ -38,7 +41,7 @@ struct Groups {
 
 impl Groups {
     fn add(&mut self, record: &Record, targets: Option<&Slo>) -> Result<()> {
-        let value = value_of(record, &self.key);
+        let value = record.value_of(&self.key);
         self.by_value.entry(value.into()).or_default().add(record, targets)?;
         if self.by_value.len() > MOST_FOLLOWED {
             self.has_overflowed = true;
@@ -90,25 +93,43 @@ impl Tally {
 
     pub fn add(&mut self, record: &Record) -> Result<()> {
         self.all.add(record, self.targets.as_ref())?;
+        self.backdrop.add(record);
         for groups in self.models.iter_mut().chain(&mut self.groups) {
             groups.add(record, self.targets.as_ref())?;
         }
         Ok(())
     }
 
-    pub fn into_report(self, selection: String) -> Report {
+    pub fn into_report(mut self, selection: String) -> Report {
+        self.backdrop.tenants.trim();
+        let all = self.all.into_summary(&self.suspects);
+        let seconds = all.seconds.filter(|_| !self.is_partial);
         let summaries = |groups: Option<Groups>| {
             groups.map(|groups| groups.into_summaries(&self.suspects)).unwrap_or_default()
         };
-        Report {
+        let mut report = Report {
             v: REPORT_VERSION,
             by: self.groups.as_ref().map(|groups| groups.key.clone()),
             models: summaries(self.models),
             groups: summaries(self.groups),
-            all: self.all.into_summary(&self.suspects),
             skipped_lines: self.skipped_lines,
             filtered_out: self.filtered_out,
+            is_partial: self.is_partial,
+            findings: Vec::new(),
+            tenants: self
+                .backdrop
+                .tenants
+                .0
+                .iter()
+                .map(|(name, it)| (name.clone(), it.clone().rounded()))
+                .collect(),
+            engine_costs: self.backdrop.speeds.costs(),
+            engine_fullness: seconds.and_then(|seconds| self.backdrop.speeds.fullness(seconds)),
+            backdrop: self.backdrop,
+            all,
             selection,
-        }
+        };
+        report.findings = super::headline::findings(&report);
+        report
     }
 }

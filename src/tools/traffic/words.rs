@@ -1,9 +1,6 @@
 //! Makes up prompts. Equal seeds give equal text, and others share no prefix that a cache could hit.
 
-use rand::SeedableRng;
-use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
-
+use super::prompts::{Piece, hash};
 use crate::tokenizer::Tokenizer;
 
 /// Common enough to be one token each in nearly any vocabulary.
@@ -13,14 +10,8 @@ const WORDS: [&str; 32] = [
     "room", "money", "story", "book", "word", "side", "kind", "head", "house",
 ];
 
-/// Names an endless text.
-#[derive(Clone, Copy)]
-pub enum Text {
-    /// Of the request with this number.
-    Own(u64),
-    Block(u64),
-    Shared,
-}
+/// A hash has five bits for each of so many.
+const WORDS_PER_HASH: u64 = 12;
 
 #[derive(Clone, Copy)]
 pub struct Writer<'a> {
@@ -36,12 +27,16 @@ impl Writer<'_> {
         self.level == 0
     }
 
-    /// Joins the first tokens of each text.
-    pub fn write(&self, parts: impl IntoIterator<Item = (Text, usize)>) -> String {
+    pub fn write(&self, pieces: impl IntoIterator<Item = Piece>) -> String {
         let mut words = Vec::new();
-        for (text, tokens) in parts {
-            let mut random = self.random(text);
-            words.extend((0..tokens).filter_map(|_| WORDS.choose(&mut random).copied()));
+        for Piece { text, from, tokens } in pieces {
+            let mut bits = 0;
+            for position in from..from + tokens {
+                if position == from || position % WORDS_PER_HASH == 0 {
+                    bits = hash((self.seed, self.level, text, position / WORDS_PER_HASH));
+                }
+                words.push(WORDS[(bits >> (position % WORDS_PER_HASH * 5)) as usize % WORDS.len()]);
+            }
         }
         let tokens = words.len();
         while let Some(count) = self.count(&words.join(" "))
@@ -57,16 +52,8 @@ impl Writer<'_> {
         self.tokenizer?.count(text)
     }
 
-    fn random(&self, text: Text) -> StdRng {
-        let (kind, number) = match text {
-            Text::Own(number) => (0, number),
-            Text::Block(id) => (1, id),
-            Text::Shared => (2, 0),
-        };
-        let mut seed = [0; 32];
-        seed.copy_from_slice(
-            [self.seed, self.level, kind, number].map(u64::to_le_bytes).as_flattened(),
-        );
-        StdRng::from_seed(seed)
+    /// A session's name in this run and level.
+    pub fn session(&self, original: &str) -> String {
+        format!("bench-{:016x}", hash((self.seed, self.level, original)))
     }
 }

@@ -4,7 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::record::{ByCause, Doubt, Figure, Outcome, Record, TokenSource, Unmeasured};
+use super::backdrop::Backdrop;
+use super::headline::Finding;
+use super::periods::Merge;
+use super::speed::SpeedChange;
+use super::spending::Spending;
+use crate::record::{
+    ByCause, Doubt, EngineCosts, Figure, Outcome, Record, TokenSource, Unmeasured,
+};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -22,6 +29,27 @@ pub struct Report {
     pub skipped_lines: u64,
     /// Records that the filters left out.
     pub filtered_out: u64,
+    /// Some of the traffic of its time was left out, so its tenants need not include the culprit.
+    #[serde(skip)]
+    pub is_partial: bool,
+    pub findings: Vec<Finding>,
+    /// By the values of their labels. Requests with none are under the empty name.
+    pub tenants: BTreeMap<String, Spending>,
+    /// The median, for each model that has engines of its own.
+    pub engine_costs: BTreeMap<String, EngineCosts>,
+    /// Of the fullest engine, from 0 to 1. `None` if its costs are unknown or some of its traffic was left out.
+    pub engine_fullness: Option<f64>,
+    #[serde(skip)]
+    pub backdrop: Backdrop,
+}
+
+impl Report {
+    /// How the engines' speed and the traffic differ in a later run, by model.
+    pub fn speed_changes(&self, later: &Self) -> BTreeMap<String, SpeedChange> {
+        let seconds =
+            [self, later].map(|it| Some(it.all.requests as f64 / it.all.arrivals_per_second?));
+        self.backdrop.speeds.changes(&later.backdrop.speeds, seconds)
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -61,6 +89,8 @@ pub struct Summary {
     /// `None` if no record says.
     pub stalled_ms: Option<ByCause>,
     pub stalled_others_ms: Option<f64>,
+    #[serde(flatten)]
+    pub spending: Spending,
     pub culprits: Vec<Culprit>,
     /// Over the requests that state their cached tokens.
     pub cached_input_share: Option<f64>,
@@ -95,6 +125,10 @@ impl Summary {
             ("TTFT from due", self.ttft_from_due_ms),
             ("Duration from due", self.duration_from_due_ms),
         ]
+    }
+
+    pub fn refusals(&self) -> u64 {
+        self.outcomes.get(&Outcome::Rejected).copied().unwrap_or(0)
     }
 
     pub fn failures(&self) -> u64 {
@@ -199,9 +233,23 @@ pub struct Slow {
     pub duration_ms: f64,
     pub ttft_ms: Option<f64>,
     pub output_tokens: Option<u64>,
-    /// Its wait for a first token, and its stalls.
+    /// All its time but its own decoding.
     pub lost_ms: f64,
     pub cause: Option<&'static str>,
+}
+
+impl Slow {
+    pub fn of(record: &Record) -> Self {
+        Self {
+            request: Brief::of(record),
+            outcome: record.outcome,
+            duration_ms: record.duration_ms.unwrap_or(0.0),
+            ttft_ms: record.ttft_ms,
+            output_tokens: record.total_output_tokens(),
+            lost_ms: record.lost_ms(),
+            cause: record.main_cause(),
+        }
+    }
 }
 
 #[derive(Clone, Serialize)]
@@ -209,6 +257,7 @@ pub struct Culprit {
     #[serde(flatten)]
     pub request: Brief,
     pub stalled_others_ms: f64,
+    pub delay_caused_ms: Option<f64>,
 }
 
 pub(super) fn add_to(sum: &mut Option<u64>, count: u64) {
@@ -226,6 +275,7 @@ impl Summary {
     /// Adds all that is counted record by record. Its lists keep their `listed` worst requests.
     pub(super) fn add_counts(&mut self, other: Self, listed: usize) {
         self.requests += other.requests;
+        self.spending.merge(other.spending);
         add_each(&mut self.outcomes, other.outcomes);
         add_each(&mut self.unmeasured, other.unmeasured);
         add_each(&mut self.output_tokens_by_source, other.output_tokens_by_source);

@@ -6,7 +6,9 @@ use anyhow::Result;
 
 use super::culprits::{Culprits, Suspects};
 use super::distribution::Distribution;
-use super::summary::{Brief, Goodput, Slow, Summary, add_to};
+use super::periods::Merge;
+use super::spending::Spending;
+use super::summary::{Goodput, Slow, Summary, add_to};
 use crate::config::Slo;
 use crate::record::{Figure, Outcome, Record, TokenSource, slo};
 
@@ -41,6 +43,7 @@ impl Group {
 
         let summary = &mut self.summary;
         summary.requests += 1;
+        summary.spending.merge(Spending::of(record));
         *summary.outcomes.entry(record.outcome).or_default() += 1;
         record.unmeasured.inspect(|reason| *summary.unmeasured.entry(*reason).or_default() += 1);
         record
@@ -85,11 +88,11 @@ impl Group {
         Ok(())
     }
 
-    /// Its requests that were not refused, and then all. A name that has only been refused is more
-    /// likely a typo than a model.
+    /// What makes a group worth its row: the delay that it caused in whole seconds, its requests that were not
+    /// refused, and then all. A name that has only been refused is more likely a typo than a model.
     pub fn weight(&self) -> (u64, u64) {
-        let refused = self.summary.outcomes.get(&Outcome::Rejected).unwrap_or(&0);
-        (self.summary.requests - refused, self.summary.requests)
+        let Summary { requests, spending, .. } = &self.summary;
+        (requests - self.summary.refusals() + (spending.caused_ms() / 1e3) as u64, *requests)
     }
 
     pub fn merge(&mut self, other: Self) -> Result<()> {
@@ -163,18 +166,9 @@ impl Group {
     fn rank(&mut self, record: &Record) {
         let Some(duration_ms) = record.duration_ms else { return };
         let lost_ms = record.lost_ms();
-        let slow = || Slow {
-            request: Brief::of(record),
-            outcome: record.outcome,
-            duration_ms,
-            ttft_ms: record.ttft_ms,
-            output_tokens: record.total_output_tokens(),
-            lost_ms,
-            cause: record.main_cause(),
-        };
         let insert = |list: &mut Vec<Slow>, rank| {
             if rank < SLOWEST {
-                list.insert(rank, slow());
+                list.insert(rank, Slow::of(record));
                 list.truncate(SLOWEST);
             }
         };
@@ -227,6 +221,7 @@ impl Group {
             stalled_ms: summary.stalled_ms.map(|stalled| stalled.rounded()),
             cached_input_share: ratio(self.cached[0], self.cached[1] as f64),
             culprits: self.culprits.top(suspects),
+            spending: summary.spending.rounded(),
             ..summary
         }
     }

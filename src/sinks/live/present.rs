@@ -1,0 +1,176 @@
+//! What the live page says of now: a report on the last minute, and what the open requests add to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::recent::{KEPT, ROWS, Recent};
+use super::timeline::so_far;
+use crate::base::clock::Stamp;
+use crate::findings::tables::{self, Table};
+use crate::findings::text::{moment, printable, span};
+use crate::findings::{Brief, Finding, Lane, Report, Slow, Tally, Tile, Topic, tiles};
+use crate::pipeline::{OpenRequest, Phase};
+use crate::record::{Record, millis, unix_millis};
+
+const NOW: Duration = Duration::from_secs(60);
+
+/// What is copied while the pipeline waits. The adding up comes after.
+pub struct Sight {
+    now: Stamp,
+    ended: Vec<(Stamp, Arc<Record>)>,
+    slowest: Vec<Arc<Record>>,
+    open: Vec<OpenRequest>,
+}
+
+#[derive(Serialize)]
+pub struct Present {
+    /// The worst thing that is wrong, in a word or two.
+    pub problem: Option<&'static str>,
+    pub findings: Vec<Finding>,
+    tiles: Vec<Tile>,
+    tables: Vec<Table>,
+    /// The rows of the table of longest waits, which may be older than any that the timeline sends.
+    slowest: Vec<Lane>,
+}
+
+impl Sight {
+    pub fn new(recent: &Recent, open: Vec<OpenRequest>, now: Stamp) -> Self {
+        Self { now, ended: recent.after(0).cloned().collect(), slowest: recent.slowest(now), open }
+    }
+
+    fn report(&self, within: Duration, label: Option<&str>) -> Result<Report> {
+        let mut tally = Tally::new(None).grouped(within == KEPT, label);
+        for (_, record) in self.ended.iter().filter(|(at, _)| self.now.since(*at) < within) {
+            tally.suspects.note(record);
+            tally.add(record)?;
+        }
+        Ok(tally.into_report(String::new()))
+    }
+
+    pub fn into_present(mut self) -> Result<Present> {
+        self.open.sort_unstable_by_key(OpenRequest::urgency);
+        let label = self.ended.iter().rev().find_map(|(_, record)| record.labels.keys().next());
+        let (minute, kept) =
+            (self.report(NOW, None)?, self.report(KEPT, label.map(String::as_str))?);
+        let (all, mut tiles) = (&minute.all, tiles(&minute));
+        let gave_up = all.abandoned_wait_ms.map_or(0, |waits| waits.count);
+        let silence = self.silence();
+        let problems = [
+            (20 * all.failures() > all.requests, "Failing"),
+            (2 * all.refusals() > all.requests, "Refusing"),
+            (silence.is_some(), "Stalled"),
+            (5 * gave_up > all.requests, "Users are giving up"),
+        ];
+        let mut findings = minute.findings.clone();
+        if let Some((is_all, text)) = silence {
+            // What has ended says nothing of an engine that has stopped since.
+            if is_all
+                && let Some(tile) =
+                    tiles.iter_mut().find(|tile| tile.title.starts_with("Main cause"))
+            {
+                *tile = Tile {
+                    is_bad: true,
+                    ..Tile::new(tile.title, "engine silent", "no open stream is moving")
+                };
+                findings.retain(|finding| finding.topic == Topic::Errors);
+            }
+            findings.insert(0, Finding { topic: Topic::Health, text });
+        }
+        let since = self
+            .ended
+            .iter()
+            .find(|(at, _)| self.now.since(*at) < KEPT)
+            .map(|(at, _)| moment(unix_millis(at.wall_time())));
+        let dated = |table: Table| Table {
+            title: format!("{}, since {}", table.title, since.as_deref().unwrap_or("the start")),
+            ..table
+        };
+        let slowest: Vec<_> = self.slowest.iter().map(|record| Slow::of(record)).collect();
+        let mut shown = vec![
+            self.open_requests(),
+            tables::slow("slowest", "Longest waits of five minutes", &slowest),
+        ];
+        shown.push(dated(tables::groups("by-model", "model", &kept.models)));
+        shown.extend(
+            tables::tables(&kept, false)
+                .into_iter()
+                .filter(|table| !["longest", "slowest"].contains(&table.id))
+                .map(dated),
+        );
+        shown.retain(|table| !table.rows.is_empty());
+        Ok(Present {
+            problem: problems.into_iter().find(|(applies, _)| *applies).map(|(_, words)| words),
+            tiles: if self.ended.len() + self.open.len() > 0 { tiles } else { Vec::new() },
+            findings,
+            tables: shown,
+            slowest: self.slowest.into_iter().map(Lane::ended).collect(),
+        })
+    }
+
+    /// Whether all streams are silent, and a sentence, if any has been for too long.
+    fn silence(&self) -> Option<(bool, String)> {
+        let streams = || self.open.iter().filter(|request| request.phase != Phase::Unary);
+        let shortest = streams().map(|request| request.silence).min();
+        let moving = streams().filter(|request| request.first_chunk.is_some());
+        // New requests keep arriving at a frozen engine, so the streams that have begun tell when it stopped.
+        let stopped = moving
+            .clone()
+            .map(|request| request.silence)
+            .min()
+            .filter(|_| moving.count() > 1)
+            .or(shortest.filter(|_| streams().any(|it| it.is_hung)));
+        if let Some(silence) = stopped.filter(|silence| silence.as_secs() >= 5) {
+            let (count, ms) = (streams().count(), span(millis(silence)));
+            return Some((
+                true,
+                format!(
+                    "None of the {count} open streams has moved for {ms}. (Runbook: The engine pauses or hangs)"
+                ),
+            ));
+        }
+        let hung = self.open.iter().filter(|request| request.is_hung).count();
+        (hung > 0).then(|| {
+            (false, format!("Silent for too long: {hung} of {} open requests.", self.open.len()))
+        })
+    }
+
+    fn open_requests(&self) -> Table {
+        let listed =
+            || self.open.iter().take(ROWS).map(|request| (request, Brief::of(&so_far(request))));
+        let row = |(request, brief): (&OpenRequest, Brief)| {
+            let phase = match request.phase {
+                _ if request.is_hung => "stalled",
+                Phase::Unary => "not streamed",
+                phase => phase.name(),
+            };
+            let model = brief.model.as_deref().map_or("unknown".into(), printable);
+            vec![
+                brief.name(),
+                model,
+                brief.tenant(),
+                phase.into(),
+                span(millis(request.age)),
+                span(millis(request.silence)),
+            ]
+        };
+        let rest = self.open.len().saturating_sub(ROWS);
+        Table {
+            requests: listed().map(|(_, brief)| [brief.request_id, brief.start]).collect(),
+            note: if rest > 0 {
+                format!("{rest} more are on the timeline.")
+            } else {
+                String::new()
+            },
+            ..Table::new(
+                "oldest",
+                "Open requests",
+                &["Request", "model", "tenant", "phase", "age", "silent for"],
+                4,
+                listed().map(row).collect(),
+            )
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Values on the command line that several commands take.
+
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
+    let share = number.parse::<f64>().ok().map(|number| number / whole);
+    share.filter(|share| (0.0..=1.0).contains(share)).ok_or("write a share, such as 0.5 or 50%")
+}
+
+pub fn goal(text: &str) -> Result<f64, &'static str> {
+    share(text)
+        .ok()
+        .filter(|goal| *goal > 0.0)
+        .ok_or("write a share above zero, such as 0.99 or 99%")
+}
+
+/// As one word of a command that we print for the user to run.
+pub fn quoted(word: &str) -> String {
+    shlex::try_quote(word).unwrap_or_default().into()
+}

@@ -1,0 +1,133 @@
+//! What `plan` finds. Its JSON form is public: add keys, and change none.
+
+use serde::Serialize;
+
+use super::inference::Source;
+use crate::base::named_enum;
+use crate::engine::scheduler::Order;
+use crate::record::EngineCosts;
+
+#[derive(Serialize)]
+pub struct Answer {
+    pub v: u32,
+    pub model: String,
+    pub requests: u64,
+    /// Those that were simulated.
+    pub sampled: usize,
+    pub engine_costs: EngineCosts,
+    /// Of the engine as the log shows it.
+    pub settings: Settings,
+    pub check: Check,
+    /// The what-if, in words. Empty for the log as it is.
+    pub question: Vec<String>,
+    pub predicted: Prediction,
+    /// These three need targets.
+    pub headroom: Option<Headroom>,
+    pub advice: Vec<Advice>,
+    pub goal: Option<f64>,
+    pub proof: String,
+    /// What was assumed, and what the log cannot tell.
+    pub notes: Vec<String>,
+    /// For the page: predictions at other multiples of the traffic.
+    #[serde(skip)]
+    pub curve: Vec<(f64, Prediction)>,
+}
+
+#[derive(Serialize)]
+pub struct Setting<T> {
+    pub value: T,
+    pub source: Source,
+}
+
+#[derive(Serialize)]
+pub struct Settings {
+    pub replicas: Setting<u32>,
+    pub slots: Setting<u32>,
+    pub batch_tokens: Setting<u32>,
+    /// `None` if it never ran short.
+    pub kv_tokens: Setting<Option<u64>>,
+    pub order: Setting<Order>,
+}
+
+/// The twin's figures for the log itself, over the log's, less one.
+#[derive(Clone, Copy, Serialize)]
+pub struct Check {
+    pub ttft_mean: f64,
+    pub ttft_p99: f64,
+    pub tpot_mean: f64,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Estimate {
+    /// `None` where the log cannot tell more than the range.
+    pub value: Option<f64>,
+    pub low: f64,
+    pub high: f64,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Statistics {
+    pub mean: Estimate,
+    pub p50: Estimate,
+    pub p90: Estimate,
+    pub p99: Estimate,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Prediction {
+    pub ttft_ms: Option<Statistics>,
+    pub tpot_ms: Option<Statistics>,
+    pub max_gap_ms: Option<Statistics>,
+    pub duration_ms: Option<Statistics>,
+    /// The share of requests that meet the targets.
+    pub met: Option<Estimate>,
+    /// If so, waits depend on how long the traffic lasts.
+    pub queue_grows: bool,
+    /// The most that running requests hold of the KV cache.
+    pub kv_tokens_needed: u64,
+    /// Why its values are null, and what traffic would tell them.
+    pub refusal: Option<String>,
+}
+
+named_enum! {
+    /// What makes the goal fail.
+    pub enum Limit {
+        Slots = "slots",
+        Memory = "memory",
+        Prefill = "prefill",
+        PrefillStalls = "prefill_stalls",
+        Pace = "pace",
+    }
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Headroom {
+    /// The multiple of the traffic at which the goal is still met. Zero if no load meets it, and `None` where the log
+    /// cannot tell more than the range.
+    pub load: Option<f64>,
+    pub low: f64,
+    pub high: f64,
+    /// `None` if the goal is met at the highest load that is tried.
+    pub limit: Option<Limit>,
+}
+
+named_enum! {
+    pub enum Knob {
+        Slots = "slots",
+        BatchTokens = "batch_tokens",
+        KvTokens = "kv_tokens",
+        Replicas = "replicas",
+    }
+}
+
+#[derive(Serialize)]
+pub struct Advice {
+    pub setting: Knob,
+    pub from: u64,
+    pub to: u64,
+    pub vllm: String,
+    pub sglang: String,
+    pub price: String,
+    pub predicted: Prediction,
+    pub headroom: Headroom,
+}

@@ -1,0 +1,326 @@
+//! The `plan` command.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::answer::{Answer, Check, Setting, Settings};
+use super::forecast::{self, Forecaster, LOADS, Scenario};
+use super::inference::{Inferred, Source, infer};
+use super::outcomes::statistics;
+use super::sample::{Census, Sampler};
+use super::twin::Load;
+use crate::engine::scheduler::{Limits, Order};
+use crate::findings::text::{percent, printable, thousands};
+use crate::findings::typical_costs;
+use crate::page::{self, Document};
+use crate::record::{Outcome, Record};
+use crate::tools::output::{Kind, Output};
+use crate::tools::report::{Condition, Filters, Presentation, Selection, reader};
+use crate::tools::traffic::{self, Row, Unit};
+use crate::tools::{flags, input};
+
+const LEAST_REQUESTS: usize = 30;
+/// The most that the twin may err on the log itself.
+const TOLERATED: Check = Check { ttft_mean: 0.4, ttft_p99: 1.0, tpot_mean: 0.2 };
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Request logs from `serve`, plain or gzipped, of one replica or of a fleet
+    #[arg(required = true, value_name = "LOG")]
+    files: Vec<PathBuf>,
+    /// What if there were X times as many users like these?
+    #[arg(long, default_value = "1", value_parser = load, value_name = "X")]
+    load: f64,
+    /// What if the traffic were that of this file? It takes whatever `bench --replay` does
+    #[arg(long, value_name = "FILE")]
+    traffic: Option<PathBuf>,
+    /// The unit of that file's timestamps, where its rows do not show it
+    #[arg(long, requires = "traffic", value_name = "UNIT")]
+    timestamps: Option<Unit>,
+    /// What if these requests went elsewhere? May be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    without: Vec<Condition>,
+    /// What if there were so many engines? Each data-parallel rank is one
+    #[arg(long, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
+    replicas: Option<u32>,
+    /// What if each engine ran at most so many requests at once?
+    #[arg(long, value_parser = value_parser!(u32).range(1..), value_name = "N")]
+    slots: Option<u32>,
+    /// What if a step took at most so many prompt tokens?
+    #[arg(long, value_parser = value_parser!(u32).range(16..), value_name = "N")]
+    batch_tokens: Option<u32>,
+    /// What if the KV cache held so many tokens?
+    #[arg(long, value_parser = value_parser!(u64).range(1..), value_name = "N")]
+    kv_tokens: Option<u64>,
+    /// What if the engine followed this order of work?
+    #[arg(long)]
+    order: Option<Order>,
+    /// The share of requests that must meet the --slo-* targets
+    #[arg(long, default_value = "99%", value_parser = flags::goal, value_name = "SHARE")]
+    goal: f64,
+    /// Also writes one self-contained page, with latency and goodput against load
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    presentation: Presentation,
+}
+
+fn load(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|load| (0.01..=100.0).contains(load))
+        .ok_or("write a number from 0.01 to 100")
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let output = |path| {
+        Output::new(
+            path,
+            Kind::Page,
+            options.files.iter().chain(&options.traffic).map(PathBuf::as_path),
+        )
+    };
+    let output = options.html.as_deref().map(output).transpose()?;
+    let answer = answer(options)?;
+    if let Some(output) = output {
+        output.replace_with(&page::self_contained(Document::Plan, &answer.page(options.load))?)?;
+    }
+    options.presentation.print(&answer, || answer.text())
+}
+
+pub fn answer(options: &Options) -> Result<Answer> {
+    // It hides itself where standard error is no terminal.
+    let bar = ProgressBar::new_spinner()
+        .with_style(ProgressStyle::with_template("{spinner} {human_pos} {msg}, {elapsed}")?);
+    let answer = work_out(options, &bar);
+    bar.finish_and_clear();
+    answer
+}
+
+fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
+    let (mut log, mut census, mut selection) =
+        (Sampler::default(), Census::default(), Selection::new(&options.filters));
+    bar.set_message("requests read");
+    for file in &options.files {
+        reader::read(file, true, |record| {
+            bar.inc(1);
+            if selection.admits(&record) {
+                census.add(&record);
+                log.add(Row::logged(options.presentation.token_source.filter(record)));
+            }
+            Ok(())
+        })?;
+    }
+    selection.warn_of_unknown_keys(None);
+    let (model, mut notes) = busiest_model(&log)?;
+    let is_ours = |record: &Record| {
+        record.engine_family().or(record.model.as_deref()).is_none_or(|name| name == model)
+    };
+    let ours = || log.records().filter(|record| is_ours(record));
+    let costs = typical_costs(ours().filter_map(|record| record.engine_costs)).filter(|costs| costs.prefill_ms(1.0, 0.0).is_some()).context(
+        "the log does not show what a prompt costs the engine; that takes a few minutes in which prompts of various lengths arrive while others stream",
+    )?;
+    let recorded = log.traffic(is_ours)?;
+    let sampled = recorded.requests().count();
+    ensure!(
+        sampled >= LEAST_REQUESTS,
+        "the log has {sampled} requests to go by, and a plan needs {LEAST_REQUESTS}"
+    );
+
+    bar.set_message("simulations");
+    bar.set_position(0);
+    let progress = || bar.inc(1);
+    let chunks = ours()
+        .filter(|it| it.stream && it.outcome == Outcome::Ok)
+        .flat_map(|it| &it.sequences)
+        .filter_map(|it| it.tokens_per_chunk);
+    let inferred = infer(
+        &recorded,
+        costs,
+        statistics(chunks).map_or(1.0, |[mean, ..]| mean.min(64.0)),
+        &progress,
+    );
+    let seen = inferred.twin.run(&recorded.segments, Load::AsRecorded);
+    let check = forecast::check(&seen);
+    ensure!(
+        check.ttft_mean.abs() <= TOLERATED.ttft_mean
+            && check.ttft_p99.abs() <= TOLERATED.ttft_p99
+            && check.tpot_mean.abs() <= TOLERATED.tpot_mean,
+        "the model cannot predict even this log: it errs by {} in mean TTFT, {} in p99 TTFT and {} in mean TPOT. Choose a time in which the engine's speed and settings stayed the same, with --since and --until, and in which all its traffic passed through tokenclock",
+        percent(check.ttft_mean),
+        percent(check.ttft_p99),
+        percent(check.tpot_mean)
+    );
+
+    let replicas = census.engines(&model);
+    let is_wanted =
+        |record: &Record| !options.without.iter().any(|condition| condition.holds(record));
+    let other = options
+        .traffic
+        .as_deref()
+        .map(|path| other_traffic(path, options.timestamps))
+        .transpose()?;
+    let (source, engines) = other
+        .as_ref()
+        .map_or((&log, replicas), |(sampler, census)| (sampler, census.engines(&model)));
+    ensure!(
+        options.without.is_empty() || !source.records().all(is_wanted),
+        "no request matches --without"
+    );
+    let traffic =
+        source.traffic(|record| (other.is_some() || is_ours(record)) && is_wanted(record))?;
+    ensure!(!traffic.segments.is_empty(), "no request is left to plan for");
+    let (slo, present) = (options.presentation.targets(), inferred.twin.limits);
+    let limits = Limits {
+        slots: options.slots.unwrap_or(present.slots),
+        batch_tokens: options.batch_tokens.unwrap_or(present.batch_tokens),
+        kv_tokens: options.kv_tokens.or(present.kv_tokens),
+        order: options.order.unwrap_or(present.order),
+        ..present
+    };
+    let scenario =
+        Scenario { limits, replicas: options.replicas.unwrap_or(replicas), load: options.load };
+    let seen_tokens = seen.most_tokens;
+    let forecaster = Forecaster {
+        twin: inferred.twin,
+        seen,
+        check,
+        traffic: &traffic,
+        engines,
+        slo: slo.clone(),
+        goal: options.goal,
+        progress: &progress,
+    };
+    let predicted = forecaster.predict(scenario);
+    let headroom = slo.as_ref().map(|slo| forecaster.headroom(scenario, slo));
+    let advice = slo.as_ref().zip(headroom).map(|(slo, headroom)| {
+        super::advice::advise(&forecaster, scenario, slo, &predicted, headroom)
+    });
+    let top =
+        1.5 * headroom.map_or(1.5, |it| it.load.unwrap_or(it.low).min(LOADS[1])).max(options.load);
+    let loads =
+        (1..=12).map(|step| top * f64::from(step) / 12.0).filter(|_| options.html.is_some());
+
+    notes.extend(
+        predicted
+            .refusal
+            .iter()
+            .map(|why| format!("The log cannot tell more than these ranges: {why}.")),
+    );
+    notes.extend(predicted.queue_grows.then(|| {
+        "At this load the queue grows without end, so longer traffic would wait longer still."
+            .into()
+    }));
+    notes.extend(limits.kv_tokens.is_none().then(|| {
+        let [needed, seen] = [predicted.kv_tokens_needed, seen_tokens].map(thousands);
+        format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds {seen}; give its size with --kv-tokens.")
+    }));
+    notes.extend((scenario.replicas != engines).then(|| "Users are assumed to be spread over the replicas at random, each session staying on one.".into()));
+    Ok(Answer {
+        v: 1,
+        requests: log.offered,
+        engine_costs: costs,
+        settings: settings(&inferred, replicas),
+        question: options.question(),
+        advice: advice.unwrap_or_default(),
+        goal: slo.as_ref().map(|_| options.goal),
+        proof: options.proof(),
+        curve: loads
+            .map(|load| (load, forecaster.predict(Scenario { load, ..scenario })))
+            .collect(),
+        model,
+        sampled,
+        check,
+        predicted,
+        headroom,
+        notes,
+    })
+}
+
+/// Of the models whose engines' costs are known, with a note on the others.
+fn busiest_model(log: &Sampler) -> Result<(String, Vec<String>)> {
+    ensure!(log.offered > 0, "the log holds no request to plan from");
+    let mut counts = BTreeMap::<_, u64>::new();
+    log.records()
+        .filter(|it| it.engine_costs.is_some())
+        .filter_map(Record::engine_family)
+        .for_each(|name| *counts.entry(name).or_default() += 1);
+    let (model, _) = counts.iter().max_by_key(|(_, count)| **count).context(
+        "the log holds no engine costs. They come from `serve` of this release, with explaining on, after a minute or so of streamed requests that overlap",
+    )?;
+    let note = format!(
+        "The log has the engines of {} models. This is for the busiest, {}; choose another with --where model=NAME.",
+        counts.len(),
+        printable(model)
+    );
+    Ok((model.to_string(), (counts.len() > 1).then_some(note).into_iter().collect()))
+}
+
+fn other_traffic(path: &Path, unit: Option<Unit>) -> Result<(Sampler, Census)> {
+    let (mut sampler, mut census) = (Sampler::default(), Census::default());
+    for row in traffic::rows(input::open(path)?, unit).with_context(|| input::name(path))? {
+        let row = row.with_context(|| input::name(path))?;
+        census.add(&row.record);
+        sampler.add(row);
+    }
+    Ok((sampler, census))
+}
+
+fn settings(Inferred { twin, sources }: &Inferred, replicas: u32) -> Settings {
+    Settings {
+        replicas: Setting { value: replicas, source: Source::Inferred },
+        slots: Setting { value: twin.limits.slots, source: sources[0] },
+        batch_tokens: Setting { value: twin.limits.batch_tokens, source: sources[1] },
+        kv_tokens: Setting { value: twin.limits.kv_tokens, source: sources[2] },
+        order: Setting { value: twin.limits.order, source: sources[3] },
+    }
+}
+
+impl Options {
+    fn question(&self) -> Vec<String> {
+        let what_ifs = [
+            self.traffic.as_deref().map(|path| format!("the traffic of {}", input::name(path))),
+            (self.load != 1.0).then(|| format!("{} times the traffic", self.load)),
+            self.replicas.map(|count| format!("{count} replicas")),
+            self.slots.map(|count| format!("{count} slots")),
+            self.batch_tokens.map(|count| format!("{count} prompt tokens a step")),
+            self.kv_tokens.map(|count| format!("a KV cache of {count} tokens")),
+            self.order.map(|order| format!("the order of {order:?}")),
+        ];
+        what_ifs
+            .into_iter()
+            .flatten()
+            .chain(self.without.iter().map(|condition| format!("no requests of {condition}")))
+            .collect()
+    }
+
+    fn proof(&self) -> String {
+        let file = self
+            .traffic
+            .as_ref()
+            .or(self.files.first())
+            .map(|path| path.display().to_string())
+            .unwrap_or_default();
+        let mut words = vec!["tokenclock bench --target URL --replay".into(), flags::quoted(&file)];
+        let without = self.without.iter().map(|condition| {
+            format!("--where {}", flags::quoted(&condition.negated().to_string()))
+        });
+        words.extend(
+            self.filters.as_flags().into_iter().filter(|_| self.traffic.is_none()).chain(without),
+        );
+        let targets = self.presentation.target_flags();
+        match targets.is_empty() {
+            true => words.push(format!("--speed {}", self.load)),
+            false => words.extend(
+                [format!("--find-capacity --goal {}", self.goal)].into_iter().chain(targets),
+            ),
+        }
+        words.join(" ")
+    }
+}

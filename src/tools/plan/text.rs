@@ -1,0 +1,171 @@
+//! An answer in sentences and tables, for the terminal and the page.
+
+use serde_json::{Value, json};
+
+use super::answer::{Advice, Answer, Estimate, Headroom, Knob, Limit, Prediction};
+use super::forecast::LOADS;
+use super::inference::Source;
+use crate::findings::tables::{Table, joined};
+use crate::findings::text::{percent, printable, span, thousands, wrapped};
+
+fn ranged(Estimate { value, low, high }: Estimate, show: fn(f64) -> String) -> String {
+    format!("{} ({} to {})", value.map_or("?".into(), show), show(low), show(high))
+}
+
+fn times(Headroom { load, low, high, .. }: Headroom) -> String {
+    ranged(Estimate { value: load, low, high }, |load| format!("{load:.2}"))
+}
+
+impl Answer {
+    pub fn text(&self) -> String {
+        let paragraphs =
+            |sentences: Vec<String>| sentences.iter().map(|it| wrapped(it)).collect::<String>();
+        let (opening, closing) = (paragraphs(self.opening()), paragraphs(self.closing()));
+        format!(
+            "{opening}\n{}{closing}\nTo prove it, replay the log at an engine with those settings:\n  {}",
+            joined(&self.tables()),
+            self.proof
+        )
+    }
+
+    pub fn page(&self, load: f64) -> Value {
+        let curve: Vec<_> = self
+            .curve
+            .iter()
+            .map(|(load, predicted)| json!({"load": load, "predicted": predicted}))
+            .collect();
+        json!({
+            "title": format!("Plan for {}", printable(&self.model)), "opening": self.opening(), "closing": self.closing(), "proof": self.proof,
+            "tables": self.tables(), "curve": curve, "load": load, "headroom": self.headroom.and_then(|it| it.load),
+        })
+    }
+
+    fn opening(&self) -> Vec<String> {
+        let mut sentences = Vec::new();
+        sentences.extend(
+            (!self.question.is_empty()).then(|| format!("With {}:", self.question.join(", "))),
+        );
+        let Some((headroom, goal)) = self.headroom.zip(self.goal.map(percent)) else {
+            sentences.push("For headroom and advice, give a target: --slo-ttft, --slo-tpot, --slo-max-gap or --slo-duration.".into());
+            return sentences;
+        };
+        let limit = headroom.limit.map(|limit| match limit {
+            Limit::Slots => "the queue for slots",
+            Limit::Memory => "the room in the KV cache",
+            Limit::Prefill => "the time that prompts take to read",
+            Limit::PrefillStalls => "long prompts that stall the streams",
+            Limit::Pace => "the pace of decoding",
+        });
+        sentences.push(match (headroom.load, limit) {
+            (Some(0.0), Some(limit)) => format!("At no load do {goal} of requests meet the targets, because of {limit}."),
+            (_, Some(limit)) => format!("{goal} of requests meet the targets up to {} times this traffic. The limit is {limit}.", times(headroom)),
+            (_, None) => format!("{goal} of requests still meet the targets at {} times this traffic, the most that is tried.", LOADS[1]),
+        });
+        let is_replica = |advice: &Advice| advice.setting == Knob::Replicas;
+        if headroom.limit.is_some() && self.advice.iter().all(is_replica) {
+            sentences.push(
+                if self.advice.is_empty() {
+                    "No setting helps, nor does another replica."
+                } else {
+                    "Nothing but another replica helps."
+                }
+                .into(),
+            );
+        }
+        sentences.extend(
+            (1..)
+                .zip(&self.advice)
+                .map(|(number, advice)| format!("{number}. {}", self.advice_in_words(advice))),
+        );
+        sentences
+    }
+
+    fn advice_in_words(&self, advice: &Advice) -> String {
+        let Advice { from, to, vllm, sglang, price, .. } = advice;
+        let name = match advice.setting {
+            Knob::Slots => "the slots",
+            Knob::BatchTokens => "the prompt tokens in a step",
+            Knob::KvTokens => "the KV cache's tokens",
+            Knob::Replicas => "the replicas",
+        };
+        let met = advice
+            .predicted
+            .met
+            .map(|met| format!(", and {} meet the targets at this load", ranged(met, percent)))
+            .unwrap_or_default();
+        format!(
+            "{} {name} from {} to {}. The headroom becomes {}{met}. The price: {price}. vLLM: {vllm}. SGLang: {sglang}.",
+            if to > from { "Raise" } else { "Lower" },
+            thousands(*from),
+            thousands(*to),
+            times(advice.headroom),
+        )
+    }
+
+    fn closing(&self) -> Vec<String> {
+        let [ttft, tail, tpot] = [self.check.ttft_mean, self.check.ttft_p99, self.check.tpot_mean]
+            .map(|error| format!("{:+.0}%", error * 100.0));
+        let check = format!(
+            "Predicting the log itself, on {} of its {} requests, the error was {ttft} in mean TTFT, {tail} in p99 TTFT and {tpot} in mean TPOT.",
+            thousands(self.sampled as u64),
+            thousands(self.requests)
+        );
+        [check].into_iter().chain(self.notes.iter().cloned()).collect()
+    }
+
+    fn tables(&self) -> [Table; 2] {
+        let Prediction { ttft_ms, tpot_ms, max_gap_ms, duration_ms, met, .. } = self.predicted;
+        let figures = [
+            ("TTFT", ttft_ms),
+            ("TPOT", tpot_ms),
+            ("Longest gap", max_gap_ms),
+            ("Duration", duration_ms),
+        ];
+        let rows = figures.into_iter().filter_map(|(name, found)| {
+            Some(
+                [name.into()]
+                    .into_iter()
+                    .chain([found?.mean, found?.p50, found?.p99].map(|it| ranged(it, span)))
+                    .collect(),
+            )
+        });
+        let note = met
+            .map(|met| format!("{} of requests meet the targets.", ranged(met, percent)))
+            .unwrap_or_default();
+        let predicted = Table {
+            note,
+            ..Table::new(
+                "predicted",
+                "Predicted",
+                &["Predicted", "mean", "p50", "p99"],
+                1,
+                rows.collect(),
+            )
+        };
+        let it = &self.settings;
+        let row = |name: &str, value: String, source: Source| {
+            vec![name.into(), source.name().into(), value]
+        };
+        let rows = vec![
+            row("--replicas", it.replicas.value.to_string(), it.replicas.source),
+            row("--slots", it.slots.value.to_string(), it.slots.source),
+            row("--batch-tokens", it.batch_tokens.value.to_string(), it.batch_tokens.source),
+            row(
+                "--kv-tokens",
+                it.kv_tokens.value.map_or("enough".into(), |tokens| tokens.to_string()),
+                it.kv_tokens.source,
+            ),
+            row("--order", format!("{:?}", it.order.value).to_lowercase(), it.order.source),
+        ];
+        [
+            predicted,
+            Table::new(
+                "settings",
+                "The engine's settings in the log",
+                &["In the log", "source", "value"],
+                2,
+                rows,
+            ),
+        ]
+    }
+}

@@ -1,0 +1,276 @@
+//! Runs traffic through the scheduler in virtual time. Times are milliseconds.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+use super::outcomes::{Figures, Outcomes, Served};
+use super::sample::{Request, Segment};
+use crate::engine::scheduler::{Block, Limits, Scheduler, Sequence, Step};
+use crate::record::{EngineCosts, QueueFor};
+use crate::tools::traffic::{Piece, Text};
+
+/// Shifts by multiples of this share never come close to each other.
+const GOLDEN: f64 = 0.618_033_988_749_895;
+/// With more users than this in one segment, the rest are left out. They are far beyond any capacity by then.
+const MOST_CHAINS: usize = 200_000;
+
+#[derive(Clone, Copy)]
+pub struct Twin {
+    pub costs: EngineCosts,
+    pub limits: Limits,
+    /// Above one with speculative decoding.
+    pub tokens_per_step: f64,
+    /// What a first token takes outside the steps.
+    pub frontend_ms: f64,
+}
+
+/// How much traffic an engine gets.
+#[derive(Clone, Copy)]
+pub enum Load {
+    /// Each turn comes when the log says, whatever became of the one before it.
+    AsRecorded,
+    Times(f64),
+}
+
+/// A chain, as one user of a run.
+struct User<'a> {
+    chain: &'a [Request],
+    /// It tells this user's own texts from those of its other copies.
+    copy: u64,
+    /// Added to the chain's times.
+    shift: f64,
+    turn: usize,
+    arrived: f64,
+    /// When its first and its latest tokens came, and how many it has.
+    tokens: Option<([f64; 2], u32)>,
+    max_gap: f64,
+}
+
+impl Twin {
+    pub fn run(&self, segments: &[Segment], load: Load) -> Outcomes {
+        let mut outcomes = Outcomes::default();
+        for segment in segments {
+            let (users, span) = users(segment, load);
+            let due = |(number, user): (usize, &User)| {
+                Reverse(((user.chain[0].start + user.shift).to_bits(), number))
+            };
+            let arrivals = users.iter().enumerate().map(due).collect();
+            let (scheduler, leaving) = (Scheduler::new(self.limits), Vec::new());
+            Run {
+                twin: self,
+                load,
+                span,
+                users,
+                arrivals,
+                scheduler,
+                leaving,
+                now: 0.0,
+                outcomes: &mut outcomes,
+            }
+            .finish();
+        }
+        outcomes
+    }
+
+    /// The step's length, and the part of it that is prefill.
+    fn time_of(&self, step: &Step) -> [f64; 2] {
+        let decode = self.costs.decode_step_ms(step.decoding.into(), step.context as f64);
+        let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();
+        // As one piece with the same attention.
+        let before = step
+            .prefill
+            .iter()
+            .map(|it| (it.tokens * (2 * it.earlier + it.tokens)) as f64)
+            .sum::<f64>()
+            / (2 * tokens) as f64;
+        let prefill = self
+            .costs
+            .prefill_ms(tokens as f64, before - tokens as f64 / 2.0)
+            .filter(|_| tokens > 0)
+            .unwrap_or(0.0);
+        [(decode + prefill).max(0.01), prefill]
+    }
+}
+
+/// The users of a run, and the time over which they arrive.
+fn users(segment: &Segment, load: Load) -> (Vec<User<'_>>, f64) {
+    let user = |chain, copy, shift| User {
+        chain,
+        copy,
+        shift,
+        turn: 0,
+        arrived: 0.0,
+        tokens: None,
+        max_gap: 0.0,
+    };
+    let times = if let Load::Times(times) = load { times } else { 1.0 };
+    if segment.is_smooth {
+        let hastened = segment
+            .chains
+            .iter()
+            .map(|chain| user(&chain[..], 0, chain[0].start * (1.0 / times - 1.0)));
+        return (hastened.collect(), segment.span / times);
+    }
+    // Each further copy of the users lives the same day from another hour. Of the last, only some take part.
+    let copy = |copy: u64| {
+        let takes_part =
+            move |(number, _): &(usize, _)| (*number as f64 * GOLDEN).fract() < times - copy as f64;
+        segment.chains.iter().enumerate().filter(takes_part).map(
+            move |(_, chain): (_, &Vec<Request>)| {
+                let start = chain[0].start + (copy as f64 * GOLDEN).fract() * segment.span;
+                user(
+                    &chain[..],
+                    copy,
+                    if start > segment.span { start - segment.span } else { start }
+                        - chain[0].start,
+                )
+            },
+        )
+    };
+    ((0..times.ceil() as u64).flat_map(copy).take(MOST_CHAINS).collect(), segment.span)
+}
+
+struct Run<'a> {
+    twin: &'a Twin,
+    load: Load,
+    span: f64,
+    users: Vec<User<'a>>,
+    /// The bits of a time that is not negative sort as it does.
+    arrivals: BinaryHeap<Reverse<(u64, usize)>>,
+    scheduler: Scheduler,
+    /// The users who will give up, and when.
+    leaving: Vec<(f64, usize)>,
+    now: f64,
+    outcomes: &'a mut Outcomes,
+}
+
+impl Run<'_> {
+    fn finish(mut self) {
+        let (mut step, mut owed) = (Step::default(), 0.0);
+        loop {
+            while let Some(Reverse((due, number))) = self.arrivals.peek().copied()
+                && (f64::from_bits(due) <= self.now || self.scheduler.load() == 0)
+            {
+                self.arrivals.pop();
+                self.arrive(number, f64::from_bits(due));
+            }
+            while let Some(position) = self.leaving.iter().position(|(at, _)| *at <= self.now) {
+                let (at, number) = self.leaving[position];
+                self.end(number, at, true);
+            }
+            if self.scheduler.load() == 0 && self.arrivals.is_empty() {
+                return;
+            }
+            self.scheduler.step(&mut step, || {
+                owed = f64::fract(owed) + self.twin.tokens_per_step;
+                owed as u32
+            });
+            self.pass(&step);
+        }
+    }
+
+    fn arrive(&mut self, number: usize, due: f64) {
+        let user = &mut self.users[number];
+        let request = &user.chain[user.turn];
+        (self.now, user.arrived, user.tokens, user.max_gap) = (self.now.max(due), due, None, 0.0);
+        let tokens = request.prompt.iter().map(|piece| piece.tokens).sum();
+        let blocks = blocks(&request.prompt, user.copy);
+        for sequence in 0..u64::from(request.sequences) {
+            let sequence = Sequence::new(
+                sequence << 32 | number as u64,
+                tokens,
+                request.limit,
+                blocks.clone(),
+            );
+            self.scheduler.add(sequence.with_cached(request.warm_tokens));
+        }
+        self.leaving.extend(request.gives_up_after.map(|ms| (due + ms, number)));
+    }
+
+    fn pass(&mut self, step: &Step) {
+        let ([ms, prefill], limits, outcomes) =
+            (self.twin.time_of(step), self.twin.limits, &mut *self.outcomes);
+        self.now += ms;
+        let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();
+        let reason = match () {
+            () if tokens >= limits.batch_tokens.into() => QueueFor::Prefill,
+            () if step.running >= limits.slots as usize => QueueFor::Slots,
+            () => QueueFor::Memory,
+        };
+        outcomes.queued_ms[reason as usize] += ms * step.waiting as f64;
+        outcomes.queued_ms[QueueFor::Prefill as usize] +=
+            prefill * (self.scheduler.load().saturating_sub(step.waiting + step.running)) as f64;
+        let add =
+            |sums: &mut [f64; 2], more: [f64; 2]| *sums = [sums[0] + more[0], sums[1] + more[1]];
+        add(
+            &mut outcomes.streamed_ms,
+            [ms, prefill].map(|ms| ms * step.running.saturating_sub(step.prefill.len()) as f64),
+        );
+        add(&mut outcomes.prompt_steps, [tokens as f64, (tokens as f64).powi(2)]);
+        outcomes.most_running = outcomes.most_running.max(step.running);
+        outcomes.most_tokens = outcomes.most_tokens.max(step.held_tokens);
+        for &(number, made) in &step.output {
+            // A request's further sequences only load the engine.
+            let Some(user) = self.users.get_mut(number as usize) else { continue };
+            let ([first, latest], _) = user.tokens.unwrap_or(([self.now; 2], 0));
+            (user.tokens, user.max_gap) =
+                (Some(([first, self.now], made)), user.max_gap.max(self.now - latest));
+            if made >= user.chain[user.turn].limit {
+                self.end(number as usize, self.now, false);
+            }
+        }
+    }
+
+    fn end(&mut self, number: usize, at: f64, gave_up: bool) {
+        let (user, frontend) = (&mut self.users[number], self.twin.frontend_ms);
+        let request = &user.chain[user.turn];
+        self.leaving.retain(|(_, other)| *other != number);
+        if gave_up {
+            self.scheduler.retain(|sequence| sequence & 0xFFFF_FFFF != number as u64);
+        }
+        let ([first, latest], made) = user.tokens.unwrap_or(([at; 2], 0));
+        let (is_stream, has_gaps) = (request.stream, request.stream && made > 1);
+        let figures = Figures {
+            ttft: is_stream.then_some(first - user.arrived + frontend),
+            tpot: has_gaps.then(|| (latest - first) / f64::from(made - 1)),
+            max_gap: has_gaps.then_some(user.max_gap),
+            duration: at - user.arrived + frontend,
+        };
+        self.outcomes.served.push(Served {
+            arrived: [user.arrived / self.span, self.span],
+            figures,
+            seen: request.seen,
+            gave_up,
+        });
+        user.turn += 1;
+        if let Some(next) = user.chain.get(user.turn) {
+            let pause = next.pause.filter(|_| matches!(self.load, Load::Times(_)));
+            let due =
+                pause.map_or((next.start + user.shift).max(at), |pause| at + frontend + pause);
+            // A copy that began late lives the rest of its day at the start of the next, which the others fill.
+            if user.copy == 0 || due < 1.1 * self.span {
+                self.arrivals.push(Reverse((due.to_bits(), number)));
+            }
+        }
+    }
+}
+
+/// They grow with their position, so that a long prompt has few. A piece's end is a block's, so that a turn finds the
+/// whole of the one before it.
+fn blocks(prompt: &[Piece], copy: u64) -> Vec<Block> {
+    let (mut blocks, mut key, mut position) = (Vec::new(), 0, 0u64);
+    for piece in prompt {
+        let (mut done, copy) = (0, if matches!(piece.text, Text::Shared(_)) { 0 } else { copy });
+        while done < piece.tokens {
+            let size = (position.next_power_of_two() / 32).max(128);
+            let tokens = (size - position % size).min(piece.tokens - done);
+            key = FxBuildHasher.hash_one((key, piece.text, copy, piece.from + done, tokens));
+            blocks.push(Block { key, tokens: tokens as u32 });
+            (done, position) = (done + tokens, position + tokens);
+        }
+    }
+    blocks
+}

@@ -1,0 +1,94 @@
+//! Finds the turns that went to another replica than the turn before them. No one sidecar can see that.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::record::{Miss, Record, to_the_microsecond, unix_millis};
+
+/// About 40 MB. Moves among later turns are not found.
+const MOST_TURNS: usize = 1 << 20;
+const LEAST_MISS_TOKENS: u64 = 256;
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+struct Turn {
+    session: u64,
+    instance: u64,
+    start: f64,
+    end: f64,
+    prompt_tokens: u64,
+}
+
+impl Turn {
+    fn of(record: &Record) -> Option<Self> {
+        Some(Self {
+            session: hash((record.session.as_ref()?, &record.model)),
+            instance: hash(record.instance.as_ref()?),
+            start: unix_millis(record.start.0),
+            end: unix_millis(record.ended()),
+            prompt_tokens: record.cache.as_ref().and(record.prompt_tokens())?,
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Turns(Vec<Turn>);
+
+/// By session and start: the prompt of the turn before, and the pause since it.
+pub struct Moves(HashMap<(u64, u64), (u64, f64)>);
+
+impl Turns {
+    pub fn note(&mut self, record: &Record) {
+        self.0.extend(Turn::of(record).filter(|_| self.0.len() < MOST_TURNS));
+    }
+
+    pub fn moves(mut self) -> Moves {
+        self.0.sort_by(|a, b| a.session.cmp(&b.session).then(a.start.total_cmp(&b.start)));
+        let moved = |pair: &[Turn]| {
+            let [earlier, turn] = pair else { return None };
+            // A turn that overlaps the last, or is shorter, may be a subagent's or a compaction.
+            let follows = turn.session == earlier.session
+                && turn.start >= earlier.end
+                && turn.prompt_tokens >= earlier.prompt_tokens;
+            (follows && turn.instance != earlier.instance).then(|| {
+                (
+                    (turn.session, turn.start.to_bits()),
+                    (earlier.prompt_tokens, turn.start - earlier.end),
+                )
+            })
+        };
+        Moves(self.0.windows(2).filter_map(moved).collect())
+    }
+}
+
+impl Moves {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn apply(&self, record: &mut Record) {
+        let Some(turn) = Turn::of(record) else { return };
+        let (cached, costs) = (record.cached_tokens(), record.engine_costs);
+        let found = self.0.get(&(turn.session, turn.start.to_bits()));
+        let Some((&(reusable, idle_ms), cache)) = found.zip(record.cache.as_mut()) else { return };
+        // What its own replica explains is not the move's doing.
+        let explained = u64::from(cache.missed_tokens());
+        if reusable.saturating_sub(cached + explained) > LEAST_MISS_TOKENS.max(explained)
+            && cache.miss != Some(Miss::PrefixChanged)
+        {
+            let cost = |from: u64| {
+                costs?.prefill_ms(turn.prompt_tokens.saturating_sub(from) as f64, from as f64)
+            };
+            cache.lost_ms = cost(cached)
+                .zip(cost(reusable))
+                .map(|(miss, hit)| to_the_microsecond((miss - hit).max(0.0)));
+            cache.reusable_tokens = reusable.try_into().unwrap_or(u32::MAX);
+            (cache.miss, cache.idle_ms) =
+                (Some(Miss::OtherEngine), Some(to_the_microsecond(idle_ms)));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! One session, turn by turn.
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use crate::findings::tables::Table;
+use crate::findings::text::{printable, span, thousands, wrapped};
+use crate::findings::{Brief, story};
+use crate::record::Record;
+
+const MOST_TURNS: usize = 5000;
+
+#[derive(Default, Serialize)]
+pub struct Session {
+    session: String,
+    turns: Vec<Record>,
+    /// Turns past the most that are kept.
+    left_out: u64,
+}
+
+impl Session {
+    pub fn of(id: &str) -> Self {
+        Self { session: id.into(), ..Self::default() }
+    }
+
+    pub fn add(&mut self, record: Record) {
+        match record.session.as_ref() == Some(&self.session) {
+            true if self.turns.len() < MOST_TURNS => self.turns.push(record),
+            is_ours => self.left_out += u64::from(is_ours),
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Self> {
+        ensure!(!self.turns.is_empty(), "no record has the session {:?}", self.session);
+        self.turns.sort_by_key(|record| record.start.0);
+        Ok(self)
+    }
+
+    pub fn tell(&self) -> String {
+        let or_dash = |text: Option<String>| text.unwrap_or("-".into());
+        let row = |record: &Record| {
+            let (request, cache) = (Brief::of(record), record.cache.as_ref());
+            let names = [
+                record.instance.as_deref(),
+                record.engine.as_deref(),
+                cache.and_then(|it| Some(it.miss?.name())),
+            ];
+            let tokens = [
+                record.prompt_tokens(),
+                cache.map(|it| it.reusable_tokens.into()),
+                cache.and_then(|it| Some(it.cached_tokens?.into())),
+            ];
+            let times = [
+                cache.and_then(|it| it.idle_ms),
+                record.first_wait_ms(),
+                cache.and_then(|it| it.lost_ms),
+            ];
+            let cells = names
+                .map(|name| name.map(printable))
+                .into_iter()
+                .chain(tokens.map(|count| count.map(thousands)))
+                .chain(times.map(|ms| ms.map(span)));
+            [request.name(), request.started()].into_iter().chain(cells.map(or_dash)).collect()
+        };
+        let headings = [
+            "Request",
+            "start",
+            "instance",
+            "engine",
+            "miss",
+            "prompt",
+            "reusable",
+            "cached",
+            "idle",
+            "first token",
+            "lost",
+        ];
+        let table = Table::new("turns", "", &headings, 5, self.turns.iter().map(row).collect());
+        let miss = |record: &Record| {
+            Some(wrapped(&format!("{}: {}", Brief::of(record).name(), story::miss(record)?)))
+        };
+        let misses: Vec<_> = self.turns.iter().filter_map(miss).collect();
+        let more = if self.left_out > 0 {
+            format!(" {} more are left out; choose with --since.", self.left_out)
+        } else {
+            String::new()
+        };
+        let (name, turns) = (printable(&self.session), self.turns.len());
+        format!(
+            "Session {name} has {turns} turns, of which {} missed the prefix cache.{more}\n\n{}\n\n{}",
+            misses.len(),
+            table.text(),
+            misses.concat()
+        )
+    }
+}

@@ -1,0 +1,110 @@
+//! Predicts one run of the paced vLLM from the log of another. `docs/plan.md` publishes what this prints.
+
+use std::collections::BTreeMap;
+
+use clap::Parser;
+use serde_json::Value;
+use tokenclock::record::Record;
+use tokenclock::tools::plan;
+
+use crate::playing::play;
+use crate::traces::{Trace, read};
+
+#[derive(Parser)]
+struct Command {
+    #[command(flatten)]
+    options: plan::Options,
+}
+
+struct Log {
+    file: tempfile::NamedTempFile,
+    /// The mean TTFT, its p99, and the mean TPOT.
+    truth: [f64; 3],
+}
+
+fn log(name: &str) -> Log {
+    let trace: Trace = read(format!("paced-{name}.json.gz"));
+    let records = play(&trace.requests.iter().map(|it| it.exchange(true)).collect::<Vec<_>>());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &file,
+        records.values().map(|it| serde_json::to_string(it).unwrap() + "\n").collect::<String>(),
+    )
+    .unwrap();
+    let sorted = |figure: fn(&Record) -> Option<f64>| {
+        let mut values: Vec<_> = records.values().filter_map(figure).collect();
+        values.sort_by(f64::total_cmp);
+        values
+    };
+    let (ttft, tpot) = (sorted(|it| it.ttft_ms), sorted(|it| it.sequences[0].tpot_ms));
+    let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
+    Log { file, truth: [mean(&ttft), ttft[(ttft.len() * 99).div_ceil(100) - 1], mean(&tpot)] }
+}
+
+fn ask(log: &Log, flags: &str) -> Value {
+    let line = format!("plan {} {flags}", log.file.path().display());
+    serde_json::to_value(
+        plan::answer(&Command::parse_from(line.split_whitespace()).options).unwrap(),
+    )
+    .unwrap()
+}
+
+#[test]
+fn one_run_is_predicted_from_another() {
+    // Each with its slots, its budget and its KV cache.
+    let runs = [
+        ("light", 256, 8192, 384_000),
+        ("mixed", 256, 8192, 384_000),
+        ("few-slots", 16, 8192, 384_000),
+        ("small-budget", 256, 512, 384_000),
+        ("small-cache", 256, 8192, 48_000),
+    ];
+    let logs: BTreeMap<_, _> = runs.iter().map(|(name, ..)| (*name, log(name))).collect();
+    let (mut worst, mut widest, mut inside) = ([0.0f64; 3], 0.0f64, Vec::new());
+    for from in ["light", "mixed", "small-budget"] {
+        for (to, slots, budget, cache) in runs.into_iter().filter(|(to, ..)| *to != from) {
+            let flags = format!(
+                "--traffic {} --slots {slots} --batch-tokens {budget} --kv-tokens {cache}",
+                logs[to].file.path().display()
+            );
+            let answer = ask(&logs[from], &flags);
+            for (which, (place, truth)) in ["ttft_ms/mean", "ttft_ms/p99", "tpot_ms/mean"]
+                .into_iter()
+                .zip(logs[to].truth)
+                .enumerate()
+            {
+                let [value, low, high] = ["value", "low", "high"].map(|key| {
+                    answer.pointer(&format!("/predicted/{place}/{key}")).unwrap().as_f64()
+                });
+                inside.push(low <= Some(truth) && Some(truth) <= high);
+                if from != "small-budget" {
+                    worst[which] = worst[which].max((value.unwrap() / truth - 1.0).abs());
+                }
+                if [from, to].iter().all(|name| ["light", "mixed"].contains(name)) {
+                    widest = widest.max((high.unwrap() - low.unwrap()) / 2.0 / value.unwrap());
+                }
+            }
+        }
+    }
+    let share = inside.iter().filter(|is| **is).count() as f64 / inside.len() as f64;
+    println!("worst errors {worst:.3?}, inside {share:.3} of {}, widest {widest:.3}", inside.len());
+    assert!(worst[0] < 0.15 && worst[1] < 0.2 && worst[2] < 0.05 && share >= 0.9 && widest < 0.25);
+}
+
+#[test]
+fn a_bad_setting_is_inferred_and_is_the_first_advice() {
+    for (name, setting, value, targets) in [
+        ("few-slots", "slots", 16.0, "--slo-ttft 2s"),
+        ("small-budget", "batch_tokens", 512.0, "--slo-ttft 1500ms"),
+        ("small-cache", "kv_tokens", 48_000.0, "--slo-ttft 2s"),
+    ] {
+        let answer = ask(&log(name), &format!("{targets} --goal 95%"));
+        let (inferred, first) =
+            (answer["settings"][setting]["value"].as_f64().unwrap(), &answer["advice"][0]);
+        assert!((inferred / value - 1.0).abs() < 0.1, "{name}: {}", answer["settings"]);
+        assert!(
+            first["setting"] == setting && first["to"].as_f64() > Some(inferred),
+            "{name}: {first}"
+        );
+    }
+}

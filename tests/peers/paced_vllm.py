@@ -1,0 +1,107 @@
+"""Real vLLM at a GPU's pace: staged incidents, a replay of agents, and a plan's headroom.
+
+`paced/` puts a sleep in the place of vLLM's model, so its frontend, scheduler and caches are real. Name scenarios on
+the command line to run only those. Set KEEP to a folder to keep the logs and pages.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from engines import weights
+from harness import ROOT, Sidecar, check, close, free_address, post, running, summary, tokenclock
+from vllm_server import prefix
+
+PACED = ROOT / "tests/peers/paced"
+FOLDER = Path(os.environ.get("KEEP") or tempfile.mkdtemp())
+
+
+@contextlib.contextmanager
+def engine(flags: str = "") -> Iterator[tuple[str, Path]]:
+    """Its address, and a file in which a number makes its steps that many times as long."""
+    address = free_address()
+    steps = FOLDER / f"steps-{address}"
+    env = {"VLLM": str(prefix()), "WEIGHTS": str(weights()), "PACE": "2", "STEPS": str(steps)}
+    port, ready = address.split(":")[1], f"http://{address}/health"
+    with running(PACED / "serve", port, *flags.split(), ready=ready, env=env, seconds=600):
+        yield address, Path(f"{steps}.slow")
+
+
+@contextlib.contextmanager
+def traffic(upstream: str, name: str, load: str) -> Iterator[Sidecar]:
+    """Runs a load beside the block, and then keeps its log under `name`."""
+    with tokenclock("serve", "--upstream", upstream, "--set", "labels.headers.tenant=x-tenant") as sidecar:
+        port = sidecar.address.split(":")[1]
+        with subprocess.Popen([sys.executable, PACED / "load", port, FOLDER / f"{name}.json.gz", *load.split()]):
+            yield sidecar
+        sidecar.process.terminate()
+        sidecar.process.wait()
+        shutil.copy(sidecar.log, FOLDER / f"{name}.jsonl")
+
+
+def record(upstream: str, name: str, load: str) -> Path:
+    with traffic(upstream, name, load):
+        return FOLDER / f"{name}.jsonl"
+
+
+def opens_with(name: str, *phrases: str) -> None:
+    report = summary("report", FOLDER / f"{name}.jsonl", "--html", FOLDER / f"{name}.html")
+    opening = " ".join(finding["text"] for finding in report["findings"])
+    check(all(phrase in opening for phrase in phrases), f"{name} gives its cause and remedy: {opening}")
+
+
+def incidents() -> None:
+    with engine("--max-num-seqs 16") as (address, slowness):
+        with traffic(address, "flood", "rate=1.5 seconds=45 long=0") as sidecar, ThreadPoolExecutor(48) as pool:
+            time.sleep(22)
+            for number in range(48):
+                messages = [{"role": "user", "content": f"{number} " + "time " * 300}]
+                body = {"model": "paced", "messages": messages, "max_tokens": 250, "stream": True}
+                pool.submit(post, f"{sidecar.url}/v1/chat/completions", body, {"x-tenant": "batchco"})
+        record(address, "long-prompts", "rate=2 seconds=40 long=0.15")
+        record(address, "broken-prefix", "rate=1 seconds=50 long=0 agents=4")
+        with traffic(address, "slower", "rate=1.5 seconds=80 long=0"):
+            time.sleep(30)
+            slowness.write_text("1.4")
+    opens_with("flood", "for a free slot", "Tenant batchco caused", "--max-num-seqs")
+    opens_with("long-prompts", "others' prefill", "Tenant documents caused", "--max-num-batched-tokens")
+    opens_with("broken-prefix", "changed the system prompt", "Tenant stamped", "what varies")
+    opens_with("slower", "was slower from", "A slower engine")
+
+
+def replayed_agents() -> None:
+    agents = "rate=0.5 seconds=80 long=0 agents=8"
+    with engine("--num-gpu-blocks-override 1100") as (address, _):
+        small = record(address, "small-cache", agents)
+    with engine("--num-gpu-blocks-override 4400") as (address, _):
+        large, replay = record(address, "large-cache", agents), FOLDER / "replay.jsonl"
+        summary("bench", "--target", f"http://{address}", "--replay", small, "--request-log", replay)
+    before, live, replayed = (
+        summary("report", log, "--where", "tenant=agents")["ttft_ms"]["mean"] for log in (small, large, replay)
+    )
+    close("the gain in the agents' mean TTFT from four times the cache", before / replayed, before / live, 0.2)
+
+
+def headroom() -> None:
+    targets = ["--slo-ttft", "1500ms", "--slo-tpot", "60ms", "--goal", "90%"]
+    with engine() as (address, _):
+        log = record(address, "light", "rate=3 seconds=60")
+        planned = summary("plan", log, *targets)["headroom"]["load"]
+        search = ["--replay", str(log), "--speed", "1.5", "--find-capacity", *targets]
+        found = summary("bench", "--target", f"http://{address}", *search)["capacity"]["speed"]
+    close("headroom", planned, found, 0.15)
+
+
+if __name__ == "__main__":
+    for scenario in (incidents, replayed_agents, headroom):
+        if scenario.__name__ in sys.argv or len(sys.argv) == 1:
+            scenario()

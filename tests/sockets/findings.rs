@@ -1,0 +1,127 @@
+//! What `report` and `plan` conclude from logs with ledgers.
+
+use serde_json::{Value, json};
+
+use crate::report::json_of;
+use crate::support::{run, text};
+
+const LOG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/requests-v1-ledger.jsonl");
+
+/// A request that takes a second, with some of its keys replaced.
+fn record(second: u32, keys: Value) -> Value {
+    let mut record = json!({
+        "v": 1, "start": format!("2026-01-02T03:{:02}:{:02}Z", second / 60, second % 60), "protocol": "openai_chat", "model": "m", "stream": true,
+        "path": "/", "outcome": "ok", "duration_ms": 1000, "in_flight_at_start": 0, "request_id": format!("r{second}"), "input_tokens": 1000,
+        "sequences": [{"index": 0, "chunks": 100, "output_tokens": 100, "token_source": "server"}], "engine": "m#1", "time_ms": {"own_decode": 1000},
+    });
+    record.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    record
+}
+
+fn report(records: impl IntoIterator<Item = Value>, flags: &str) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, records.into_iter().map(|it| format!("{it}\n")).collect::<String>())
+        .unwrap();
+    let output = run(&format!("report {} {flags}", file.path().display()));
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    text(&output.stdout).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_flood_is_laid_to_its_tenant_and_not_to_one_large_request() {
+    let quiet = (0..100).map(|second| record(second, json!({"labels": {"tenant": "acme"}, "delay_caused_ms": if second == 51 { 2400 } else { 0 }})));
+    let queued = json!({"labels": {"tenant": "batchco"}, "delay_caused_ms": 900, "duration_ms": 9000, "queue_for": "slots", "time_ms": {"queue": 8000, "own_decode": 1000}});
+    let said =
+        report(quiet.chain((0..30).map(|number| record(50 + number % 3, queued.clone()))), "");
+    for phrase in [
+        "from 2026-01-02 03:00:50 UTC to 2026-01-02 03:00:53 UTC",
+        "for a free slot (100%)",
+        "Tenant batchco caused 92%",
+        "raise --max-num-seqs",
+    ] {
+        assert!(said.contains(phrase), "{phrase}: {said}");
+    }
+}
+
+#[test]
+fn refusals_are_no_health() {
+    let said = report(
+        (0..9).map(|second| record(second, json!({"outcome": "rejected", "status": 401}))),
+        "",
+    );
+    assert!(
+        said.starts_with("9 of 9 requests were refused. The commonest error: HTTP 401.")
+            && !said.contains("less than a quarter"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_slower_engine_is_told_from_lighter_traffic() {
+    let costs = |times: f64| json!({"engine_costs": {"step_ms": 10.0 * times, "prompt_token_us": 50.0 * times, "attention_ns": 0, "prompt_step_ms": 0}});
+    let records = || {
+        (0..60)
+            .map(|at| record(at, costs(1.0)))
+            .chain((60..180).step_by(2).map(|at| record(at, costs(1.4))))
+    };
+    let said = report(records(), "--split 03:01");
+    assert!(
+        said.contains("takes 40% longer on the same work. The traffic brings 50% less work"),
+        "{said}"
+    );
+    assert!(
+        report(records(), "").contains(
+            "was slower from about 2026-01-02 03:01:01 UTC: the same work took 40% longer"
+        )
+    );
+    assert!(!report(records(), "--until 03:01").contains("was slower"));
+}
+
+#[test]
+fn a_turn_on_another_replica_is_found_in_merged_logs() {
+    let cache = json!({"reusable_tokens": 0, "cached_tokens": 0, "source": "server"});
+    let turn = |second, instance| {
+        record(second, json!({"session": "s", "instance": instance, "cache": cache}))
+    };
+    assert!(report([turn(5, "b"), turn(0, "a")], "--session s").contains("r5: It missed the prefix cache because its last turn had gone to another engine, so 1,000 tokens"));
+    assert!(report([turn(5, "b"), turn(0, "a")], "").contains("other_engine 1 1,000"));
+    assert!(report([turn(5, "a"), turn(0, "a")], "--session s").contains("of which 0 missed"));
+}
+
+#[test]
+fn a_repeated_id_still_leads_to_its_culprit() {
+    let victim = |second| {
+        record(
+            second,
+            json!({"request_id": "again", "delayed_by": [{"request_id": "r9", "ms": 500}]}),
+        )
+    };
+    let said = report(
+        [
+            record(0, json!({"request_id": "again"})),
+            record(9, json!({"delay_caused_ms": 500})),
+            victim(10),
+        ],
+        "--request again",
+    );
+    assert!(said.contains("500 ms to r9 (m, 1000 tokens of input)"), "{said}");
+}
+
+#[test]
+fn a_stored_ledger_opens_whole_and_a_plan_says_what_a_log_lacks() {
+    let report = json_of(&format!("report {LOG} --json"));
+    assert_eq!(
+        (&report["skipped_lines"], &report["cache_misses"]["evicted"]["turns"]),
+        (&json!(0), &json!(1))
+    );
+    for (log, cause) in
+        [(LOG.into(), "a plan needs 30"), (LOG.replace("-ledger", ""), "holds no engine costs")]
+    {
+        let output = run(&format!("plan {log}"));
+        assert!(
+            output.status.code() == Some(2) && text(&output.stderr).contains(cause),
+            "{}",
+            text(&output.stderr)
+        );
+    }
+}
