@@ -145,8 +145,7 @@ impl Scheduler {
         step.output.clear();
         (step.decoding, step.context) = (0, 0);
         let owed = self.make_room_and_admit(step);
-        let (mut budget, decodes) =
-            (u64::from(self.limits.batch_tokens), owed == 0 || self.limits.order == Order::Vllm);
+        let (mut budget, decodes) = (self.budget(), owed == 0 || self.limits.order == Order::Vllm);
         for sequence in &mut self.running {
             let mut new = 1;
             if !sequence.is_decoding() {
@@ -173,6 +172,13 @@ impl Scheduler {
             .for_each(|it| self.cache.release(&it.blocks));
     }
 
+    /// For prompts. In vLLM each sequence that decodes takes a token of it.
+    fn budget(&self) -> u64 {
+        let decoding =
+            self.running.iter().filter(|it| self.limits.order == Order::Vllm && it.is_decoding());
+        u64::from(self.limits.batch_tokens).saturating_sub(decoding.count() as u64).max(1)
+    }
+
     /// Returns the prompt tokens that the running sequences still need.
     fn make_room_and_admit(&mut self, step: &mut Step) -> u64 {
         let room = self.limits.kv_tokens.unwrap_or(u64::MAX);
@@ -194,9 +200,10 @@ impl Scheduler {
         }
         let unread = self.running.iter().filter(|it| !it.is_decoding());
         let mut owed: u64 = unread.map(|it| it.size() - it.computed).sum();
+        let budget = self.budget();
         let too_late = std::mem::take(&mut self.too_late) * usize::from(!self.running.is_empty());
         while step.preempted.is_empty()
-            && owed < u64::from(self.limits.batch_tokens)
+            && owed < budget
             && self.running.len() < self.limits.slots as usize
             && self.queue.len() > too_late
             && let Some(mut next) = self.queue.pop_front()
@@ -251,7 +258,7 @@ mod tests {
 
     #[test]
     fn a_long_prompt_shares_its_steps_in_one_order_and_not_in_the_other() {
-        assert_eq!(run(LIMITS, &[(5, 4), (25, 1)]), ["0", "0", "01", "0"]);
+        assert_eq!(run(LIMITS, &[(5, 4), (25, 1)]), ["0", "0", "0", "01"]);
         assert_eq!(
             run(Limits { order: Order::Sglang, ..LIMITS }, &[(5, 3), (25, 1)]),
             ["0", "", "1", "0", "0"]

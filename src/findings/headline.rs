@@ -132,7 +132,7 @@ impl Opening<'_> {
                     percent(lost(it) / misses.lost_ms)
                 )
             });
-            let share = if work > 0.0 {
+            let share = if work > 0.0 && !self.report.is_partial {
                 format!(", {} of the engine's work", percent((misses.lost_ms / work).min(1.0)))
             } else {
                 String::new()
@@ -203,6 +203,16 @@ impl Opening<'_> {
         if !matches!(main, Part::Upload | Part::Proxy | Part::Load | Part::Pause) {
             self.culprits(tenants, &all);
         }
+        // Where prefill slows streams without stalling them, the steps are small already.
+        let stalled = report.all.stalled_ms.unwrap_or_default().prefill;
+        let is_spread = report
+            .all
+            .spending
+            .time_ms
+            .is_some_and(|whole| stalled < 0.25 * whole[Part::OthersPrefill]);
+        if main == Part::OthersPrefill && is_spread {
+            return self.remedies.push(remedies::for_wait(Part::Queue, None).into());
+        }
         self.remedies.push(remedies::for_wait(main, all.queue_for()).into());
     }
 
@@ -231,8 +241,9 @@ impl Opening<'_> {
     fn culprits(&mut self, tenants: &Tenants, all: &Spending) {
         // The requests that a filter left out may have caused more than any that it kept.
         match top_tenant(tenants).filter(|_| !self.report.is_partial) {
-            Some((name, own, share)) if share >= 0.5 => {
-                let (name, requests) = (printable(name), own.requests as f64 / all.requests as f64);
+            Some((tenant, own, share)) if share >= 0.5 => {
+                let (name, requests) =
+                    (printable(tenant), own.requests as f64 / all.requests as f64);
                 let work = own.engine_ms.zip(all.engine_ms.filter(|ms| *ms > 0.0));
                 let work = work
                     .map(|(own, all)| format!(" and {} of the engine's work", percent(own / all)))
@@ -246,8 +257,12 @@ impl Opening<'_> {
                     ),
                 );
                 let is_heavy = share > 3.0 * requests;
+                // The largest tenant causes most delay at any time. It is at fault only if it sent more than it usually does.
+                let usual = self.report.tenants.get(tenant).map_or(0, |it| it.requests) as f64
+                    / self.report.all.requests as f64;
                 self.remedies.extend(
-                    (is_heavy || share > 0.7).then(|| remedies::for_tenant(&name, is_heavy)),
+                    (is_heavy || requests > 1.3 * usual)
+                        .then(|| remedies::for_tenant(&name, is_heavy)),
                 );
             }
             Some((name, _, share)) => {

@@ -36,7 +36,7 @@ pub fn for_wait(part: Part, queue_for: Option<QueueFor>) -> &'static str {
             "Give the KV cache more room: raise --gpu-memory-utilization in vLLM or --mem-fraction-static in SGLang. (Runbook: A full KV cache)"
         }
         (Part::Queue, _) => {
-            "Prompts arrive faster than the engine reads them. Add a replica, or see what else would help with `tokenclock plan`. (Runbook: A queue behind prompts)"
+            "Reading prompts keeps the engine busy. Add a replica, or see whether a larger budget for each step would help with `tokenclock plan`. (Runbook: A queue behind prompts)"
         }
         (Part::OthersPrefill, _) => {
             "Smaller steps smooth the streams, and delay first tokens: lower --max-num-batched-tokens in vLLM, --chunked-prefill-size in SGLang or --batch-size in llama.cpp. `tokenclock plan` predicts by how much. (Runbook: Long prompts stall streams)"

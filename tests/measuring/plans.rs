@@ -76,6 +76,9 @@ fn one_run_is_predicted_from_another() {
                 let [value, low, high] = ["value", "low", "high"].map(|key| {
                     answer.pointer(&format!("/predicted/{place}/{key}")).unwrap().as_f64()
                 });
+                println!(
+                    "{from} to {to}, {place}: {value:?} from {low:?} to {high:?}, and truly {truth:.1}"
+                );
                 inside.push(low <= Some(truth) && Some(truth) <= high);
                 if from != "small-budget" {
                     worst[which] = worst[which].max((value.unwrap() / truth - 1.0).abs());

@@ -30,7 +30,9 @@ async fn a_stall_names_its_culprit_across_workers_even_if_that_has_no_id() {
         }
     };
     step(20).await;
-    let long = json!({"stream": true, "max_tokens": 9, "prompt": "word ".repeat(5000)}).to_string();
+    let long =
+        json!({"model": "m", "stream": true, "max_tokens": 9, "prompt": "word ".repeat(5000)})
+            .to_string();
     let (mut culprit, mut prefill) =
         server.exchange(sidecar.address, &post("/v1/completions", "", &long)).await;
     step(1).await;

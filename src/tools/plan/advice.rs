@@ -7,7 +7,7 @@ use crate::findings::text::{listed, span};
 
 /// A change must raise the share that meets the targets by this much, around the present limit.
 const WORTHWHILE: f64 = 0.01;
-/// The prefill that a larger cache would save is not all that it is for, so a cache is only ever made larger.
+/// A smaller cache never helps, so none is tried.
 const FACTORS: [(Knob, &[f64]); 3] = [
     (Knob::Slots, &[2.0, 4.0, 0.5]),
     (Knob::BatchTokens, &[2.0, 0.5, 4.0, 0.25, 0.125]),
@@ -84,6 +84,15 @@ pub fn advise(
             needed.max(u64::from(now.replicas) + 1),
         ));
     }
+    if limit == 0.0 {
+        let more = u64::from(now.replicas) * 2;
+        changes.extend((score(with(now, Knob::Replicas, more)) > base + WORTHWHILE).then_some((
+            0.0,
+            Knob::Replicas,
+            now.replicas.into(),
+            more,
+        )));
+    }
     let advice = |(_, setting, from, to)| {
         let changed = with(now, setting, to);
         let (predicted, [vllm, sglang]) = (forecaster.predict(changed), flags(setting, to));
@@ -156,7 +165,7 @@ fn price(knob: Knob, added: u64, today: &Prediction, changed: &Prediction) -> St
         }
         _ => None,
     };
-    Some(listed(resource.into_iter().chain(worse)))
+    Some(listed(resource.into_iter().chain(worse.filter(|_| knob != Knob::Replicas))))
         .filter(|words| !words.is_empty())
         .unwrap_or("no figure gets worse at this load".into())
 }

@@ -176,6 +176,11 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let traffic =
         source.traffic(|record| (other.is_some() || is_ours(record)) && is_wanted(record))?;
     ensure!(!traffic.segments.is_empty(), "no request is left to plan for");
+    let largest = traffic.requests().map(|request| request.tokens()).max().unwrap_or(0);
+    ensure!(
+        options.kv_tokens.is_none_or(|tokens| tokens >= largest),
+        "--kv-tokens is too small for the largest prompt, of {largest} tokens"
+    );
     let (slo, present) = (options.presentation.targets(), inferred.twin.limits);
     let limits = Limits {
         slots: options.slots.unwrap_or(present.slots),
@@ -301,13 +306,17 @@ impl Options {
     }
 
     fn proof(&self) -> String {
-        let file = self
-            .traffic
-            .as_ref()
-            .or(self.files.first())
-            .map(|path| path.display().to_string())
-            .unwrap_or_default();
-        let mut words = vec!["tokenclock bench --target URL --replay".into(), flags::quoted(&file)];
+        let files = self.traffic.as_ref().map_or(&self.files[..], std::slice::from_ref);
+        let files: Vec<_> =
+            files.iter().map(|path| flags::quoted(&path.display().to_string())).collect();
+        let (merging, file) = match &files[..] {
+            [only] => (String::new(), only.clone()),
+            several => (
+                format!("zcat -f {} | sort > merged.jsonl && ", several.join(" ")),
+                "merged.jsonl".into(),
+            ),
+        };
+        let mut words = vec![format!("{merging}tokenclock bench --target URL --replay {file}")];
         let without = self.without.iter().map(|condition| {
             format!("--where {}", flags::quoted(&condition.negated().to_string()))
         });

@@ -60,6 +60,10 @@ fn rounded(value: f64) -> f64 {
 impl Forecaster<'_> {
     /// `doubt` is added to the costs of decoding and of prefill, as shares of them.
     pub fn run(&self, scenario: Scenario, doubt: [f64; 2]) -> Outcomes {
+        self.run_as(Load::Briefly, scenario, doubt)
+    }
+
+    fn run_as(&self, kind: fn(f64) -> Load, scenario: Scenario, doubt: [f64; 2]) -> Outcomes {
         (self.progress)();
         let ([decode, prefill], costs) =
             (doubt.map(|share| (1.0 + share).max(0.3)), self.twin.costs);
@@ -72,8 +76,7 @@ impl Forecaster<'_> {
             ..costs
         };
         let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);
-        Twin { costs, limits: scenario.limits, ..self.twin }
-            .run(&self.traffic.segments, Load::Times(load))
+        Twin { costs, limits: scenario.limits, ..self.twin }.run(&self.traffic.segments, kind(load))
     }
 
     /// The doubt in the costs for such a run, and why it is too much if it is.
@@ -93,7 +96,13 @@ impl Forecaster<'_> {
             )),
             () => None,
         };
-        let own_error = [self.check.tpot_mean.abs() / 2.0, self.check.tpot_mean.abs()];
+        // Steps of one size cannot tell what a token costs from what hides in the fixed part. Larger ones would.
+        let seen_ms =
+            self.twin.costs.prefill_ms(self.seen.typical_prompt_step(), 0.0).unwrap_or(0.0);
+        let hidden = (1.0 - 1.0 / prompts).max(0.0) * self.twin.costs.step_ms
+            / (self.twin.costs.step_ms + seen_ms)
+            / 2.0;
+        let own_error = [self.check.tpot_mean.abs() / 2.0, self.check.tpot_mean.abs() + hidden];
         (
             [0, 1].map(|cost| {
                 DOUBT[cost] + own_error[cost] + DOUBT_WITH_DISTANCE[cost] * distance[cost]
@@ -103,10 +112,10 @@ impl Forecaster<'_> {
     }
 
     pub fn predict(&self, scenario: Scenario) -> Prediction {
-        let middle = self.run(scenario, [0.0; 2]);
+        let run = |doubt| self.run_as(Load::Times, scenario, doubt);
+        let middle = run([0.0; 2]);
         let (doubt, refusal) = self.doubt(&middle);
-        let runs =
-            [&middle, &self.run(scenario, doubt.map(|share| -share)), &self.run(scenario, doubt)];
+        let runs = [&middle, &run(doubt.map(|share| -share)), &run(doubt)];
         let estimate = |values: [f64; 3], slack: f64| Estimate {
             value: refusal.is_none().then_some(rounded(values[0])),
             low: rounded(values.into_iter().fold(f64::MAX, f64::min) / (1.0 + slack)),
@@ -126,7 +135,7 @@ impl Forecaster<'_> {
         };
         let met = self.slo.as_ref().map(|slo| estimate(runs.map(|run| run.met(slo)), 0.01));
         Prediction {
-            ttft_ms: figure(|it| it.ttft, 0.02 + self.check.ttft_mean.abs()),
+            ttft_ms: figure(|it| it.ttft, 0.03 + self.check.ttft_mean.abs()),
             tpot_ms: figure(|it| it.tpot, 0.005),
             max_gap_ms: figure(|it| it.max_gap, 0.08),
             duration_ms: figure(|it| Some(it.duration), 0.01),

@@ -109,7 +109,14 @@ pub fn infer(
         Limits { slots: USUAL.slots.max((2 * most_streaming).next_power_of_two()), ..USUAL };
     let mut search = Search {
         segments,
-        best: Twin { costs, limits, tokens_per_step: 1.0, frontend_ms: 0.0 },
+        best: Twin {
+            costs,
+            limits,
+            tokens_per_step: 1.0,
+            frontend_ms: 0.0,
+            tokenizing_ms: 0.0,
+            hiding_ms: None,
+        },
         error: f64::MAX,
         progress,
     };
@@ -152,7 +159,13 @@ pub fn infer(
         shown[3] = orders.iter().any(|error| error * CLEARLY_BETTER > search.error);
         search
             .choose([true, false], 1.0, |twin, plans_ahead| twin.limits.plans_ahead = plans_ahead);
+        search.choose([0.0, 1.0, 2.0, 4.0, 8.0], 1.0, |twin, micros| {
+            twin.tokenizing_ms = micros / 1e3
+        });
         search.fit_frontend();
+        search.choose([0.4, 0.6, 0.8, 1.0], 1.0, |twin, share| {
+            twin.hiding_ms = Some(share * costs.step_ms)
+        });
     }
     (shown[0], shown[2]) =
         (search.best.limits.slots != limits.slots, search.best.limits.kv_tokens.is_some());

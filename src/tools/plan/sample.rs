@@ -163,6 +163,10 @@ pub struct Request {
 }
 
 impl Request {
+    pub fn tokens(&self) -> u64 {
+        self.prompt.iter().map(|piece| piece.tokens).sum()
+    }
+
     fn new(position: usize, turn: Turn) -> Self {
         let record = &turn.record;
         let (aside, miss) = (

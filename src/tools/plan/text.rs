@@ -22,7 +22,7 @@ impl Answer {
             |sentences: Vec<String>| sentences.iter().map(|it| wrapped(it)).collect::<String>();
         let (opening, closing) = (paragraphs(self.opening()), paragraphs(self.closing()));
         format!(
-            "{opening}\n{}{closing}\nTo prove it, replay the log at an engine with those settings:\n  {}",
+            "{opening}\n{}{closing}\nTo prove it, replay the log at a deployment of that size and with those settings:\n  {}",
             joined(&self.tables()),
             self.proof
         )
@@ -65,7 +65,7 @@ impl Answer {
         if headroom.limit.is_some() && self.advice.iter().all(is_replica) {
             sentences.push(
                 if self.advice.is_empty() {
-                    "No setting helps, nor does another replica."
+                    "None of the changes that were tried helps: other slots, budgets and caches, and more replicas."
                 } else {
                     "Nothing but another replica helps."
                 }
@@ -88,17 +88,25 @@ impl Answer {
             Knob::KvTokens => "the KV cache's tokens",
             Knob::Replicas => "the replicas",
         };
-        let met = advice
-            .predicted
-            .met
-            .map(|met| format!(", and {} meet the targets at this load", ranged(met, percent)))
-            .unwrap_or_default();
+        let met = advice.predicted.met.zip(self.predicted.met).map(|(after, before)| {
+            format!(
+                " At this load {} then meet the targets, where {} do now.",
+                ranged(after, percent),
+                before.value.map_or("?".into(), percent)
+            )
+        });
+        let before =
+            self.headroom.filter(|it| it.high + advice.headroom.high > 0.0).and_then(|it| it.load);
+        let headroom = before.map(|load| {
+            format!(" The headroom goes from {load:.2} to {}.", times(advice.headroom))
+        });
         format!(
-            "{} {name} from {} to {}. The headroom becomes {}{met}. The price: {price}. vLLM: {vllm}. SGLang: {sglang}.",
+            "{} {name} from {} to {}.{}{} The price: {price}. vLLM: {vllm}. SGLang: {sglang}.",
             if to > from { "Raise" } else { "Lower" },
             thousands(*from),
             thousands(*to),
-            times(advice.headroom),
+            met.unwrap_or_default(),
+            headroom.unwrap_or_default(),
         )
     }
 

@@ -25,6 +25,11 @@ pub struct Twin {
     pub tokens_per_step: f64,
     /// What a first token takes outside the steps.
     pub frontend_ms: f64,
+    /// What each token of a prompt takes before it reaches the scheduler.
+    pub tokenizing_ms: f64,
+    /// The part of a step that is bound by memory, in which prefill hides with a smooth knee. Without it, the
+    /// costs hold as they were fitted.
+    pub hiding_ms: Option<f64>,
 }
 
 /// How much traffic an engine gets.
@@ -33,6 +38,9 @@ pub enum Load {
     /// Each turn comes when the log says, whatever became of the one before it.
     AsRecorded,
     Times(f64),
+    /// Likewise, but unrelated requests are only hastened and not repeated, as `bench --speed` does. That is cheaper,
+    /// and differs only in how long a queue has to grow.
+    Briefly(f64),
 }
 
 /// A chain, as one user of a run.
@@ -55,7 +63,10 @@ impl Twin {
         for segment in segments {
             let (users, span) = users(segment, load);
             let due = |(number, user): (usize, &User)| {
-                Reverse(((user.chain[0].start + user.shift).to_bits(), number))
+                Reverse((
+                    (user.chain[0].start + user.shift + self.tokenizing(&user.chain[0])).to_bits(),
+                    number,
+                ))
             };
             let arrivals = users.iter().enumerate().map(due).collect();
             let (scheduler, leaving) = (Scheduler::new(self.limits), Vec::new());
@@ -75,6 +86,10 @@ impl Twin {
         outcomes
     }
 
+    fn tokenizing(&self, request: &Request) -> f64 {
+        self.tokenizing_ms * request.tokens() as f64
+    }
+
     /// The step's length, and the part of it that is prefill.
     fn time_of(&self, step: &Step) -> [f64; 2] {
         let decode = self.costs.decode_step_ms(step.decoding.into(), step.context as f64);
@@ -86,11 +101,14 @@ impl Twin {
             .map(|it| (it.tokens * (2 * it.earlier + it.tokens)) as f64)
             .sum::<f64>()
             / (2 * tokens) as f64;
-        let prefill = self
-            .costs
+        let costs = self
+            .hiding_ms
+            .map_or(self.costs, |_| EngineCosts { prompt_step_ms: Some(0.0), ..self.costs });
+        let prefill = costs
             .prefill_ms(tokens as f64, before - tokens as f64 / 2.0)
             .filter(|_| tokens > 0)
             .unwrap_or(0.0);
+        let prefill = self.hiding_ms.map_or(prefill, |hiding| prefill.hypot(hiding) - hiding);
         [(decode + prefill).max(0.01), prefill]
     }
 }
@@ -106,13 +124,18 @@ fn users(segment: &Segment, load: Load) -> (Vec<User<'_>>, f64) {
         tokens: None,
         max_gap: 0.0,
     };
-    let times = if let Load::Times(times) = load { times } else { 1.0 };
+    let times = if let Load::Times(times) | Load::Briefly(times) = load { times } else { 1.0 };
     if segment.is_smooth {
-        let hastened = segment
-            .chains
-            .iter()
-            .map(|chain| user(&chain[..], 0, chain[0].start * (1.0 / times - 1.0)));
-        return (hastened.collect(), segment.span / times);
+        let (rounds, round) = (
+            if matches!(load, Load::Times(_)) { times.max(1.0) as u64 } else { 1 },
+            segment.span / times,
+        );
+        let hastened = |copy: u64| {
+            segment.chains.iter().map(move |chain| {
+                user(&chain[..], copy, chain[0].start * (1.0 / times - 1.0) + copy as f64 * round)
+            })
+        };
+        return ((0..rounds).flat_map(hastened).take(MOST_CHAINS).collect(), round * rounds as f64);
     }
     // Each further copy of the users lives the same day from another hour. Of the last, only some take part.
     let copy = |copy: u64| {
@@ -175,8 +198,9 @@ impl Run<'_> {
     fn arrive(&mut self, number: usize, due: f64) {
         let user = &mut self.users[number];
         let request = &user.chain[user.turn];
-        (self.now, user.arrived, user.tokens, user.max_gap) = (self.now.max(due), due, None, 0.0);
-        let tokens = request.prompt.iter().map(|piece| piece.tokens).sum();
+        (self.now, user.arrived, user.tokens, user.max_gap) =
+            (self.now.max(due), due - self.twin.tokenizing(request), None, 0.0);
+        let tokens = request.tokens();
         let blocks = blocks(&request.prompt, user.copy);
         for sequence in 0..u64::from(request.sequences) {
             let sequence = Sequence::new(
@@ -196,7 +220,9 @@ impl Run<'_> {
         self.now += ms;
         let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();
         let reason = match () {
-            () if tokens >= limits.batch_tokens.into() => QueueFor::Prefill,
+            () if tokens + u64::from(step.decoding) >= limits.batch_tokens.into() => {
+                QueueFor::Prefill
+            }
             () if step.running >= limits.slots as usize => QueueFor::Slots,
             () => QueueFor::Memory,
         };
@@ -247,12 +273,13 @@ impl Run<'_> {
         });
         user.turn += 1;
         if let Some(next) = user.chain.get(user.turn) {
-            let pause = next.pause.filter(|_| matches!(self.load, Load::Times(_)));
+            let pause = next.pause.filter(|_| !matches!(self.load, Load::AsRecorded));
+
             let due =
                 pause.map_or((next.start + user.shift).max(at), |pause| at + frontend + pause);
             // A copy that began late lives the rest of its day at the start of the next, which the others fill.
             if user.copy == 0 || due < 1.1 * self.span {
-                self.arrivals.push(Reverse((due.to_bits(), number)));
+                self.arrivals.push(Reverse(((due + self.twin.tokenizing(next)).to_bits(), number)));
             }
         }
     }

@@ -18,7 +18,7 @@ const MOST_SESSIONS: usize = 200_000;
 
 #[derive(Deserialize)]
 struct Line {
-    timestamp: Option<f64>,
+    timestamp: Option<serde_json::Number>,
     input_length: f64,
     output_length: f64,
     hash_ids: Option<Vec<serde_json::Number>>,
@@ -104,7 +104,7 @@ impl Reader {
         let pause =
             line.delay.map(|ms| after_epoch(ms / 1e3)?.duration_since(SystemTime::UNIX_EPOCH).ok());
         let pause = pause.map(|pause| pause.context("its delay is not a time")).transpose()?;
-        let (start, pause) = match (line.timestamp, &earlier) {
+        let (start, pause) = match (line.timestamp.and_then(|ticks| ticks.as_f64()), &earlier) {
             (Some(ticks), _) => {
                 (after_epoch(ticks / per_second).context("its timestamp is not a time")?, None)
             }
@@ -145,10 +145,10 @@ impl Line {
                     "Mooncake's trace has no {other:?}; so this may be another format, whose units are unknown; {ADVICE}"
                 );
             }
-            // A fraction, or what looks like seconds since 1970.
-            let is_doubtful = self
-                .timestamp
-                .is_some_and(|ticks| ticks.fract() != 0.0 || (1e9..4e9).contains(&ticks));
+            // A decimal point, or what looks like seconds since 1970.
+            let is_doubtful = self.timestamp.as_ref().is_some_and(|ticks| {
+                ticks.as_i64().is_none_or(|whole| (1_000_000_000..4_000_000_000).contains(&whole))
+            });
             ensure!(
                 !is_doubtful,
                 "its timestamp may be guidellm's seconds or Mooncake's milliseconds; {ADVICE}"
