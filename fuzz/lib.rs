@@ -50,12 +50,15 @@ fn records(config: Config, feed: &Feed) -> Vec<Record> {
             Event::Request(_, Progress::Asked(_, asked)) => {
                 asked.prompt.take().and_then(|prompt| prompt.texts());
             }
-            Event::Request(_, Progress::Measured(it)) => it.tokenize(|text| Some(text.len() as u64)),
+            Event::Request(_, Progress::Measured(it)) => {
+                it.tokenize(|text| Some(text.len() as u64))
+            }
             _ => {}
         }
         pipeline.handle(event);
     }
-    pipeline.set_time(Stamp::from_nanos(1 << 41), std::time::UNIX_EPOCH + Duration::from_secs(1 << 30));
+    pipeline
+        .set_time(Stamp::from_nanos(1 << 41), std::time::UNIX_EPOCH + Duration::from_secs(1 << 30));
     pipeline.explain(true);
     assert_eq!(opened, pipeline.sink.0.len(), "every request is recorded exactly once");
     pipeline.sink.0
@@ -74,8 +77,7 @@ pub fn exchange(path: &str, content_type: &str, parts: &[(bool, Vec<u8>)], size:
             .body(())
             .expect("a valid head")
             .into_parts();
-        let mut observer =
-            Observer::new(&Arc::new(settings), &feed, &head, Arrival::default());
+        let mut observer = Observer::new(&Arc::new(settings), &feed, &head, Arrival::default());
         observer.reply_head(StatusCode::OK, &head.headers, Stamp::default());
         for (step, (is_request, bytes)) in (1..).zip(parts) {
             let at = Stamp::from_nanos(step * 30_000_000);

@@ -3,8 +3,8 @@
 #![no_main]
 
 use tokenclock::config::{ListenAddress, Period, Size, UpstreamUrl};
-use tokenclock::export::Format;
-use tokenclock::observe::Origin;
+use tokenclock::metrics::prometheus::Format;
+use tokenclock::pipeline::Origin;
 
 /// Layering the configuration prints each value and reads it again, which must change nothing.
 fn round_trips<T: std::str::FromStr + ToString + PartialEq>(text: &str) {

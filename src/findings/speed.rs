@@ -11,6 +11,8 @@ const MOST_ENGINES: usize = 512;
 const MOST_SAMPLES: usize = 128;
 /// On a real model, the costs of one engine move by about half of this from run to run.
 const NOTABLE: f64 = 1.15;
+/// An engine's first costs rest on little traffic, and can be off for this long.
+const LEARNING_MS: f64 = 60_000.0;
 
 /// What some requests ask of any engine.
 #[derive(Clone, Copy, Default)]
@@ -247,12 +249,18 @@ fn slow_spell(work: Work, engine: &Engine) -> Option<(f64, [Option<f64>; 2])> {
     let usual = typical_costs(engine.samples.iter().map(|(_, costs)| *costs))?;
     let mut speeds: Vec<_> =
         engine.samples.iter().map(|(at, costs)| (*at, work.ratio(usual, *costs))).collect();
+    let settled = speeds.first()?.0 + LEARNING_MS / 4.0;
+    speeds.retain(|(at, _)| *at >= settled);
+    if speeds.len() < 10 {
+        return None;
+    }
     speeds.sort_by(|a, b| a.1.total_cmp(&b.1));
     let [fast, slow] = [speeds.len() / 8, speeds.len() * 7 / 8].map(|rank| speeds[rank].1);
     speeds.sort_by(|a, b| a.0.total_cmp(&b.0));
     let is_slow = |(_, speed): &(f64, f64)| *speed > fast.midpoint(slow);
     let [first, last] = [speeds.iter().position(is_slow)?, speeds.iter().rposition(is_slow)?];
-    Some((
+    let is_learning = first == 0 && speeds[last].0 - speeds[0].0 < LEARNING_MS;
+    (!is_learning).then_some((
         slow / fast,
         [(first > 0).then(|| speeds[first].0), (last + 1 < speeds.len()).then(|| speeds[last].0)],
     ))

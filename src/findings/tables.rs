@@ -213,7 +213,9 @@ fn ledger(spending: &Spending) -> Table {
     for (part, ms) in parts {
         rows.push(row(part.in_words().into(), ms));
         let reasons = spending.queue_ms_for.iter().filter(|_| part == Part::Queue);
-        rows.extend(reasons.map(|(reason, ms)| row(format!("  {}", reason.in_words()), *ms)));
+        rows.extend(
+            reasons.map(|(reason, ms)| row(format!("  of which {}", reason.in_words()), *ms)),
+        );
     }
     let note = if spending.time_ms.is_none() {
         "Where the time went is unavailable in these records."

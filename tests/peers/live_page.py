@@ -16,6 +16,7 @@ from playwright.sync_api import Page, expect, sync_playwright
 MARKUP = '</script><img src=x onerror="window.hacked=1"><b>bold</b>'
 TWINS = ["Meta-Llama-3.1-70B-Instruct-AWQ", "Meta-Llama-3.1-70B-Instruct-FP8"]
 SCREENSHOTS = os.environ.get("SCREENSHOTS")
+FOLDER = tempfile.TemporaryDirectory()
 CLIPPED = """[...document.querySelectorAll("td, .tile strong")].filter((cell) =>
   cell.scrollWidth > cell.clientWidth + 1 || cell.getBoundingClientRect().right > innerWidth).map((cell) => cell.innerText)"""
 
@@ -83,14 +84,13 @@ def finds_the_culprit(page: Page, name: str) -> None:
 
 
 def report(page: Page, log: Path) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "report.html")
-        subprocess.run([BINARY, "report", log, "--by", "model", "--html", file], check=True, capture_output=True)
-        page.goto("about:blank")
-        seen = watch(page)
-        page.goto(file.as_uri())
-        expect(page.locator("#tiles")).to_contain_text("Errors")
-        return seen
+    file = Path(FOLDER.name, f"{log.stem}.html")
+    subprocess.run([BINARY, "report", log, "--by", "model", "--html", file], check=True, capture_output=True)
+    page.goto("about:blank")
+    seen = watch(page)
+    page.goto(file.as_uri())
+    expect(page.locator("#tiles")).to_contain_text("Errors")
+    return seen
 
 
 def without_an_upstream(page: Page) -> None:
@@ -171,11 +171,22 @@ def a_log_without_causes(page: Page) -> None:
     )
 
 
+def two_sides(page: Page) -> None:
+    log, file = ROOT / "tests/samples/requests-v1-ledger.jsonl", Path(FOLDER.name, "both.html")
+    subprocess.run([BINARY, "report", log, "--compare", log, "--html", file], check=True, capture_output=True)
+    seen = watch(page)
+    page.goto(f"{file.as_uri()}#request=nobody")
+    expect(page.locator("#side-base .ledger, #side-other .ledger")).to_have_count(2)
+    expect(page.locator("#timeline .story")).to_contain_text("--request nobody")
+    looks_right(page, "both")
+    check(len(seen) == 1, f"a comparison shows both sides {seen[1:]}")
+
+
 def main() -> None:
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
-        for scenario in (without_an_upstream, under_traffic, a_log_without_causes):
+        for scenario in (without_an_upstream, under_traffic, a_log_without_causes, two_sides):
             with browser.new_page(viewport={"width": 1200, "height": 800}) as page:
                 scenario(page)
 

@@ -11,7 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from engines import MODEL, llama_cpp
+from engines import MODEL, llama_cpp, ollama
 from harness import Json, Sidecar, check, close, get, post, summary, tokenclock
 from vllm_server import vllm
 
@@ -101,7 +101,30 @@ def llama_cpp_queue() -> None:
         )
 
 
+def ollama_two_models() -> None:
+    """Each model has a process of its own, so neither's request may be named as the other's culprit."""
+    with ollama() as engine, tokenclock("serve", "--upstream", engine) as sidecar:
+        other = {"model": "other", "from": MODEL, "parameters": {"num_thread": 1, "num_batch": 256}, "stream": False}
+        post(f"http://{engine}/api/create", other)
+
+        def send(name: str, delay: float, words: int) -> None:
+            time.sleep(delay)
+            prompt = " ".join(random.choices(WORDS, k=words))
+            body = {"model": name.split("/")[0], "prompt": prompt, "raw": True, "options": {"num_predict": 150}}
+            post(f"{sidecar.url}/api/generate", body, {"x-request-id": name})
+
+        plan = [(f"{MODEL}/1", 0, 20), ("other/1", 0.2, 20), ("other/2", 3, 600), (f"{MODEL}/2", 3.5, 20)]
+        with ThreadPoolExecutor(len(plan)) as pool:
+            list(pool.map(lambda row: send(*row), plan))
+        for record in sidecar.take(len(plan)):
+            named = [it["request_id"] for it in record["delayed_by"]] + [
+                it["by"] for it in record["stalls"] if it["by"]
+            ]
+            ledger = {part: round(ms) for part, ms in record["time_ms"].items() if ms >= 1}
+            check(all(name.startswith(record["model"]) for name in named), f"{record['request_id']}: {ledger} {named}")
+
+
 if __name__ == "__main__":
-    for scenario in (long_prompt_and_queue, preemption, llama_cpp_queue):
+    for scenario in (long_prompt_and_queue, preemption, llama_cpp_queue, ollama_two_models):
         if scenario.__name__ in sys.argv or len(sys.argv) == 1:
             scenario()

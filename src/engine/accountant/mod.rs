@@ -5,6 +5,7 @@
 
 mod reading;
 mod running;
+mod sharing;
 mod waiting;
 
 use slab::Slab;
