@@ -232,7 +232,14 @@ impl Costs {
         // What the prompts so far have cost may all have hidden in a round. With none, a token may cost half of one.
         let largest = self.prefill.seen[0].max(2.0 * BYTES_PER_TOKEN);
         let unseen = round * (1.0 + prompt.size / largest);
-        let most = 2.5 * cost(Prompt { shared: 0.0, ..prompt }) + unseen;
+        // Until there is a fit, a prompt far beyond those so far may cost what the dearest of them did for its size.
+        let rows = self
+            .prefill
+            .rows
+            .iter()
+            .filter(|_| !self.prefill.is_pinned && prompt.size > 4.0 * largest);
+        let dearest = rows.map(|row| row.observed / row.terms[0].max(1.0)).fold(0.0, f64::max);
+        let most = 2.5 * cost(Prompt { shared: 0.0, ..prompt }).max(dearest * prompt.size) + unseen;
         Work { expected: cost(prompt), most: if prompt.has_more { 1e6 } else { most } }
     }
 

@@ -86,17 +86,27 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
     }
 
     /// All events up to `now` have been told. If `is_final`, no request that has ended waits for more.
-    pub fn advance(&mut self, now: f64, is_final: bool) -> Vec<Statement<Tag>> {
+    /// `rest` is called every few microseconds, so that the caller can let go of its core.
+    pub fn advance(&mut self, now: f64, is_final: bool, rest: fn()) -> Vec<Statement<Tag>> {
+        let mut handled = 0u32;
+        let mut count_one = || {
+            handled += 1;
+            if handled.is_multiple_of(32) {
+                rest();
+            }
+        };
         let mut told = std::mem::take(&mut self.told);
         told.sort_by(|a, b| a.0.total_cmp(&b.0));
         let due = told.partition_point(|(at, ..)| *at <= now);
         for (at, ticket, event) in told.drain(..due) {
+            count_one();
             self.show_sorter(at, ticket, event);
         }
         told.shrink_to(4 * due);
         self.told = told;
         self.now = if is_final { self.now } else { now };
         for ticket in std::mem::take(&mut self.being_sorted) {
+            count_one();
             let Some(request) = self.requests.get(ticket).filter(|it| it.place.is_being_sorted())
             else {
                 continue;
@@ -114,10 +124,12 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
                 || request.sorted_into.is_some()
                 || !request.place.is_being_sorted()
         }) {
+            count_one();
             self.show_engines(at, ticket, event);
         }
         let now = self.sorted.front().map_or(now, |(at, ..)| *at);
         for setting in self.settings(now, is_final) {
+            rest();
             self.engines[setting.id].advance(setting, &mut self.requests);
         }
         let done: Vec<_> =

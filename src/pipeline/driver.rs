@@ -96,7 +96,7 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
                 if catch_unwind(AssertUnwindSafe(|| self.handle(running, event))).is_err() {
                     self.intake.dropped_events.fetch_add(1, Relaxed);
                 }
-                if number % 512 == 511 {
+                if number % 64 == 63 {
                     breathe();
                 }
             }
@@ -142,7 +142,7 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
 }
 
 fn explain<S: Sink>(pipeline: &mut Pipeline<S>, is_final: bool) {
-    if catch_unwind(AssertUnwindSafe(|| pipeline.explain(is_final))).is_err() {
+    if catch_unwind(AssertUnwindSafe(|| pipeline.explain(is_final, breathe))).is_err() {
         _ = catch_unwind(AssertUnwindSafe(|| pipeline.abandon_explanations()));
     }
 }

@@ -151,9 +151,10 @@ impl<S: Sink> Pipeline<S> {
     }
 
     /// Explains what has arrived by now. If `is_final`, requests that have ended wait for nothing more.
-    pub fn explain(&mut self, is_final: bool) {
+    pub fn explain(&mut self, is_final: bool, rest: fn()) {
         let until = if is_final { self.now + Duration::from_secs(1) } else { self.now - LAG };
-        for statement in self.explaining.explainer.advance(until.as_millis(), is_final) {
+        for statement in self.explaining.explainer.advance(until.as_millis(), is_final, rest) {
+            rest();
             let key = statement.request.tag.link.key;
             if let Some(request) = self.requests.get_mut(&key) {
                 (request.case.ticket, request.case.statement) = (None, Some(Box::new(statement)));

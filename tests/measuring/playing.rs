@@ -115,7 +115,7 @@ pub fn play(exchanges: &[Exchange]) -> BTreeMap<String, Record> {
         let known = pipeline.sink.records.len();
         pipeline.set_time(at(now), UNIX_EPOCH + Duration::from_secs_f64(1.8e9 + now / 1e3));
         feed.take(Vec::new()).into_iter().for_each(|event| pipeline.handle(event));
-        pipeline.explain(false);
+        pipeline.explain(false, || ());
         for record in &pipeline.sink.records[known..] {
             let ended = millis(record.ended().duration_since(UNIX_EPOCH).unwrap()) - 1.8e12;
             assert!(now - ended < 5500.0, "a record came {} ms late", now - ended);
