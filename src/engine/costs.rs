@@ -229,17 +229,12 @@ impl Costs {
                 None => round * new / BYTES_PER_STEP,
             }
         };
-        // What the prompts so far have cost may all have hidden in a round. With none, a token may cost half of one.
-        let largest = self.prefill.seen[0].max(2.0 * BYTES_PER_TOKEN);
-        let unseen = round * (1.0 + prompt.size / largest);
-        // Until there is a fit, a prompt far beyond those so far may cost what the dearest of them did for its size.
-        let rows = self
-            .prefill
-            .rows
-            .iter()
-            .filter(|_| !self.prefill.is_pinned && prompt.size > 4.0 * largest);
-        let dearest = rows.map(|row| row.observed / row.terms[0].max(1.0)).fold(0.0, f64::max);
-        let most = 2.5 * cost(Prompt { shared: 0.0, ..prompt }).max(dearest * prompt.size) + unseen;
+        // What the prompts so far have cost may all have hidden in a round. Until there is a fit they say nothing of a
+        // far larger one, and a token of that may cost half a round.
+        let is_like_those = self.prefill.is_pinned || prompt.size <= 4.0 * self.prefill.seen[0];
+        let largest = if is_like_those { self.prefill.seen[0] } else { 0.0 };
+        let unseen = round * (1.0 + prompt.size / largest.max(2.0 * BYTES_PER_TOKEN));
+        let most = 2.5 * cost(Prompt { shared: 0.0, ..prompt }) + unseen;
         Work { expected: cost(prompt), most: if prompt.has_more { 1e6 } else { most } }
     }
 

@@ -359,7 +359,7 @@ fn a_stated_queue_time_is_only_the_least_that_it_can_be() {
 
 /// As on a CPU, where a prompt's token costs about a step.
 #[test]
-fn before_there_is_a_fit_a_long_prompt_may_cost_what_a_short_one_did_for_its_size() {
+fn before_there_is_a_fit_short_prompts_do_not_acquit_a_long_one() {
     let steps = steps(&[(1000.0, 100.0), (2000.0, 2500.0)]);
     let short = stream("short", 990.0, prompt(6, 20), after(&steps, 1100.0, 9));
     let long = stream("long", 1990.0, prompt(7, 600), after(&steps, 4500.0, 9));
