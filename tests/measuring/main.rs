@@ -23,6 +23,7 @@ mod pace;
 mod pipeline;
 mod plans;
 mod playing;
+mod privacy;
 mod rig;
 mod scoring;
 mod script;
