@@ -162,7 +162,7 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
             let (mut expected, mut most) = (own.expected - waiter.given, own.most - waiter.given);
             let is_overtaken = is_unseen && setting.is_only && last_completing > Some(position);
             // It can have had only the part of the round that it was there for.
-            if waiter.asked > round.from + round.step_ms {
+            if waiter.asked > round.from + round.round_ms {
                 most = most.min(round.to - waiter.asked);
             }
             let mut footing = if completes.is_some() || is_next || is_overtaken {
