@@ -5,6 +5,7 @@ use super::fault::Fault;
 use super::json::{self, Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
+use super::template::{Template, Templated};
 use super::usage::Stated;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
@@ -71,10 +72,11 @@ fn sum(counts: impl IntoIterator<Item = Option<u32>>) -> Option<u32> {
 }
 
 #[derive(Default)]
-struct Messages {
+pub(super) struct Messages {
     input: Input,
     /// Once a closing delta has come, whether any had a reason. vLLM gives none when it aborts.
     has_reason: Option<bool>,
+    template: Option<Box<Template>>,
 }
 
 impl Messages {
@@ -119,7 +121,16 @@ impl Decoder for Messages {
             facts.tell(Fact::End);
             return Ok(());
         }
-        let document = Document::read(event);
+        self.read_or_repeat(event, facts)
+    }
+}
+
+impl Templated for Messages {
+    fn template(&mut self) -> &mut Option<Box<Template>> {
+        &mut self.template
+    }
+
+    fn read_in_full(&mut self, document: &Document, facts: &mut dyn Facts) -> Parsed {
         let event: Event = document.parse()?;
         match event.r#type.word().unwrap_or_default() {
             "message_start" => {

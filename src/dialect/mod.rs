@@ -9,6 +9,7 @@ mod operation;
 mod output;
 mod prompt;
 mod protobuf;
+mod template;
 mod timing;
 mod usage;
 mod usage_tally;

@@ -5,6 +5,7 @@ use super::fault::Fault;
 use super::json::{Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::Pieces;
+use super::template::{Template, Templated};
 use super::timing;
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
@@ -19,7 +20,7 @@ pub static CHAT: Dialect = Dialect {
         _ => Keep::Nothing,
     }),
     scope: Scope::Exchange,
-    decoder: |_| Box::new(Ollama { embeds: false }),
+    decoder: |_| Box::new(Ollama::default()),
 };
 
 pub static GENERATE: Dialect =
@@ -28,7 +29,7 @@ pub static GENERATE: Dialect =
 pub static EMBED: Dialect = Dialect {
     name: "ollama_embed",
     operation: Operation::Embeddings,
-    decoder: |_| Box::new(Ollama { embeds: true }),
+    decoder: |_| Box::new(Ollama { embeds: true, template: None }),
     ..CHAT
 };
 
@@ -50,8 +51,10 @@ members! {
     }
 }
 
-struct Ollama {
+#[derive(Default)]
+pub(super) struct Ollama {
     embeds: bool,
+    template: Option<Box<Template>>,
 }
 
 impl Decoder for Ollama {
@@ -64,8 +67,7 @@ impl Decoder for Ollama {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        self.read(&Document::read(event).parse()?, facts);
-        Ok(())
+        self.read_or_repeat(event, facts)
     }
 
     /// Only `done` ends a reply, whatever its content type.
@@ -76,6 +78,17 @@ impl Decoder for Ollama {
             facts.tell(Fact::IsStream(true));
         }
         self.read(&line, facts);
+        Ok(())
+    }
+}
+
+impl Templated for Ollama {
+    fn template(&mut self) -> &mut Option<Box<Template>> {
+        &mut self.template
+    }
+
+    fn read_in_full(&mut self, event: &Document, facts: &mut dyn Facts) -> Parsed {
+        self.read(&event.parse()?, facts);
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ use super::fault::{Fault, is_failure};
 use super::json::{self, Document, Members, Raw, members};
 use super::operation::Operation;
 use super::output::{Pieces, sort_of_type};
+use super::template::{Template, Templated};
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
 use crate::framing::{Keep, Parsed};
 use crate::record::Unmeasured;
@@ -49,9 +50,10 @@ members! {
 const WHOLE_PARTS: [&str; 6] = ["text", "refusal", "arguments", "input", "code", "transcript"];
 
 #[derive(Default)]
-struct Responses {
+pub(super) struct Responses {
     /// By `Sort`. Closing events repeat the output, and count only if no delta has carried any.
     has_streamed: [bool; 3],
+    template: Option<Box<Template>>,
 }
 
 impl Responses {
@@ -103,25 +105,7 @@ impl Decoder for Responses {
             facts.tell(Fact::End);
             return Ok(());
         }
-        let document = Document::read(event);
-        let event: Event = document.parse()?;
-        let kind = event.r#type.word().unwrap_or_default();
-        let response = || event.response.object::<Response>().unwrap_or_default();
-        match kind.strip_prefix("response.") {
-            _ if kind == "error" || event.error.is_set() => {
-                facts.tell(Fact::Failed(Fault::of_error(document.root())));
-            }
-            Some("created") => {
-                facts.tell_id(response().id.word());
-                facts.tell(Fact::Sequence { index: 0 });
-            }
-            Some(status @ ("completed" | "incomplete" | "failed" | "cancelled" | "done")) => {
-                response().end(status, facts);
-            }
-            Some(name) => self.read_progress(name, &event, document.root(), facts),
-            None => facts.tell(Fact::Foreign),
-        }
-        Ok(())
+        self.read_or_repeat(event, facts)
     }
 
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
@@ -138,6 +122,33 @@ impl Decoder for Responses {
                 facts.tell(Fact::Failed(Fault::of_error(document.root())))
             }
             None => return Err(Unmeasured::MalformedReply),
+        }
+        Ok(())
+    }
+}
+
+impl Templated for Responses {
+    fn template(&mut self) -> &mut Option<Box<Template>> {
+        &mut self.template
+    }
+
+    fn read_in_full(&mut self, document: &Document, facts: &mut dyn Facts) -> Parsed {
+        let event: Event = document.parse()?;
+        let kind = event.r#type.word().unwrap_or_default();
+        let response = || event.response.object::<Response>().unwrap_or_default();
+        match kind.strip_prefix("response.") {
+            _ if kind == "error" || event.error.is_set() => {
+                facts.tell(Fact::Failed(Fault::of_error(document.root())));
+            }
+            Some("created") => {
+                facts.tell_id(response().id.word());
+                facts.tell(Fact::Sequence { index: 0 });
+            }
+            Some(status @ ("completed" | "incomplete" | "failed" | "cancelled" | "done")) => {
+                response().end(status, facts);
+            }
+            Some(name) => self.read_progress(name, &event, document.root(), facts),
+            None => facts.tell(Fact::Foreign),
         }
         Ok(())
     }

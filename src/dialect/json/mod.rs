@@ -1,5 +1,6 @@
 //! Lenient, borrowing access to JSON events. Each is read once, by `scan`, and no tree is built.
 
+mod pattern;
 mod scan;
 mod text;
 
@@ -8,7 +9,8 @@ use std::cell::Cell;
 
 use smallvec::SmallVec;
 
-use self::scan::Node;
+pub use self::pattern::Pattern;
+use self::scan::{Look, Node};
 pub use self::text::Text;
 use crate::config::Limits;
 use crate::record::Unmeasured;
@@ -64,10 +66,14 @@ impl<'a> Document<'a> {
 
 impl Drop for Document<'_> {
     fn drop(&mut self) {
-        if self.nodes.capacity() <= MOST_SPARE_NODES {
-            self.nodes.clear();
-            SPARE_NODES.set(std::mem::take(&mut self.nodes));
-        }
+        keep_spare(std::mem::take(&mut self.nodes));
+    }
+}
+
+fn keep_spare(mut nodes: Vec<Node>) {
+    if nodes.capacity() <= MOST_SPARE_NODES {
+        nodes.clear();
+        SPARE_NODES.set(nodes);
     }
 }
 
@@ -162,7 +168,7 @@ impl<'a> Members<'a> {
     #[inline]
     pub fn each(self) -> impl Iterator<Item = (&'a str, Raw<'a>)> {
         self.0.contents().filter_map(|(_, value)| {
-            let (document, node) = value.node()?;
+            let (document, node) = value.node(Look::Glance)?;
             Some((document.part(node.name), value))
         })
     }
@@ -196,16 +202,22 @@ impl<'a> Raw<'a> {
         }
     }
 
+    /// Notes how much of the value is about to be used, which a `Pattern` rests on.
     #[inline]
-    fn node(self) -> Option<(&'a Document<'a>, &'a Node)> {
+    fn node(self, look: Look) -> Option<(&'a Document<'a>, &'a Node)> {
         let document = self.document?;
-        Some((document, document.nodes.get(self.position as usize)?))
+        let node = document.nodes.get(self.position as usize)?;
+        if look > node.look.get() {
+            node.look.set(look);
+        }
+        Some((document, node))
     }
 
     /// The values that lie directly in it, each with its name if it has one.
     #[inline]
     fn contents(self) -> impl Iterator<Item = (&'a [u8], Self)> {
-        let (mut position, end) = (self.position + 1, self.node().map_or(0, |(_, own)| own.next));
+        let end = self.node(Look::Inside).map_or(0, |(_, own)| own.next);
+        let mut position = self.position + 1;
         std::iter::from_fn(move || {
             let document = self.document.filter(|_| position < end)?;
             let node = document.nodes.get(position as usize)?;
@@ -222,7 +234,7 @@ impl<'a> Raw<'a> {
 
     #[inline]
     pub fn json(self) -> &'a str {
-        self.node().map_or("", |(document, node)| document.part(node.span))
+        self.node(Look::Whole).map_or("", |(document, node)| document.part(node.span))
     }
 
     #[inline]
@@ -262,7 +274,7 @@ impl<'a> Raw<'a> {
     #[inline]
     pub fn word(self) -> Option<&'a str> {
         (self.first_byte == b'"').then_some(())?;
-        let (document, &Node { span: [from, to], .. }) = self.node()?;
+        let (document, &Node { span: [from, to], .. }) = self.node(Look::Whole)?;
         Some(document.part([from + 1, to - 1])).filter(|word| !word.is_empty())
     }
 

@@ -3,22 +3,46 @@
 //! Dialects look at an event's members in any order, at several levels, and sometimes twice. With
 //! this index none of that touches the text again. Nothing is unescaped, converted or copied.
 
+use std::cell::Cell;
+
 use wide::u8x16;
 
 /// A value. Those inside an array or an object follow it in the index.
-#[derive(Clone, Copy)]
 pub struct Node {
     /// Where its name lies without the quotes, if it is a member.
     pub name: [u32; 2],
     pub span: [u32; 2],
     /// The position in the index that follows all its contents. While it is open, its parent's.
     pub next: u32,
+    pub look: Cell<Look>,
+}
+
+/// How much of a value a dialect has asked for.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Look {
+    /// At most its type.
+    Glance,
+    /// The names and types of what lies directly in it.
+    Inside,
+    Whole,
+}
+
+impl Node {
+    fn new(name: [u32; 2], span: [u32; 2], next: u32) -> Self {
+        Self { name, span, next, look: Cell::new(Look::Glance) }
+    }
 }
 
 const NO_PARENT: u32 = u32::MAX;
 
 /// `None` if the text is not one JSON value. Members that are null get no node.
 pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
+    let mut end = scan_value(text, nodes)?;
+    next_byte(text, &mut end).is_none().then_some(())
+}
+
+/// The same for the value with which the text begins. Returns where that ends.
+pub fn scan_value(text: &[u8], nodes: &mut Vec<Node>) -> Option<usize> {
     u32::try_from(text.len()).ok()?;
     // The innermost open array or object, and the bracket that closes it.
     let (mut open, mut closer) = (NO_PARENT, 0);
@@ -34,7 +58,7 @@ pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
         let first = next_byte(text, &mut at)?;
         let (start, position) = (at as u32, nodes.len() as u32);
         if matches!(first, b'{' | b'[') {
-            nodes.push(Node { name, span: [start; 2], next: open });
+            nodes.push(Node::new(name, [start; 2], open));
             (open, closer, at) = (position, closer_of(first), at + 1);
             if next_byte(text, &mut at)? != closer {
                 continue;
@@ -42,22 +66,20 @@ pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
         } else {
             at = scalar_end(text, at, first)?;
             if first != b'n' || closer != b'}' {
-                nodes.push(Node { name, span: [start, at as u32], next: position + 1 });
+                nodes.push(Node::new(name, [start, at as u32], position + 1));
             }
         }
         // Closes what ends here, up to the comma before the next value.
         loop {
-            if text.get(at) == Some(&b',') && open != NO_PARENT {
-                at += 1;
-                break;
+            if open == NO_PARENT {
+                return Some(at);
             }
-            let byte = next_byte(text, &mut at);
+            let byte = if text.get(at) == Some(&b',') { b',' } else { next_byte(text, &mut at)? };
             at += 1;
-            match byte {
-                _ if open == NO_PARENT => return byte.is_none().then_some(()),
-                Some(b',') => break,
-                _ if byte != Some(closer) => return None,
-                _ => {}
+            if byte == b',' {
+                break;
+            } else if byte != closer {
+                return None;
             }
             let end = nodes.len() as u32;
             let node = &mut nodes[open as usize];
@@ -92,7 +114,7 @@ fn next_byte(text: &[u8], at: &mut usize) -> Option<u8> {
 }
 
 #[inline(always)]
-fn scalar_end(text: &[u8], at: usize, first: u8) -> Option<usize> {
+pub fn scalar_end(text: &[u8], at: usize, first: u8) -> Option<usize> {
     let literal = |word: &[u8]| text[at..].starts_with(word).then_some(at + word.len());
     match first {
         b'"' => string_end(text, at + 1),

@@ -16,6 +16,7 @@ use super::fault::Fault;
 use super::json::{self, Document, List, Raw, Text, members};
 use super::operation::Operation;
 use super::output::Pieces;
+use super::template::{Template, Templated};
 use super::usage_tally::UsageTally;
 
 use super::vocabulary::{Fact, Facts, Sort, Tokens};
@@ -120,6 +121,7 @@ pub(super) struct OpenAi {
     tally: UsageTally,
     indexes: Indexes,
     echo: Option<Box<Echo>>,
+    template: Option<Box<Template>>,
 }
 
 impl OpenAi {
@@ -131,11 +133,11 @@ impl OpenAi {
             tally: UsageTally::new(1, 1),
             indexes: Indexes::Undecided(None),
             echo: None,
+            template: None,
         }
     }
 
-    fn read(&mut self, event: &[u8], streamed: bool, facts: &mut dyn Facts) -> Parsed {
-        let document = Document::read(event);
+    fn read(&mut self, document: &Document, streamed: bool, facts: &mut dyn Facts) -> Parsed {
         let mut event: Event = document.parse()?;
         if let Some(List(choices)) = event.choices.as_mut().filter(|_| !streamed) {
             choices.iter_mut().for_each(Choice::prefer_message);
@@ -260,19 +262,34 @@ impl Decoder for OpenAi {
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        if !json::is_done(event) {
-            return self.read(event, true, facts);
+        if json::is_done(event) {
+            self.template = None;
+            self.tally.close(Fact::End, facts);
+            Ok(())
+        } else if self.echo.is_some() {
+            // Only its text tells an echo from output.
+            self.read_in_full(&Document::read(event), facts)
+        } else {
+            self.read_or_repeat(event, facts)
         }
-        self.tally.close(Fact::End, facts);
-        Ok(())
     }
 
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
-        self.read(body, false, facts)?;
+        self.read(&Document::read(body), false, facts)?;
         self.event(b"[DONE]", facts)
     }
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
         self.tally.settle(facts);
+    }
+}
+
+impl Templated for OpenAi {
+    fn template(&mut self) -> &mut Option<Box<Template>> {
+        &mut self.template
+    }
+
+    fn read_in_full(&mut self, event: &Document, facts: &mut dyn Facts) -> Parsed {
+        self.read(event, true, facts)
     }
 }
