@@ -12,6 +12,9 @@ pub const KEPT_CHUNKS: usize = 64;
 /// Chunks with no longer a pause between them are one burst.
 const BURST_PAUSE_MS: f64 = 1.2;
 
+/// So many chunks say roughly how near a stream is to a group.
+const NEAR_CHUNKS: usize = 6;
+
 struct Witness {
     stream: u64,
     chunks: VecDeque<f64>,
@@ -108,14 +111,32 @@ impl Group {
         }
     }
 
+    /// How far the latest of these chunks lie from the group's, on average. It costs far less than `odds`.
+    pub fn distance(&self, chunks: &[f64]) -> f64 {
+        let farthest = self.pace.0.unwrap_or(20.0) / 2.0;
+        let mut bursts = self.bursts.iter().rev().peekable();
+        let mut later = f64::MAX;
+        let of_chunk = |at: &f64| {
+            while let Some([first, _]) = bursts.next_if(|[first, _]| first > at) {
+                later = *first;
+            }
+            let earlier = bursts.peek().map_or(f64::MIN, |[_, last]| *last);
+            (later - at).min(at - earlier).clamp(0.0, farthest)
+        };
+        chunks.iter().rev().take(NEAR_CHUNKS).map(of_chunk).sum::<f64>() / NEAR_CHUNKS as f64
+    }
+
     /// A large batch takes some milliseconds to send, so each chunk counts as at the start of its burst.
     fn by_bursts<'a>(&self, chunks: impl IntoIterator<Item = &'a f64>) -> Vec<f64> {
+        let mut begun = None;
         let start = |at: &f64| {
-            let before = self.bursts.partition_point(|[first, _]| first <= at).checked_sub(1);
-            before
-                .map(|it| self.bursts[it])
-                .filter(|[_, last]| at - last < BURST_PAUSE_MS)
-                .map_or(*at, |[first, _]| first)
+            let search = || self.bursts.partition_point(|[first, _]| first <= at);
+            let begun = begun.get_or_insert_with(search);
+            while self.bursts.get(*begun).is_some_and(|[first, _]| first <= at) {
+                *begun += 1;
+            }
+            let burst = begun.checked_sub(1).map(|latest| self.bursts[latest]);
+            burst.filter(|[_, last]| at - last < BURST_PAUSE_MS).map_or(*at, |[first, _]| first)
         };
         chunks.into_iter().map(start).collect()
     }
@@ -125,7 +146,10 @@ impl Group {
     pub fn odds(&self, chunks: &[f64], until: f64) -> Option<f64> {
         let chunks = &self.by_bursts(chunks);
         let compare = |witness: &Witness| {
-            let theirs = self.by_bursts(&witness.chunks);
+            // Its chunks before those have no bearing.
+            let overlap =
+                witness.chunks.partition_point(|at| *at < chunks.first().unwrap_or(at) - 1.0);
+            let theirs = self.by_bursts(witness.chunks.range(overlap.saturating_sub(2)..));
             let until = if witness.has_left { until.min(theirs.last()? + 1.0) } else { until };
             let during = theirs.first()?.max(*chunks.first()?) - 1.0..until;
             let pace = (self.pace.0.unwrap_or(20.0), (f64::from(self.streams) / 40.0).min(1.0));
@@ -142,11 +166,10 @@ impl Group {
         odds.get(odds.len() / 2).copied()
     }
 
-    /// The same for another group as a whole.
-    pub fn odds_of(&self, other: &Self, now: f64) -> Option<f64> {
-        let witness =
-            other.witnesses.iter().filter(|it| !it.has_left).max_by_key(|it| it.chunks.len())?;
-        self.odds(&witness.chunks.iter().copied().collect::<Vec<_>>(), now)
+    /// The chunks that best stand for the group as a whole.
+    pub fn typical_chunks(&self) -> Vec<f64> {
+        let present = self.witnesses.iter().filter(|it| !it.has_left);
+        present.max_by_key(|it| it.chunks.len()).map_or(Vec::new(), |it| it.chunks.clone().into())
     }
 }
 
@@ -162,40 +185,44 @@ fn odds_of_meeting(
     (pace, crowding): (f64, f64),
     strays: f64,
 ) -> (f64, usize) {
-    let density = |distance: f64, scale: f64| (-distance / scale).exp() / scale;
+    let density = |distance: f64, scale: f64| decay(distance / scale) / scale;
+    let mut next = 0;
     let (mut earlier, mut earlier_gap) = (None::<[f64; 2]>, None);
-    let weigh =
-        |at: &f64| {
-            let next = others.partition_point(|other| other < at);
-            let before = next.checked_sub(1).map_or(at - pace, |before| others[before]);
-            let after = others.get(next).copied().unwrap_or(at + pace);
-            let (distance, anywhere) =
-                ((at - before).min(after - at), 2.0 / (after - before).max(pace));
-            let (together, near) = (
-                density(distance, 0.6),
-                density(distance, (pace / 3.0).clamp(2.0, 6.0) + 3.0 * crowding),
-            );
-            let closeness = 0.65 - 0.35 * crowding;
-            let same = (1.0 - strays) * (closeness * together + (1.0 - closeness) * near)
-                + strays * anywhere;
-            let by_chance = 0.25 * (pace * anywhere / 2.0).min(1.0);
-            // A stream may always be sent a little after another. It then keeps its distance through gaps that differ.
-            let offset = if at - before < after - at { at - before } else { at - after };
-            let change =
-                earlier.replace([*at, offset]).map(|[then, was]| (at - then, (offset - was).abs()));
-            let surprise = change
-                .and_then(|(gap, _)| Some((gap - earlier_gap.replace(gap)?).abs()))
-                .unwrap_or(0.0);
-            let keeps_distance = surprise > 3.0
-                && distance < pace / 3.0
-                && change.is_some_and(|(_, shift)| shift < surprise / 4.0);
-            (same / (by_chance * together + (1.0 - by_chance) * anywhere))
-                .ln()
-                .max(if keeps_distance { 0.7 } else { f64::MIN })
-        };
-    chunks
-        .iter()
-        .filter(|at| during.contains(at))
-        .map(weigh)
-        .fold((0.0, 0), |(sum, count), odds| (sum + odds, count + 1))
+    let weigh = |at: &f64| {
+        next += others[next..].iter().take_while(|other| *other < at).count();
+        let before = next.checked_sub(1).map_or(at - pace, |before| others[before]);
+        let after = others.get(next).copied().unwrap_or(at + pace);
+        let (distance, anywhere) =
+            ((at - before).min(after - at), 2.0 / (after - before).max(pace));
+        let (together, near) = (
+            density(distance, 0.6),
+            density(distance, (pace / 3.0).clamp(2.0, 6.0) + 3.0 * crowding),
+        );
+        let closeness = 0.65 - 0.35 * crowding;
+        let same =
+            (1.0 - strays) * (closeness * together + (1.0 - closeness) * near) + strays * anywhere;
+        let by_chance = 0.25 * (pace * anywhere / 2.0).min(1.0);
+        // A stream may always be sent a little after another. It then keeps its distance through gaps that differ.
+        let offset = if at - before < after - at { at - before } else { at - after };
+        let change =
+            earlier.replace([*at, offset]).map(|[then, was]| (at - then, (offset - was).abs()));
+        let surprise = change
+            .and_then(|(gap, _)| Some((gap - earlier_gap.replace(gap)?).abs()))
+            .unwrap_or(0.0);
+        let keeps_distance = surprise > 3.0
+            && distance < pace / 3.0
+            && change.is_some_and(|(_, shift)| shift < surprise / 4.0);
+        let odds = same / (by_chance * together + (1.0 - by_chance) * anywhere);
+        odds.max(if keeps_distance { 2.0 } else { 0.0 })
+    };
+    // No factor is far from one, so the product of a witness's few chunks stays in range.
+    let each = chunks.iter().filter(|at| during.contains(at)).map(weigh);
+    let (product, count) =
+        each.fold((1.0, 0), |(product, count), odds| (product * odds, count + 1));
+    (product.clamp(f64::MIN_POSITIVE, f64::MAX).ln(), count)
+}
+
+/// Nearly `exp(-x)`, at a tenth of its cost.
+fn decay(x: f64) -> f64 {
+    (1.0 - x / 256.0).max(0.5).powi(256)
 }

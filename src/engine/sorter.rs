@@ -19,6 +19,8 @@ const SURE: f64 = 7.0;
 /// A stream that has missed so many more of its group's rounds than is usual is sorted again.
 const MOST_MISSED: f64 = 8.0;
 const MOST_GROUPS: usize = 64;
+/// Only so many of the nearest groups are compared with a stream in full.
+const CANDIDATES: usize = 3;
 pub const MOST_POOLS: usize = 32;
 /// Two groups that lose so many rounds, and stay level meanwhile, have lost them together.
 const SHARED_LOSS: f64 = 3.0;
@@ -124,9 +126,9 @@ impl Sorter {
     pub fn sort(&mut self, place: &mut Place, pool: usize, must: bool) -> bool {
         let own = || self.groups.iter().filter(|(_, group)| group.pool == pool);
         let running = own().filter(|(_, group)| group.streams > 0).count();
-        let odds = own()
+        let odds = nearest(own(), place.decoded())
             .filter_map(|(id, group)| Some((group.odds(place.decoded(), place.last + 1.0)?, id)));
-        let mut odds: Vec<_> = odds.collect();
+        let mut odds: Vec<_> = odds.take(CANDIDATES).collect();
         odds.sort_by(|a, b| b.0.total_cmp(&a.0));
         let [best, second] = [0, 1].map(|rank| odds.get(rank).map_or(f64::MIN, |(odds, _)| *odds));
         let is_clear = (best > SURE && best - second > SURE) || best < -4.0 * SURE;
@@ -134,7 +136,7 @@ impl Sorter {
             return false;
         }
         // Most servers have one engine, so a new one needs more evidence than a known one.
-        let nearest = odds.first().filter(|_| best > -SURE).map(|(_, id)| *id);
+        let known = odds.first().filter(|_| best > -SURE).map(|(_, id)| *id);
         let disorder = &mut self.pools[pool].disorder;
         *disorder += 0.15 * (f64::from(u8::from(best < SURE / 2.0 && running >= 2)) - *disorder);
         self.serials += 1;
@@ -142,7 +144,7 @@ impl Sorter {
             (self.groups.len() < MOST_GROUPS)
                 .then(|| self.groups.insert(Group::new(pool, self.serials)))
         };
-        (place.group, place.stream) = (nearest.or_else(new), self.serials);
+        (place.group, place.stream) = (known.or_else(new), self.serials);
         if let Some(group) = place.group.map(|id| &mut self.groups[id]) {
             group.join(place.stream, place.decoded());
             (place.round, place.missed) = (group.rounds, 0.0);
@@ -161,11 +163,12 @@ impl Sorter {
     /// Two groups of a pool whose chunks have come together for a while.
     fn twins(&self, now: f64) -> Option<[usize; 2]> {
         let running = || self.groups.iter().filter(|(_, group)| group.streams > 0);
-        running().find_map(|(kept, a)| {
-            let is_twin = |(_, b): &(usize, &Group)| {
-                a.pool == b.pool && a.serial < b.serial && a.odds_of(b, now) > Some(2.0 * SURE)
-            };
-            Some([kept, running().find(is_twin)?.0])
+        running().find_map(|(merged, newer)| {
+            let chunks = newer.typical_chunks();
+            let older =
+                running().filter(|(_, it)| it.pool == newer.pool && it.serial < newer.serial);
+            let (kept, group) = nearest(older, &chunks).next()?;
+            (group.odds(&chunks, now)? > 2.0 * SURE).then_some([kept, merged])
         })
     }
 
@@ -259,4 +262,14 @@ impl Sorter {
         let may_be_turns = *has_large_chunks && self.votes_of(pool) > -2 && running.count() > 1;
         *is_one || (*disorder < 0.5 && !may_be_turns)
     }
+}
+
+/// The groups in the order of their distance from these chunks.
+fn nearest<'a>(
+    groups: impl Iterator<Item = (usize, &'a Group)>,
+    chunks: &[f64],
+) -> impl Iterator<Item = (usize, &'a Group)> {
+    let mut ranked: Vec<_> = groups.map(|it| (it.1.distance(chunks), it)).collect();
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    ranked.into_iter().map(|(_, group)| group)
 }

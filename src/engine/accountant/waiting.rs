@@ -24,7 +24,7 @@ pub struct Waiter<Tag> {
     pub last_share: f64,
     pub has_begun: bool,
     /// It becomes the request's if this turns out to be the request's engine.
-    account: Account<Tag>,
+    account: Box<Account<Tag>>,
     rounds: u32,
     /// The time in which the engine could have taken it and did not: in all, and by the likely reason.
     refused_ms: f64,
@@ -43,7 +43,7 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
             given: 0.0,
             last_share: 0.0,
             has_begun: false,
-            account: Account::default(),
+            account: Box::default(),
             rounds: 0,
             refused_ms: 0.0,
             refused_for: Default::default(),
@@ -151,7 +151,7 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
     /// What it has gathered goes to the request, beside what the request has been charged as a culprit.
     fn hand_over(self, request: &mut Followed<Tag>) {
         let Account { delay_caused_ms, stalled_others_ms, .. } = request.account;
-        request.account = Account { delay_caused_ms, stalled_others_ms, ..self.account };
+        request.account = Account { delay_caused_ms, stalled_others_ms, ..*self.account };
     }
 }
 
@@ -354,13 +354,9 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
                 || is_refused
                 || request.engine.is_some_and(|engine| engine != setting.id)
         };
-        let (count, mut position) = (self.waiters.len(), 0);
-        while position < self.waiters.len() {
-            if !is_gone(&self.waiters[position], requests) {
-                position += 1;
-                continue;
-            }
-            let mut waiter = self.waiters.remove(position);
+        let count = self.waiters.len();
+        let gone: Vec<_> = self.waiters.extract_if(.., |it| is_gone(it, requests)).collect();
+        for mut waiter in gone {
             let is_for_room = self.gate.is_believed(count);
             for holder in &self.runners {
                 waiter.charge_holder(holder, &requests[holder.ticket].tag, self.gate.holding);
