@@ -16,6 +16,8 @@ const MOST_ROWS: usize = 400;
 const HALF_LIFE_MS: f64 = 20_000.0;
 /// An engine with little traffic keeps so many rows, however old.
 const LEAST_ROWS: usize = 40;
+/// Fewer rows of prefill than this are not fitted.
+const LEAST_PREFILLS: usize = 3;
 /// A cost is published once its standard error is below this share of it.
 const PINNED: f64 = 0.04;
 /// On a GPU, about so many bytes of a prompt take as long as a step. It only ranks prompts, until theirs is known.
@@ -217,11 +219,9 @@ impl Costs {
     pub fn work(&self, prompt: Prompt, round: f64) -> Work {
         let cost = |prompt: Prompt| {
             let [new, area] = prompt_terms(prompt);
-            match self
-                .prefill
-                .factors
-                .filter(|factors| self.prefill.rows.len() >= 3 && factors[0] + factors[1] > 0.0)
-            {
+            match self.prefill.factors.filter(|factors| {
+                self.prefill.rows.len() >= LEAST_PREFILLS && factors[0] + factors[1] > 0.0
+            }) {
                 Some(factors) => {
                     let steps = (new / self.step_bytes.max(1.0)).ceil().max(1.0);
                     dot(&factors, &[new, area, steps, -steps]).max(0.2 * factors[0] * new)
@@ -234,7 +234,12 @@ impl Costs {
         let is_like_those = self.prefill.is_pinned || prompt.size <= 4.0 * self.prefill.seen[0];
         let largest = if is_like_those { self.prefill.seen[0] } else { 0.0 };
         let unseen = round * (1.0 + prompt.size / largest.max(2.0 * BYTES_PER_TOKEN));
-        let most = 2.5 * cost(Prompt { shared: 0.0, ..prompt }) + unseen;
+        let mut uncached = cost(Prompt { shared: 0.0, ..prompt });
+        if self.prefill.rows.len() < LEAST_PREFILLS {
+            let at_its_rate = |row: &Row<4>| row.observed * prompt.size / row.terms[0].max(1.0);
+            uncached = self.prefill.rows.iter().map(at_its_rate).fold(uncached, f64::max);
+        }
+        let most = 2.5 * uncached + unseen;
         Work { expected: cost(prompt), most: if prompt.has_more { 1e6 } else { most } }
     }
 

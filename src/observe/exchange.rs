@@ -19,7 +19,7 @@ use crate::record::{Outcome, Unmeasured, clip};
 /// Where SMG and LiteLLM name the worker that they chose.
 const WORKER_HEADERS: [&str; 2] = ["x-smg-routed-worker-id", "x-litellm-model-id"];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
     Request,
     Reply,

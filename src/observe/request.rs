@@ -8,7 +8,7 @@ use crate::base::clock::{Arrival, Stamp};
 use crate::dialect::{Ask, Dialect, Fact, Prompt, Wants};
 use crate::engine::BYTES_PER_TOKEN;
 use crate::meter::{Effect, Ending, Meter};
-use crate::pipeline::{Asked, Description, End, Feed, Origin, Progress, Reporter};
+use crate::pipeline::{Asked, Chunks, Description, End, Feed, Origin, Progress, Reporter};
 use crate::record::{Unmeasured, clip};
 
 /// What the requests of one exchange have in common.
@@ -152,7 +152,7 @@ impl Request {
             Effect::Placed(worker) => self.reporter.tell(Progress::Placed(worker)),
             Effect::Opened => self.reporter.tell(Progress::Began(at.latest)),
             Effect::Chunk(samples, size) => {
-                self.reporter.tell_chunk(Progress::Chunk(at, samples, size))
+                self.reporter.tell_chunks(Chunks { arrival: at, count: 1, samples, size })
             }
             Effect::Ended(ending) => return Some(ending),
         }

@@ -30,7 +30,12 @@ impl Unread {
 
     pub fn push(&mut self, direction: Direction, bytes: &[u8], at: Arrival) {
         self.bytes.extend_from_slice(bytes);
-        self.pieces.push((direction, at, self.bytes.len()));
+        match self.pieces.last_mut() {
+            Some((earlier, then, end)) if (*earlier, *then) == (direction, at) => {
+                *end = self.bytes.len()
+            }
+            _ => self.pieces.push((direction, at, self.bytes.len())),
+        }
     }
 
     pub fn read(mut self: Box<Self>, mut read: impl FnMut(Direction, &[u8], Arrival)) {

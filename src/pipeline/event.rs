@@ -42,13 +42,38 @@ pub enum Progress {
     Placed(String),
     /// The reply has opened its output, as with a role, and has had no token yet.
     Began(Stamp),
-    Chunk(Arrival, Samples, Option<ChunkSize>),
+    Chunks(Chunks),
     /// From now on its silence says nothing about the engine, since its output is not followed.
     Unobservable,
     Ended(Box<End>),
     Measured(Box<Measurement>),
     /// Its observer was lost before it ended.
     Vanished,
+}
+
+/// One chunk, or several that arrived together.
+#[derive(Default)]
+pub struct Chunks {
+    pub arrival: Arrival,
+    pub count: u32,
+    pub samples: Samples,
+    /// Of those that belong to the first sequence.
+    pub size: Option<ChunkSize>,
+}
+
+impl Chunks {
+    /// Returns false if `later` has to be told by itself.
+    pub(super) fn absorb(&mut self, later: &Self) -> bool {
+        let is_together = self.arrival.latest == later.arrival.latest && later.samples.is_empty();
+        if is_together {
+            self.count += later.count;
+            match (&mut self.size, later.size) {
+                (Some(size), Some(more)) => size.tokens = size.tokens.saturating_add(more.tokens),
+                (size, more) => *size = size.or(more),
+            }
+        }
+        is_together
+    }
 }
 
 pub struct Opening {

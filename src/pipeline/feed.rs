@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::event::{Description, Event, Key, Opening, Progress};
+use super::event::{Chunks, Description, Event, Key, Opening, Progress};
 use super::origin::Origin;
 use crate::base::clock::Stamp;
 use crate::base::gauge::{Entered, Gauge};
@@ -38,7 +38,23 @@ impl Feed {
     /// Returns false if there was no room for it.
     #[inline]
     pub fn offer(&self, event: Event) -> bool {
+        self.push_if_room(&mut lock(&self.events), event)
+    }
+
+    #[inline]
+    fn offer_chunks(&self, key: Key, chunks: Chunks) -> bool {
         let mut events = lock(&self.events);
+        if let Some(Event::Request(latest, Progress::Chunks(earlier))) = events.last_mut()
+            && *latest == key
+            && earlier.absorb(&chunks)
+        {
+            return true;
+        }
+        self.push_if_room(&mut events, Event::Request(key, Progress::Chunks(chunks)))
+    }
+
+    #[inline]
+    fn push_if_room(&self, events: &mut Vec<Event>, event: Event) -> bool {
         let fits = events.len() < MOST_QUEUED;
         if fits {
             events.push(event);
@@ -100,8 +116,8 @@ impl Reporter {
 
     /// A chunk that is dropped would look like a stall.
     #[inline]
-    pub fn tell_chunk(&mut self, chunk: Progress) {
-        if self.feed.as_ref().is_some_and(|feed| !feed.offer(Event::Request(self.key, chunk))) {
+    pub fn tell_chunks(&mut self, chunks: Chunks) {
+        if self.feed.as_ref().is_some_and(|feed| !feed.offer_chunks(self.key, chunks)) {
             self.tell_unobservable();
         }
     }
@@ -134,8 +150,11 @@ mod tests {
         let description =
             Description { dialect, model: None, stream: true, request_bytes: 0, max_tokens: None };
         let mut reporter = feed.open(&Arc::default(), description, Stamp::default());
-        for _ in 0..MOST_QUEUED + 9 {
-            reporter.tell_chunk(Progress::Chunk(Default::default(), Default::default(), None));
+        for nanos in 0..MOST_QUEUED as u64 + 9 {
+            reporter.tell_chunks(Chunks {
+                arrival: Stamp::from_nanos(nanos).into(),
+                ..Chunks::default()
+            });
         }
         drop(reporter);
         assert_eq!(feed.intake.dropped_events.load(Relaxed), 10);

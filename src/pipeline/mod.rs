@@ -30,7 +30,7 @@ mod sink;
 
 pub use completed::{Completed, TraceLink};
 pub use driver::Driver;
-pub use event::{Asked, Description, End, Event, Key, Opening, Progress};
+pub use event::{Asked, Chunks, Description, End, Event, Key, Opening, Progress};
 pub use feed::{Feed, Intake, Reporter};
 pub use origin::{Origin, TraceParent};
 pub use request::{OpenRequest, Phase, Request, UNKNOWN_MODEL};

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use rustc_hash::FxHashMap;
 
-use super::event::{Event, Key, Progress};
+use super::event::{Chunks, Event, Key, Progress};
 use super::explaining::Explaining;
 use super::hang::SignsOfLife;
 use super::request::{OpenRequest, Request};
@@ -84,9 +84,9 @@ impl<S: Sink> Pipeline<S> {
         };
         match progress {
             Progress::Opened(_) => {}
-            Progress::Chunk(mut arrival, samples, size) => {
+            Progress::Chunks(Chunks { mut arrival, count, samples, size }) => {
                 arrival.latest = in_order(arrival.latest);
-                self.sink.samples(request, &samples, 1);
+                self.sink.samples(request, &samples, count.into());
                 request.first_chunk.get_or_insert(arrival.latest);
                 request.last_chunk = Some(arrival.latest);
                 if let Some(size) = size {

@@ -1,72 +1,13 @@
-//! Situations in which it is easy to name a wrong cause. Unless a test says otherwise, three streams run at 25 ms a step.
+//! Situations in which it is easy to name a wrong cause.
 
-use std::collections::BTreeMap;
-
-use serde_json::{Value, json};
-use tokenclock::record::{Cause, Part, QueueFor, Record, Unexplained};
+use serde_json::json;
+use tokenclock::record::{Cause, Part, QueueFor, Unexplained};
 
 use crate::playing::{Exchange, play};
-use crate::rig::{DONE, content, delta, usage};
-use crate::traces::words;
-
-const STEP: f64 = 25.0;
-
-/// The ends of an engine's steps, up to six seconds. A step that begins at or just after a listed time takes that much more.
-fn steps(extras: &[(f64, f64)]) -> Vec<f64> {
-    let next = |from: &f64| {
-        let extra: f64 =
-            extras.iter().filter(|(at, _)| (*at..at + STEP).contains(from)).map(|(_, ms)| ms).sum();
-        Some(from + STEP + extra).filter(|to| *to < 6000.0)
-    };
-    std::iter::successors(Some(STEP), next).collect()
-}
-
-fn chat(text: impl Into<Value>) -> Value {
-    json!({"model": "m", "stream": true, "messages": [{"role": "user", "content": text.into()}]})
-}
-
-fn prompt(seed: u64, tokens: usize) -> Value {
-    chat(words(seed, tokens))
-}
-
-fn stream(id: &str, start: f64, body: Value, chunks: impl IntoIterator<Item = f64>) -> Exchange {
-    let mut exchange = Exchange::new(id, start, body);
-    chunks.into_iter().for_each(|ms| exchange.event(ms, content(" a")));
-    exchange.event(exchange.writes.last().map_or(start, |(ms, _)| *ms), DONE);
-    exchange
-}
-
-/// So many of the steps' ends, from an instant on.
-fn after(steps: &[f64], from: f64, count: usize) -> Vec<f64> {
-    steps.iter().copied().filter(|ms| *ms >= from).take(count).collect()
-}
-
-fn background(name: &str, steps: &[f64]) -> Vec<Exchange> {
-    let one = |number: u32| {
-        let chunks = steps.iter().map(|ms| ms + 0.1 * f64::from(number));
-        stream(
-            &format!("{name}{number}"),
-            (steps[0] - STEP).max(0.0),
-            prompt(number.into(), 10),
-            chunks,
-        )
-    };
-    (0..3).map(one).collect()
-}
-
-fn beside(steps: &[f64], others: impl IntoIterator<Item = Exchange>) -> BTreeMap<String, Record> {
-    play(&background("a", steps).into_iter().chain(others).collect::<Vec<_>>())
-}
-
-fn stalls(record: &Record) -> Vec<(Cause, Option<&str>)> {
-    record.stalls.iter().map(|stall| (stall.cause, stall.by.as_deref())).collect()
-}
-
-#[track_caller]
-fn assert_part(record: &Record, part: Part, ms: f64, within: f64) {
-    let ledger = record.time_ms.unwrap();
-    assert!((ledger[part] - ms).abs() <= within, "{part:?} is not {ms} in {}", json!(ledger));
-}
+use crate::rig::{DONE, delta, usage};
+use crate::staging::{
+    STEP, after, assert_part, background, beside, chat, prompt, stalls, steps, stream,
+};
 
 #[test]
 fn a_silence_is_a_pause_only_where_the_wire_shows_that() {
@@ -406,62 +347,4 @@ fn a_long_gap_is_a_stall_even_in_the_first_stream_of_a_process() {
             "{chunks:?}"
         );
     }
-}
-
-#[test]
-fn a_stream_that_others_pass_by_was_put_aside_unless_its_tokens_say_otherwise() {
-    let steps = steps(&[]);
-    for (billed, aside) in [(80, 1000.0), (120, 0.0)] {
-        let mut exchange = stream(
-            "b",
-            980.0,
-            prompt(7, 50),
-            [after(&steps, 1025.0, 40), after(&steps, 3025.0, 40)].concat(),
-        );
-        exchange.writes.insert(80, (4000.0, format!("data: {}\n\n", usage(50, billed))));
-        let record = &beside(&steps, [exchange])["b"];
-        assert_eq!(stalls(record), [(Cause::Alone, None)]);
-        assert_part(record, Part::PutAside, aside, 1.0);
-    }
-}
-
-#[test]
-fn a_wait_for_a_slot_is_charged_to_those_who_held_the_slots() {
-    let steps: Vec<_> = (1..400).map(|step| f64::from(step) * STEP).collect();
-    let flood = (0..48u32).map(|number| {
-        let chunks = after(&steps, 150.0 + f64::from(number / 16) * 2500.0, 100);
-        stream(&format!("flood{number}"), 110.0, prompt(number.into(), 50), chunks)
-    });
-    let impatient = (0..25u32).map(|number| {
-        let start = 300.0 + f64::from(number) * 150.0;
-        Exchange {
-            gives_up: Some(start + 2000.0),
-            ..Exchange::new(&format!("user{number}"), start, prompt(99 + u64::from(number), 50))
-        }
-    });
-    let records = play(&flood.chain(impatient).collect::<Vec<_>>());
-    for (id, record) in &records {
-        if id.starts_with("user") {
-            assert_part(record, Part::Queue, 2000.0, 30.0);
-            assert_eq!(
-                (record.queue_for, record.delay_caused_ms),
-                (Some(QueueFor::Slots), Some(0.0)),
-                "{id}"
-            );
-            assert!(record.delayed_by[0].request_id.starts_with("flood"));
-        }
-    }
-    let [queued, caused] =
-        [|it: &Record| it.time_ms.unwrap()[Part::Queue], |it: &Record| it.delay_caused_ms.unwrap()]
-            .map(|ms| records.values().map(ms).sum::<f64>());
-    assert!((0.9..1.1).contains(&(caused / queued)), "{caused} of {queued}");
-}
-
-#[test]
-fn a_wait_that_ends_when_nobody_leaves_is_not_called_a_queue_for_slots() {
-    let steps = steps(&[]);
-    let record =
-        &beside(&steps, [stream("b", 1000.0, prompt(7, 50), after(&steps, 2000.0, 9))])["b"];
-    assert_eq!((record.queue_for, &record.delayed_by), (None, &vec![]));
-    assert!(record.time_ms.unwrap()[Part::Unknown] > 800.0);
 }

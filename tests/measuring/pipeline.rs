@@ -8,8 +8,8 @@ use tokenclock::base::clock::Stamp;
 use tokenclock::config::Config;
 use tokenclock::meter::{Ending, Meter, Sample, Tolerance};
 use tokenclock::pipeline::{
-    Completed, Description, Driver, End, Event, Identity, Key, Opening, Phase, Pipeline, Progress,
-    Request, Sink,
+    Chunks, Completed, Description, Driver, End, Event, Identity, Key, Opening, Phase, Pipeline,
+    Progress, Request, Sink,
 };
 use tokenclock::record::Outcome;
 
@@ -58,7 +58,10 @@ impl Table {
     }
 
     fn chunk(&mut self, key: Key, seconds: u64) {
-        self.tell(key, Progress::Chunk(at(seconds).into(), Default::default(), None));
+        self.tell(
+            key,
+            Progress::Chunks(Chunks { arrival: at(seconds).into(), ..Chunks::default() }),
+        );
     }
 
     fn end(&mut self, key: Key, seconds: u64, how: Ending) {

@@ -27,6 +27,8 @@ struct Silence<Tag> {
     pause_ms: f64,
     culprits: Culprits<(Ticket, Tag)>,
     missed: Ledger,
+    /// The prefill of its own context, after it was put aside.
+    again_ms: f64,
 }
 
 impl<Tag: Clone + PartialEq> Runner<Tag> {
@@ -75,6 +77,7 @@ impl<Tag: Clone + PartialEq> Runner<Tag> {
             pause_ms: 0.0,
             culprits: Culprits::default(),
             missed: Ledger::default(),
+            again_ms: 0.0,
         };
         (share > 0.0).then(|| (&mut **self.silence.get_or_insert_with(|| Box::new(new())), share))
     }
@@ -102,7 +105,7 @@ impl<Tag: Clone + PartialEq> Runner<Tag> {
             return (is_aside, None);
         }
         let (cause, by) = match silence.filter(|_| is_sorted) {
-            Some(it) if it.missed.total() * 2.0 > length => (Cause::Alone, None),
+            Some(it) if (it.missed.total() + it.again_ms) * 2.0 > length => (Cause::Alone, None),
             Some(it) if it.prefill_ms * 2.0 > length => {
                 (Cause::Prefill, it.culprits.0.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)))
             }
@@ -220,8 +223,10 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
                         silence.prefill_ms += ms * *share;
                     }
                 }
-                if let Some((silence, share)) = silence.filter(|_| left_part == Part::Pause) {
-                    silence.pause_ms += left_ms * share;
+                if let Some((silence, share)) = silence {
+                    silence.pause_ms +=
+                        if left_part == Part::Pause { left_ms * share } else { 0.0 };
+                    silence.again_ms += if misses { 0.0 } else { own_again * share };
                 }
             }
             if request.gaps.front().is_some_and(|gap| gap.to <= round.closes) {
