@@ -7,6 +7,7 @@ pub mod files;
 pub mod gauge;
 pub mod memory;
 mod named_enum;
+pub mod ranking;
 mod span;
 pub mod threads;
 pub mod wakeups;

@@ -84,7 +84,6 @@ pub struct Followed<Tag> {
     pub worker: Option<Box<str>>,
     pub prompt: Prompt,
     pub streams: bool,
-
     pub opened: Option<f64>,
     pub first_chunk: Option<(f64, Chunk)>,
     pub last_chunk: Option<f64>,
@@ -114,7 +113,6 @@ impl<Tag> Followed<Tag> {
             worker: None,
             prompt: Prompt::default(),
             streams: false,
-
             opened: None,
             first_chunk: None,
             last_chunk: None,

@@ -6,7 +6,7 @@ use crate::framing::Section;
 use crate::record::{Cache, Miss, Outcome, PartsSource, Record, to_the_microsecond};
 
 /// Caches keep whole blocks, and a reply is not always cached with its prompt. So less than this is no miss.
-const LEAST_MISS_TOKENS: f64 = 256.0;
+pub const LEAST_MISS_TOKENS: u64 = 256;
 
 /// `start` is the request's, on the explainer's clock.
 pub fn write_into<Tag>(
@@ -54,7 +54,7 @@ fn cache<Tag>(record: &Record, kinship: &Kinship, statement: &Statement<Tag>, st
     });
     let cached = usage.cached_tokens.map(f64::from).or(inferred);
 
-    let is_much = |tokens: f64| tokens > LEAST_MISS_TOKENS.max(0.02 * reusable);
+    let is_much = |tokens: f64| tokens > (LEAST_MISS_TOKENS as f64).max(0.02 * reusable);
     let is_elsewhere = |(_, (_, engine)): (f64, &(f64, Option<String>))| {
         engine.as_ref().zip(record.engine.as_ref()).map(|(a, b)| a != b)
     };

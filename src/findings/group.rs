@@ -9,6 +9,7 @@ use super::distribution::Distribution;
 use super::periods::Merge;
 use super::spending::Spending;
 use super::summary::{Goodput, Slow, Summary, add_to};
+use crate::base::ranking;
 use crate::config::Slo;
 use crate::record::{Figure, Outcome, Record, TokenSource, slo};
 
@@ -166,20 +167,10 @@ impl Group {
     fn rank(&mut self, record: &Record) {
         let Some(duration_ms) = record.duration_ms else { return };
         let lost_ms = record.lost_ms();
-        let insert = |list: &mut Vec<Slow>, rank| {
-            if rank < SLOWEST {
-                list.insert(rank, Slow::of(record));
-                list.truncate(SLOWEST);
-            }
-        };
         let Summary { slowest, longest_waits, .. } = &mut self.summary;
-        let ranks = [
-            slowest.partition_point(|slow| slow.duration_ms >= duration_ms),
-            longest_waits.partition_point(|slow| slow.lost_ms >= lost_ms),
-        ];
-        insert(slowest, ranks[0]);
+        ranking::offer(slowest, SLOWEST, |it| it.duration_ms, duration_ms, || Slow::of(record));
         if lost_ms > 0.0 {
-            insert(longest_waits, ranks[1]);
+            ranking::offer(longest_waits, SLOWEST, |it| it.lost_ms, lost_ms, || Slow::of(record));
         }
     }
 

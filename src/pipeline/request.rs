@@ -24,7 +24,6 @@ pub struct Request<Notes> {
     pub(super) name: Name,
     pub(super) start: Stamp,
     pub(super) others_in_flight: u64,
-
     pub(super) first_chunk: Option<Stamp>,
     pub(super) last_chunk: Option<Stamp>,
     pub(super) is_observable: bool,

@@ -33,7 +33,6 @@ pub struct Pipeline<S: Sink> {
     pub unexplained: u64,
     identity: Identity,
     requests: FxHashMap<Key, Box<Request<S::Notes>>>,
-
     signs_of_life: SignsOfLife,
     explaining: Explaining,
     now: Stamp,
@@ -49,7 +48,6 @@ impl<S: Sink> Pipeline<S> {
             identity,
             unexplained: 0,
             requests: FxHashMap::default(),
-
             signs_of_life: SignsOfLife::default(),
 
             now: Stamp::default(),

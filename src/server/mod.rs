@@ -28,7 +28,6 @@ pub struct Server {
     in_force: InForce<Shared>,
     helper: Arc<Helper>,
     stage: watch::Sender<Stage>,
-
     workers: Vec<JoinHandle<()>>,
 }
 

@@ -19,7 +19,6 @@ use crate::record::Outcome;
 pub struct Sinks {
     pub metrics: Store,
     pub recent: Recent,
-
     spans: Option<SpanQueue>,
     log: Option<Arc<RequestLog>>,
     now: Stamp,

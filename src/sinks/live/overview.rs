@@ -26,7 +26,6 @@ pub struct Overview {
     pub now: f64,
     /// When the process started, and with it the totals.
     pub since: f64,
-
     /// Exchanges that held no generation.
     pub other_traffic: u64,
     pub forwarded_routes: BTreeMap<String, u64>,
@@ -179,7 +178,6 @@ impl History {
             now: unix_seconds(now),
             since: unix_seconds(Stamp::default()),
             forwarded_routes: snapshot.forwarded_routes,
-
             other_traffic: snapshot.totals.other_traffic.iter().sum(),
             points: self.points.iter().cloned().collect(),
             outcomes,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::clock::Stamp;
+use crate::base::ranking;
 use crate::record::Record;
 
 /// How far back the live page looks, and how many requests each of its tables lists.
@@ -47,10 +48,8 @@ impl Recent {
         }
         let Some((_, slowest)) = self.slowest.back_mut() else { return };
         let lost = record.lost_ms();
-        let rank = slowest.partition_point(|(other, _)| *other >= lost);
-        if rank < ROWS && lost > 0.0 {
-            slowest.insert(rank, (lost, Arc::clone(record)));
-            slowest.truncate(ROWS);
+        if lost > 0.0 {
+            ranking::offer(slowest, ROWS, |it| it.0, lost, || (lost, Arc::clone(record)));
         }
     }
 

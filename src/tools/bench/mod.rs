@@ -16,9 +16,9 @@ mod search;
 mod sender;
 mod sweep;
 mod verdict;
-
 mod workload;
 
 pub use command::run;
 pub use options::Options;
 pub use request::{Generation, Protocol};
+pub use verdict::ENDLESS_GROWTH;

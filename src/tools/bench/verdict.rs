@@ -9,7 +9,7 @@ use crate::findings::Z_95;
 use crate::record::{Outcome, Record, millis, slo};
 
 /// A load that is 4% more than the server can take makes waits grow by this much each second.
-const ENDLESS_GROWTH: f64 = 0.04;
+pub const ENDLESS_GROWTH: f64 = 0.04;
 const ENOUGH_FOR_A_TREND: f64 = 20.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

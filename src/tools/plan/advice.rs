@@ -1,7 +1,7 @@
 //! Tries each setting either way, and keeps the changes that let more requests meet their targets.
 
 use super::answer::{Advice, Headroom, Knob, Prediction, Statistics};
-use super::forecast::{Forecaster, LOADS, Scenario};
+use super::forecast::{Forecaster, LOADS, Scenario, rounded};
 use crate::config::Slo;
 use crate::findings::text::{listed, span};
 
@@ -98,7 +98,7 @@ pub fn advise(
         let (predicted, [vllm, sglang]) = (forecaster.predict(changed), flags(setting, to));
         let headroom = match setting {
             Knob::Replicas => {
-                let more = |load: f64| (load * to as f64 / from as f64 * 1e3).round() / 1e3;
+                let more = |load: f64| rounded(load * to as f64 / from as f64);
                 Headroom {
                     load: headroom.load.map(more),
                     low: more(headroom.low),

@@ -53,7 +53,8 @@ pub fn check(seen: &Outcomes) -> Check {
     }
 }
 
-fn rounded(value: f64) -> f64 {
+/// To three decimals, for shares and loads as well as times.
+pub fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
 }
 

@@ -2,9 +2,7 @@
 
 use crate::config::{Period, Slo};
 use crate::record::{Figure, QueueFor, Record, millis};
-
-/// A load that is 4% more than the engine can take makes waits grow by this much each second.
-const ENDLESS_GROWTH: f64 = 0.04;
+use crate::tools::bench::ENDLESS_GROWTH;
 
 /// Milliseconds. Only a stream has the first three.
 #[derive(Clone, Copy, Default)]

@@ -77,7 +77,10 @@ impl Sampler {
                 .last_mut()
                 .filter(|((last, until), _)| *last == instance && until + 1 == *number)
             {
-                Some(((_, until), run)) => (*until, ()) = (*number, run.extend(rows)),
+                Some(((_, until), run)) => {
+                    *until = *number;
+                    run.extend(rows);
+                }
                 None => runs.push(((instance, *number), rows.collect())),
             }
         }
@@ -112,16 +115,27 @@ fn by_engine(rows: Vec<&Row>) -> Vec<Vec<&Row>> {
 
 /// Counts the engines that serve at one time, in all of a log. Pods come and go, so their names would be too many.
 #[derive(Default)]
-pub struct Census(BTreeMap<u64, BTreeMap<(Option<String>, String), u64>>);
+pub struct Census(BTreeMap<u64, BTreeMap<EngineName, u64>>);
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct EngineName {
+    family: String,
+    instance: Option<String>,
+    name: String,
+}
 
 impl Census {
     const MOST_MINUTES: usize = 60;
 
     pub fn add(&mut self, record: &Record) {
-        let Some(engine) = record.engine.clone() else { return };
+        let Some((name, family)) = record.engine.clone().zip(record.engine_family()) else {
+            return;
+        };
         let engines = self.0.entry((unix_millis(record.start.0) / 60e3) as u64).or_default();
         if engines.len() < 4096 {
-            *engines.entry((record.instance.clone(), engine)).or_default() += 1;
+            let engine =
+                EngineName { family: family.into(), instance: record.instance.clone(), name };
+            *engines.entry(engine).or_default() += 1;
         }
         if self.0.len() > Self::MOST_MINUTES {
             self.0.pop_first();
@@ -129,11 +143,11 @@ impl Census {
     }
 
     pub fn engines(&self, family: &str) -> u32 {
-        let count = |engines: &BTreeMap<(Option<String>, String), u64>| {
+        let count = |engines: &BTreeMap<EngineName, u64>| {
             let ours = || {
                 engines
                     .iter()
-                    .filter(|((_, name), _)| name.split('#').next() == Some(family))
+                    .filter(|(engine, _)| engine.family == family)
                     .map(|(_, count)| *count)
             };
             let most = ours().max()?;

@@ -274,7 +274,6 @@ impl Run<'_> {
         user.turn += 1;
         if let Some(next) = user.chain.get(user.turn) {
             let pause = next.pause.filter(|_| !matches!(self.load, Load::AsRecorded));
-
             let due =
                 pause.map_or((next.start + user.shift).max(at), |pause| at + frontend + pause);
             // A copy that began late lives the rest of its day at the start of the next, which the others fill.

@@ -8,6 +8,7 @@ use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
 use super::compare::Comparison;
+use crate::base::ranking;
 use crate::findings::{Lane, Merge, Period, Periods, Report, Tally, tables, tiles};
 use crate::page::{self, Document};
 use crate::record::{Figure, Outcome, Record};
@@ -28,11 +29,7 @@ struct Interval {
 }
 
 fn offer(notable: &mut Vec<(f64, Arc<Record>)>, amount: f64, record: &Arc<Record>) {
-    let rank = notable.partition_point(|(other, _)| *other >= amount);
-    if rank < MOST_NOTABLE {
-        notable.insert(rank, (amount, Arc::clone(record)));
-        notable.truncate(MOST_NOTABLE);
-    }
+    ranking::offer(notable, MOST_NOTABLE, |it| it.0, amount, || (amount, Arc::clone(record)));
 }
 
 impl Merge for Interval {

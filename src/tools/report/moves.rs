@@ -1,19 +1,13 @@
 //! Finds the turns that went to another replica than the turn before them. No one sidecar can see that.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
+use crate::engine::misses::LEAST_MISS_TOKENS;
 use crate::record::{Miss, Record, to_the_microsecond, unix_millis};
+use crate::tools::traffic::hash;
 
 /// About 40 MB. Moves among later turns are not found.
 const MOST_TURNS: usize = 1 << 20;
-const LEAST_MISS_TOKENS: u64 = 256;
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
 
 struct Turn {
     session: u64,

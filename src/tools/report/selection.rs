@@ -103,13 +103,12 @@ impl<'a> Selection<'a> {
             }
         }
         let Filters { conditions, since, until } = self.filters;
-        let matches = |condition: &Condition| record.value_of(&condition.key) == condition.value;
         // Several values for one key mean any of them.
         let holds = |condition: &Condition| match condition.is_negated {
-            true => !matches(condition),
-            false => conditions
-                .iter()
-                .any(|other| other.key == condition.key && !other.is_negated && matches(other)),
+            true => condition.holds(record),
+            false => conditions.iter().any(|other| {
+                other.key == condition.key && !other.is_negated && other.holds(record)
+            }),
         };
         since.is_none_or(|since| start >= self.time_of(since))
             && until.is_none_or(|until| start < self.time_of(until))

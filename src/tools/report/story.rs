@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use crate::base::ranking;
 use crate::findings::Brief;
 use crate::findings::story::{self, Piece};
 use crate::findings::text::{printable, span};
@@ -67,10 +68,8 @@ impl Story {
             .fold(stalled_ms, |most, delay| delay.ms.max(most));
         if delayed_ms > 0.0 {
             self.victim_count += 1;
-            let rank = self.victims.partition_point(|victim| victim.delayed_ms >= delayed_ms);
-            self.victims
-                .insert(rank, Victim { request: Brief::of(&record), stalled_ms, delayed_ms });
-            self.victims.truncate(MOST_VICTIMS);
+            let victim = || Victim { request: Brief::of(&record), stalled_ms, delayed_ms };
+            ranking::offer(&mut self.victims, MOST_VICTIMS, |it| it.delayed_ms, delayed_ms, victim);
         }
         let is_blamed =
             self.requests.iter().flat_map(blamed).any(|id| record.request_id.as_ref() == Some(id));

@@ -10,7 +10,7 @@ mod weka;
 mod words;
 
 pub use chains::{Chain, Chains, Turn};
-pub use prompts::{Piece, Text};
+pub use prompts::{Piece, Text, hash};
 pub use rows::{Row, Unit, rows};
 pub use words::Writer;
 

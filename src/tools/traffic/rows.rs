@@ -244,6 +244,10 @@ mod tests {
                 "row 1: its timestamp may be guidellm's seconds or Mooncake's milliseconds; give --timestamps seconds or --timestamps milliseconds",
             ),
             (
+                r#"{"timestamp":5.0,"input_length":60,"output_length":2}"#.into(),
+                "row 1: its timestamp may be guidellm's seconds or Mooncake's milliseconds; give --timestamps seconds or --timestamps milliseconds",
+            ),
+            (
                 r#"{"session_id":1,"delay":5,"input_length":60,"output_length":2}"#.into(),
                 "row 1: missing field `timestamp`, which only the later turns of a session may lack",
             ),
