@@ -41,12 +41,13 @@ fn log(name: &str) -> Log {
     Log { file, truth: [mean(&ttft), ttft[(ttft.len() * 99).div_ceil(100) - 1], mean(&tpot)] }
 }
 
-fn ask(log: &Log, flags: &str) -> Value {
+fn answer(log: &Log, flags: &str) -> anyhow::Result<Value> {
     let line = format!("plan {} {flags}", log.file.path().display());
-    serde_json::to_value(
-        plan::answer(&Command::parse_from(line.split_whitespace()).options).unwrap(),
-    )
-    .unwrap()
+    Ok(serde_json::to_value(plan::answer(&Command::parse_from(line.split_whitespace()).options)?)?)
+}
+
+fn ask(log: &Log, flags: &str) -> Value {
+    answer(log, flags).unwrap()
 }
 
 #[test]
@@ -110,4 +111,47 @@ fn a_bad_setting_is_inferred_and_is_the_first_advice() {
             "{name}: {first}"
         );
     }
+}
+
+#[test]
+fn each_what_if_moves_the_wait_its_own_way() {
+    let log = log("mixed");
+    let wait = |flags| ask(&log, flags)["predicted"]["ttft_ms"]["mean"]["value"].as_f64().unwrap();
+    let today = wait("");
+    assert!(wait("--load 1.5") > 1.3 * today);
+    assert!(wait("--without tenant=documents") < 0.7 * today);
+    assert!(wait("--replicas 2") < 0.9 * today);
+    assert_eq!(wait("--replicas 2 --load 2"), today);
+}
+
+#[test]
+fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
+    let predicted = &ask(&log("small-budget"), "--batch-tokens 16384")["predicted"];
+    let mean = &predicted["ttft_ms"]["mean"];
+    assert!(mean["value"].is_null() && mean["low"].as_f64() < mean["high"].as_f64(), "{mean}");
+    assert!(predicted["refusal"].as_str().unwrap().contains("a larger budget would tell"));
+}
+
+#[test]
+fn a_question_that_has_no_answer_is_refused_with_its_cause() {
+    let log = log("light");
+    for (flags, cause) in [
+        ("--kv-tokens 1000", "too small for the largest prompt"),
+        ("--without tenant=nobody", "no request matches --without"),
+    ] {
+        let error = answer(&log, flags).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_fleet_is_proved_on_all_of_its_logs() {
+    let (one, other) = (log("light"), log("mixed"));
+    let (first, second) = (one.file.path().display(), other.file.path().display());
+    let text = std::fs::read_to_string(other.file.path()).unwrap();
+    std::fs::write(&other.file, text.replace(r#""instance":null"#, r#""instance":"other""#))
+        .unwrap();
+    let answer = ask(&one, &second.to_string());
+    assert_eq!(answer["settings"]["replicas"]["value"], 2);
+    assert!(answer["proof"].as_str().unwrap().starts_with(&format!("zcat -f {first} {second} |")));
 }

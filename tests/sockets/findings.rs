@@ -125,3 +125,33 @@ fn a_stored_ledger_opens_whole_and_a_plan_says_what_a_log_lacks() {
         );
     }
 }
+
+#[test]
+fn prefill_that_slows_streams_without_stalling_them_is_no_reason_for_a_smaller_budget() {
+    let advice = |stalled_ms: u32| {
+        let keys = json!({
+            "duration_ms": 3000, "time_ms": {"others_prefill": 2000, "own_decode": 1000},
+            "stalled_ms": {"prefill": stalled_ms, "pause": 0, "alone": 0, "unknown": 0},
+        });
+        report((0..60).map(|second| record(second, keys.clone())), "")
+    };
+    assert!(advice(1900).contains("Runbook: Long prompts stall streams"));
+    assert!(advice(100).contains("Runbook: A queue behind prompts"));
+}
+
+#[test]
+fn the_largest_tenant_is_not_told_off_for_its_usual_traffic() {
+    let request = |number: u32| {
+        let second = number / 10;
+        let wait = if (50..55).contains(&second) { 8000 } else { 0 };
+        record(
+            second,
+            json!({
+                "labels": {"tenant": if number.is_multiple_of(10) { "small" } else { "large" }}, "delay_caused_ms": wait,
+                "duration_ms": 1000 + wait, "queue_for": "slots", "time_ms": {"queue": wait, "own_decode": 1000},
+            }),
+        )
+    };
+    let said = report((0..1000).map(request), "");
+    assert!(said.contains("Tenant large caused 90%") && !said.contains("A noisy tenant"), "{said}");
+}
