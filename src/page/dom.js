@@ -74,7 +74,14 @@ export function table(headings, rows, names) {
     html("tr", {}, ...row.map((cell, column) => html("td", kind(column), cell))),
   );
   const head = html("tr", {}, ...headings.map((heading, column) => html("th", kind(column), heading)));
-  return html("table", {}, html("thead", {}, head), html("tbody", {}, ...body));
+  const frame = html(
+    "div",
+    { class: "fit" },
+    html("table", {}, html("thead", {}, head), html("tbody", {}, ...body)),
+  );
+  // A container query cannot read a variable, so the width that the columns need is given as the frame's em.
+  frame.style.fontSize = `${130 * names + 70 * (headings.length - names)}px`;
+  return frame;
 }
 
 /** @param {string} title @param {string} value @param {string} note @param {boolean} isBad @returns {HTMLElement} */

@@ -1,59 +1,18 @@
-"""The live page and the HTML report in headless Chromium. Set SCREENSHOTS to a folder to keep pictures of them."""
+"""The live page, and the report on the same traffic, in headless Chromium."""
 
 from __future__ import annotations
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import BINARY, ROOT, check, free_address, post, tokenclock
-from playwright.sync_api import Page, expect, sync_playwright
+from browser import SCREENSHOTS, looks_right, open_saved, picture, run, watch
+from harness import check, free_address, post, simulator, tokenclock
+from playwright.sync_api import Page, expect
 
 MARKUP = '</script><img src=x onerror="window.hacked=1"><b>bold</b>'
 TWINS = ["Meta-Llama-3.1-70B-Instruct-AWQ", "Meta-Llama-3.1-70B-Instruct-FP8"]
-SCREENSHOTS = os.environ.get("SCREENSHOTS")
-FOLDER = tempfile.TemporaryDirectory()
-CLIPPED = """[...document.querySelectorAll("td, .tile strong")].filter((cell) =>
-  cell.scrollWidth > cell.clientWidth + 1 || cell.getBoundingClientRect().right > innerWidth).map((cell) => cell.innerText)"""
-
-
-def picture(page: Page, name: str) -> None:
-    if SCREENSHOTS:
-        page.screenshot(path=Path(SCREENSHOTS, f"{name}.png"), full_page=True)
-
-
-def watch(page: Page) -> list[str]:
-    """Gathers the page's requests and errors."""
-    seen: list[str] = []
-    page.on("request", lambda request: seen.append(request.url))
-    page.on("console", lambda message: seen.append(f"console: {message.text}"))
-    page.on("pageerror", lambda error: seen.append(f"error: {error}"))
-    return seen
-
-
-def looks_right(page: Page, name: str) -> None:
-    backgrounds = set()
-    for width in (375, 960, 1400):
-        page.set_viewport_size({"width": width, "height": 800})
-        for scheme in ("dark", "light"):
-            page.emulate_media(color_scheme=scheme)
-            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-            page.wait_for_function(f"document.documentElement.scrollWidth <= {width}")
-            picture(page, f"{name}-{width}-{scheme}")
-        clipped = page.evaluate(CLIPPED)
-        check(clipped == [], f"{name}: nothing is clipped at {width} px {clipped}")
-    page.emulate_media(media="print")
-    page.set_viewport_size({"width": 720, "height": 800})
-    picture(page, f"{name}-print")
-    check(page.evaluate(CLIPPED) == [] and page.locator(".legend").first.is_visible(), f"{name}: it prints whole")
-    page.emulate_media(media="screen")
-    check(len(backgrounds) == 2, f"{name}: it has a light and a dark look")
-    is_text = page.locator("main img, main b").count() == 0 and not page.evaluate("window.hacked")
-    check(is_text, f"{name}: a model name of HTML stays text")
 
 
 def finds_the_culprit(page: Page, name: str) -> None:
@@ -81,16 +40,6 @@ def finds_the_culprit(page: Page, name: str) -> None:
         re.compile("batchco.*It delayed other requests|It is open")
     )
     check(page.locator("#timeline g").count() <= 50, f"{name}: a stall leads to its culprit, and few lanes are drawn")
-
-
-def report(page: Page, log: Path) -> list[str]:
-    file = Path(FOLDER.name, f"{log.stem}.html")
-    subprocess.run([BINARY, "report", log, "--by", "model", "--html", file], check=True, capture_output=True)
-    page.goto("about:blank")
-    seen = watch(page)
-    page.goto(file.as_uri())
-    expect(page.locator("#tiles")).to_contain_text("Errors")
-    return seen
 
 
 def without_an_upstream(page: Page) -> None:
@@ -156,40 +105,26 @@ def under_traffic(page: Page) -> None:
             all(url.startswith(f"http://{demo.admin}/") for url in seen),
             "it asks for nothing outside, and logs no error",
         )
-        seen = report(page, demo.log)
+        seen = open_saved(page, "report", demo.log, "--by", "model")
     expect(page.locator("#groups")).to_contain_text(MARKUP)
     finds_the_culprit(page, "report")
     looks_right(page, "report")
     check(all(url.startswith("file:") for url in seen), f"the report stands alone {seen[1:]}")
 
 
-def a_log_without_causes(page: Page) -> None:
-    seen = report(page, ROOT / "tests/samples/requests-v1.jsonl")
-    check(
-        "unavailable" in page.locator("#causes").inner_text() and len(seen) == 1,
-        "an older log's causes are unavailable",
-    )
-
-
-def two_sides(page: Page) -> None:
-    log, file = ROOT / "tests/samples/requests-v1-ledger.jsonl", Path(FOLDER.name, "both.html")
-    subprocess.run([BINARY, "report", log, "--compare", log, "--html", file], check=True, capture_output=True)
-    seen = watch(page)
-    page.goto(f"{file.as_uri()}#request=nobody")
-    expect(page.locator("#side-base .ledger, #side-other .ledger")).to_have_count(2)
-    expect(page.locator("#timeline .story")).to_contain_text("--request nobody")
-    looks_right(page, "both")
-    check(len(seen) == 1, f"a comparison shows both sides {seen[1:]}")
-
-
-def main() -> None:
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
-        for scenario in (without_an_upstream, under_traffic, a_log_without_causes, two_sides):
-            with browser.new_page(viewport={"width": 1200, "height": 800}) as page:
-                scenario(page)
+def a_frozen_engine(page: Page) -> None:
+    with simulator("--stall 12s") as engine, tokenclock("serve", "--upstream", engine) as sidecar:
+        url, body = f"{sidecar.url}/v1/chat/completions", {"model": "m", "stream": True, "max_tokens": 10}
+        post(url, body)
+        with ThreadPoolExecutor(2) as pool:
+            for _ in range(2):
+                pool.submit(post, url, body, {"x-simulate": "stall"})
+            page.goto(f"http://{sidecar.admin}/")
+            expect(page.locator("#notice")).to_contain_text("None of the 2 open streams has moved")
+            page.get_by_role("button", name="Pause").click()
+            check("engine silent" in page.locator("#tiles").inner_text(), "a frozen engine is the main cause")
+            check(page.locator("#timeline rect.silent").count() == 2, "its streams are drawn as silent")
 
 
 if __name__ == "__main__":
-    main()
+    run(without_an_upstream, under_traffic, a_frozen_engine)

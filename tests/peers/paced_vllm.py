@@ -1,4 +1,4 @@
-"""Real vLLM at a GPU's pace: staged incidents, a replay of agents, and a plan's headroom.
+"""Real vLLM at a GPU's pace: staged incidents, a replay of agents, and a plan's headroom and advice.
 
 `paced/` puts a sleep in the place of vLLM's model, so its frontend, scheduler and caches are real. Name scenarios on
 the command line to run only those. Set KEEP to a folder to keep the logs and pages.
@@ -101,7 +101,35 @@ def headroom() -> None:
     close("headroom", planned, found, 0.15)
 
 
+def advice_holds(setting: str, flag: str, value: int, tokens_per_unit: int, load: str, usual: str = "") -> None:
+    """Sets one flag badly, applies the first advice, and sends the same traffic again."""
+    with engine(f"{usual} {flag} {value}") as (address, _):
+        before = record(address, f"bad-{setting}", load)
+    first = summary("plan", before, "--slo-ttft", "2s", "--goal", "95%")["advice"][0]
+    check(first["setting"] == setting, f"the first advice is {first['setting']}, {first['from']} to {first['to']}")
+    with engine(f"{usual} {flag} {first['to'] // tokens_per_unit}") as (address, _):
+        after = record(address, f"mended-{setting}", load)
+    was, now = (summary("report", log)["ttft_ms"] for log in (before, after))
+    for statistic in ("mean", "p99"):
+        low, high = (first["predicted"]["ttft_ms"][statistic][end] for end in ("low", "high"))
+        change = f"{statistic} TTFT fell from {was[statistic]:.0f} to {now[statistic]:.0f} ms"
+        check(low <= now[statistic] <= high < was[statistic], f"{change}, and {low:.0f} to {high:.0f} was predicted")
+
+
+def too_few_slots() -> None:
+    advice_holds("slots", "--max-num-seqs", 10, 1, "rate=2 seconds=100 seed=21")
+
+
+def too_small_a_budget() -> None:
+    advice_holds("batch_tokens", "--max-num-batched-tokens", 256, 1, "rate=2.5 seconds=100 seed=22")
+
+
+def too_small_a_cache() -> None:
+    load = "rate=3.5 seconds=100 seed=23 long=0"
+    advice_holds("kv_tokens", "--num-gpu-blocks-override", 400, 64, load, "--max-model-len 16384")
+
+
 if __name__ == "__main__":
-    for scenario in (incidents, replayed_agents, headroom):
+    for scenario in (incidents, replayed_agents, headroom, too_few_slots, too_small_a_budget, too_small_a_cache):
         if scenario.__name__ in sys.argv or len(sys.argv) == 1:
             scenario()
