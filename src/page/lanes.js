@@ -17,7 +17,7 @@ const gutter = ({ width }) => (width < 600 ? 96 : 190);
 /** @param {View} view @param {number} time @returns {number} */
 function place(view, time) {
   const share = Math.max(0, Math.min(1, (time - view.from) / (view.to - view.from)));
-  return gutter(view) + share * (view.width - gutter(view) - 4);
+  return gutter(view) + share * Math.max(0, view.width - gutter(view) - 4);
 }
 
 /** Each with its kind, and where it begins and ends after the lane's start. @param {Lane} lane @returns {[string, number, number][]} */

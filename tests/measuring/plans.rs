@@ -58,11 +58,12 @@ fn one_run_is_predicted_from_another() {
         ("mixed", 256, 8192, 384_000),
         ("few-slots", 16, 8192, 384_000),
         ("small-budget", 256, 512, 384_000),
+        ("tiny-budget", 256, 256, 384_000),
         ("small-cache", 256, 8192, 48_000),
     ];
     let logs: BTreeMap<_, _> = runs.iter().map(|(name, ..)| (*name, log(name))).collect();
     let (mut worst, mut widest, mut inside) = ([0.0f64; 3], 0.0f64, Vec::new());
-    for from in ["light", "mixed", "small-budget"] {
+    for from in ["light", "mixed", "small-budget", "tiny-budget"] {
         for (to, slots, budget, cache) in runs.into_iter().filter(|(to, ..)| *to != from) {
             let flags = format!(
                 "--traffic {} --slots {slots} --batch-tokens {budget} --kv-tokens {cache}",
@@ -81,7 +82,7 @@ fn one_run_is_predicted_from_another() {
                     "{from} to {to}, {place}: {value:?} from {low:?} to {high:?}, and truly {truth:.1}"
                 );
                 inside.push(low <= Some(truth) && Some(truth) <= high);
-                if from != "small-budget" {
+                if !from.ends_with("budget") {
                     worst[which] = worst[which].max((value.unwrap() / truth - 1.0).abs());
                 }
                 if [from, to].iter().all(|name| ["light", "mixed"].contains(name)) {
@@ -100,6 +101,7 @@ fn a_bad_setting_is_inferred_and_is_the_first_advice() {
     for (name, setting, value, targets) in [
         ("few-slots", "slots", 16.0, "--slo-ttft 2s"),
         ("small-budget", "batch_tokens", 512.0, "--slo-ttft 1500ms"),
+        ("tiny-budget", "batch_tokens", 256.0, "--slo-ttft 2s"),
         ("small-cache", "kv_tokens", 48_000.0, "--slo-ttft 2s"),
     ] {
         let answer = ask(&log(name), &format!("{targets} --goal 95%"));
@@ -155,3 +157,4 @@ fn a_fleet_is_proved_on_all_of_its_logs() {
     assert_eq!(answer["settings"]["replicas"]["value"], 2);
     assert!(answer["proof"].as_str().unwrap().starts_with(&format!("zcat -f {first} {second} |")));
 }
+

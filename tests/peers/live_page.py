@@ -101,10 +101,8 @@ def under_traffic(page: Page) -> None:
         finds_the_culprit(page, "live")
         expect(page.locator("#timeline")).to_contain_text("Held.")
         looks_right(page, "live")
-        check(
-            all(url.startswith(f"http://{demo.admin}/") for url in seen),
-            "it asks for nothing outside, and logs no error",
-        )
+        foreign = [entry for entry in seen if not entry.startswith(f"http://{demo.admin}/")]
+        check(foreign == [], f"it asks for nothing outside, and logs no error {foreign}")
         seen = open_saved(page, "report", demo.log, "--by", "model")
     expect(page.locator("#groups")).to_contain_text(MARKUP)
     finds_the_culprit(page, "report")

@@ -108,7 +108,7 @@ def a_sweep(page: Page) -> None:
     flags = ["--request-rate", "20,40", "--requests", "40", "--output-len", "8", "--slo-ttft", "9s"]
     with simulator("--failure-rate 0.5") as engine:
         seen = open_saved(page, "bench", "--target", f"http://{engine}", "--model", "m", *flags)
-    failed = page.locator('td[data-label="failed"]').all_inner_texts()
+    failed = page.locator('td[data-label="Failed"]').all_inner_texts()
     check(len(failed) == 2 and "0" not in failed, f"each level shows its failures: {failed}")
     for setting in ("--slo-ttft 9s", "8 tokens"):
         expect(page.locator("body")).to_contain_text(setting)

@@ -123,15 +123,22 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         record.engine_family().or(record.model.as_deref()).is_none_or(|name| name == model)
     };
     let ours = || log.records().filter(|record| is_ours(record));
-    let costs = typical_costs(ours().filter_map(|record| record.engine_costs)).filter(|costs| costs.prefill_ms(1.0, 0.0).is_some()).context(
-        "the log does not show what a prompt costs the engine; that takes a few minutes in which prompts of various lengths arrive while others stream",
-    )?;
+    let costs = typical_costs(ours().filter_map(|record| record.engine_costs))
+        .context("the log holds no engine costs")?;
     let recorded = log.traffic(is_ours)?;
     let sampled = recorded.requests().count();
     ensure!(
         sampled >= LEAST_REQUESTS,
         "the log has {sampled} requests to go by, and a plan needs {LEAST_REQUESTS}"
     );
+    if costs.prompt_token_us.is_none() {
+        let lengths = statistics(recorded.requests().map(|request| request.tokens() as f64));
+        ensure!(
+            lengths.is_some_and(|[_, median, p90, _]| p90 >= 1.5 * median),
+            "the log does not show what a prompt costs the engine; that takes a few minutes in which prompts of various lengths arrive while others stream"
+        );
+        notes.push("The log states no cost for a prompt's tokens, so the one that best matches its waits is used.".into());
+    }
 
     bar.set_message("simulations");
     bar.set_position(0);

@@ -1,5 +1,7 @@
 //! Finds the settings with which the twin does, request by request, what the log shows.
 
+use std::ops::RangeInclusive;
+
 use super::outcomes::{Figures, Outcomes, statistics};
 use super::sample::{Segment, Traffic};
 use super::twin::{Load, Twin};
@@ -17,6 +19,8 @@ const USUAL: Limits = Limits {
 };
 /// A setting replaces the usual one only if it explains the log this much better.
 const CLEARLY_BETTER: f64 = 0.97;
+/// Powers of two.
+const BUDGETS: RangeInclusive<u32> = 6..=15;
 const ENOUGH_REQUESTS: usize = 3000;
 
 named_enum! {
@@ -79,6 +83,28 @@ impl Search<'_> {
         values.into_iter().map(try_value).collect()
     }
 
+    /// Under a small budget a prompt's work hides in the steps' fixed cost, so the log states no cost for it. The
+    /// waits still show it, though only together with the budget.
+    fn fit_hidden_prompts(&mut self) {
+        let step_ms = self.best.costs.step_ms;
+        // `per_step` tokens take as long as a step, and a token costs double after `doubling` others.
+        let set_cost = |twin: &mut Twin, per_step: f64, doubling: f64| {
+            twin.costs.prompt_token_us = Some(1e3 * step_ms / per_step);
+            twin.costs.attention_ns = Some(1e6 * step_ms / per_step / doubling);
+            twin.hiding_ms = Some(0.8 * step_ms);
+        };
+        let pairs = BUDGETS.flat_map(|budget| (0..=11).map(move |power| (budget, power)));
+        self.choose(pairs, 1.0, |twin, (budget, power)| {
+            twin.limits.batch_tokens = 1 << budget;
+            set_cost(twin, 2f64.powi(power), 16e3);
+        });
+        let roughly = 1e3 * step_ms / self.best.costs.prompt_token_us.unwrap_or(1.0);
+        let pairs = (-4..=4).flat_map(|step| [8e3, 16e3, 32e3, 128e3].map(|far| (step, far)));
+        self.choose(pairs, 1.0, |twin, (step, doubling)| {
+            set_cost(twin, roughly * 1.1f64.powi(step), doubling);
+        });
+    }
+
     fn fit_frontend(&mut self) {
         let outcomes = self.run(&self.best);
         let late = statistics(
@@ -124,6 +150,9 @@ pub fn infer(
     search.choose([1.0, tokens_per_chunk.max(1.0)], 1.0, |twin, tokens| {
         twin.tokens_per_step = tokens
     });
+    if costs.prompt_token_us.is_none() {
+        search.fit_hidden_prompts();
+    }
     let mut shown = [false; 4];
     for _ in 0..2 {
         if requests().filter(|it| it.lacked_a_slot).count() >= 3 {
@@ -132,7 +161,7 @@ pub fn infer(
             search.choose(near, 1.0, |twin, slots| twin.limits.slots = slots);
         }
         let budgets =
-            search.choose((7..=15).map(|power| 1 << power), CLEARLY_BETTER, |twin, tokens| {
+            search.choose(BUDGETS.map(|power| 1 << power), CLEARLY_BETTER, |twin, tokens| {
                 twin.limits.batch_tokens = tokens
             });
         // A budget that no step ever filled shows only that it is no smaller.
