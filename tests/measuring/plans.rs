@@ -157,4 +157,3 @@ fn a_fleet_is_proved_on_all_of_its_logs() {
     assert_eq!(answer["settings"]["replicas"]["value"], 2);
     assert!(answer["proof"].as_str().unwrap().starts_with(&format!("zcat -f {first} {second} |")));
 }
-

@@ -110,7 +110,7 @@ def a_sweep(page: Page) -> None:
         seen = open_saved(page, "bench", "--target", f"http://{engine}", "--model", "m", *flags)
     failed = page.locator('td[data-label="Failed"]').all_inner_texts()
     check(len(failed) == 2 and "0" not in failed, f"each level shows its failures: {failed}")
-    for setting in ("--slo-ttft 9s", "8 tokens"):
+    for setting in ("--slo-ttft 9000ms", "128 input and 8 output tokens"):
         expect(page.locator("body")).to_contain_text(setting)
     looks_right(page, "sweep")
     check(len(seen) == 1, f"a load test's page has its targets and lengths {seen[1:]}")
