@@ -20,6 +20,9 @@ const LEAST_ROWS: usize = 40;
 const LEAST_PREFILLS: usize = 3;
 /// A cost is published once its standard error is below this share of it.
 const PINNED: f64 = 0.04;
+/// So many rows on end, all off the model by this factor in one direction, are a change of speed.
+const SHIFT_ROWS: usize = 12;
+const SHIFT: f64 = 1.08;
 /// On a GPU, about so many bytes of a prompt take as long as a step. It only ranks prompts, until theirs is known.
 const BYTES_PER_STEP: f64 = 1000.0;
 
@@ -103,6 +106,40 @@ impl<const N: usize> Line<N> {
     }
 }
 
+impl Line<3> {
+    /// After a sudden change of speed, restates the older rows at the new one. A fit over both speeds would
+    /// take the change for a cost of the batch, and so blame the other requests for it.
+    fn follow_speed(&mut self) {
+        let Some(factors) = self.factors.as_mut().filter(|_| self.is_pinned) else { return };
+        let pace = |row: &Row<3>| row.observed / dot(&row.terms, factors);
+        let rows = self.rows.make_contiguous();
+        let run =
+            |is_off: fn(f64) -> bool| rows.iter().rev().take_while(|row| is_off(pace(row))).count();
+        let shifted = run(|pace| pace > SHIFT).max(run(|pace| pace < 1.0 / SHIFT));
+        if !(SHIFT_ROWS..=4 * SHIFT_ROWS).contains(&shifted) {
+            return;
+        }
+        let (older, latest) = rows.split_at_mut(rows.len() - shifted);
+        // The model may just be wrong about a new load, so only rows of a like load are compared.
+        let change = |row: &Row<3>| {
+            let is_like = |old: &&Row<3>| {
+                (1..3).all(|term| {
+                    (old.terms[term] - row.terms[term]).abs() <= 0.25 * row.terms[term] + 0.5
+                })
+            };
+            Some(pace(row) / median(older.iter().filter(is_like).map(pace).collect())?)
+        };
+        let changes: Vec<_> = latest.iter().filter_map(change).collect();
+        let is_clear = changes.len() * 2 >= SHIFT_ROWS;
+        if let Some(change) =
+            median(changes).filter(|it| is_clear && it.is_finite() && it.max(1.0 / it) > SHIFT)
+        {
+            older.iter_mut().for_each(|row| row.observed *= change);
+            *factors = factors.map(|factor| factor * change);
+        }
+    }
+}
+
 pub struct Costs {
     decode: Line<3>,
     /// The terms are new text, that times the text before it, and the steps with either sign.
@@ -179,6 +216,7 @@ impl Costs {
                 observed: sum / ROUNDS_PER_ROW,
             };
             self.decode.add(row, 0.0, |factors, errors| errors[0] < PINNED * factors[0]);
+            self.decode.follow_speed();
             self.jump_to(batch, before.unwrap_or(row.observed));
         }
     }
@@ -262,4 +300,49 @@ impl Costs {
 
 fn prompt_terms(Prompt { size, shared, .. }: Prompt) -> [f64; 2] {
     [size - shared, (size - shared) * (size + shared) / 2.0]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The costs after half a minute of two to nine streams, and then four seconds of `more` further ones,
+    /// in which a round takes what `slow` makes of its usual time.
+    fn costs_after(more: f64, slow: impl Fn(f64, Batch) -> f64) -> EngineCosts {
+        let (mut costs, mut now) = (Costs::default(), 0.0);
+        for round in 0..2200u32 {
+            let is_later = round >= 2000;
+            let sequences = f64::from(2 + round / 24 % 8) + if is_later { more } else { 0.0 };
+            let batch =
+                Batch { sequences, context: sequences * f64::from(4000 + round / 40 % 7 * 900) };
+            let usual = (13.0 + batch.context * 25e-6) * (0.98 + f64::from(round * 7 % 5) * 0.01);
+            let ms = if is_later { slow(usual, batch) } else { usual };
+            now += ms;
+            costs.learn_round(now, batch, ms);
+        }
+        costs.published(1.0).unwrap()
+    }
+
+    #[test]
+    fn a_change_of_speed_is_followed_within_seconds_and_is_no_cost_of_the_batch() {
+        let before = costs_after(0.0, |usual, _| usual);
+        for factor in [1.4, 1.15, 0.7] {
+            let after = costs_after(0.0, |usual, _| usual * factor);
+            assert!(
+                (after.step_ms / before.step_ms / factor - 1.0).abs() < 0.02,
+                "{factor}: {after:?}"
+            );
+            let context = after.context_token_ns / before.context_token_ns;
+            assert!(
+                (context / factor - 1.0).abs() < 0.1 && after.sequence_us < 20.0,
+                "{factor}: {after:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_batch_that_is_slow_for_its_size_is_no_change_of_speed() {
+        let after = costs_after(30.0, |usual, batch| usual + 0.3 * batch.sequences);
+        assert!(after.step_ms < 13.3, "{after:?}");
+    }
 }

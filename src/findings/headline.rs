@@ -220,12 +220,11 @@ impl Opening<'_> {
         let mut victims = tenants.ranked(Spending::waited_ms);
         victims.retain(|(_, it)| it.waited_ms() > 0.03 * all.waited_ms());
         let each = |(name, it): &(&str, &Spending)| {
-            format!(
-                "{} ({} for each of {})",
-                printable(name),
-                span(it.waited_ms() / it.requests as f64),
-                it.requests
-            )
+            let (name, waited) = (printable(name), span(it.waited_ms() / it.requests as f64));
+            match it.requests {
+                1 => format!("{name} ({waited})"),
+                count => format!("{name} ({waited} for each of {count})"),
+            }
         };
         if tenants.0.len() > 1 && !victims.is_empty() {
             self.say(

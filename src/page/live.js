@@ -39,7 +39,7 @@ const state = { ended: [], open: [], seen: 0, hasRestarted: false, isPaused: fal
 /** Says so where the gaps are between chunks, which may hold several tokens. @param {Point[]} points @returns {string} */
 function gapTitle(points) {
   const size = points.flatMap((point) => point.tokens_per_chunk ?? []).at(-1);
-  const sized = size === undefined ? "tokens per chunk unknown" : `${amount(size)} tokens per chunk`;
+  const sized = size === undefined ? "tokens per chunk unknown" : `tokens per chunk: ${amount(size)}`;
   return points.some((point) => (point.itl_chunk_share ?? 0) > 0)
     ? `Gap between chunks (${sized})`
     : "Inter-token latency";

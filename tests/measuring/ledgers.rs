@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::json;
 use tokenclock::engine::scheduler::{Limits, Order};
-use tokenclock::record::{Cause, Record};
+use tokenclock::record::{Cause, Part, Record};
 
 use crate::playing::{Exchange, play};
 use crate::rig::{DONE, content};
@@ -59,6 +59,25 @@ scored! {
     simulated_speculative: Simulation { speculated: 4, rate: 11.0, seed: 2, ..BASE }.run(), true;
     simulated_stream_interval: Simulation { interval: 4, seed: 3, ..BASE }.run(), true;
     simulated_four_ranks: Simulation { ranks: 4, rate: 24.0, pace: 5.0, seed: 4, ..BASE }.run(), false;
+}
+
+/// In this run, every step is made 40% longer just before the 30th second. A step took 13 ms until then.
+#[test]
+fn a_slowdown_shows_in_the_costs_within_seconds_and_is_not_blamed_on_others() {
+    let trace: Trace = read("paced-slowdown.json.gz");
+    let records = records_of(&trace, true);
+    let started = |from: f64, to: f64| {
+        let within = trace.requests.iter().filter(move |it| (from..to).contains(&it.start_ms));
+        within.map(|it| &records[&it.id])
+    };
+    for (from, to, step_ms) in [(10e3, 22e3, 13.0), (35e3, 80e3, 18.2)] {
+        for record in started(from, to) {
+            let costs = record.engine_costs.unwrap();
+            assert!((costs.step_ms / step_ms - 1.0).abs() < 0.03, "{costs:?}");
+        }
+        let sum = |part| started(from, to).map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
+        assert!(sum(Part::OthersDecode) < 0.1 * sum(Part::OwnDecode));
+    }
 }
 
 /// `TRACES="a.json.gz b.json.gz" cargo test --test measuring other_traces -- --ignored --nocapture`

@@ -127,6 +127,17 @@ fn each_what_if_moves_the_wait_its_own_way() {
 }
 
 #[test]
+fn the_goal_is_met_at_the_load_that_is_given_as_headroom() {
+    let (log, targets) = (log("light"), "--replicas 3 --slo-tpot 60ms --goal 95%");
+    let load = ask(&log, targets)["headroom"]["load"].as_f64().unwrap();
+    let met = |load: f64| {
+        let answer = ask(&log, &format!("{targets} --load {load}"));
+        answer["predicted"]["met"]["value"].as_f64().unwrap()
+    };
+    assert!(load > 3.0 && met(load) >= 0.95 && met(1.1 * load) < 0.95, "{load}: {}", met(load));
+}
+
+#[test]
 fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
     let predicted = &ask(&log("small-budget"), "--batch-tokens 16384")["predicted"];
     let mean = &predicted["ttft_ms"]["mean"];

@@ -14,6 +14,7 @@ use crate::playing::Exchange;
 use crate::rig::{DONE, content, delta, usage};
 
 #[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct Trace {
     pub engine: Engine,
     pub requests: Vec<Request>,

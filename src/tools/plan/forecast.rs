@@ -61,10 +61,6 @@ pub fn rounded(value: f64) -> f64 {
 impl Forecaster<'_> {
     /// `doubt` is added to the costs of decoding and of prefill, as shares of them.
     pub fn run(&self, scenario: Scenario, doubt: [f64; 2]) -> Outcomes {
-        self.run_as(Load::Briefly, scenario, doubt)
-    }
-
-    fn run_as(&self, kind: fn(f64) -> Load, scenario: Scenario, doubt: [f64; 2]) -> Outcomes {
         (self.progress)();
         let ([decode, prefill], costs) =
             (doubt.map(|share| (1.0 + share).max(0.3)), self.twin.costs);
@@ -77,7 +73,8 @@ impl Forecaster<'_> {
             ..costs
         };
         let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);
-        Twin { costs, limits: scenario.limits, ..self.twin }.run(&self.traffic.segments, kind(load))
+        Twin { costs, limits: scenario.limits, ..self.twin }
+            .run(&self.traffic.segments, Load::Times(load))
     }
 
     /// The doubt in the costs for such a run, and why it is too much if it is.
@@ -113,7 +110,7 @@ impl Forecaster<'_> {
     }
 
     pub fn predict(&self, scenario: Scenario) -> Prediction {
-        let run = |doubt| self.run_as(Load::Times, scenario, doubt);
+        let run = |doubt| self.run(scenario, doubt);
         let middle = run([0.0; 2]);
         let (doubt, refusal) = self.doubt(&middle);
         let runs = [&middle, &run(doubt.map(|share| -share)), &run(doubt)];

@@ -16,6 +16,8 @@ use crate::tools::traffic::{Piece, Text};
 const GOLDEN: f64 = 0.618_033_988_749_895;
 /// With more users than this in one segment, the rest are left out. They are far beyond any capacity by then.
 const MOST_CHAINS: usize = 200_000;
+/// A run with so many users shows whether a queue grows, and repeating them would only cost time.
+const ENOUGH_CHAINS: usize = 4000;
 
 #[derive(Clone, Copy)]
 pub struct Twin {
@@ -38,9 +40,6 @@ pub enum Load {
     /// Each turn comes when the log says, whatever became of the one before it.
     AsRecorded,
     Times(f64),
-    /// Likewise, but unrelated requests are only hastened and not repeated, as `bench --speed` does. That is cheaper,
-    /// and differs only in how long a queue has to grow.
-    Briefly(f64),
 }
 
 /// A chain, as one user of a run.
@@ -60,8 +59,9 @@ struct User<'a> {
 impl Twin {
     pub fn run(&self, segments: &[Segment], load: Load) -> Outcomes {
         let mut outcomes = Outcomes::default();
+        let chains: usize = segments.iter().map(|segment| segment.chains.len()).sum();
         for segment in segments {
-            let (users, span) = users(segment, load);
+            let (users, span) = users(segment, load, (ENOUGH_CHAINS / chains.max(1)) as u64);
             let due = |(number, user): (usize, &User)| {
                 Reverse((
                     (user.chain[0].start + user.shift + self.tokenizing(&user.chain[0])).to_bits(),
@@ -113,8 +113,9 @@ impl Twin {
     }
 }
 
-/// The users of a run, and the time over which they arrive.
-fn users(segment: &Segment, load: Load) -> (Vec<User<'_>>, f64) {
+/// The users of a run, and the time over which they arrive. Unrelated requests are hastened, and
+/// then repeated, in up to `most_rounds`, to fill the time that they took.
+fn users(segment: &Segment, load: Load, most_rounds: u64) -> (Vec<User<'_>>, f64) {
     let user = |chain, copy, shift| User {
         chain,
         copy,
@@ -124,12 +125,9 @@ fn users(segment: &Segment, load: Load) -> (Vec<User<'_>>, f64) {
         tokens: None,
         max_gap: 0.0,
     };
-    let times = if let Load::Times(times) | Load::Briefly(times) = load { times } else { 1.0 };
+    let times = if let Load::Times(times) = load { times } else { 1.0 };
     if segment.is_smooth {
-        let (rounds, round) = (
-            if matches!(load, Load::Times(_)) { times.max(1.0) as u64 } else { 1 },
-            segment.span / times,
-        );
+        let (rounds, round) = ((times as u64).min(most_rounds).max(1), segment.span / times);
         let hastened = |copy: u64| {
             segment.chains.iter().map(move |chain| {
                 user(&chain[..], copy, chain[0].start * (1.0 / times - 1.0) + copy as f64 * round)
