@@ -1,5 +1,5 @@
-//! Gives freed memory back to the system. By itself, mimalloc does so only while it is in use, and
-//! then on whichever thread happens to free something.
+//! Hints to the allocator and the processor. By itself, mimalloc gives freed memory back to the
+//! system only while it is in use, and then on whichever thread happens to free something.
 
 use std::time::Duration;
 
@@ -18,4 +18,15 @@ pub fn tidy_thread() {
 /// Can take milliseconds.
 pub fn give_back() {
     mimalloc::collect(true);
+}
+
+/// Asks the processor for a value that is needed soon. Between two chunks of a stream its state drops out of the
+/// caches, and waiting for that costs more than measuring does. Asked for before a system call, it comes for nothing.
+#[inline]
+pub fn prefetch<T: ?Sized>(value: &T) {
+    const LINE: usize = 64;
+    let start = std::ptr::from_ref(value).cast::<u8>();
+    for offset in (0..size_of_val(value) + start.addr() % LINE).step_by(LINE) {
+        branches::prefetch_read_data::<u8, 0>(start.wrapping_add(offset));
+    }
 }

@@ -76,7 +76,7 @@ pub(super) struct Messages {
     input: Input,
     /// Once a closing delta has come, whether any had a reason. vLLM gives none when it aborts.
     has_reason: Option<bool>,
-    template: Option<Box<Template>>,
+    template: Option<Template>,
 }
 
 impl Messages {
@@ -116,6 +116,10 @@ impl Decoder for Messages {
         Ok(vec![Ask::plain(&mut request.json()?, false)?])
     }
 
+    fn prefetch(&self) {
+        self.template.iter().for_each(Template::prefetch);
+    }
+
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         if json::is_done(event) {
             facts.tell(Fact::End);
@@ -126,7 +130,7 @@ impl Decoder for Messages {
 }
 
 impl Templated for Messages {
-    fn template(&mut self) -> &mut Option<Box<Template>> {
+    fn template(&mut self) -> &mut Option<Template> {
         &mut self.template
     }
 

@@ -54,6 +54,9 @@ pub trait Decoder: Send {
     /// Reads part of a reply of plain bytes, which ends with its body.
     fn opaque(&mut self, _bytes: &[u8], _facts: &mut dyn Facts) {}
 
+    /// An event is about to come. See `memory::prefetch`.
+    fn prefetch(&self) {}
+
     /// Reads one event of a streamed reply.
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed;
 

@@ -54,7 +54,7 @@ members! {
 #[derive(Default)]
 pub(super) struct Ollama {
     embeds: bool,
-    template: Option<Box<Template>>,
+    template: Option<Template>,
 }
 
 impl Decoder for Ollama {
@@ -64,6 +64,10 @@ impl Decoder for Ollama {
             (ask.stream, ask.sequences) = (false, 0);
         }
         Ok(vec![ask])
+    }
+
+    fn prefetch(&self) {
+        self.template.iter().for_each(Template::prefetch);
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
@@ -83,7 +87,7 @@ impl Decoder for Ollama {
 }
 
 impl Templated for Ollama {
-    fn template(&mut self) -> &mut Option<Box<Template>> {
+    fn template(&mut self) -> &mut Option<Template> {
         &mut self.template
     }
 

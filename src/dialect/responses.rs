@@ -53,7 +53,7 @@ const WHOLE_PARTS: [&str; 6] = ["text", "refusal", "arguments", "input", "code",
 pub(super) struct Responses {
     /// By `Sort`. Closing events repeat the output, and count only if no delta has carried any.
     has_streamed: [bool; 3],
-    template: Option<Box<Template>>,
+    template: Option<Template>,
 }
 
 impl Responses {
@@ -100,6 +100,10 @@ impl Decoder for Responses {
         Ok(vec![Ask::plain(&mut request.json()?, false)?])
     }
 
+    fn prefetch(&self) {
+        self.template.iter().for_each(Template::prefetch);
+    }
+
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         if json::is_done(event) {
             facts.tell(Fact::End);
@@ -128,7 +132,7 @@ impl Decoder for Responses {
 }
 
 impl Templated for Responses {
-    fn template(&mut self) -> &mut Option<Box<Template>> {
+    fn template(&mut self) -> &mut Option<Template> {
         &mut self.template
     }
 

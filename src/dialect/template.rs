@@ -12,14 +12,14 @@ use crate::record::Unmeasured;
 /// For a decoder that does not care what an output's text says, and whose state no longer changes once it has read
 /// two events that differ in nothing else that it uses.
 pub(super) trait Templated {
-    fn template(&mut self) -> &mut Option<Box<Template>>;
+    fn template(&mut self) -> &mut Option<Template>;
 
     fn read_in_full(&mut self, event: &Document, facts: &mut dyn Facts) -> Parsed;
 
     /// Tells the same facts as `read_in_full`.
     #[inline]
     fn read_or_repeat(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
-        let fitted = self.template().as_deref().and_then(|it| Some((it, it.text_of(event)?)));
+        let fitted = self.template().as_ref().and_then(|it| Some((it, it.text_of(event)?)));
         let is_second = fitted.is_some();
         if let Some((template, text)) = fitted.filter(|(it, _)| it.is_confirmed) {
             let Output { index, sort, tokens } = template.output;
@@ -33,7 +33,7 @@ pub(super) trait Templated {
         let parsed = self.read_in_full(&document, &mut witness);
         *self.template() = match witness.seen {
             Seen::Output(text, output) if parsed.is_ok() => Pattern::of(&document, text)
-                .map(|pattern| Box::new(Template { pattern, output, is_confirmed: is_second })),
+                .map(|pattern| Template { pattern, output, is_confirmed: is_second }),
             _ => None,
         };
         parsed
@@ -56,6 +56,10 @@ struct Output {
 }
 
 impl Template {
+    pub fn prefetch(&self) {
+        self.pattern.prefetch();
+    }
+
     #[inline]
     fn text_of<'a>(&self, event: &'a [u8]) -> Option<Text<'a>> {
         self.pattern.fit(event).map(Text::Json).filter(|text| !text.is_empty())

@@ -10,9 +10,9 @@ use slab::Slab;
 use super::group::{Group, KEPT_CHUNKS};
 use super::rounds::TOGETHER_MS;
 
-/// A stream is compared with the groups each time it has so many more chunks, until the answer is clear or it has
-/// streamed for so long.
-const CHUNKS_PER_TRY: usize = 12;
+/// A stream is compared with the groups when it has so many chunks, unless the answer is already clear. One that has
+/// streamed for so long is sorted in any case.
+const TRIES: [usize; 2] = [12, 30];
 const LONGEST_SORTING_MS: f64 = 2000.0;
 /// The logarithm of odds that leave no doubt.
 const SURE: f64 = 7.0;
@@ -103,7 +103,7 @@ impl Sorter {
             return false;
         }
         place.chunks.push(at);
-        place.chunks.len() == 1 || place.chunks.len().is_multiple_of(CHUNKS_PER_TRY)
+        place.chunks.len() == 1 || TRIES.contains(&place.chunks.len())
     }
 
     pub fn leave(&mut self, place: &mut Place) {

@@ -104,11 +104,15 @@ impl Arrivals {
             if totals.segments.wrapping_sub(before) == 1 {
                 self.latest.all = self.latest.all.latest.into();
             }
-            if totals.bytes == self.bytes_read {
+            if self.has_read(totals) {
                 self.segments_read = totals.segments;
             }
         }
         self.latest
+    }
+
+    pub fn has_read(&self, totals: Totals) -> bool {
+        totals.bytes == self.bytes_read
     }
 
     /// The most segments that can be waiting.

@@ -76,6 +76,10 @@ impl Connection {
         }
     }
 
+    pub fn prefetch(&self) {
+        crate::base::memory::prefetch(&*self.0);
+    }
+
     pub fn negotiated_http2(&self) -> bool {
         self.0.borrow().tls.as_ref().is_some_and(|tls| tls.chose_http2())
     }

@@ -1,5 +1,6 @@
 //! The bytes that a connection has yet to write.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::task::{Context, Poll, ready};
 
@@ -10,10 +11,13 @@ use super::tls::Session;
 
 /// About the most that one write holds, and so the most that can be left over from one.
 const BATCH_BYTES: usize = 32 * 1024;
+const MOST_SPARE_BYTES: usize = 8 * 1024;
+
+thread_local!(static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
 
 #[derive(Default)]
 pub struct Outbox {
-    /// Freed once it is written, so that all streams go through the same warm memory.
+    /// Handed back once it is written, so that all streams go through the same warm memory.
     staged: Vec<u8>,
     is_blocked: bool,
     pub written: u64,
@@ -22,6 +26,9 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn stage(&mut self, bytes: &[u8]) {
+        if self.staged.capacity() == 0 {
+            self.staged = SPARE.take();
+        }
         self.staged.extend_from_slice(bytes);
     }
 
@@ -58,7 +65,12 @@ impl Outbox {
                 Err(error) => self.failure = Some(error.kind()),
             }
         }
-        self.staged = Vec::new();
+        let mut emptied = std::mem::take(&mut self.staged);
+        // A blocked connection keeps its buffer, so a large one is not passed on.
+        if (1..=MOST_SPARE_BYTES).contains(&emptied.capacity()) {
+            emptied.clear();
+            SPARE.set(emptied);
+        }
         Poll::Ready(self.failure.map_or(Ok(()), |kind| Err(kind.into())))
     }
 

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use super::arrivals::{Arrivals, Extent, Read, Timing};
+use super::arrivals::{Arrivals, Extent, Read, Timing, Totals};
 use super::backlog::{self, Backlog};
 use super::kernel::{self, Received};
 use crate::base::clock::Stamp;
@@ -84,10 +84,11 @@ impl Socket {
             if !self.is_readiness_hidden {
                 ready!(self.stream.poll_read_ready(cx))?;
             }
-            if self.catching_up.is_none()
-                && (self.keeps_segments_apart() || self.arrivals.is_overdue(wakeups::recently()))
-            {
-                self.catching_up = self.survey(buffer);
+            let is_behind = self.catching_up.is_none()
+                && (self.keeps_segments_apart() || self.arrivals.is_overdue(wakeups::recently()));
+            let before = is_behind.then(|| kernel::totals(&self.stream)).flatten();
+            if let Some(totals) = before {
+                self.catching_up = self.survey(totals, buffer);
             }
             let segment =
                 self.catching_up.as_ref().and_then(|plan| plan.backlog.lengths.front().copied());
@@ -105,7 +106,7 @@ impl Socket {
             }
             match result {
                 Ok(received) if received.count > 0 => {
-                    self.note(received, is_emptied);
+                    self.note(received, is_emptied, before);
                     return Poll::Ready(Ok(received.count));
                 }
                 Err(_) if is_emptied => self.catching_up = None,
@@ -114,9 +115,10 @@ impl Socket {
         }
     }
 
-    fn survey(&self, buffer: &mut [u8]) -> Option<Box<CatchUp>> {
+    fn survey(&self, totals: Totals, buffer: &mut [u8]) -> Option<Box<CatchUp>> {
         let unread = || Some(self.arrivals.unread_segments(kernel::totals(&self.stream)?));
-        let segments = unread().filter(|segments| *segments > 1)?;
+        let segments =
+            Some(self.arrivals.unread_segments(totals)).filter(|segments| *segments > 1)?;
         let all = kernel::peek(&self.stream, buffer).ok().filter(|all| all.count > 0)?;
         let stamp_at = |byte| kernel::peek(&self.stream, &mut buffer[..byte]).ok()?.stamp;
         let backlog = backlog::survey(all.count, all.stamp?, segments, stamp_at)?;
@@ -124,13 +126,23 @@ impl Socket {
         Some(Box::new(CatchUp { backlog, is_unmerged }))
     }
 
-    fn note(&mut self, Received { count, stamp, read_at }: Received, is_emptied: bool) {
+    /// `before` is what the kernel said just before this read, if it was asked.
+    fn note(
+        &mut self,
+        Received { count, stamp, read_at }: Received,
+        is_emptied: bool,
+        before: Option<Totals>,
+    ) {
         let unplanned = if is_emptied { Extent::All } else { Extent::Buffer };
         let extent = self.next_segment().unwrap_or(unplanned);
         let quiet_until = wakeups::quiet_until(stamp.unwrap_or(read_at), read_at);
         let read = Read { count, extent, stamp, read_at, quiet_until };
         let may_hold_more =
             self.arrivals.note(read, !self.keeps_segments_apart(), || kernel::totals(&self.stream));
+        // If no byte came between that answer and the read, asking again would tell nothing new.
+        if let Some(totals) = before.filter(|totals| self.arrivals.has_read(*totals)) {
+            self.arrivals.timing(|| Some(totals));
+        }
         if is_emptied && self.keeps_segments_apart() {
             // Also brings the count of segments up to date, which the next survey rests on.
             self.timing();

@@ -11,6 +11,7 @@ use super::requests::Requests;
 use super::settings::Settings;
 use super::status;
 use crate::base::clock::{Arrival, Stamp};
+use crate::base::memory;
 use crate::dialect::{Decoder, Dialect, Fact, Facts, Scope};
 use crate::meter::Ending;
 use crate::pipeline::{Event, Feed, Origin};
@@ -100,6 +101,13 @@ impl Exchange {
         match direction {
             Direction::Request => self.request.as_ref().map_or(0, |body| body.weight(more)),
             Direction::Reply => self.reply.as_ref().map_or(0, |body| body.weight(more)),
+        }
+    }
+
+    pub fn prefetch_decoder(&self) {
+        if let Some((decoder, _)) = &self.measured {
+            memory::prefetch(&**decoder);
+            decoder.prefetch();
         }
     }
 

@@ -13,6 +13,7 @@ use super::requests::Requests;
 use super::settings::Settings;
 use super::unread::Unread;
 use crate::base::clock::{Arrival, Stamp};
+use crate::base::memory;
 use crate::dialect::{Dialect, Routes};
 use crate::meter::Ending;
 use crate::pipeline::Feed;
@@ -111,6 +112,12 @@ impl Observer {
         }
     }
 
+    /// Call this before reading the reply's next bytes.
+    #[inline]
+    pub fn expect_data(&self) {
+        self.exchange.as_deref().into_iter().for_each(memory::prefetch);
+    }
+
     pub fn reply_data(&mut self, bytes: &[u8], at: impl Into<Arrival>) {
         self.keep(Direction::Reply, bytes, at.into());
     }
@@ -182,6 +189,9 @@ impl Observer {
         }
         if self.unread.as_ref().is_some_and(|unread| unread.size() > MOST_UNREAD) {
             self.catch_up();
+        }
+        if self.unread.is_none() {
+            self.exchange.as_deref().into_iter().for_each(Exchange::prefetch_decoder);
         }
         self.unread.get_or_insert_with(Unread::empty).push(direction, bytes, at);
     }

@@ -50,6 +50,10 @@ impl Pattern {
         })
     }
 
+    pub fn prefetch(&self) {
+        crate::base::memory::prefetch(&*self.bytes);
+    }
+
     /// If the text fits, and so is valid JSON: what it has in the place of the string, with its quotes.
     pub fn fit<'a>(&self, text: &'a [u8]) -> Option<&'a str> {
         // From `own` in the pattern and `theirs` in the text, the two agree until `agreed` in the pattern.

@@ -121,7 +121,7 @@ pub(super) struct OpenAi {
     tally: UsageTally,
     indexes: Indexes,
     echo: Option<Box<Echo>>,
-    template: Option<Box<Template>>,
+    template: Option<Template>,
 }
 
 impl OpenAi {
@@ -261,6 +261,10 @@ impl Decoder for OpenAi {
         Ok(vec![ask])
     }
 
+    fn prefetch(&self) {
+        self.template.iter().for_each(Template::prefetch);
+    }
+
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         if json::is_done(event) {
             self.template = None;
@@ -285,7 +289,7 @@ impl Decoder for OpenAi {
 }
 
 impl Templated for OpenAi {
-    fn template(&mut self) -> &mut Option<Box<Template>> {
+    fn template(&mut self) -> &mut Option<Template> {
         &mut self.template
     }
 

@@ -49,6 +49,8 @@ impl<R: Responder> Exchange<'_, R> {
         delivery: &mut Delivery,
         cx: &mut Context,
     ) -> Poll<Result<(), Stop>> {
+        download.link.prefetch();
+        self.observer.expect_data();
         if self.poll_upload(cx).is_ready() {
             self.upload.take_if(|upload| !upload.is_broken());
         }

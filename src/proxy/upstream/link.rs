@@ -60,6 +60,10 @@ impl Link {
         }
     }
 
+    pub fn prefetch(&self) {
+        self.connection().prefetch();
+    }
+
     /// When the upstream's latest bytes arrived.
     pub fn arrival(&self) -> Arrival {
         self.connection().arrival()

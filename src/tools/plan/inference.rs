@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::outcomes::{Figures, Outcomes, statistics};
 use super::sample::{Segment, Traffic};
-use super::twin::{Load, Twin};
+use super::twin::{Knee, Load, Twin};
 use crate::base::named_enum;
 use crate::engine::scheduler::{Limits, Order};
 use crate::record::EngineCosts;
@@ -91,7 +91,7 @@ impl Search<'_> {
         let set_cost = |twin: &mut Twin, per_step: f64, doubling: f64| {
             twin.costs.prompt_token_us = Some(1e3 * step_ms / per_step);
             twin.costs.attention_ns = Some(1e6 * step_ms / per_step / doubling);
-            twin.hiding_ms = Some(0.8 * step_ms);
+            twin.knee = Some(Knee { hiding_ms: 0.8 * step_ms, sharpness: 2.0 });
         };
         let pairs = BUDGETS.flat_map(|budget| (0..=11).map(move |power| (budget, power)));
         self.choose(pairs, 1.0, |twin, (budget, power)| {
@@ -141,7 +141,7 @@ pub fn infer(
             tokens_per_step: 1.0,
             frontend_ms: 0.0,
             tokenizing_ms: 0.0,
-            hiding_ms: None,
+            knee: None,
         },
         error: f64::MAX,
         progress,
@@ -192,9 +192,8 @@ pub fn infer(
             twin.tokenizing_ms = micros / 1e3
         });
         search.fit_frontend();
-        search.choose([0.4, 0.6, 0.8, 1.0], 1.0, |twin, share| {
-            twin.hiding_ms = Some(share * costs.step_ms)
-        });
+        let knee = |share: f64| [2.0, 3.0, 5.0].map(|sharpness| Knee { hiding_ms: share * costs.step_ms, sharpness });
+        search.choose([0.4, 0.6, 0.8, 1.0].into_iter().flat_map(knee), 1.0, |twin, knee| twin.knee = Some(knee));
     }
     (shown[0], shown[2]) =
         (search.best.limits.slots != limits.slots, search.best.limits.kv_tokens.is_some());

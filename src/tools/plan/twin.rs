@@ -29,9 +29,25 @@ pub struct Twin {
     pub frontend_ms: f64,
     /// What each token of a prompt takes before it reaches the scheduler.
     pub tokenizing_ms: f64,
-    /// The part of a step that is bound by memory, in which prefill hides with a smooth knee. Without it, the
-    /// costs hold as they were fitted.
-    pub hiding_ms: Option<f64>,
+    /// Without one, the costs hold as they were fitted.
+    pub knee: Option<Knee>,
+}
+
+/// How a step turns from being bound by memory to being bound by its prompts' arithmetic.
+#[derive(Clone, Copy)]
+pub struct Knee {
+    /// The part of a step that is bound by memory, in which prefill hides.
+    pub hiding_ms: f64,
+    /// The higher, the nearer the two come to overlapping in full.
+    pub sharpness: f64,
+}
+
+impl Knee {
+    /// What so much prefill adds to a step.
+    fn added_ms(self, prefill: f64) -> f64 {
+        let both = 1.0 + (prefill / self.hiding_ms).powf(self.sharpness);
+        self.hiding_ms * (both.powf(self.sharpness.recip()) - 1.0)
+    }
 }
 
 /// How much traffic an engine gets.
@@ -101,14 +117,13 @@ impl Twin {
             .map(|it| (it.tokens * (2 * it.earlier + it.tokens)) as f64)
             .sum::<f64>()
             / (2 * tokens) as f64;
-        let costs = self
-            .hiding_ms
+        let costs = self.knee
             .map_or(self.costs, |_| EngineCosts { prompt_step_ms: Some(0.0), ..self.costs });
         let prefill = costs
             .prefill_ms(tokens as f64, before - tokens as f64 / 2.0)
             .filter(|_| tokens > 0)
             .unwrap_or(0.0);
-        let prefill = self.hiding_ms.map_or(prefill, |hiding| prefill.hypot(hiding) - hiding);
+        let prefill = self.knee.filter(|_| prefill > 0.0).map_or(prefill, |knee| knee.added_ms(prefill));
         [(decode + prefill).max(0.01), prefill]
     }
 }
