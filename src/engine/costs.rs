@@ -116,21 +116,23 @@ impl Line<3> {
         let run =
             |is_off: fn(f64) -> bool| rows.iter().rev().take_while(|row| is_off(pace(row))).count();
         let shifted = run(|pace| pace > SHIFT).max(run(|pace| pace < 1.0 / SHIFT));
+        // A longer run has had its chances, and by now the fit has begun to take it in.
         if !(SHIFT_ROWS..=4 * SHIFT_ROWS).contains(&shifted) {
             return;
         }
         let (older, latest) = rows.split_at_mut(rows.len() - shifted);
-        // The model may just be wrong about a new load, so only rows of a like load are compared.
+        // The model may just be wrong about a new load, as at a batch size past which an engine works differently.
+        // So a row is compared only with those of as many sequences or up to a quarter more, and a like context.
         let change = |row: &Row<3>| {
+            let [_, context, further] = row.terms;
             let is_like = |old: &&Row<3>| {
-                (1..3).all(|term| {
-                    (old.terms[term] - row.terms[term]).abs() <= 0.25 * row.terms[term] + 0.5
-                })
+                (further - 0.5..=1.25 * further + 1.0).contains(&old.terms[2])
+                    && (old.terms[1] - context).abs() <= 0.3 * context
             };
             Some(pace(row) / median(older.iter().filter(is_like).map(pace).collect())?)
         };
         let changes: Vec<_> = latest.iter().filter_map(change).collect();
-        let is_clear = changes.len() * 2 >= SHIFT_ROWS;
+        let is_clear = changes.len() >= SHIFT_ROWS / 2;
         if let Some(change) =
             median(changes).filter(|it| is_clear && it.is_finite() && it.max(1.0 / it) > SHIFT)
         {
@@ -306,13 +308,13 @@ fn prompt_terms(Prompt { size, shared, .. }: Prompt) -> [f64; 2] {
 mod tests {
     use super::*;
 
-    /// The costs after half a minute of two to nine streams, and then four seconds of `more` further ones,
+    /// The costs after half a minute of `least` to seven more streams, and then four seconds of `more` further ones,
     /// in which a round takes what `slow` makes of its usual time.
-    fn costs_after(more: f64, slow: impl Fn(f64, Batch) -> f64) -> EngineCosts {
+    fn costs_after([least, more]: [f64; 2], slow: impl Fn(f64, Batch) -> f64) -> EngineCosts {
         let (mut costs, mut now) = (Costs::default(), 0.0);
         for round in 0..2200u32 {
             let is_later = round >= 2000;
-            let sequences = f64::from(2 + round / 24 % 8) + if is_later { more } else { 0.0 };
+            let sequences = least + f64::from(round / 24 % 8) + if is_later { more } else { 0.0 };
             let batch =
                 Batch { sequences, context: sequences * f64::from(4000 + round / 40 % 7 * 900) };
             let usual = (13.0 + batch.context * 25e-6) * (0.98 + f64::from(round * 7 % 5) * 0.01);
@@ -325,9 +327,9 @@ mod tests {
 
     #[test]
     fn a_change_of_speed_is_followed_within_seconds_and_is_no_cost_of_the_batch() {
-        let before = costs_after(0.0, |usual, _| usual);
+        let before = costs_after([2.0, 0.0], |usual, _| usual);
         for factor in [1.4, 1.15, 0.7] {
-            let after = costs_after(0.0, |usual, _| usual * factor);
+            let after = costs_after([2.0, 0.0], |usual, _| usual * factor);
             assert!(
                 (after.step_ms / before.step_ms / factor - 1.0).abs() < 0.02,
                 "{factor}: {after:?}"
@@ -342,7 +344,9 @@ mod tests {
 
     #[test]
     fn a_batch_that_is_slow_for_its_size_is_no_change_of_speed() {
-        let after = costs_after(30.0, |usual, batch| usual + 0.3 * batch.sequences);
+        let after = costs_after([2.0, 30.0], |usual, batch| usual + 0.3 * batch.sequences);
         assert!(after.step_ms < 13.3, "{after:?}");
+        let past_a_threshold = costs_after([57.0, 9.0], |usual, _| 1.2 * usual);
+        assert!(past_a_threshold.step_ms < 13.3, "{past_a_threshold:?}");
     }
 }

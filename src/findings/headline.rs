@@ -259,10 +259,13 @@ impl Opening<'_> {
                 // The largest tenant causes most delay at any time. It is at fault only if it sent more than it usually does.
                 let usual = self.report.tenants.get(tenant).map_or(0, |it| it.requests) as f64
                     / self.report.all.requests as f64;
-                self.remedies.extend(
-                    (is_heavy || requests > 1.3 * usual)
-                        .then(|| remedies::for_tenant(&name, is_heavy)),
-                );
+                // A log of the trouble alone does not show what is usual.
+                let is_all_trouble = 10 * all.requests > 9 * self.report.all.requests;
+                if is_heavy || requests > 1.3 * usual {
+                    self.remedies.push(remedies::for_tenant(&name, is_heavy));
+                } else if is_all_trouble && share >= 0.75 {
+                    self.remedies.push(remedies::for_large_tenant(&name));
+                }
             }
             Some((name, _, share)) => {
                 self.say(Topic::Cause, format!("No one tenant caused most of the delay. The largest share, {}, is that of {}.", percent(share), printable(name)));

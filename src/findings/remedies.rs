@@ -27,6 +27,12 @@ pub fn for_tenant(name: &str, is_heavy: bool) -> String {
     )
 }
 
+pub fn for_large_tenant(name: &str) -> String {
+    format!(
+        "If that is more than {name} usually sends, limit its concurrent requests at your gateway. (Runbook: A noisy tenant)"
+    )
+}
+
 pub fn for_wait(part: Part, queue_for: Option<QueueFor>) -> &'static str {
     match (part, queue_for) {
         (Part::Queue, Some(QueueFor::Slots)) => {
@@ -39,7 +45,7 @@ pub fn for_wait(part: Part, queue_for: Option<QueueFor>) -> &'static str {
             "Reading prompts keeps the engine busy. Add a replica, or see whether a larger budget for each step would help with `tokenclock plan`. (Runbook: A queue behind prompts)"
         }
         (Part::OthersPrefill, _) => {
-            "Smaller steps smooth the streams, and delay first tokens: lower --max-num-batched-tokens in vLLM, --chunked-prefill-size in SGLang or --batch-size in llama.cpp. `tokenclock plan` predicts by how much. (Runbook: Long prompts stall streams)"
+            "Smaller steps smooth the streams, and delay first tokens: lower --max-num-batched-tokens in vLLM, --chunked-prefill-size in SGLang or --batch-size in llama.cpp. `tokenclock plan --slo-max-gap 300ms` predicts by how much. (Runbook: Long prompts stall streams)"
         }
         (Part::OthersDecode, _) => {
             "Many long streams share each step. Add a replica, or lower --max-num-seqs in vLLM or --max-running-requests in SGLang. (Runbook: Slow streams)"

@@ -72,6 +72,7 @@ struct Engine {
 #[derive(Default)]
 struct Model {
     work: Work,
+    requests: f64,
     /// By instance and name.
     engines: BTreeMap<(String, String), Engine>,
 }
@@ -112,6 +113,8 @@ pub struct SpeedChange {
     pub engine_time: f64,
     /// In the work that arrives each second, at the same speed.
     pub traffic: Option<f64>,
+    /// In the requests that arrive each second. Short ones can fill the slots and add little work.
+    pub requests: Option<f64>,
 }
 
 impl SpeedChange {
@@ -120,8 +123,13 @@ impl SpeedChange {
             share if share.abs() < 0.05 => "is as fast on the same work, to within 5%".into(),
             share => format!("takes {} on the same work", change(share, "longer", "less time")),
         };
-        let traffic = self.traffic.map(|share| {
-            format!(" The traffic brings {} work each second.", change(share, "more", "less"))
+        let amount = |share: f64, same: &str, less: &str| {
+            if share.abs() < 0.005 { same.into() } else { change(share, "more", less) }
+        };
+        let traffic = self.traffic.zip(self.requests).map(|(work, requests)| {
+            let (work, requests) =
+                (amount(work, "as much", "less"), amount(requests, "as many", "fewer"));
+            format!(" The traffic brings {work} work each second, in {requests} requests.")
         });
         format!("The engine of {} {engine}.{}", printable(model), traffic.unwrap_or_default())
     }
@@ -147,6 +155,7 @@ impl Speeds {
         }
         let model = self.models.entry(family.into()).or_default();
         model.work.add(record);
+        model.requests += 1.0;
         let engine = model.engines.entry(key).or_default();
         engine.busy_ms += record.engine_ms.map_or(0.0, |work| work.total());
         let Some(costs) = record.engine_costs.filter(|costs| costs.step_ms > 0.0) else { return };
@@ -186,16 +195,16 @@ impl Speeds {
         let change = |(name, base): (&String, &Model)| {
             let other = later.models.get(name)?;
             let costs = base.costs()?;
-            let rate = |model: &Model, seconds: Option<f64>| {
-                Some(model.work.added_ms(&costs) / seconds?).filter(|rate| *rate > 0.0)
+            let growth = |amount: &dyn Fn(&Model) -> f64| {
+                let [before, after] = [amount(base) / seconds[0]?, amount(other) / seconds[1]?];
+                (before > 0.0 && after > 0.0).then(|| after / before - 1.0)
             };
-            let traffic = rate(base, seconds[0])
-                .zip(rate(other, seconds[1]))
-                .map(|(before, after)| after / before - 1.0);
-            Some((
-                name.clone(),
-                SpeedChange { engine_time: base.work.ratio(costs, other.costs()?) - 1.0, traffic },
-            ))
+            let change = SpeedChange {
+                engine_time: base.work.ratio(costs, other.costs()?) - 1.0,
+                traffic: growth(&|model| model.work.added_ms(&costs)),
+                requests: growth(&|model| model.requests),
+            };
+            Some((name.clone(), change))
         };
         self.models.iter().filter_map(change).collect()
     }

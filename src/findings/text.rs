@@ -41,13 +41,22 @@ pub fn span(ms: f64) -> String {
 }
 
 pub fn percent(share: f64) -> String {
-    let is_nearly_whole = (0.0001..0.01).contains(&share) || (0.99..0.9999).contains(&share);
-    format!("{:.*}%", usize::from(is_nearly_whole), share * 100.0)
+    let decimals = match share {
+        0.9995..0.99995 => 2,
+        0.0001..0.01 | 0.99..0.9995 => 1,
+        _ => 0,
+    };
+    format!("{:.decimals$}%", share * 100.0)
 }
 
 /// A share that may be negative, with the words for either sign.
 pub fn change(share: f64, more: &str, less: &str) -> String {
     format!("{:.0}% {}", share.abs() * 100.0, if share < 0.0 { less } else { more })
+}
+
+/// Such as `1 slot` or `2 slots`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", thousands(count), if count == 1 { "" } else { "s" })
 }
 
 pub fn thousands(count: u64) -> String {

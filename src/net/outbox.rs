@@ -13,11 +13,12 @@ use super::tls::Session;
 const BATCH_BYTES: usize = 32 * 1024;
 const MOST_SPARE_BYTES: usize = 8 * 1024;
 
+// The buffer that was written last, for whichever connection of this thread writes next.
 thread_local!(static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
 
 #[derive(Default)]
 pub struct Outbox {
-    /// Handed back once it is written, so that all streams go through the same warm memory.
+    /// It goes to `SPARE` once it is written, so that all streams go through the same warm memory.
     staged: Vec<u8>,
     is_blocked: bool,
     pub written: u64,

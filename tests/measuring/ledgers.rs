@@ -50,6 +50,7 @@ const BASE: Simulation = Simulation {
 scored! {
     vllm_mixed_without_usage: read("paced-mixed.json.gz"), false;
     vllm_small_budget: read("paced-small-budget.json.gz"), true;
+    vllm_steps_that_hardly_show_a_prompt: read("paced-small-steps.json.gz"), true;
     vllm_few_slots: read("paced-few-slots.json.gz"), true;
     vllm_small_cache: read("paced-small-cache.json.gz"), true;
     vllm_two_ranks: read("paced-two-ranks.json.gz"), true;

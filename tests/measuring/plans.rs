@@ -138,6 +138,22 @@ fn the_goal_is_met_at_the_load_that_is_given_as_headroom() {
 }
 
 #[test]
+fn an_overload_grows_with_the_load_and_does_not_jump() {
+    let log = log("few-slots");
+    let [less, more] = ["--load 1.99", "--load 2"]
+        .map(|flags| ask(&log, flags)["predicted"]["ttft_ms"]["mean"]["value"].as_f64().unwrap());
+    assert!((1.0..1.05).contains(&(more / less)), "{less} and {more}");
+}
+
+#[test]
+fn a_setting_that_is_far_off_is_advised_before_replicas() {
+    let log = log("light");
+    let first = |flags| ask(&log, flags)["advice"][0]["setting"].clone();
+    assert_eq!(first("--slo-ttft 5s --goal 90% --batch-tokens 16"), "batch_tokens");
+    assert_eq!(first("--slo-ttft 5s --goal 90% --slots 4 --load 20"), "slots");
+}
+
+#[test]
 fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
     let predicted = &ask(&log("small-budget"), "--batch-tokens 16384")["predicted"];
     let mean = &predicted["ttft_ms"]["mean"];
@@ -151,6 +167,8 @@ fn a_question_that_has_no_answer_is_refused_with_its_cause() {
     for (flags, cause) in [
         ("--kv-tokens 1000", "too small for the largest prompt"),
         ("--without tenant=nobody", "no request matches --without"),
+        ("--where tenant=chat", "would hide part of an engine's traffic"),
+        ("--where model=other", "no request in the log matches model=other"),
     ] {
         let error = answer(&log, flags).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 from engines import weights
@@ -53,10 +55,11 @@ def record(upstream: str, name: str, load: str) -> Path:
         return FOLDER / f"{name}.jsonl"
 
 
-def opens_with(name: str, *phrases: str) -> None:
+def opens_with(name: str, *phrases: str) -> str:
     report = summary("report", FOLDER / f"{name}.jsonl", "--html", FOLDER / f"{name}.html")
     opening = " ".join(finding["text"] for finding in report["findings"])
     check(all(phrase in opening for phrase in phrases), f"{name} gives its cause and remedy: {opening}")
+    return opening
 
 
 def incidents() -> None:
@@ -72,10 +75,14 @@ def incidents() -> None:
         with traffic(address, "slower", "rate=1.5 seconds=80 long=0"):
             time.sleep(30)
             slowness.write_text("1.4")
+            slowed_at = time.time()
     opens_with("flood", "for a free slot", "Tenant batchco caused", "--max-num-seqs")
     opens_with("long-prompts", "others' prefill", "Tenant documents caused", "--max-num-batched-tokens")
     opens_with("broken-prefix", "changed the system prompt", "Tenant stamped", "what varies")
-    opens_with("slower", "was slower from", "A slower engine")
+    opening = opens_with("slower", "A slower engine")
+    [(since, longer)] = re.findall(r"was slower from about (.+?) UTC: the same work took (\d+)% longer", opening)
+    late = datetime.fromisoformat(f"{since}Z").timestamp() - slowed_at
+    check(-1 < late < 10 and abs(int(longer) - 40) <= 5, f"it is found {late:.0f} s late, as {longer}% for 40%")
 
 
 def replayed_agents() -> None:

@@ -31,8 +31,10 @@ fn report(records: impl IntoIterator<Item = Value>, flags: &str) -> String {
 fn a_flood_is_laid_to_its_tenant_and_not_to_one_large_request() {
     let quiet = (0..100).map(|second| record(second, json!({"labels": {"tenant": "acme"}, "delay_caused_ms": if second == 51 { 2400 } else { 0 }})));
     let queued = json!({"labels": {"tenant": "batchco"}, "delay_caused_ms": 900, "duration_ms": 9000, "queue_for": "slots", "time_ms": {"queue": 8000, "own_decode": 1000}});
-    let said =
-        report(quiet.chain((0..30).map(|number| record(50 + number % 3, queued.clone()))), "");
+    let log = || quiet.clone().chain((0..30).map(|number| record(50 + number % 3, queued.clone())));
+    let narrowed = report(log(), "--since 03:00:50 --until 03:00:53");
+    assert!(narrowed.contains("If that is more than batchco usually sends"), "{narrowed}");
+    let said = report(log(), "");
     for phrase in [
         "from 2026-01-02 03:00:50 UTC to 2026-01-02 03:00:53 UTC",
         "for a free slot (100%)",

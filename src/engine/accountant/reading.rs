@@ -11,8 +11,10 @@ use crate::record::Part;
 /// A round is read once so many follow it, or it is this old.
 pub const LOOKAHEAD: usize = 6;
 pub const LOOKAHEAD_MS: f64 = 500.0;
-/// A round is slow if it takes this much more than its decoding, as a share of that.
+/// A round is slow if it takes this much more than its decoding, as a share of that. Half will do if a prompt is due.
 pub const SLOW: f64 = 0.2;
+/// No engine reads less of a prompt in a step.
+const LEAST_STEP_BYTES: f64 = 128.0;
 /// Nothing but a round of at least so many usual ones is called a pause.
 pub const PAUSE: f64 = 3.0;
 
@@ -52,6 +54,28 @@ pub struct Reading {
     pub is_next_slow: bool,
     /// It shows the cost of decoding and nothing else.
     pub is_plain: bool,
+}
+
+impl Reading {
+    /// Gives the prompt that is due what its expected cost has left of a small `excess`. That would otherwise count as
+    /// decoding, and the prompts' cost, which is learnt from their shares, would stay too low for ever.
+    fn add_small_step(&mut self, ticket: Ticket, excess: f64, is_named: bool) {
+        let ms = excess - self.shares.iter().map(|share| share.ms).sum::<f64>();
+        if !(0.0..=self.round_ms).contains(&ms) {
+            return;
+        }
+        match self.shares.iter_mut().find(|share| share.ticket == ticket) {
+            Some(share) => (share.ms, share.is_firm) = (share.ms + ms, true),
+            None => self.shares.push(Share {
+                ticket,
+                ms,
+                until: self.to,
+                completes: false,
+                is_firm: true,
+                is_named,
+            }),
+        }
+    }
 }
 
 /// The slow rounds that follow one without a break.
@@ -132,11 +156,13 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         {
             excess -= (round.to - last).max(0.0);
         }
-        let (excess, is_slow) = (excess.max(0.0), excess > SLOW * round_ms);
+        let due = self.due_prompt(&round, step_ms, setting, requests);
+        let slow = if due.is_some() { SLOW / 2.0 } else { SLOW };
+        let (excess, is_slow) = (excess.max(0.0), excess > slow * round_ms);
 
         let has_begun = self.waiters.iter().any(|it| it.has_begun);
         let run = if is_slow || has_begun {
-            self.run_after(round_ms, step_ms)
+            self.run_after(round_ms, step_ms, slow)
         } else {
             Run { rounds: Vec::new(), is_open: false }
         };
@@ -171,7 +197,7 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
                 .rounds
                 .closed
                 .get(1)
-                .is_some_and(|next| next.length() > (1.0 + SLOW) * round_ms),
+                .is_some_and(|next| next.length() > (1.0 + slow) * round_ms),
             is_plain: false,
             closes,
             batch,
@@ -181,6 +207,11 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
             is_slow,
         };
         reading.shares = self.shares(&reading, excess, &run, setting, requests);
+        if let Some(due) = due.map(|position| &self.waiters[position])
+            && (due.has_begun || (is_slow && reading.is_next_slow))
+        {
+            reading.add_small_step(due.ticket, excess, setting.is_sorted);
+        }
         let is_hidden = |it: &Waiter<Tag>| it.asked < round.to && !requests[it.ticket].streams;
         if witnesses == 0 && (self.unseen_until > round.from || self.waiters.iter().any(is_hidden))
         {
@@ -228,9 +259,31 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         };
         let is_doubtful =
             run.rounds.len() > 2 * LOOKAHEAD && self.waiters.iter().take(2).any(is_long);
-        reading.is_plain = is_whole && !is_doubtful && !has_prefill && left <= round_ms;
+        reading.is_plain =
+            is_whole && due.is_none() && !is_doubtful && !has_prefill && left <= round_ms;
         self.lesson.is_spoilt |= has_prefill && (round.is_late || reading.leftover.1 > 0.0);
+        due.into_iter().for_each(|position| self.waiters[position].rounds_due += 1);
         Some(reading)
+    }
+
+    /// The place of the first prompt that waited all through the round, unless the engine is known to keep prompts out.
+    /// It was then most likely worked on, though under a small budget that hardly shows.
+    fn due_prompt(
+        &self,
+        round: &Round,
+        step_ms: f64,
+        setting: Setting,
+        requests: &Requests<Tag>,
+    ) -> Option<usize> {
+        let is_due = |it: &Waiter<Tag>| {
+            let request = &requests[it.ticket];
+            (setting.is_only || request.engine == Some(setting.id))
+                && f64::from(it.rounds_due) < 4.0 + request.prompt.size / LEAST_STEP_BYTES
+                && first_output(request, step_ms)
+                    .map_or(is_seen_waiting(request, step_ms), |at| at > round.from)
+        };
+        let mut present = self.waiters.iter().take_while(|it| it.asked < round.from - step_ms);
+        present.position(is_due).filter(|_| !self.gate.is_believed(self.waiters.len()))
     }
 
     /// What the round decoded, and how many streams showed it.
@@ -309,15 +362,15 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         (round.burst_end + step_ms / 3.0).min(next).max(round.to)
     }
 
-    pub(super) fn run_after(&self, round_ms: f64, step_ms: f64) -> Run {
-        let (mut rounds, mut sum, mut latest) = (Vec::new(), 0.0, [round_ms * SLOW; 4]);
+    pub(super) fn run_after(&self, round_ms: f64, step_ms: f64, slow: f64) -> Run {
+        let (mut rounds, mut sum, mut latest) = (Vec::new(), 0.0, [round_ms * slow; 4]);
         for (position, round) in self.rounds.closed.iter().enumerate().skip(1) {
             let excess = round.length() - round_ms;
             sum += excess;
             rounds.push((self.closing_time(position, step_ms), sum));
             // One short round may be jitter.
             latest = [latest[1], latest[2], latest[3], excess.min(1.5 * round_ms)];
-            if latest.iter().sum::<f64>() < 2.0 * SLOW * round_ms {
+            if latest.iter().sum::<f64>() < 2.0 * slow * round_ms {
                 return Run { rounds, is_open: false };
             }
         }

@@ -23,6 +23,8 @@ pub struct Waiter<Tag> {
     pub given: f64,
     pub last_share: f64,
     pub has_begun: bool,
+    /// The rounds in which it was the first that the engine could have worked on.
+    pub rounds_due: u32,
     /// It becomes the request's if this turns out to be the request's engine.
     account: Box<Account<Tag>>,
     rounds: u32,
@@ -43,6 +45,7 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
             given: 0.0,
             last_share: 0.0,
             has_begun: false,
+            rounds_due: 0,
             account: Box::default(),
             rounds: 0,
             refused_ms: 0.0,

@@ -3,13 +3,15 @@
 use super::answer::{Advice, Headroom, Knob, Prediction, Statistics};
 use super::forecast::{Forecaster, LOADS, Scenario, rounded};
 use crate::config::Slo;
-use crate::findings::text::{listed, span};
+use crate::findings::text::{listed, span, thousands};
 
 /// A change must raise the share that meets the targets by this much, around the present limit.
 const WORTHWHILE: f64 = 0.01;
+/// No smaller budget is advised, and one that is smaller is raised to this at least.
+const LEAST_BUDGET: u64 = 256;
 /// A smaller cache never helps, so none is tried.
 const FACTORS: [(Knob, &[f64]); 3] = [
-    (Knob::Slots, &[2.0, 4.0, 0.5]),
+    (Knob::Slots, &[2.0, 4.0, 8.0, 0.5]),
     (Knob::BatchTokens, &[2.0, 0.5, 4.0, 0.25, 0.125]),
     (Knob::KvTokens, &[2.0, 4.0]),
 ];
@@ -47,8 +49,10 @@ pub fn advise(
         return Vec::new();
     }
     // Near a goal of 99% the headroom turns on a request or two. The share that is met just beyond it is steadier.
+    // Far beyond it nothing is met, whatever the settings.
     let loads = if limit < now.load {
-        [now.load.midpoint(limit), now.load]
+        let far = now.load.min((3.0 * limit).max(1.0));
+        [far.midpoint(limit), far]
     } else {
         [1.2 * limit, 1.5 * limit]
     };
@@ -62,10 +66,8 @@ pub fn advise(
     let (base, mut changes) = (score(now), Vec::new());
     for (knob, factors) in FACTORS {
         let Some(from) = value(now, knob) else { continue };
-        let values = factors
-            .iter()
-            .map(|factor| (from as f64 * factor) as u64)
-            .filter(|to| knob != Knob::BatchTokens || *to >= 256);
+        let least = if knob == Knob::BatchTokens { LEAST_BUDGET } else { 1 };
+        let values = factors.iter().map(|factor| ((from as f64 * factor) as u64).max(least));
         // A larger change must earn its place too.
         let better = |best: (f64, u64), next: (f64, u64)| {
             if next.0 > best.0 + WORTHWHILE { next } else { best }
@@ -119,9 +121,11 @@ pub fn advise(
             headroom,
         }
     };
-    // Where the goal is missed today, it is a gain that more requests meet it.
+    // Where the goal is missed today, it is also a gain that more requests meet it.
+    let met = |prediction: &Prediction| prediction.met.map_or(0.0, |it| it.value.unwrap_or(it.low));
     let helps = |it: &Advice| {
-        limit < now.load || it.headroom.load.unwrap_or(it.headroom.low) > 1.03 * limit
+        it.headroom.load.unwrap_or(it.headroom.low) > 1.03 * limit
+            || (limit < now.load && met(&it.predicted) > met(today) + WORTHWHILE)
     };
     changes.into_iter().map(advice).filter(helps).collect()
 }
@@ -161,7 +165,7 @@ fn price(knob: Knob, added: u64, today: &Prediction, changed: &Prediction) -> St
         Knob::Replicas => Some(format!("it takes the GPUs of {added} more")),
         Knob::KvTokens => Some("it takes GPU memory".into()),
         Knob::Slots if added > 0 => {
-            Some(format!("the KV cache must hold {} tokens", changed.kv_tokens_needed))
+            Some(format!("the KV cache must hold {} tokens", thousands(changed.kv_tokens_needed)))
         }
         _ => None,
     };

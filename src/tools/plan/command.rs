@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -14,7 +14,7 @@ use super::outcomes::statistics;
 use super::sample::{Census, Sampler};
 use super::twin::Load;
 use crate::engine::scheduler::{Limits, Order};
-use crate::findings::text::{percent, printable, thousands};
+use crate::findings::text::{counted, percent, printable, thousands};
 use crate::findings::typical_costs;
 use crate::page::{self, Document};
 use crate::record::{Outcome, Record};
@@ -104,6 +104,11 @@ pub fn answer(options: &Options) -> Result<Answer> {
 }
 
 fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
+    if let Some(condition) = options.filters.splitting_an_engine() {
+        bail!(
+            "--where {condition} would hide part of an engine's traffic, and the rest cannot be explained without it; use --without to ask what happens if requests go elsewhere"
+        );
+    }
     let (mut log, mut census, mut selection) =
         (Sampler::default(), Census::default(), Selection::new(&options.filters));
     bar.set_message("requests read");
@@ -118,6 +123,11 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         })?;
     }
     selection.warn_of_unknown_keys(None);
+    ensure!(
+        log.offered > 0 || selection.describe().is_empty(),
+        "no request in the log matches {}",
+        selection.describe()
+    );
     let (model, mut notes) = busiest_model(&log)?;
     let is_ours = |record: &Record| {
         record.engine_family().or(record.model.as_deref()).is_none_or(|name| name == model)
@@ -299,8 +309,8 @@ impl Options {
         let what_ifs = [
             self.traffic.as_deref().map(|path| format!("the traffic of {}", input::name(path))),
             (self.load != 1.0).then(|| format!("{} times the traffic", self.load)),
-            self.replicas.map(|count| format!("{count} replicas")),
-            self.slots.map(|count| format!("{count} slots")),
+            self.replicas.map(|count| counted(count.into(), "replica")),
+            self.slots.map(|count| counted(count.into(), "slot")),
             self.batch_tokens.map(|count| format!("{count} prompt tokens a step")),
             self.kv_tokens.map(|count| format!("a KV cache of {count} tokens")),
             self.order.map(|order| format!("the order of {order:?}")),

@@ -192,8 +192,12 @@ pub fn infer(
             twin.tokenizing_ms = micros / 1e3
         });
         search.fit_frontend();
-        let knee = |share: f64| [2.0, 3.0, 5.0].map(|sharpness| Knee { hiding_ms: share * costs.step_ms, sharpness });
-        search.choose([0.4, 0.6, 0.8, 1.0].into_iter().flat_map(knee), 1.0, |twin, knee| twin.knee = Some(knee));
+        let knee = |share: f64| {
+            [2.0, 3.0, 5.0].map(|sharpness| Knee { hiding_ms: share * costs.step_ms, sharpness })
+        };
+        search.choose([0.4, 0.6, 0.8, 1.0].into_iter().flat_map(knee), 1.0, |twin, knee| {
+            twin.knee = Some(knee)
+        });
     }
     (shown[0], shown[2]) =
         (search.best.limits.slots != limits.slots, search.best.limits.kv_tokens.is_some());

@@ -58,8 +58,8 @@ impl Answer {
         });
         sentences.push(match (headroom.load, limit) {
             (Some(0.0), Some(limit)) => format!("At no load do {goal} of requests meet the targets, because of {limit}."),
-            (_, Some(limit)) => format!("{goal} of requests meet the targets up to {} times this traffic. The limit is {limit}.", times(headroom)),
-            (_, None) => format!("{goal} of requests still meet the targets at {} times this traffic, the most that is tried.", LOADS[1]),
+            (_, Some(limit)) => format!("{goal} of requests meet the targets up to {} times the recorded traffic. The limit is {limit}.", times(headroom)),
+            (_, None) => format!("{goal} of requests still meet the targets at {} times the recorded traffic, the most that is tried.", LOADS[1]),
         });
         let is_replica = |advice: &Advice| advice.setting == Knob::Replicas;
         if headroom.limit.is_some() && self.advice.iter().all(is_replica) {
@@ -112,13 +112,18 @@ impl Answer {
 
     fn closing(&self) -> Vec<String> {
         let [ttft, tail, tpot] = [self.check.ttft_mean, self.check.ttft_p99, self.check.tpot_mean]
-            .map(|error| format!("{:+.0}%", error * 100.0));
+            .map(|error| format!("{:+}%", (error * 100.0).round() + 0.0));
         let check = format!(
             "Predicting the log itself, on {} of its {} requests, the error was {ttft} in mean TTFT, {tail} in p99 TTFT and {tpot} in mean TPOT.",
             thousands(self.sampled as u64),
             thousands(self.requests)
         );
-        [check].into_iter().chain(self.notes.iter().cloned()).collect()
+        let headrooms =
+            || self.headroom.into_iter().chain(self.advice.iter().map(|it| it.headroom));
+        let unknown = headrooms().any(|it| it.load.is_none()).then(|| {
+            "A headroom of ? needs steps far larger than those in the log, so it has only a range.".into()
+        });
+        [check].into_iter().chain(unknown).chain(self.notes.iter().cloned()).collect()
     }
 
     fn tables(&self) -> [Table; 2] {

@@ -17,7 +17,7 @@ const GOLDEN: f64 = 0.618_033_988_749_895;
 /// With more users than this in one segment, the rest are left out. They are far beyond any capacity by then.
 const MOST_CHAINS: usize = 200_000;
 /// A run with so many users shows whether a queue grows, and repeating them would only cost time.
-const ENOUGH_CHAINS: usize = 4000;
+const ENOUGH_CHAINS: f64 = 4000.0;
 
 #[derive(Clone, Copy)]
 pub struct Twin {
@@ -77,7 +77,7 @@ impl Twin {
         let mut outcomes = Outcomes::default();
         let chains: usize = segments.iter().map(|segment| segment.chains.len()).sum();
         for segment in segments {
-            let (users, span) = users(segment, load, (ENOUGH_CHAINS / chains.max(1)) as u64);
+            let (users, span) = users(segment, load, ENOUGH_CHAINS / chains.max(1) as f64);
             let due = |(number, user): (usize, &User)| {
                 Reverse((
                     (user.chain[0].start + user.shift + self.tokenizing(&user.chain[0])).to_bits(),
@@ -117,20 +117,22 @@ impl Twin {
             .map(|it| (it.tokens * (2 * it.earlier + it.tokens)) as f64)
             .sum::<f64>()
             / (2 * tokens) as f64;
-        let costs = self.knee
+        let costs = self
+            .knee
             .map_or(self.costs, |_| EngineCosts { prompt_step_ms: Some(0.0), ..self.costs });
         let prefill = costs
             .prefill_ms(tokens as f64, before - tokens as f64 / 2.0)
             .filter(|_| tokens > 0)
             .unwrap_or(0.0);
-        let prefill = self.knee.filter(|_| prefill > 0.0).map_or(prefill, |knee| knee.added_ms(prefill));
+        let prefill =
+            self.knee.filter(|_| prefill > 0.0).map_or(prefill, |knee| knee.added_ms(prefill));
         [(decode + prefill).max(0.01), prefill]
     }
 }
 
 /// The users of a run, and the time over which they arrive. Unrelated requests are hastened, and
 /// then repeated, in up to `most_rounds`, to fill the time that they took.
-fn users(segment: &Segment, load: Load, most_rounds: u64) -> (Vec<User<'_>>, f64) {
+fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64) {
     let user = |chain, copy, shift| User {
         chain,
         copy,
@@ -142,13 +144,17 @@ fn users(segment: &Segment, load: Load, most_rounds: u64) -> (Vec<User<'_>>, f64
     };
     let times = if let Load::Times(times) = load { times } else { 1.0 };
     if segment.is_smooth {
-        let (rounds, round) = ((times as u64).min(most_rounds).max(1), segment.span / times);
+        let (rounds, round) = (times.min(most_rounds).max(1.0), segment.span / times);
         let hastened = |copy: u64| {
-            segment.chains.iter().map(move |chain| {
-                user(&chain[..], copy, chain[0].start * (1.0 / times - 1.0) + copy as f64 * round)
-            })
+            let begins = move |chain: &[Request]| chain[0].start / times + copy as f64 * round;
+            let within = segment
+                .chains
+                .iter()
+                .filter(move |chain| copy == 0 || begins(chain) <= rounds * round);
+            within.map(move |chain| user(&chain[..], copy, begins(chain) - chain[0].start))
         };
-        return ((0..rounds).flat_map(hastened).take(MOST_CHAINS).collect(), round * rounds as f64);
+        let users = (0..rounds.ceil() as u64).flat_map(hastened).take(MOST_CHAINS);
+        return (users.collect(), round * rounds);
     }
     // Each further copy of the users lives the same day from another hour. Of the last, only some take part.
     let copy = |copy: u64| {

@@ -63,6 +63,11 @@ pub struct Filters {
 }
 
 impl Filters {
+    /// A condition that does not keep or drop whole engines.
+    pub fn splitting_an_engine(&self) -> Option<&Condition> {
+        self.conditions.iter().find(|it| !["model", "instance", "engine"].contains(&&*it.key))
+    }
+
     pub fn as_flags(&self) -> Vec<String> {
         let conditions = self
             .conditions
