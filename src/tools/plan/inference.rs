@@ -105,6 +105,20 @@ impl Search<'_> {
         });
     }
 
+    /// Where most prompts take one step, the log can hardly tell a cost of each prompt from one of each step, though
+    /// under a smaller budget the two differ much. So the usual knee stands unless another is clearly better.
+    fn fit_knee(&mut self) {
+        let step_ms = self.best.costs.step_ms;
+        let knee = |share: f64, sharpness| Some(Knee { hiding_ms: share * step_ms, sharpness });
+        self.error = f64::MAX;
+        self.choose([0.0, 0.1, 0.2, 0.3, 0.45], 1.0, |twin, share| {
+            (twin.knee, twin.admitting_ms) = (knee(0.8, 3.0), share * step_ms);
+        });
+        let others =
+            [0.4, 0.6, 0.8, 1.0].into_iter().flat_map(|share| [knee(share, 2.0), knee(share, 5.0)]);
+        self.choose(others.chain([None]), CLEARLY_BETTER, |twin, knee| twin.knee = knee);
+    }
+
     fn fit_frontend(&mut self) {
         let outcomes = self.run(&self.best);
         let late = statistics(
@@ -141,6 +155,7 @@ pub fn infer(
             tokens_per_step: 1.0,
             frontend_ms: 0.0,
             tokenizing_ms: 0.0,
+            admitting_ms: 0.0,
             knee: None,
         },
         error: f64::MAX,
@@ -192,12 +207,7 @@ pub fn infer(
             twin.tokenizing_ms = micros / 1e3
         });
         search.fit_frontend();
-        let knee = |share: f64| {
-            [2.0, 3.0, 5.0].map(|sharpness| Knee { hiding_ms: share * costs.step_ms, sharpness })
-        };
-        search.choose([0.4, 0.6, 0.8, 1.0].into_iter().flat_map(knee), 1.0, |twin, knee| {
-            twin.knee = Some(knee)
-        });
+        search.fit_knee();
     }
     (shown[0], shown[2]) =
         (search.best.limits.slots != limits.slots, search.best.limits.kv_tokens.is_some());

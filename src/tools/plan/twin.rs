@@ -29,6 +29,8 @@ pub struct Twin {
     pub frontend_ms: f64,
     /// What each token of a prompt takes before it reaches the scheduler.
     pub tokenizing_ms: f64,
+    /// What it adds to a step to let a prompt in, however many steps that prompt then takes.
+    pub admitting_ms: f64,
     /// Without one, the costs hold as they were fitted.
     pub knee: Option<Knee>,
 }
@@ -126,6 +128,12 @@ impl Twin {
             .unwrap_or(0.0);
         let prefill =
             self.knee.filter(|_| prefill > 0.0).map_or(prefill, |knee| knee.added_ms(prefill));
+        let admitted = step.output.iter().filter(|(_, made)| *made == 1).count();
+        // Each piece also reads its prompt so far, as a stream does its context. That tells under a small budget.
+        let reread: u64 = step.prefill.iter().map(|piece| piece.earlier).sum();
+        let prefill = prefill
+            + self.admitting_ms * admitted as f64
+            + reread as f64 * costs.context_token_ns / 1e6;
         [(decode + prefill).max(0.01), prefill]
     }
 }
