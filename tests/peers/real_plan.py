@@ -27,7 +27,7 @@ def bench(address: str, *flags: str) -> float:
 def record_runs() -> None:
     rate = None
     for seed, (name, (slots, budget, load)) in enumerate(RUNS.items()):
-        with vllm(f"--max-num-seqs {slots} --max-num-batched-tokens {budget}") as engine:
+        with vllm(f"--dtype float32 --max-num-seqs {slots} --max-num-batched-tokens {budget}") as engine:
             # This also warms the engine up. Machines differ, so the first run is at half of what this one can take.
             most = bench(engine, "--requests", "16")
             rate = rate or most / 2
