@@ -20,6 +20,10 @@ const LEAST_ROWS: usize = 40;
 const LEAST_PREFILLS: usize = 3;
 /// A cost is published once its standard error is below this share of it.
 const PINNED: f64 = 0.04;
+/// A fit that is not pinned down still replaces the one before if it misses by only this share as much.
+const CLEARLY_BETTER: f64 = 0.7;
+/// With less text than this before each byte, attention costs next to nothing.
+const LEAST_ATTENDED_BYTES: f64 = 1000.0;
 /// So many rows on end, all off the model by this factor in one direction, are a change of speed.
 const SHIFT_ROWS: usize = 12;
 const SHIFT: f64 = 1.08;
@@ -90,17 +94,30 @@ impl<const N: usize> Line<N> {
             std::array::from_fn(|term| most[term].max(row.terms[term]))
         });
         let is_pinned = rows.len() >= 12 && is_sure(&found.factors, &found.errors);
-        self.factors = Some(match self.factors {
-            // A steady load hides the shape, but still shows the speed.
-            Some(held) if self.is_pinned && !is_pinned => {
-                let ratio = |row: &Row<N>| {
-                    (row.observed + floor) / (dot(&row.terms, &held).max(0.0) + floor)
+        self.factors = Some(match self.factors.filter(|_| self.is_pinned) {
+            Some(held) => {
+                let ratio = |factors: &[f64; N], row: &Row<N>| {
+                    (row.observed + floor) / (dot(&row.terms, factors).max(0.0) + floor)
                 };
-                let latest = rows.iter().rev().take(rows.len() / 2 + 1).map(ratio);
+                // A steady load hides the shape, but still shows the speed.
+                let latest =
+                    rows.iter().rev().take(rows.len() / 2 + 1).map(|row| ratio(&held, row));
                 let speed = median(latest.collect()).filter(|it| it.is_finite()).unwrap_or(1.0);
-                held.map(|factor| factor * speed)
+                let held = held.map(|factor| factor * speed);
+                let miss = |factors: &[f64; N]| -> f64 {
+                    let each = rows.iter().map(|row| (ratio(factors, row) - 1.0).abs().min(1.0));
+                    each.zip(&weights).map(|(miss, weight)| miss * weight).sum()
+                };
+                // Noise can hide a cost, which is no proof that it has gone.
+                let varies = |factors: &[f64; N]| factors[1..].iter().any(|factor| *factor > 0.0);
+                let is_trusted = is_pinned && (varies(&found.factors) || !varies(&held));
+                if is_trusted || miss(&found.factors) < CLEARLY_BETTER * miss(&held) {
+                    found.factors
+                } else {
+                    held
+                }
             }
-            _ => found.factors,
+            None => found.factors,
         });
         self.is_pinned |= is_pinned;
     }
@@ -226,7 +243,10 @@ impl Costs {
     /// Prompts that took these `steps`, and added `ms` to them.
     pub fn learn_prefill(&mut self, at: f64, prompts: &[Prompt], steps: f64, ms: f64, round: f64) {
         let sum = |term: usize| prompts.iter().map(|prompt| prompt_terms(*prompt)[term]).sum();
-        let terms = [sum(0), sum(1), steps, -steps];
+        let [new, area]: [f64; 2] = [sum(0), sum(1)];
+        // Among short prompts alone, the two terms could never be told apart.
+        let area = if area < LEAST_ATTENDED_BYTES * new { 0.0 } else { area };
+        let terms = [new, area, steps, -steps];
         self.step_bytes = self.step_bytes.max(terms[0] / steps);
         // Work that hides in the fixed cost lies off the line, once there is one.
         let is_hidden =
@@ -348,5 +368,41 @@ mod tests {
         assert!(after.step_ms < 13.3, "{after:?}");
         let past_a_threshold = costs_after([57.0, 9.0], |usual, _| 1.2 * usual);
         assert!(past_a_threshold.step_ms < 13.3, "{past_a_threshold:?}");
+    }
+
+    /// As on a CPU: few slow rounds, and a speed that wanders.
+    #[test]
+    fn a_noisy_engine_keeps_the_cost_of_its_batch_and_shows_that_of_short_prompts() {
+        use rand::{RngExt, SeedableRng};
+        for seed in 0..8 {
+            let mut random = rand::rngs::StdRng::seed_from_u64(seed);
+            let (mut costs, mut now, mut speed, mut sequences) = (Costs::default(), 0.0, 1.0, 1.0);
+            let (mut each_context, mut at_six) = (0.0, Vec::new());
+            for round in 0..3000 {
+                if round % 20 == 0 {
+                    each_context = random.random_range(200.0..1500.0);
+                    speed = 1.0 + 0.6 * (speed - 1.0) + random.random_range(-0.1..0.1);
+                    sequences =
+                        f64::clamp(sequences + f64::from(random.random_range(-1..=1)), 1.0, 6.0);
+                    let prompt =
+                        Prompt { size: random.random_range(100.0..1500.0), ..Prompt::default() };
+                    costs.learn_prefill(now, &[prompt], 1.0, 0.7 * prompt.size * speed, 80.0);
+                }
+                let batch = Batch { sequences, context: sequences * each_context };
+                let ms = (60.0 + 10.0 * sequences) * speed;
+                now += ms;
+                costs.learn_round(now, batch, ms);
+                let found = costs.published(1.0).filter(|_| round > 1000);
+                at_six.extend(
+                    found.map(|it| it.decode_step_ms(6.0, 1200.0) / it.decode_step_ms(1.0, 200.0)),
+                );
+            }
+            // The truth is 120 ms over 70.
+            let growth = median(at_six).unwrap();
+            assert!((1.4..2.1).contains(&growth), "{seed}: {growth}");
+            let each_byte =
+                costs.published(1.0).unwrap().prompt_token_us.unwrap() / 1e3 / BYTES_PER_TOKEN;
+            assert!((0.55..0.85).contains(&each_byte), "{seed}: {each_byte}");
+        }
     }
 }
