@@ -18,7 +18,7 @@ const HALF_LIFE_MS: f64 = 20_000.0;
 const LEAST_ROWS: usize = 40;
 /// Fewer rows of prefill than this are not fitted.
 const LEAST_PREFILLS: usize = 3;
-/// A cost is published once its standard error is below this share of it.
+/// A cost is published once its standard error is below this share of it, or twice that after `LEAST_ROWS`.
 const PINNED: f64 = 0.04;
 /// A fit that is not pinned down still replaces the one before if it misses by only this share as much.
 const CLEARLY_BETTER: f64 = 0.7;
@@ -93,7 +93,10 @@ impl<const N: usize> Line<N> {
         self.seen = agreeing.fold([0.0; N], |most, (row, _)| {
             std::array::from_fn(|term| most[term].max(row.terms[term]))
         });
-        let is_pinned = rows.len() >= 12 && is_sure(&found.factors, &found.errors);
+        // An engine whose speed wanders, as on a shared CPU, never gets more exact, however long it is watched.
+        let is_noise = !self.is_pinned && rows.len() >= LEAST_ROWS;
+        let errors = found.errors.map(|error| if is_noise { error / 2.0 } else { error });
+        let is_pinned = rows.len() >= 12 && is_sure(&found.factors, &errors);
         self.factors = Some(match self.factors.filter(|_| self.is_pinned) {
             Some(held) => {
                 let ratio = |factors: &[f64; N], row: &Row<N>| {
@@ -381,7 +384,7 @@ mod tests {
             for round in 0..3000 {
                 if round % 20 == 0 {
                     each_context = random.random_range(200.0..1500.0);
-                    speed = 1.0 + 0.6 * (speed - 1.0) + random.random_range(-0.1..0.1);
+                    speed = 1.0 + 0.6 * (speed - 1.0) + random.random_range(-0.15..0.15);
                     sequences =
                         f64::clamp(sequences + f64::from(random.random_range(-1..=1)), 1.0, 6.0);
                     let prompt =

@@ -32,8 +32,8 @@ def record_runs() -> None:
             most = bench(engine, "--requests", "16")
             rate = rate or most / 2
             with tokenclock("serve", "--upstream", engine) as sidecar:
-                bench(sidecar.address, "--requests", "100", "--request-rate", str(rate * load), "--seed", str(seed))
-                sidecar.take(100)
+                bench(sidecar.address, "--requests", "80", "--request-rate", str(rate * load), "--seed", str(seed))
+                sidecar.take(80)
                 shutil.copy(sidecar.log, FOLDER / f"{name}.jsonl")
 
 
