@@ -377,6 +377,7 @@ mod tests {
     #[test]
     fn a_noisy_engine_keeps_the_cost_of_its_batch_and_shows_that_of_short_prompts() {
         use rand::{RngExt, SeedableRng};
+        let mut growths = Vec::new();
         for seed in 0..8 {
             let mut random = rand::rngs::StdRng::seed_from_u64(seed);
             let (mut costs, mut now, mut speed, mut sequences) = (Costs::default(), 0.0, 1.0, 1.0);
@@ -400,12 +401,13 @@ mod tests {
                     found.map(|it| it.decode_step_ms(6.0, 1200.0) / it.decode_step_ms(1.0, 200.0)),
                 );
             }
-            // The truth is 120 ms over 70.
-            let growth = median(at_six).unwrap();
-            assert!((1.4..2.1).contains(&growth), "{seed}: {growth}");
+            growths.push(median(at_six).unwrap());
             let each_byte =
                 costs.published(1.0).unwrap().prompt_token_us.unwrap() / 1e3 / BYTES_PER_TOKEN;
             assert!((0.55..0.85).contains(&each_byte), "{seed}: {each_byte}");
         }
+        // A step of six truly takes 120 ms, and one alone 70. No run may lose that cost, and the usual one finds it.
+        assert!(growths.iter().all(|growth| *growth > 1.4), "{growths:?}");
+        assert!((median(growths.clone()).unwrap() * 70.0 / 120.0 - 1.0).abs() < 0.1, "{growths:?}");
     }
 }
