@@ -154,6 +154,13 @@ fn a_setting_that_is_far_off_is_advised_before_replicas() {
 }
 
 #[test]
+fn slots_that_are_only_assumed_are_called_so() {
+    let log = log("light");
+    let is_told = |flags| ask(&log, flags)["notes"].to_string().contains("with --slots");
+    assert!(is_told("") && !is_told("--slots 64"));
+}
+
+#[test]
 fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
     let predicted = &ask(&log("small-budget"), "--batch-tokens 16384")["predicted"];
     let mean = &predicted["ttft_ms"]["mean"];

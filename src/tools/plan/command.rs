@@ -239,6 +239,10 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         "At this load the queue grows without end, so longer traffic would wait longer still."
             .into()
     }));
+    let are_slots_assumed = options.slots.is_none() && inferred.sources[0] == Source::Assumed;
+    notes.extend(are_slots_assumed.then(|| {
+        format!("The log shows no limit on the slots, so {} are assumed. With fewer, the headroom can be far less; give their number with --slots.", limits.slots)
+    }));
     notes.extend(limits.kv_tokens.is_none().then(|| {
         let [needed, seen] = [predicted.kv_tokens_needed, seen_tokens].map(thousands);
         format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds {seen}; give its size with --kv-tokens.")
