@@ -49,6 +49,11 @@ impl Gate {
         self.leaning += 0.3 * (1.0 - self.leaning);
     }
 
+    /// It runs as many sequences as it ever has, so it may have no slot free.
+    pub fn is_at_peak(&self, held: Batch) -> bool {
+        held.sequences > self.peak.sequences - 0.5
+    }
+
     pub fn is_short_of_memory(&self) -> bool {
         self.leaning > 0.25
     }

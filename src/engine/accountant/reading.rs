@@ -156,7 +156,7 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         {
             excess -= (round.to - last).max(0.0);
         }
-        let due = self.due_prompt(&round, step_ms, setting, requests);
+        let due = self.due_prompt(&round, batch, step_ms, setting, requests);
         let slow = if due.is_some() { SLOW / 2.0 } else { SLOW };
         let (excess, is_slow) = (excess.max(0.0), excess > slow * round_ms);
 
@@ -266,15 +266,19 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         Some(reading)
     }
 
-    /// The place of the first prompt that waited all through the round, unless the engine is known to keep prompts out.
+    /// The place of the first prompt that waited all through the round, unless the engine may be keeping prompts out.
     /// It was then most likely worked on, though under a small budget that hardly shows.
     fn due_prompt(
         &self,
         round: &Round,
+        batch: Batch,
         step_ms: f64,
         setting: Setting,
         requests: &Requests<Tag>,
     ) -> Option<usize> {
+        if self.gate.is_at_peak(batch) || self.gate.is_believed(self.waiters.len()) {
+            return None;
+        }
         let is_due = |it: &Waiter<Tag>| {
             let request = &requests[it.ticket];
             (setting.is_only || request.engine == Some(setting.id))
@@ -283,7 +287,7 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
                     .map_or(is_seen_waiting(request, step_ms), |at| at > round.from)
         };
         let mut present = self.waiters.iter().take_while(|it| it.asked < round.from - step_ms);
-        present.position(is_due).filter(|_| !self.gate.is_believed(self.waiters.len()))
+        present.position(is_due)
     }
 
     /// What the round decoded, and how many streams showed it.
