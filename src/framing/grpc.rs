@@ -18,7 +18,7 @@ pub struct GrpcMessages {
     /// Bytes of the current message that have not arrived.
     missing: usize,
     /// Present inside a compressed message. No state carries over to the next one.
-    inflater: Option<Inflater>,
+    inflater: Option<Box<Inflater>>,
     message: Held,
     /// The current message cannot be read. Its length is known, so the next one can.
     is_skipping: bool,

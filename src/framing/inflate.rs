@@ -55,17 +55,17 @@ impl Inflater {
         encoding: Encoding,
         limit: usize,
         budget: &Arc<Budget>,
-    ) -> Result<Option<Self>, Unmeasured> {
+    ) -> Result<Option<Box<Self>>, Unmeasured> {
         match encoding {
             Encoding::Identity => Ok(None),
             Encoding::Other => Err(Unmeasured::UnsupportedEncoding),
-            _ => Ok(Some(Self {
+            _ => Ok(Some(Box::new(Self {
                 encoding,
                 decoder: None,
                 limit,
                 produced: 0,
                 memory: Lease::new(budget),
-            })),
+            }))),
         }
     }
 

@@ -37,8 +37,8 @@ pub struct Gaps {
     previous: Option<(Arrival, Stamp)>,
     /// The gaps before bursts that brought no token, which belong to the next token.
     without_tokens: Span,
-    /// The mean gaps of the latest bursts, whose median is the pace.
-    recent: [Option<Span>; 3],
+    /// The mean gaps of the latest bursts, whose median is the pace. Zero until there have been three.
+    recent: [Span; 3],
     /// How many chunks the server wrote at once, when that could last be seen.
     chunks_per_write: u64,
     /// By the stamps, and at the least and the most.
@@ -104,7 +104,7 @@ impl Gaps {
         let writes = burst.chunks.div_ceil(self.chunks_per_write.max(1));
         let mut recent = self.recent;
         recent.sort_unstable();
-        let pace = recent[1].or(recent[2]);
+        let pace = recent[1..].iter().copied().find(|gap| !gap.is_zero());
 
         // The last of several writes in a window is expected one share of it before its end.
         let doubt = burst.last.width();
@@ -124,7 +124,7 @@ impl Gaps {
 
     fn note_mean(&mut self, gap: Span) {
         if gap >= TOGETHER {
-            self.recent = [self.recent[1], self.recent[2], Some(gap)];
+            self.recent = [self.recent[1], self.recent[2], gap];
         }
     }
 

@@ -130,7 +130,7 @@ pub fn pace(trace: &Trace, count: Count, longest_stop: u32) -> Option<Pace> {
         Count::Server { tokens, reasoning } => (tokens, reasoning, true),
     };
     let all = Placing { trace, stretch: whole, tokens, is_stated, longest_stop };
-    let thought = trace.thought.unwrap_or_default();
+    let thought = trace.thought.as_deref().copied().unwrap_or_default();
     match reasoning {
         Reasoning::Tokens(billed @ 1..) => all.with_reasoning(thought, billed),
         // Text of fewer bytes than the count has tokens is not all that was made.

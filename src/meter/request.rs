@@ -84,9 +84,9 @@ pub struct Meter {
     transcripts: Option<(usize, Arc<Budget>)>,
     /// Ordered by index.
     sequences: SmallVec<[Sequence; 1]>,
-    id: Option<String>,
-    response_id: Option<String>,
-    server_timing: Option<ServerTiming>,
+    id: Option<Box<str>>,
+    response_id: Option<Box<str>>,
+    server_timing: Option<Box<ServerTiming>>,
     usage: Usage,
     usage_is_partial: bool,
     is_placed: bool,
@@ -122,6 +122,10 @@ impl Meter {
         }
     }
 
+    pub fn set_stream(&mut self, stream: bool) {
+        self.stream = stream;
+    }
+
     fn follows_output(&self) -> bool {
         self.output != Output::Lost
     }
@@ -134,7 +138,7 @@ impl Meter {
     pub fn asked(&mut self, ask: &Ask) {
         self.stream = ask.stream;
         self.asked = Asked::of(ask);
-        self.id = ask.id.as_deref().map(clip);
+        self.id = ask.id.as_deref().map(|id| clip(id).into());
         if let Some(reason) = ask.unmeasured {
             self.lose_track(reason);
         } else if ask.sequences as usize > self.max_sequences {
@@ -241,18 +245,22 @@ impl Meter {
                 self.lose_track(Unmeasured::AmbiguousSequence);
             }
             Fact::Tangled => self.lose_track(Unmeasured::AmbiguousSequence),
-            Fact::IsStream(stream) => self.stream = stream,
             Fact::Id(id) if self.response_id.is_none() => {
-                self.response_id = Some(clip(id));
+                self.response_id = Some(clip(id).into());
                 return Effect::Named;
             }
             Fact::Timing(timing) => {
-                self.server_timing = Some(timing.or(self.server_timing.unwrap_or_default()))
+                let stated = self.server_timing.get_or_insert_default();
+                **stated = timing.or(**stated);
             }
             Fact::EndIfFinished if self.all_finished_at().is_some() => {
                 return Effect::Ended(Ending::Marked);
             }
-            Fact::Id(_) | Fact::Unindexed { .. } | Fact::EndIsMarked | Fact::EndIfFinished => {}
+            Fact::Id(_)
+            | Fact::IsStream(_)
+            | Fact::Unindexed { .. }
+            | Fact::EndIsMarked
+            | Fact::EndIfFinished => {}
             Fact::Usage(usage) => self.usage = usage.or(self.usage),
             Fact::UsageIsPartial => self.usage_is_partial = true,
             Fact::PromptWasText => self.asked.input_ids = None,
@@ -380,14 +388,14 @@ impl Meter {
             outcome,
             error: cause,
             stream: self.stream,
-            response_id: self.response_id.take(),
+            response_id: self.response_id.take().map(String::from),
             duration: end
                 .map(|end| (end.latest.after(self.start.latest), Bounds::between(self.start, end))),
             unmeasured: self.unmeasured,
             usage: (stated != Usage::default()).then_some(stated),
             usage_is_partial: self.usage_is_partial || (several && is_below_bound),
             input_tokens: input_tokens.map(|count| (count, TokenSource::Server)),
-            server_timing: self.server_timing,
+            server_timing: self.server_timing.as_deref().copied(),
             sequences_requested: self.asked.sequences,
             sequences: Vec::new(),
         };

@@ -13,7 +13,7 @@ pub enum Latency {
     TokenGap(TokenSource),
 }
 
-/// Some equal samples. It is small, since every chunk sends two to another thread.
+/// Some equal samples. It is small, since every write sends two or three to another thread.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sample {
     pub of: Latency,
@@ -36,7 +36,7 @@ impl Sample {
 /// What one chunk adds. The gaps are those of the arrival before it, whose size is known only once
 /// a later one begins.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Samples(SmallVec<[Sample; 2]>);
+pub struct Samples(SmallVec<[Sample; 3]>);
 
 impl Samples {
     /// Adds `count` samples that share `span` evenly.

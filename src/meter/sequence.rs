@@ -47,7 +47,7 @@ pub struct Sequence {
     gaps: Gaps,
     latest_event_was_chunk: bool,
     latest_audio: Option<Stamp>,
-    finish_reason: Option<String>,
+    finish_reason: Option<Box<str>>,
     trace: Trace,
     pub transcript: Option<Box<Transcript>>,
 }
@@ -183,7 +183,7 @@ impl Sequence {
                 && reason.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b))
         };
         let reason = finish.reason.map(|reason| if is_name(reason) { reason } else { "other" });
-        self.finish_reason = reason.map(str::to_owned);
+        self.finish_reason = reason.map(Box::from);
         let with_chunk = self.latest_event_was_chunk;
         self.trace.finished = Some(Finished { at, by_model: finish.by_model, with_chunk });
     }
@@ -240,7 +240,7 @@ impl Sequence {
                 chunks: self.chunks,
                 output_tokens: count.map(|(tokens, _)| tokens),
                 token_source: count.map(|(_, source)| source),
-                finish_reason: self.finish_reason,
+                finish_reason: self.finish_reason.map(String::from),
                 ..SequenceRecord::default()
             },
             trace: (whole.succeeded && timed_until.is_some() && self.latest_audio.is_none())

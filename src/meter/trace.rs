@@ -149,7 +149,7 @@ pub struct Trace {
     pub whole: Option<Stretch>,
     /// From the first chunk that is not reasoning to the last.
     pub answer: Option<Stretch>,
-    pub thought: Option<Thought>,
+    pub thought: Option<Box<Thought>>,
     pub blanks: Blanks,
     /// The last chunk came with a running total.
     pub has_running_total: bool,

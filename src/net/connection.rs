@@ -264,6 +264,9 @@ impl Connection {
 impl State {
     fn next_unread(&mut self) -> Option<(Bytes, Timing)> {
         let (bytes, timing) = self.unread.pop_front()?;
+        if self.unread.is_empty() {
+            self.unread.shrink_to_fit();
+        }
         self.earlier_timing = Some(timing);
         Some((bytes, timing))
     }

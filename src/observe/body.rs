@@ -66,7 +66,7 @@ fn grpc_weight(messages: &GrpcMessages, more: usize) -> usize {
 }
 
 /// Passes a body on as plain bytes.
-struct Plain(Option<Inflater>);
+struct Plain(Option<Box<Inflater>>);
 
 impl Plain {
     fn new(headers: &HeaderMap, settings: &Settings) -> Result<Self, Unmeasured> {
@@ -169,9 +169,9 @@ enum ReplyFraming {
         settings: Arc<Settings>,
     },
     Sse(SseEvents),
-    JsonLines(JsonValues),
+    JsonLines(Box<JsonValues>),
     Json {
-        values: JsonValues,
+        values: Box<JsonValues>,
         is_complete: bool,
     },
     Grpc(GrpcMessages),
@@ -269,7 +269,7 @@ impl ReplyFraming {
         // What is skipped is not buffered, so a reply full of embeddings may be of any size.
         let limits =
             JsonLimits { value: usize::MAX, kept: event, aside: 0, depth: settings.limits.nesting };
-        let values = || JsonValues::new(reply_member, limits, &settings.budget);
+        let values = || Box::new(JsonValues::new(reply_member, limits, &settings.budget));
         match (first, label) {
             (b'{' | b'[', Label::JsonLines) => Ok(Self::JsonLines(values())),
             (b'{' | b'[', _) => Ok(Self::Json { values: values(), is_complete: false }),

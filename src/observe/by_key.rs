@@ -46,55 +46,73 @@ impl Twins {
 
 #[derive(Default)]
 pub struct ByKey {
-    /// The empty key, which is the only one in most exchanges, needs no look-up.
-    unkeyed: Twins,
+    /// Most exchanges have one key, which so needs no look-up and no memory of its own.
+    first_key: Box<[u8]>,
+    first: Twins,
     /// Boxed, because a node of the map has room for eleven.
-    keyed: BTreeMap<Box<[u8]>, Box<Twins>>,
+    others: BTreeMap<Box<[u8]>, Box<Twins>>,
 }
 
 impl ByKey {
+    #[inline]
+    fn is_first(&self, key: &[u8]) -> bool {
+        self.first.newest.is_some() && self.first_key.iter().eq(key)
+    }
+
     pub fn get(&self, key: &[u8]) -> Option<&Twins> {
-        if key.is_empty() { Some(&self.unkeyed) } else { self.keyed.get(key).map(Box::as_ref) }
-    }
-
-    pub fn any(&self) -> Option<&Request> {
-        self.unkeyed.newest().or_else(|| self.keyed.values().next()?.newest())
-    }
-
-    /// The key of the request that ranks lowest, of those that have a key.
-    pub fn lowest<T: Ord>(&self, rank: impl Fn(&Request) -> T) -> Option<Box<[u8]>> {
-        let ranked =
-            self.keyed.iter().filter_map(|(key, twins)| Some((rank(twins.newest()?), key)));
-        ranked.min().map(|(_, key)| key.clone())
+        if self.is_first(key) { Some(&self.first) } else { self.others.get(key).map(Box::as_ref) }
     }
 
     pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut Twins> {
-        if key.is_empty() {
-            Some(&mut self.unkeyed)
+        if self.is_first(key) {
+            Some(&mut self.first)
         } else {
-            self.keyed.get_mut(key).map(Box::as_mut)
+            self.others.get_mut(key).map(Box::as_mut)
         }
     }
 
+    /// The newest request of each key.
+    fn newest(&self) -> impl Iterator<Item = (&[u8], &Request)> {
+        let others = self.others.iter().map(|(key, twins)| (&**key, &**twins));
+        let all = [(&*self.first_key, &self.first)].into_iter().chain(others);
+        all.filter_map(|(key, twins)| Some((key, twins.newest()?)))
+    }
+
+    pub fn any(&self) -> Option<&Request> {
+        self.newest().next().map(|(_, request)| request)
+    }
+
+    /// The key of the request that ranks lowest.
+    pub fn lowest<T: Ord>(&self, rank: impl Fn(&Request) -> T) -> Option<Box<[u8]>> {
+        self.newest().min_by_key(|(_, request)| rank(request)).map(|(key, _)| key.into())
+    }
+
     pub fn entry(&mut self, key: Box<[u8]>) -> &mut Twins {
-        if key.is_empty() { &mut self.unkeyed } else { self.keyed.entry(key).or_default() }
+        let is_free = self.first.newest.is_none() && !self.others.contains_key(&key);
+        if is_free || self.is_first(&key) {
+            self.first_key = key;
+            &mut self.first
+        } else {
+            self.others.entry(key).or_default()
+        }
     }
 
     pub fn remove(&mut self, key: &[u8]) -> Twins {
-        if key.is_empty() {
-            std::mem::take(&mut self.unkeyed)
+        if self.is_first(key) {
+            std::mem::take(&mut self.first)
         } else {
-            self.keyed.remove(key).map_or_else(Twins::default, |twins| *twins)
+            self.others.remove(key).map_or_else(Twins::default, |twins| *twins)
         }
     }
 
     pub fn each(&mut self) -> impl Iterator<Item = &mut Request> {
-        self.keyed.values_mut().flat_map(|twins| twins.each()).chain(self.unkeyed.each())
+        self.first.each().chain(self.others.values_mut().flat_map(|twins| twins.each()))
     }
 
     pub fn extract(&mut self, is_due: impl Fn(&Twins) -> bool) -> impl Iterator<Item = Request> {
-        let unkeyed = if is_due(&self.unkeyed) { self.remove(b"") } else { Twins::default() };
-        let keyed = self.keyed.extract_if(.., move |_, twins| is_due(twins));
-        keyed.flat_map(|(_, twins)| twins.into_each()).chain(unkeyed.into_each())
+        let first =
+            if is_due(&self.first) { std::mem::take(&mut self.first) } else { Twins::default() };
+        let others = self.others.extract_if(.., move |_, twins| is_due(twins));
+        first.into_each().chain(others.flat_map(|(_, twins)| twins.into_each()))
     }
 }

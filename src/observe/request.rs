@@ -1,10 +1,9 @@
 //! One request between its start and its record.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::settings::Settings;
-use crate::base::clock::{Arrival, Stamp};
+use crate::base::clock::{Arrival, Span, Stamp};
 use crate::dialect::{Ask, Dialect, Fact, Prompt, Wants};
 use crate::engine::BYTES_PER_TOKEN;
 use crate::meter::{Effect, Ending, Meter};
@@ -21,7 +20,6 @@ pub struct Common {
 }
 
 pub struct Request {
-    start: Arrival,
     meter: Meter,
     reporter: Reporter,
     description: Description,
@@ -33,7 +31,7 @@ pub struct Request {
     pub unread: Option<Unmeasured>,
     /// Kept apart from the meter, which may have stopped following the output.
     last_output: Option<Stamp>,
-    longest_silence: Duration,
+    longest_silence: Span,
 }
 
 impl Request {
@@ -49,7 +47,6 @@ impl Request {
             Description { dialect, model, stream: false, request_bytes: 0, max_tokens: None };
         let reporter = feed.open(origin, description.clone(), start.latest);
         Self {
-            start,
             meter: Meter::new(start, settings.limits.sequences, settings.tolerance),
             reporter,
             description,
@@ -58,7 +55,7 @@ impl Request {
             serial: 0,
             unread: None,
             last_output: None,
-            longest_silence: Duration::ZERO,
+            longest_silence: Span::ZERO,
         }
     }
 
@@ -107,7 +104,7 @@ impl Request {
         let stream = is_stream && (self.description.stream || !self.always_framed_as_stream);
         if stream != self.description.stream {
             self.description.stream = stream;
-            self.meter.apply(Fact::IsStream(stream), self.start);
+            self.meter.set_stream(stream);
             self.reporter.tell(Progress::IsStream(stream));
         }
     }
@@ -140,7 +137,7 @@ impl Request {
         if matches!(fact, Fact::Output { .. } | Fact::Audio | Fact::Foreign) {
             match self.last_output.replace(at.latest) {
                 Some(last) => {
-                    self.longest_silence = self.longest_silence.max(at.latest.since(last))
+                    self.longest_silence = self.longest_silence.max(at.latest.after(last))
                 }
                 None if !self.end_is_marked => self.reporter.tell_unobservable(),
                 None => {}
@@ -160,13 +157,13 @@ impl Request {
     }
 
     /// How long it has been silent, if it has had output and may end without saying so.
-    pub fn unmarked_silence(&self, now: Stamp) -> Option<Duration> {
-        self.last_output.filter(|_| !self.end_is_marked).map(|last| now.since(last))
+    pub fn unmarked_silence(&self, now: Stamp) -> Option<Span> {
+        self.last_output.filter(|_| !self.end_is_marked).map(|last| now.after(last))
     }
 
     /// Whether it has been silent for much longer than it ever was while it ran.
     pub fn seems_over(&self, now: Stamp) -> bool {
-        let usual = (self.longest_silence * 3).max(Duration::from_millis(50));
+        let usual = (self.longest_silence * 3).max(Span::from_millis(50));
         let has_finished = self.meter.all_finished_at().is_some();
         self.unmarked_silence(now).is_some_and(|silence| has_finished || silence > usual)
     }

@@ -245,7 +245,7 @@ impl Requests {
     }
 
     pub fn evict_silent(&mut self, now: Stamp) {
-        let limit = Some(self.settings.evict_after);
+        let limit = Some(self.settings.evict_after.into());
         self.evict_where(now, |twins| {
             twins.newest().and_then(|open| open.unmarked_silence(now)) >= limit
         });

@@ -20,7 +20,7 @@ pub struct Request<Notes> {
     pub notes: Notes,
     pub origin: Arc<Origin>,
     pub description: Description,
-    pub end: Option<End>,
+    pub end: Option<Box<End>>,
     pub(super) name: Name,
     pub(super) start: Stamp,
     pub(super) others_in_flight: u64,

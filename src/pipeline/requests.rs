@@ -124,13 +124,13 @@ impl<S: Sink> Pipeline<S> {
             Progress::Ended(end) => {
                 explaining.ended(&request.case, Some(&end), in_order(end.at));
                 self.signs_of_life.note_end(request, &end);
-                request.end = Some(*end);
+                request.end = Some(end);
             }
             Progress::Measured(measurement) => {
                 for samples in measurement.last_samples().filter(|samples| !samples.is_empty()) {
                     self.sink.samples(request, samples, 0);
                 }
-                let Some(end) = request.end else { return };
+                let Some(&end) = request.end.as_deref() else { return };
                 let (figures, instance) =
                     (measurement.into_figures(), self.identity.instance.as_deref());
                 let measured =

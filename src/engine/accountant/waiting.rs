@@ -1,5 +1,7 @@
 //! Books a round to the requests that have had no output yet: they queue, or their prompt is worked on.
 
+use std::cell::LazyCell;
+
 use super::reading::{Reading, Share, is_held_back, is_seen_waiting};
 use super::running::Runner;
 use super::{Engine, Requests, Setting};
@@ -25,8 +27,9 @@ pub struct Waiter<Tag> {
     pub has_begun: bool,
     /// The rounds in which it was the first that the engine could have worked on.
     pub rounds_due: u32,
-    /// It becomes the request's if this turns out to be the request's engine.
-    account: Box<Account<Tag>>,
+    /// It becomes the request's if this turns out to be the request's engine. A burst of requests waits for
+    /// seconds before its first round is booked, so it is made only then.
+    account: LazyCell<Box<Account<Tag>>>,
     rounds: u32,
     /// The time in which the engine could have taken it and did not: in all, and by the likely reason.
     refused_ms: f64,
@@ -46,7 +49,7 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
             last_share: 0.0,
             has_begun: false,
             rounds_due: 0,
-            account: Box::default(),
+            account: LazyCell::new(Box::default),
             rounds: 0,
             refused_ms: 0.0,
             refused_for: Default::default(),
@@ -152,9 +155,10 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
     }
 
     /// What it has gathered goes to the request, beside what the request has been charged as a culprit.
-    fn hand_over(self, request: &mut Followed<Tag>) {
+    fn hand_over(mut self, request: &mut Followed<Tag>) {
         let Account { delay_caused_ms, stalled_others_ms, .. } = request.account;
-        request.account = Account { delay_caused_ms, stalled_others_ms, ..*self.account };
+        request.account =
+            Account { delay_caused_ms, stalled_others_ms, ..std::mem::take(&mut self.account) };
     }
 }
 

@@ -98,7 +98,7 @@ impl Store {
 
     pub fn set_of<'a>(&mut self, request: &'a mut Request<Filed>) -> &'a SeriesSet {
         let set = request.notes.take().unwrap_or_else(|| {
-            let claim = match request.end.map(|end| end.outcome) {
+            let claim = match request.end.as_ref().map(|end| end.outcome) {
                 None | Some(Outcome::Ok) => Claim::Served,
                 Some(Outcome::Rejected | Outcome::Overloaded) => Claim::Refused,
                 Some(_) => Claim::Unproven,
