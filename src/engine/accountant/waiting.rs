@@ -128,9 +128,9 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
         self.wait(begin - from, round, None);
 
         let [fixed, ..] = round.split;
-        let ledger = &mut self.account.ledger;
         let mut left = (until - begin).max(0.0);
         *self.account.prefill_steps_ms.get_or_insert(0.0) += left;
+        let ledger = &mut self.account.ledger;
         let [earlier, leftover] =
             [earlier, round.leftover.1].map(|ms| if self.has_begun { ms } else { 0.0 });
         for (part, ms) in [
