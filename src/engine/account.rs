@@ -43,12 +43,18 @@ pub struct Stall<Tag> {
     pub by: Option<Tag>,
 }
 
+/// The rounds that a stream missed while others flowed.
+#[derive(Clone, Default)]
+pub struct Missed {
+    pub rounds: f64,
+    /// As they would be booked if its output was only held back.
+    pub ledger: Ledger,
+}
+
 #[derive(Clone)]
 pub struct Account<Tag> {
     pub ledger: Ledger,
-    /// The rounds that it missed while others flowed, as they would be booked if its output was only held back.
-    pub missed: Ledger,
-    pub missed_rounds: f64,
+    pub missed: Option<Box<Missed>>,
     /// The decoding between its prefill and its first chunk, which only hidden tokens would prove to be its own.
     pub unshown_ms: f64,
     /// The rounds in which it was taken to decode.
@@ -62,7 +68,7 @@ pub struct Account<Tag> {
     pub decode_work_ms: f64,
     /// What its prefill should have added if its shared start was cached, and if nothing was, and by how much
     /// what it was booked may be off. `None` unless the engine's costs are known and all its rounds were explained.
-    pub prefill_range_ms: Option<[f64; 3]>,
+    pub prefill_range_ms: Option<[f32; 3]>,
     pub stalls: Vec<Stall<Tag>>,
     pub stalled_ms: ByCause,
     pub stalled_others_ms: f64,
@@ -74,8 +80,7 @@ impl<Tag> Default for Account<Tag> {
     fn default() -> Self {
         Self {
             ledger: Ledger::default(),
-            missed: Ledger::default(),
-            missed_rounds: 0.0,
+            missed: None,
             unshown_ms: 0.0,
             rounds: 0.0,
             prefill_steps_ms: None,

@@ -50,7 +50,7 @@ impl<Tag> Default for Explainer<Tag> {
 impl<Tag: Clone + PartialEq> Explainer<Tag> {
     /// `tag` is how the statements of others will name it.
     pub fn open(&mut self, tag: Tag) -> Ticket {
-        self.requests.insert(Followed::new(tag))
+        self.requests.insert(Box::new(Followed::new(tag)))
     }
 
     /// A request's events come in their order, and `Ended` is the last.
@@ -355,7 +355,7 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
     }
 
     fn close(&mut self, ticket: Ticket) -> Statement<Tag> {
-        let request = self.requests.remove(ticket);
+        let request = *self.requests.remove(ticket);
         let engine = request.engine.and_then(|id| self.engines.get(id));
         let serving = self
             .engines

@@ -44,7 +44,8 @@ fn cache<Tag>(record: &Record, kinship: &Kinship, statement: &Statement<Tag>, st
         .map(|bytes| bytes * tokens_per_byte);
 
     let account = &statement.request.account;
-    let range = account.prefill_range_ms.filter(|_| record.engine.is_some());
+    let range =
+        account.prefill_range_ms.filter(|_| record.engine.is_some()).map(|ms| ms.map(f64::from));
     let inferred = range.and_then(|[hit, miss, doubt]| {
         let extra = account.prefill_work_ms - hit;
 

@@ -130,10 +130,11 @@ impl<Tag> Statement<Tag> {
             unseen_rounds -= explained / self.round_ms.max(1e-3);
         }
         // Tokens that were billed and never shown were made in the rounds that it seemed to miss.
-        if unseen_rounds > 0.6 * account.missed_rounds + 0.1 * f64::from(request.chunks) {
-            ledger.add(&account.missed);
+        let missed = account.missed.as_deref().cloned().unwrap_or_default();
+        if unseen_rounds > 0.6 * missed.rounds + 0.1 * f64::from(request.chunks) {
+            ledger.add(&missed.ledger);
         } else {
-            ledger[Part::PutAside] += account.missed.total();
+            ledger[Part::PutAside] += missed.ledger.total();
         }
         ledger
     }

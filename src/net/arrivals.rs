@@ -72,6 +72,8 @@ pub struct Arrivals {
     emptied_at: Option<Stamp>,
     latest_read_at: Stamp,
     usual_gap: Span,
+    /// How many reads in a row found bytes that came just as the read before was acknowledged.
+    released_reads: u8,
 }
 
 impl Default for Arrivals {
@@ -85,6 +87,7 @@ impl Default for Arrivals {
             emptied_at: Some(Stamp::default()),
             latest_read_at: Stamp::default(),
             usual_gap: Span::ZERO,
+            released_reads: 0,
         }
     }
 }
@@ -120,8 +123,16 @@ impl Arrivals {
         totals.segments.wrapping_sub(self.segments_read) as usize
     }
 
+    /// Whether several segments may be waiting. A peer that writes only once we have read has sent
+    /// one, and sends no other until the kernel's timer acknowledges that.
+    pub fn may_have_backlog(&self, now: Stamp) -> bool {
+        let waits_for_us =
+            self.released_reads >= 2 && now.after(self.latest_read_at) < ACKNOWLEDGEMENT_TIMER;
+        !waits_for_us && self.is_overdue(now)
+    }
+
     /// Whether more time has passed since the latest arrival than the peer's pace explains.
-    pub fn is_overdue(&self, now: Stamp) -> bool {
+    fn is_overdue(&self, now: Stamp) -> bool {
         let is_bulk = !self.latest.end_is_exact && self.emptied_at.is_none();
         !is_bulk && now.after(self.latest.all.latest) > self.usual_gap.max(LEAST_GAP * 2) * 3 / 2
     }
@@ -138,8 +149,10 @@ impl Arrivals {
         let is_stamped = stamp.is_some();
         let stamp = stamp.unwrap_or(read_at).max(previous.all.latest);
         let is_overdue = self.usual_gap > Span::ZERO && self.is_overdue(stamp);
-        let may_have_been_held =
-            is_stamped && self.may_have_been_held(stamp, quiet_until, is_emptied, totals);
+        let is_released = is_stamped && self.follows_late_read(stamp);
+        let may_have_been_held = is_released
+            || (is_stamped && self.may_have_been_held(stamp, quiet_until, is_emptied, totals));
+        self.released_reads = if is_released { self.released_reads.saturating_add(1) } else { 0 };
         self.latest_read_at = read_at;
         let earliest = match self.emptied_at {
             Some(_) if !may_have_been_held => quiet_until.clamp(previous.all.latest, stamp),
@@ -170,8 +183,14 @@ impl Arrivals {
         self.emptied_at = Some(at);
     }
 
-    /// With Nagle's algorithm, a peer holds small writes until the one before is acknowledged, by
-    /// our read or by the kernel's timer, or until it closes. Their stamp is then not their own.
+    /// With Nagle's algorithm, a peer holds small writes until the one before is acknowledged. Their
+    /// stamp is then not their own. This is the case in which our read let them go.
+    fn follows_late_read(&self, stamp: Stamp) -> bool {
+        let previous = self.latest.all.latest;
+        self.emptied_at.is_some_and(|at| at.after(previous) > LATE && stamp <= at + RELEASE)
+    }
+
+    /// The other cases: the kernel's timer let them go, or the peer's close.
     fn may_have_been_held(
         &self,
         stamp: Stamp,
@@ -180,11 +199,7 @@ impl Arrivals {
         totals: impl FnOnce() -> Option<Totals>,
     ) -> bool {
         let previous = self.latest.all.latest;
-        let released =
-            |emptied: Stamp| emptied.after(previous) > LATE && stamp <= emptied + RELEASE;
-        if self.emptied_at.is_some_and(released) {
-            return true;
-        }
+
         let window = stamp.after(previous.max(quiet_until));
         let came_behind_unread = stamp < self.latest_read_at && window > LEAST_GAP;
         let is_possible = is_last && (came_behind_unread || window >= ACKNOWLEDGEMENT_TIMER);

@@ -228,7 +228,10 @@ impl Connection {
     /// After an error, whatever is staged is discarded, and reading goes on.
     pub fn poll_flush(&self, cx: &mut Context) -> Poll<io::Result<()>> {
         let State { socket, tls, outbox, .. } = &mut *self.0.borrow_mut();
-        outbox.poll_flush(cx, &socket.stream, tls.as_deref_mut())
+        let before = outbox.written;
+        let flushed = outbox.poll_flush(cx, &socket.stream, tls.as_deref_mut());
+        socket.reads_acknowledge &= outbox.written == before;
+        flushed
     }
 
     pub fn poll_shutdown(&self, cx: &mut Context) -> Poll<io::Result<()>> {

@@ -24,6 +24,8 @@ pub struct Socket {
     catching_up: Option<Box<CatchUp>>,
     /// Bytes wait, although the runtime has been told that none do.
     is_readiness_hidden: bool,
+    /// The kernel acknowledges at each read. It stops when it sees a write that may be an answer.
+    pub(super) reads_acknowledge: bool,
 }
 
 struct CatchUp {
@@ -40,6 +42,7 @@ impl Socket {
             careful_reads: 0,
             catching_up: None,
             is_readiness_hidden: false,
+            reads_acknowledge: false,
         }
     }
 
@@ -47,7 +50,7 @@ impl Socket {
     /// when we read and not before, and read each segment by itself.
     pub fn keep_segments_apart(&mut self, keeps_segments_apart: bool) {
         if keeps_segments_apart != (self.careful_reads > 0) {
-            kernel::delay_acknowledgements(&self.stream, keeps_segments_apart);
+            self.delay_acknowledgements(keeps_segments_apart);
         }
         self.careful_reads = if keeps_segments_apart { CAREFUL_READS } else { 0 };
     }
@@ -85,7 +88,8 @@ impl Socket {
                 ready!(self.stream.poll_read_ready(cx))?;
             }
             let is_behind = self.catching_up.is_none()
-                && (self.keeps_segments_apart() || self.arrivals.is_overdue(wakeups::recently()));
+                && (self.keeps_segments_apart()
+                    || self.arrivals.may_have_backlog(wakeups::recently()));
             let before = is_behind.then(|| kernel::totals(&self.stream)).flatten();
             if let Some(totals) = before {
                 self.catching_up = self.survey(totals, buffer);
@@ -149,9 +153,9 @@ impl Socket {
             self.acknowledge();
             self.careful_reads -= 1;
             if self.keeps_segments_apart() {
-                kernel::delay_acknowledgements(&self.stream, true);
+                self.delay_acknowledgements(true);
             }
-        } else if may_hold_more {
+        } else if may_hold_more && !self.reads_acknowledge {
             self.acknowledge();
         }
     }
@@ -167,9 +171,14 @@ impl Socket {
         was_planned.then_some(extent)
     }
 
-    /// A read does not always send an acknowledgement, and a peer with Nagle's algorithm waits for one.
+    fn delay_acknowledgements(&mut self, delays: bool) {
+        kernel::delay_acknowledgements(&self.stream, delays);
+        self.reads_acknowledge = !delays;
+    }
+
+    /// A peer with Nagle's algorithm waits for this.
     fn acknowledge(&mut self) {
-        kernel::delay_acknowledgements(&self.stream, false);
+        self.delay_acknowledgements(false);
         self.arrivals.acknowledged(Stamp::now());
     }
 }

@@ -20,7 +20,8 @@ use super::rounds::Rounds;
 /// No round, and so no record, waits longer than this for what would explain it.
 const LONGEST_WAIT_MS: f64 = 4000.0;
 
-pub type Requests<Tag> = Slab<Followed<Tag>>;
+/// Boxed, since a slab keeps the room of its fullest moment.
+pub type Requests<Tag> = Slab<Box<Followed<Tag>>>;
 
 /// What an engine is told of its surroundings.
 #[derive(Clone, Copy)]

@@ -96,8 +96,9 @@ impl<Tag: Clone + PartialEq> Runner<Tag> {
             (&mut request.account, silence.as_ref().map_or_else(Ledger::default, |it| it.missed));
         let is_aside = was_put_aside(&gap, tokens_per_chunk);
         if is_aside {
-            account.missed.add(&missed);
-            account.missed_rounds += (gap.rounds[1] - gap.rounds[0]) as f64;
+            let all = account.missed.get_or_insert_default();
+            all.ledger.add(&missed);
+            all.rounds += (gap.rounds[1] - gap.rounds[0]) as f64;
         } else {
             account.ledger.add(&missed);
         }

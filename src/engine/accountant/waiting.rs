@@ -314,8 +314,9 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
                 let range = [prompt, Prompt { shared: 0.0, ..prompt }];
                 let [hit, miss] = range.map(|it| self.costs.work(it, round.round_ms).expected);
                 let beside = waiter.account.ledger[Part::OthersPrefill];
-                waiter.account.prefill_range_ms =
-                    Some([hit, miss, 0.35 * hit + 0.15 * beside + round.round_ms]);
+                waiter.account.prefill_range_ms = Some(
+                    [hit, miss, 0.35 * hit + 0.15 * beside + round.round_ms].map(|ms| ms as f32),
+                );
             }
             waiter.end_refusal(false, 0.0);
             admitted.push(Runner::new(waiter.ticket, prompt.size, round.to, self.gate.holding));

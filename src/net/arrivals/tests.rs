@@ -94,3 +94,21 @@ fn a_socket_that_is_never_emptied_keeps_its_windows_narrow() {
     }
     assert_eq!(arrivals.rough_timing().all, Arrival { earliest: at("2000"), latest: at("4000") });
 }
+
+#[test]
+fn only_a_peer_that_keeps_waiting_for_our_reads_is_taken_to_have_no_backlog() {
+    // Writes are 10 ms apart, so one that is read 9 ms late is followed at once by the next.
+    let has_backlog = |lateness: u64, reads: u64, pause: u64| {
+        let (mut arrivals, ms) = (Arrivals::default(), |ms| Stamp::from_nanos(ms * 1_000_000));
+        for number in 1..=reads {
+            let (stamp, read_at) = (Some(ms(10 * number)), ms(10 * number + lateness));
+            let read = Read { count: 9, extent: Extent::All, stamp, read_at, quiet_until: ms(0) };
+            arrivals.note(read, true, || None);
+        }
+        arrivals.may_have_backlog(ms(10 * reads + lateness + pause))
+    };
+    assert!(!has_backlog(9, 5, 15));
+    assert!(has_backlog(6, 5, 15), "its writes keep their own pace");
+    assert!(has_backlog(9, 2, 15), "once may be chance");
+    assert!(has_backlog(9, 5, 40), "the kernel has acknowledged by now");
+}
