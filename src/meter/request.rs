@@ -414,7 +414,9 @@ impl Meter {
             tolerance,
             is_followed: self.follows_output(),
         };
-        let sequences = self.sequences.into_iter().map(|sequence| sequence.close(&whole)).collect();
+        // Collecting would leave room for four, which the record then keeps while it waits for its explanation.
+        let mut sequences = Vec::with_capacity(self.sequences.len());
+        sequences.extend(self.sequences.into_iter().map(|sequence| sequence.close(&whole)));
         Measurement { figures, sequences, longest_stop: self.asked.longest_stop, tolerance }
     }
 }

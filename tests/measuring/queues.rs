@@ -1,5 +1,6 @@
 //! Requests that an engine keeps out, or puts aside, for want of room.
 
+use rand::{RngExt, SeedableRng};
 use tokenclock::record::{Cause, Part, QueueFor, Record};
 
 use crate::playing::{Exchange, play};
@@ -53,6 +54,39 @@ fn a_wait_for_a_slot_is_charged_to_those_who_held_the_slots() {
         [|it: &Record| it.time_ms.unwrap()[Part::Queue], |it: &Record| it.delay_caused_ms.unwrap()]
             .map(|ms| records.values().map(ms).sum::<f64>());
     assert!((0.9..1.1).contains(&(caused / queued)), "{caused} of {queued}");
+}
+
+/// Steps that wander look like those of a small budget, and no earlier wait has shown that this engine has a limit.
+#[test]
+fn a_first_wait_for_room_on_a_noisy_engine_is_no_prefill() {
+    // A larger batch earlier on shows that it is not slots that are short.
+    for (earlier, reason) in [(0, QueueFor::Slots), (6, QueueFor::Memory)] {
+        for seed in 0..20 {
+            let (mut random, mut speed) = (rand::rngs::StdRng::seed_from_u64(seed), 1.0);
+            let next = |from: &f64| {
+                speed = 1.0 + 0.7 * (speed - 1.0) + random.random_range(-0.15..0.15);
+                Some(from + STEP * speed).filter(|to| *to < 9000.0)
+            };
+            let mut steps: Vec<_> = std::iter::successors(Some(STEP), next).collect();
+            let [taken, freed] = [2000.0, 7000.0].map(|at| steps.partition_point(|ms| *ms < at));
+            for prefill in [taken, freed + 1] {
+                steps[prefill..].iter_mut().for_each(|ms| *ms += 200.0);
+            }
+            let brief = (0..earlier).map(|number| {
+                let chunks = after(&steps, 500.0, 40);
+                stream(&format!("brief{number}"), 470.0, prompt(20 + number, 10), chunks)
+            });
+            let holder = stream("holder", 1960.0, prompt(8, 4000), steps[taken..=freed].to_vec());
+            let waiter = stream("b", 4000.0, prompt(7, 4000), steps[freed + 1..][..20].to_vec());
+            let records = beside(&steps, brief.chain([holder, waiter]));
+            let record = &records["b"];
+
+            assert_part(record, Part::Queue, steps[freed] - 4000.0, 10.0);
+            assert_part(record, Part::OwnPrefill, 225.0, 10.0);
+            assert_eq!(record.queue_for, Some(reason), "{seed}");
+            assert_eq!(record.delayed_by[0].request_id, "holder", "{seed}");
+        }
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@
 mod reading;
 mod running;
 mod sharing;
+mod small_steps;
 mod waiting;
 
 use slab::Slab;

@@ -13,8 +13,6 @@ pub const LOOKAHEAD: usize = 6;
 pub const LOOKAHEAD_MS: f64 = 500.0;
 /// A round is slow if it takes this much more than its decoding, as a share of that. Half will do if a prompt is due.
 pub const SLOW: f64 = 0.2;
-/// No engine reads less of a prompt in a step.
-const LEAST_STEP_BYTES: f64 = 128.0;
 /// Nothing but a round of at least so many usual ones is called a pause.
 pub const PAUSE: f64 = 3.0;
 
@@ -54,28 +52,6 @@ pub struct Reading {
     pub is_next_slow: bool,
     /// It shows the cost of decoding and nothing else.
     pub is_plain: bool,
-}
-
-impl Reading {
-    /// Gives the prompt that is due what its expected cost has left of a small `excess`. That would otherwise count as
-    /// decoding, and the prompts' cost, which is learnt from their shares, would stay too low for ever.
-    fn add_small_step(&mut self, ticket: Ticket, excess: f64, is_named: bool) {
-        let ms = excess - self.shares.iter().map(|share| share.ms).sum::<f64>();
-        if !(0.0..=self.round_ms).contains(&ms) {
-            return;
-        }
-        match self.shares.iter_mut().find(|share| share.ticket == ticket) {
-            Some(share) => (share.ms, share.is_firm) = (share.ms + ms, true),
-            None => self.shares.push(Share {
-                ticket,
-                ms,
-                until: self.to,
-                completes: false,
-                is_firm: true,
-                is_named,
-            }),
-        }
-    }
 }
 
 /// The slow rounds that follow one without a break.
@@ -207,10 +183,17 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
             is_slow,
         };
         reading.shares = self.shares(&reading, excess, &run, setting, requests);
-        if let Some(due) = due.map(|position| &self.waiters[position])
-            && (due.has_begun || (is_slow && reading.is_next_slow))
-        {
-            reading.add_small_step(due.ticket, excess, setting.is_sorted);
+        if let Some(due) = due.map(|position| &self.waiters[position]) {
+            let is_worked = match due.has_begun {
+                false if is_slow && reading.is_next_slow => {
+                    let output = first_output(&requests[due.ticket], step_ms);
+                    self.begins_small_steps(output, round_ms).or((!may_wait).then_some(true))?
+                }
+                has_begun => has_begun,
+            };
+            if is_worked {
+                reading.add_small_step(due.ticket, excess, setting.is_sorted);
+            }
         }
         let is_hidden = |it: &Waiter<Tag>| it.asked < round.to && !requests[it.ticket].streams;
         if witnesses == 0 && (self.unseen_until > round.from || self.waiters.iter().any(is_hidden))
@@ -264,30 +247,6 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         self.lesson.is_spoilt |= has_prefill && (round.is_late || reading.leftover.1 > 0.0);
         due.into_iter().for_each(|position| self.waiters[position].rounds_due += 1);
         Some(reading)
-    }
-
-    /// The place of the first prompt that waited all through the round, unless the engine may be keeping prompts out.
-    /// It was then most likely worked on, though under a small budget that hardly shows.
-    fn due_prompt(
-        &self,
-        round: &Round,
-        batch: Batch,
-        step_ms: f64,
-        setting: Setting,
-        requests: &Requests<Tag>,
-    ) -> Option<usize> {
-        if self.gate.is_at_peak(batch) || self.gate.is_believed(self.waiters.len()) {
-            return None;
-        }
-        let is_due = |it: &Waiter<Tag>| {
-            let request = &requests[it.ticket];
-            (setting.is_only || request.engine == Some(setting.id))
-                && f64::from(it.rounds_due) < 4.0 + request.prompt.size / LEAST_STEP_BYTES
-                && first_output(request, step_ms)
-                    .map_or(is_seen_waiting(request, step_ms), |at| at > round.from)
-        };
-        let mut present = self.waiters.iter().take_while(|it| it.asked < round.from - step_ms);
-        present.position(is_due)
     }
 
     /// What the round decoded, and how many streams showed it.
