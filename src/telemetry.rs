@@ -41,8 +41,8 @@ impl Telemetry {
         let sinks = Sinks::new(config, otlp.start_traces()?, log.clone());
         let identity =
             Identity { instance: Some(instance), run: RandomState::new().hash_one(0) as u32 };
-        let (pipeline, latest) =
-            (Pipeline::new(Arc::clone(config), identity, sinks), in_force.clone());
+        let pipeline = Pipeline::new(Arc::clone(config), identity, sinks);
+        let latest = in_force.clone();
         let driver =
             Driver::start(pipeline, workers, tokenizers, move || Arc::clone(&latest.get().config))?;
         let telemetry = Arc::new(Self {

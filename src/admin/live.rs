@@ -33,8 +33,8 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
     let upstream_problem =
         checked.unwrap_or_else(|_| Err("it did not answer in time".into())).err();
     in_turn(turns, move || {
-        let (mut present, draining) =
-            (admin.telemetry.present()?, *admin.stage.borrow() != Stage::Serving);
+        let mut present = admin.telemetry.present()?;
+        let draining = *admin.stage.borrow() != Stage::Serving;
         let problems = [
             upstream_problem.map(|cause| {
                 ("Upstream unreachable", format!("The model server cannot take requests: {cause}."))

@@ -52,7 +52,9 @@ impl Decoder for Invocation {
     }
 
     fn headers(&mut self, headers: &http::HeaderMap, facts: &mut dyn Facts) {
-        self.0.iter_mut().for_each(|decoder| decoder.headers(headers, facts));
+        if let Some(decoder) = &mut self.0 {
+            decoder.headers(headers, facts);
+        }
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
@@ -64,6 +66,8 @@ impl Decoder for Invocation {
     }
 
     fn end(&mut self, complete: bool, facts: &mut dyn Facts) {
-        self.0.iter_mut().for_each(|decoder| decoder.end(complete, facts));
+        if let Some(decoder) = &mut self.0 {
+            decoder.end(complete, facts);
+        }
     }
 }

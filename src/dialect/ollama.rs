@@ -67,7 +67,7 @@ impl Decoder for Ollama {
     }
 
     fn prefetch(&self) {
-        self.template.iter().for_each(Template::prefetch);
+        Template::prefetch(&self.template);
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {

@@ -101,7 +101,7 @@ impl Decoder for Responses {
     }
 
     fn prefetch(&self) {
-        self.template.iter().for_each(Template::prefetch);
+        Template::prefetch(&self.template);
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {

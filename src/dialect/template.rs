@@ -56,8 +56,10 @@ struct Output {
 }
 
 impl Template {
-    pub fn prefetch(&self) {
-        self.pattern.prefetch();
+    pub fn prefetch(template: &Option<Self>) {
+        if let Some(template) = template {
+            template.pattern.prefetch();
+        }
     }
 
     #[inline]

@@ -61,7 +61,9 @@ impl UsageTally {
     /// Notes a choice and the usage beside it. Returns that choice's running total, if it is one.
     pub fn choice(&mut self, index: u32, usage: Option<Usage>, finishes: bool) -> Tokens {
         self.saw_several |= index > 0;
-        usage.inspect(|usage| self.note_latest(*usage));
+        if let Some(usage) = usage {
+            self.note_latest(usage);
+        }
         let output = usage.and_then(|usage| usage.output_tokens).filter(|count| *count > 0);
         if finishes && self.finished.len() < LARGEST_BATCH {
             self.indexes_repeat |= !self.finished.insert(index);

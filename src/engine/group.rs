@@ -192,12 +192,10 @@ fn odds_of_meeting(
         next += others[next..].iter().take_while(|other| *other < at).count();
         let before = next.checked_sub(1).map_or(at - pace, |before| others[before]);
         let after = others.get(next).copied().unwrap_or(at + pace);
-        let (distance, anywhere) =
-            ((at - before).min(after - at), 2.0 / (after - before).max(pace));
-        let (together, near) = (
-            density(distance, 0.6),
-            density(distance, (pace / 3.0).clamp(2.0, 6.0) + 3.0 * crowding),
-        );
+        let distance = (at - before).min(after - at);
+        let anywhere = 2.0 / (after - before).max(pace);
+        let together = density(distance, 0.6);
+        let near = density(distance, (pace / 3.0).clamp(2.0, 6.0) + 3.0 * crowding);
         let closeness = 0.65 - 0.35 * crowding;
         let same =
             (1.0 - strays) * (closeness * together + (1.0 - closeness) * near) + strays * anywhere;

@@ -25,6 +25,7 @@ mod events;
 mod explainer;
 mod fit;
 mod group;
+mod line;
 pub mod misses;
 mod prefill;
 mod prefixes;

@@ -127,10 +127,8 @@ impl Prefixes {
         let head = |wanted| {
             sections.iter().find(|(section, _)| *section == wanted).map_or(0, |(_, hash)| *hash)
         };
-        let (heads, messages) = (
-            [Section::Tools, Section::System].map(head),
-            &sections[sections.partition_point(|it| it.0 <= Section::System)..],
-        );
+        let heads = [Section::Tools, Section::System].map(head);
+        let messages = &sections[sections.partition_point(|it| it.0 <= Section::System)..];
         // A turn is known by its last three messages, which its successor still has if its start has changed.
         let key = |count: usize| {
             messages[count.saturating_sub(3)..count].iter().fold(scope, |sum, it| mix((sum, it.1)))

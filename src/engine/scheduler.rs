@@ -276,8 +276,8 @@ mod tests {
 
     #[test]
     fn a_prompt_misses_the_step_that_has_been_planned() {
-        let (mut scheduler, mut step) =
-            (Scheduler::new(Limits { plans_ahead: true, ..LIMITS }), Step::default());
+        let mut scheduler = Scheduler::new(Limits { plans_ahead: true, ..LIMITS });
+        let mut step = Step::default();
         let prefills = [Some(0), Some(1), None].map(|arrival| {
             arrival
                 .into_iter()

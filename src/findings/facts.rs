@@ -55,11 +55,9 @@ pub fn facts(summary: &Summary) -> Vec<[String; 2]> {
         ]);
     }
     if let Some(goodput) = summary.goodput {
-        let (met, judged, share) = (
-            goodput.met,
-            goodput.met + goodput.missed,
-            number(goodput.share.map(|share| share * 100.0)),
-        );
+        let met = goodput.met;
+        let judged = goodput.met + goodput.missed;
+        let share = number(goodput.share.map(|share| share * 100.0));
         let others = match goodput.not_counted {
             0 => String::new(),
             count => format!(", {count} not counted"),

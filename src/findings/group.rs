@@ -46,18 +46,20 @@ impl Group {
         summary.requests += 1;
         summary.spending.merge(Spending::of(record));
         *summary.outcomes.entry(record.outcome).or_default() += 1;
-        record.unmeasured.inspect(|reason| *summary.unmeasured.entry(*reason).or_default() += 1);
-        record
-            .processed_input_tokens()
-            .inspect(|(_, tokens)| add_to(&mut summary.input_tokens, *tokens));
+        if let Some(reason) = record.unmeasured {
+            *summary.unmeasured.entry(reason).or_default() += 1;
+        }
+        if let Some((_, tokens)) = record.processed_input_tokens() {
+            add_to(&mut summary.input_tokens, tokens);
+        }
         for (source, tokens) in record.output_tokens() {
             add_to(&mut summary.output_tokens, tokens);
             let sum = summary.output_tokens_by_source.entry(source).or_default();
             *sum = sum.saturating_add(tokens);
         }
         if let Some(targets) = targets {
-            let (goodput, verdict) =
-                (summary.goodput.get_or_insert_default(), slo::verdict(targets, record));
+            let goodput = summary.goodput.get_or_insert_default();
+            let verdict = slo::verdict(targets, record);
             goodput.met += u64::from(verdict == Some(true));
             goodput.missed += u64::from(verdict == Some(false));
             goodput.not_counted += u64::from(verdict.is_none());

@@ -137,8 +137,9 @@ impl Opening<'_> {
             } else {
                 String::new()
             };
-            let (turns, ms, tenant) =
-                (misses.turns, span(misses.lost_ms), tenant.unwrap_or_default());
+            let turns = misses.turns;
+            let ms = span(misses.lost_ms);
+            let tenant = tenant.unwrap_or_default();
             self.say(Topic::Cache, format!("{turns} turns missed the prefix cache because {why}. That took {ms} of prefill{share}.{tenant}"));
             self.remedies.push(remedies::for_miss(*reason).into());
         }
@@ -241,8 +242,8 @@ impl Opening<'_> {
         // The requests that a filter left out may have caused more than any that it kept.
         match top_tenant(tenants).filter(|_| !self.report.is_partial) {
             Some((tenant, own, share)) if share >= 0.5 => {
-                let (name, requests) =
-                    (printable(tenant), own.requests as f64 / all.requests as f64);
+                let name = printable(tenant);
+                let requests = own.requests as f64 / all.requests as f64;
                 let work = own.engine_ms.zip(all.engine_ms.filter(|ms| *ms > 0.0));
                 let work = work
                     .map(|(own, all)| format!(" and {} of the engine's work", percent(own / all)))

@@ -127,8 +127,8 @@ impl SpeedChange {
             if share.abs() < 0.005 { same.into() } else { change(share, "more", less) }
         };
         let traffic = self.traffic.zip(self.requests).map(|(work, requests)| {
-            let (work, requests) =
-                (amount(work, "as much", "less"), amount(requests, "as many", "fewer"));
+            let work = amount(work, "as much", "less");
+            let requests = amount(requests, "as many", "fewer");
             format!(" The traffic brings {work} work each second, in {requests} requests.")
         });
         format!("The engine of {} {engine}.{}", printable(model), traffic.unwrap_or_default())

@@ -89,9 +89,15 @@ impl Spending {
 impl Merge for Spending {
     fn merge(&mut self, other: Self) {
         self.requests += other.requests;
-        other.time_ms.inspect(|ledger| self.time_ms.get_or_insert_default().add(ledger));
-        other.delay_caused_ms.inspect(|ms| *self.delay_caused_ms.get_or_insert_default() += ms);
-        other.engine_ms.inspect(|ms| *self.engine_ms.get_or_insert_default() += ms);
+        if let Some(ledger) = &other.time_ms {
+            self.time_ms.get_or_insert_default().add(ledger);
+        }
+        if let Some(ms) = other.delay_caused_ms {
+            *self.delay_caused_ms.get_or_insert_default() += ms;
+        }
+        if let Some(ms) = other.engine_ms {
+            *self.engine_ms.get_or_insert_default() += ms;
+        }
         for (reason, ms) in other.queue_ms_for {
             *self.queue_ms_for.entry(reason).or_default() += ms;
         }

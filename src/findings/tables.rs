@@ -364,8 +364,8 @@ fn misses(report: &Report) -> Table {
 
 pub fn culprits(summary: &Summary) -> Table {
     let rows = summary.culprits.iter().map(|culprit| {
-        let (request, caused) =
-            (&culprit.request, culprit.delay_caused_ms.map_or("-".into(), span));
+        let request = &culprit.request;
+        let caused = culprit.delay_caused_ms.map_or("-".into(), span);
         vec![
             request.name(),
             request.started(),

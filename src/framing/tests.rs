@@ -71,8 +71,8 @@ fn json(input: &str) -> Result<Vec<Skimmed>, Unmeasured> {
     };
     let limits = JsonLimits { value: LIMIT, kept: LIMIT, aside: 40, depth: 4 };
     however_cut(input.as_bytes(), |pieces| {
-        let (mut parser, mut values) =
-            (JsonValues::new(policy, limits, &Budget::new(0)), Vec::new());
+        let mut parser = JsonValues::new(policy, limits, &Budget::new(0));
+        let mut values = Vec::new();
         for piece in pieces {
             parser.push(piece, |value| {
                 values.push((text(value.kept), value.aside.as_deref().map(text), value.shape));
@@ -120,8 +120,8 @@ fn grpc(encoding: Encoding, messages: &[(u8, &[u8])]) -> Result<Vec<String>, Unm
         [&[*flag][..], &u32::try_from(body.len()).unwrap().to_be_bytes(), body].concat()
     };
     however_cut(&messages.iter().flat_map(framed).collect::<Vec<_>>(), |pieces| {
-        let (mut parser, mut seen) =
-            (GrpcMessages::new(encoding, LIMIT, &Budget::new(1 << 20)), Vec::new());
+        let mut parser = GrpcMessages::new(encoding, LIMIT, &Budget::new(1 << 20));
+        let mut seen = Vec::new();
         for piece in pieces {
             parser.push(piece, |message| {
                 seen.push(text(message?));

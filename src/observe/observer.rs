@@ -115,7 +115,9 @@ impl Observer {
     /// Call this before reading the reply's next bytes.
     #[inline]
     pub fn expect_data(&self) {
-        self.exchange.as_deref().into_iter().for_each(memory::prefetch);
+        if let Some(exchange) = self.exchange.as_deref() {
+            memory::prefetch(exchange);
+        }
     }
 
     pub fn reply_data(&mut self, bytes: &[u8], at: impl Into<Arrival>) {
@@ -171,7 +173,11 @@ impl Observer {
     }
 
     fn tell_requests(&mut self, tell: impl Fn(&mut Requests) + Send + 'static) {
-        self.call(move |exchange| exchange.requests().into_iter().for_each(&tell));
+        self.call(move |exchange| {
+            if let Some(requests) = exchange.requests() {
+                tell(requests);
+            }
+        });
     }
 
     fn call(&mut self, call: impl Fn(&mut Exchange) + Send + 'static) {
@@ -190,8 +196,10 @@ impl Observer {
         if self.unread.as_ref().is_some_and(|unread| unread.size() > MOST_UNREAD) {
             self.catch_up();
         }
-        if self.unread.is_none() {
-            self.exchange.as_deref().into_iter().for_each(Exchange::prefetch_decoder);
+        if self.unread.is_none()
+            && let Some(exchange) = &self.exchange
+        {
+            exchange.prefetch_decoder();
         }
         self.unread.get_or_insert_with(Unread::empty).push(direction, bytes, at);
     }

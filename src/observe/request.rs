@@ -190,8 +190,8 @@ impl Request {
         let Common { sent, status, grpc_status, .. } = *exchange;
         let accepted = status.is_some_and(|status| (200..300).contains(&status));
         let measurement = self.meter.finish(ending, at, accepted);
-        let (outcome, is_generation) =
-            (measurement.figures.outcome, ending != Ending::Acknowledged);
+        let outcome = measurement.figures.outcome;
+        let is_generation = ending != Ending::Acknowledged;
         let end = End {
             at: at.latest,
             outcome,

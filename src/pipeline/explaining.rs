@@ -103,8 +103,8 @@ impl Explaining {
         is_observable: bool,
         at: Stamp,
     ) {
-        let (description, mut prompt) =
-            (&asked.description, engine::Prompt { size: asked.rough_size, ..Default::default() });
+        let description = &asked.description;
+        let mut prompt = engine::Prompt { size: asked.rough_size, ..Default::default() };
         let model = description.model.as_deref().unwrap_or(UNKNOWN_MODEL);
         let operation = description.dialect.operation;
         if let Some(digest) =

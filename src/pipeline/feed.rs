@@ -7,6 +7,7 @@ use super::event::{Chunks, Description, Event, Key, Opening, Progress};
 use super::origin::Origin;
 use crate::base::clock::Stamp;
 use crate::base::gauge::{Entered, Gauge};
+use crate::base::memory;
 use crate::base::threads::lock;
 
 /// About a second of a saturated thread. Past this, chunks and delays are dropped; past twice this,
@@ -58,6 +59,10 @@ impl Feed {
         let fits = events.len() < MOST_QUEUED;
         if fits {
             events.push(event);
+            // The next push would otherwise wait for cold memory, with a token's write behind it.
+            if let Some(place) = events.spare_capacity_mut().get(1) {
+                memory::prefetch(place);
+            }
         } else {
             self.intake.dropped_events.fetch_add(1, Relaxed);
         }
@@ -79,8 +84,8 @@ impl Feed {
         description: Description,
         start: Stamp,
     ) -> Reporter {
-        let (key, in_flight) =
-            (self.intake.started.fetch_add(1, Relaxed), self.intake.in_flight.enter());
+        let key = self.intake.started.fetch_add(1, Relaxed);
+        let in_flight = self.intake.in_flight.enter();
         let others_in_flight = in_flight.others as u64;
         let has_room = lock(&self.events).len() < 2 * MOST_QUEUED;
         let reporter = Reporter {

@@ -131,8 +131,8 @@ impl<S: Sink> Pipeline<S> {
                     self.sink.samples(request, samples, 0);
                 }
                 let Some(&end) = request.end.as_deref() else { return };
-                let (figures, instance) =
-                    (measurement.into_figures(), self.identity.instance.as_deref());
+                let figures = measurement.into_figures();
+                let instance = self.identity.instance.as_deref();
                 let measured =
                     request.measured(figures, end, instance, self.wall_zero, &self.config);
                 self.sink.measured(request, &measured);

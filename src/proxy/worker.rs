@@ -92,8 +92,8 @@ impl Worker {
         feed: Arc<Feed>,
         helper: Option<Arc<Helper>>,
     ) -> Rc<Self> {
-        let (load, latest) =
-            (Arc::clone(&in_force.get().load), Proxy::new(in_force.get(), feed, helper));
+        let load = Arc::clone(&in_force.get().load);
+        let latest = Proxy::new(in_force.get(), feed, helper);
         Rc::new(Self {
             drain: Drain::default(),
             load,

@@ -271,19 +271,6 @@ impl Record {
         (ms > 0.0 && ms * 4.0 >= self.first_wait_ms().unwrap_or(0.0)).then_some(cause)
     }
 
-    /// The longest that the client heard nothing: before a first chunk, or between two.
-    pub fn longest_wait_ms(&self) -> Option<f64> {
-        let at_least = |sequence: &SequenceRecord, figure| Some(sequence.bounds(figure)?[0]);
-        let waits = self.sequences.iter().flat_map(|it| {
-            [
-                it.ttft_ms.or(at_least(it, Figure::Ttft)),
-                it.max_gap_ms.or(at_least(it, Figure::MaxGap)),
-            ]
-        });
-        let never_answered = self.duration_ms.filter(|_| self.unmeasured.is_none() || !self.stream);
-        waits.flatten().reduce(f64::max).or(never_answered)
-    }
-
     /// The sum of `output_tokens`, unless nothing is known.
     pub fn total_output_tokens(&self) -> Option<u64> {
         self.output_tokens().into_iter().map(|(_, tokens)| tokens).reduce(u64::saturating_add)

@@ -73,8 +73,8 @@ impl TokenizerQueues {
         patience: Duration,
         budget: &Arc<Budget>,
     ) -> Result<Self> {
-        let (prompts, outputs) =
-            (queue("count-prompts", capacity)?, queue("count-outputs", capacity)?);
+        let prompts = queue("count-prompts", capacity)?;
+        let outputs = queue("count-outputs", capacity)?;
         Ok(Self {
             default,
             by_model,

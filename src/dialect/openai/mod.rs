@@ -262,7 +262,7 @@ impl Decoder for OpenAi {
     }
 
     fn prefetch(&self) {
-        self.template.iter().for_each(Template::prefetch);
+        Template::prefetch(&self.template);
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {

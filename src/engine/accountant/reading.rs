@@ -245,7 +245,9 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         reading.is_plain =
             is_whole && due.is_none() && !is_doubtful && !has_prefill && left <= round_ms;
         self.lesson.is_spoilt |= has_prefill && (round.is_late || reading.leftover.1 > 0.0);
-        due.into_iter().for_each(|position| self.waiters[position].rounds_due += 1);
+        if let Some(position) = due {
+            self.waiters[position].rounds_due += 1;
+        }
         Some(reading)
     }
 

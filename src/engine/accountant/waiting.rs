@@ -111,11 +111,9 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
                 |it: &&Share| it.is_named && it.ticket != self.ticket && range.contains(&it.until);
             round.shares.iter().filter(is_other).map(|it| it.ms).sum()
         };
-        let (earlier, beside, later) = (
-            others(f64::MIN..until - near),
-            others(until - near..until + near),
-            others(until + near..f64::MAX),
-        );
+        let earlier = others(f64::MIN..until - near);
+        let beside = others(until - near..until + near);
+        let later = others(until + near..f64::MAX);
         let own_ms = own.filter(|own| own.is_named).map_or(0.0, |own| own.ms);
         // If it came during the round, that was several steps, and it shared only the last.
         let shared = if self.asked > round.from + round.round_ms {
@@ -216,8 +214,8 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         for (position, is_worked) in worked.into_iter().enumerate() {
             let waiter = &mut self.waiters[position];
             let (request, own) = (&requests[waiter.ticket], share_of(waiter));
-            let (from, is_seen) =
-                (waiter.asked.max(round.from), is_seen_waiting(request, round.step_ms));
+            let from = waiter.asked.max(round.from);
+            let is_seen = is_seen_waiting(request, round.step_ms);
             let ms = (request.ended_at().min(round.to) - from).max(0.0);
             let work = || self.costs.work(request.prompt, round.round_ms).expected;
             if is_worked {

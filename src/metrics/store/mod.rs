@@ -110,8 +110,8 @@ impl Store {
     }
 
     pub fn add_samples(&mut self, request: &mut Request<Filed>, samples: &[Sample], chunks: u64) {
-        let (bytes, trace_id) =
-            (request.description.request_bytes, request.origin.sampled_trace_id());
+        let bytes = request.description.request_bytes;
+        let trace_id = request.origin.sampled_trace_id();
         let mut series = self.set_of(request).series();
         series.chunks += chunks;
         for sample in samples {

@@ -150,8 +150,9 @@ mod tests {
 
     /// What is passed on, its payload, and how it ends.
     fn follow(body: &str, piece: usize) -> (String, String, Result<Option<End>, Malformed>) {
-        let (mut tracker, mut coded, mut payload) =
-            (ChunkTracker::default(), Vec::new(), Vec::new());
+        let mut tracker = ChunkTracker::default();
+        let mut coded = Vec::new();
+        let mut payload = Vec::new();
         let mut result = Ok(None);
         for bytes in body.as_bytes().chunks(piece) {
             if result == Ok(None) {

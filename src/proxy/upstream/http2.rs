@@ -114,8 +114,9 @@ impl Pool {
     fn open(self: &Rc<Self>, connection: Option<Connection>) -> Rc<Session> {
         let session = Rc::new(Session::default());
         self.sessions.borrow_mut().push(Rc::clone(&session));
-        let (pool, target, running) =
-            (Rc::downgrade(self), Arc::clone(&self.target), Rc::clone(&session));
+        let pool = Rc::downgrade(self);
+        let target = Arc::clone(&self.target);
+        let running = Rc::clone(&session);
         tokio::task::spawn_local(async move {
             let failure = run(&pool, &target, &running, connection).await.err();
             running.is_retired.set(true);

@@ -53,8 +53,8 @@ impl Sight {
     pub fn into_present(mut self) -> Result<Present> {
         self.open.sort_unstable_by_key(OpenRequest::urgency);
         let label = self.ended.iter().rev().find_map(|(_, record)| record.labels.keys().next());
-        let (minute, kept) =
-            (self.report(NOW, None)?, self.report(KEPT, label.map(String::as_str))?);
+        let minute = self.report(NOW, None)?;
+        let kept = self.report(KEPT, label.map(String::as_str))?;
         let (all, mut tiles) = (&minute.all, tiles(&minute));
         let gave_up = all.abandoned_wait_ms.map_or(0, |waits| waits.count);
         let silence = self.silence();

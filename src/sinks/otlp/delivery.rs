@@ -43,8 +43,9 @@ impl Courier {
 
     /// Once the process is stopping, a message gets one more attempt.
     pub async fn deliver(&self, message: impl prost::Message + Clone + 'static, items: usize) {
-        let (items, deadline, mut backoff) =
-            (items as u64, Instant::now() + PATIENCE, FIRST_BACKOFF);
+        let items = items as u64;
+        let deadline = Instant::now() + PATIENCE;
+        let mut backoff = FIRST_BACKOFF;
         let count = |fate: Fate, items| _ = self.counts[fate as usize].fetch_add(items, Relaxed);
         loop {
             let Failure { cause, may_retry, wait } =

@@ -92,8 +92,10 @@ impl Transport {
     pub async fn send(&self, message: impl Message + 'static) -> Result<Reply, Failure> {
         match &self.client {
             Client::Http(agent, url) => {
-                let (agent, url, headers, compresses) =
-                    (agent.clone(), url.clone(), self.headers.clone(), self.compresses);
+                let agent = agent.clone();
+                let url = url.clone();
+                let headers = self.headers.clone();
+                let compresses = self.compresses;
                 let posting = tokio::task::spawn_blocking(move || {
                     post(&agent, url, headers, compresses, message.encode_to_vec())
                 });
@@ -155,7 +157,9 @@ fn post(
     mut body: Vec<u8>,
 ) -> Result<Reply, Failure> {
     let mut request = agent.post(url).content_type("application/x-protobuf");
-    request.headers_mut().into_iter().for_each(|own| own.extend(headers.clone()));
+    if let Some(own) = request.headers_mut() {
+        own.extend(headers.clone());
+    }
     if compresses {
         let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::fast());
         body = gzip.write_all(&body).and_then(|()| gzip.finish()).map_err(unanswered)?;

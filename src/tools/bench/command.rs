@@ -77,7 +77,9 @@ fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8>
         }
         None => (results.tally.into_report(String::new()), None),
     };
-    cache_warning(&report.all, options).inspect(|warning| tell!("{warning}"));
+    if let Some(warning) = cache_warning(&report.all, options) {
+        tell!("{warning}");
+    }
     _ = write!(std::io::stderr(), "{}", results.legacy);
     let (mut json, mut text) = (serde_json::to_value(&report)?, tables::render(&report, true));
     let original = replay.map(|replay| replay.original.into_report(String::new()));
@@ -105,8 +107,9 @@ fn sweep(
     log: &mut (dyn Write + Send),
     page: Option<Output>,
 ) -> Result<u8> {
-    let (mut sweep, mut search, mut listed) =
-        (Sweep::new(options), Search::new(first), options.loads().iter().copied());
+    let mut sweep = Sweep::new(options);
+    let mut search = Search::new(first);
+    let mut listed = options.loads().iter().copied();
     let (mut status, mut fault) = (0, None);
     while let Some(load) = if options.find_capacity { search.next_load() } else { listed.next() } {
         let level = runner.run(load, log)?;
@@ -115,16 +118,20 @@ fn sweep(
         if status == INTERRUPTED || fault.is_some() {
             break;
         }
-        let (verdict, summary) =
-            (level.verdict, level.results.tally.into_report(String::new()).all);
+        let verdict = level.verdict;
+        let summary = level.results.tally.into_report(String::new()).all;
         // A lower rate will not mend a wrong address or model.
         let is_hopeless = search.passed.is_none() && level.results.failures == summary.requests;
-        cache_warning(&summary, options).inspect(|warning| tell!("{warning}"));
+        if let Some(warning) = cache_warning(&summary, options) {
+            tell!("{warning}");
+        }
         search.note(load, verdict.is_some_and(|verdict| verdict.passes));
         let request_rate =
             if options.replay.is_some() { summary.arrivals_per_second } else { Some(load) };
         sweep.levels.push(Point { load, request_rate, verdict, summary });
-        sweep.progress().inspect(|line| tell!("{line}"));
+        if let Some(line) = sweep.progress() {
+            tell!("{line}");
+        }
         if is_hopeless && options.find_capacity {
             break;
         }

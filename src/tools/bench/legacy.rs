@@ -98,8 +98,8 @@ impl fmt::Display for Legacy {
             ..
         } = *self;
         let seconds = self.elapsed.as_secs_f64();
-        let (each, per_second) =
-            (|sum: u64| sum / requests.max(1), |sum: u64| ratio(sum as f64, seconds));
+        let each = |sum: u64| sum / requests.max(1);
+        let per_second = |sum: u64| ratio(sum as f64, seconds);
         for line in [
             format!("benchmark time: {seconds:.2} s"),
             format!("request count: {requests}"),

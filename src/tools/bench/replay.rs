@@ -40,16 +40,21 @@ impl<'a> Replay<'a> {
         is_over: &Arc<AtomicBool>,
         mut send: impl FnMut(Job) -> bool,
     ) -> Result<()> {
-        let (options, name, mut selection) =
-            (self.options, input::name(path), Selection::new(&self.options.filters));
+        let options = self.options;
+        let name = input::name(path);
+        let mut selection = Selection::new(&self.options.filters);
         let rows = traffic::rows(input::open_until(path, is_over)?, options.timestamps)
             .with_context(|| name.clone())?;
         let mut chains = Chains::new(
             rows.filter(|row| row.as_ref().map_or(true, |row| selection.admits(&row.record))),
         );
         chains.default_tokens = options.input_len.get() as u64;
-        options.requests.inspect(|most| chains.most_turns = most.get() as u64);
-        options.duration.inspect(|most| chains.until = most.0.mul_f64(self.speed));
+        if let Some(most) = options.requests {
+            chains.most_turns = most.get() as u64;
+        }
+        if let Some(most) = options.duration {
+            chains.until = most.0.mul_f64(self.speed);
+        }
         let mut is_empty = true;
         while let Some(chain) = chains.next_chain().with_context(|| name.clone())? {
             is_empty = false;
@@ -82,8 +87,8 @@ impl<'a> Replay<'a> {
             // Counting a prompt would hold up the thread that sends.
             writer: Writer { seed: self.writer.seed, level: self.writer.level, tokenizer: None },
         };
-        let (mut job, prompt) =
-            (self.without_prompt(&chain[0]), self.writer.write(chain[0].prompt.iter().copied()));
+        let mut job = self.without_prompt(&chain[0]);
+        let prompt = self.writer.write(chain[0].prompt.iter().copied());
         job.facts.prompt_tokens = self.writer.count(&prompt);
         Job { prompt, then: chain[1..].iter().rev().map(follow_up).collect(), ..job }
     }

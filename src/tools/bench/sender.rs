@@ -197,7 +197,7 @@ impl<'a> Sender<'a> {
                     let number = first_number + sending.sent;
                     let reply = crate::proxy::originate(Rc::clone(&self.proxy), self.request(&job, number), job.facts.gives_up_after);
                     let (delay, then) = (job.facts.due.map(|due| Stamp::now().since(start + due)), std::mem::take(&mut job.then));
-                    delay.inspect(|delay| sending.lateness.note(*delay));
+                    if let Some(delay) = delay { sending.lateness.note(delay); }
                     sending.sent += 1;
                     open.spawn_local(async { (reply.await, then) });
                     _ = self.results.send(Message::Sent(collector::request_id(number), job.facts, delay));

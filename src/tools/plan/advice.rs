@@ -44,7 +44,7 @@ pub fn advise(
     today: &Prediction,
     headroom: Headroom,
 ) -> Vec<Advice> {
-    let limit = headroom.load.unwrap_or(headroom.low);
+    let limit = headroom.cautious_load();
     if limit >= LOADS[1] {
         return Vec::new();
     }
@@ -67,34 +67,27 @@ pub fn advise(
     for (knob, factors) in FACTORS {
         let Some(from) = value(now, knob) else { continue };
         let least = if knob == Knob::BatchTokens { LEAST_BUDGET } else { 1 };
-        let values = factors.iter().map(|factor| ((from as f64 * factor) as u64).max(least));
+        let mut values: Vec<_> =
+            factors.iter().map(|factor| ((from as f64 * factor) as u64).max(least)).collect();
+        values.dedup();
         // A larger change must earn its place too.
         let better = |best: (f64, u64), next: (f64, u64)| {
             if next.0 > best.0 + WORTHWHILE { next } else { best }
         };
-        let (best, to) =
-            values.map(|to| (score(with(now, knob, to)), to)).fold((base, from), better);
+        let (best, to) = values
+            .into_iter()
+            .map(|to| (score(with(now, knob, to)), to))
+            .fold((base, from), better);
         changes.extend((to != from).then_some((best, knob, from, to)));
     }
     changes.sort_by(|a, b| b.0.total_cmp(&a.0));
-    if limit > 0.0 {
-        let needed = (f64::from(now.replicas) * now.load / limit).ceil() as u64;
-        changes.push((
-            0.0,
-            Knob::Replicas,
-            now.replicas.into(),
-            needed.max(u64::from(now.replicas) + 1),
-        ));
-    }
-    if limit == 0.0 {
-        let more = u64::from(now.replicas) * 2;
-        changes.extend((score(with(now, Knob::Replicas, more)) > base + WORTHWHILE).then_some((
-            0.0,
-            Knob::Replicas,
-            now.replicas.into(),
-            more,
-        )));
-    }
+    let replicas = u64::from(now.replicas);
+    let needed = match limit {
+        0.0 => Some(2 * replicas)
+            .filter(|more| score(with(now, Knob::Replicas, *more)) > base + WORTHWHILE),
+        _ => Some(((replicas as f64 * now.load / limit).ceil() as u64).max(replicas + 1)),
+    };
+    changes.extend(needed.map(|to| (0.0, Knob::Replicas, replicas, to)));
     let advice = |(_, setting, from, to)| {
         let changed = with(now, setting, to);
         let (predicted, [vllm, sglang]) = (forecaster.predict(changed), flags(setting, to));
@@ -124,7 +117,7 @@ pub fn advise(
     // Where the goal is missed today, it is also a gain that more requests meet it.
     let met = |prediction: &Prediction| prediction.met.map_or(0.0, |it| it.value.unwrap_or(it.low));
     let helps = |it: &Advice| {
-        it.headroom.load.unwrap_or(it.headroom.low) > 1.03 * limit
+        it.headroom.cautious_load() > 1.03 * limit
             || (limit < now.load && met(&it.predicted) > met(today) + WORTHWHILE)
     };
     changes.into_iter().map(advice).filter(helps).collect()

@@ -111,6 +111,13 @@ pub struct Headroom {
     pub limit: Option<Limit>,
 }
 
+impl Headroom {
+    /// The load, or else the low end of its range.
+    pub fn cautious_load(self) -> f64 {
+        self.load.unwrap_or(self.low)
+    }
+}
+
 named_enum! {
     pub enum Knob {
         Slots = "slots",

@@ -109,8 +109,9 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
             "--where {condition} would hide part of an engine's traffic, and the rest cannot be explained without it; use --without to ask what happens if requests go elsewhere"
         );
     }
-    let (mut log, mut census, mut selection) =
-        (Sampler::default(), Census::default(), Selection::new(&options.filters));
+    let mut log = Sampler::default();
+    let mut census = Census::default();
+    let mut selection = Selection::new(&options.filters);
     bar.set_message("requests read");
     for file in &options.files {
         reader::read(file, true, |record| {
@@ -224,8 +225,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let advice = slo.as_ref().zip(headroom).map(|(slo, headroom)| {
         super::advice::advise(&forecaster, scenario, slo, &predicted, headroom)
     });
-    let top =
-        1.5 * headroom.map_or(1.5, |it| it.load.unwrap_or(it.low).min(LOADS[1])).max(options.load);
+    let top = 1.5 * headroom.map_or(1.5, |it| it.cautious_load().min(LOADS[1])).max(options.load);
     let loads =
         (1..=12).map(|step| top * f64::from(step) / 12.0).filter(|_| options.html.is_some());
 

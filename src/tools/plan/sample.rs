@@ -183,10 +183,8 @@ impl Request {
 
     fn new(position: usize, turn: Turn) -> Self {
         let record = &turn.record;
-        let (aside, miss) = (
-            record.time_ms.map_or(0.0, |ledger| ledger[Part::PutAside]),
-            record.cache.as_ref().and_then(|it| it.miss),
-        );
+        let aside = record.time_ms.map_or(0.0, |ledger| ledger[Part::PutAside]);
+        let miss = record.cache.as_ref().and_then(|it| it.miss);
         Self {
             start: millis(turn.start),
             pause: turn.pause.map(millis),
@@ -221,8 +219,8 @@ pub struct Segment {
 
 impl Segment {
     fn new(rows: Vec<&Row>) -> Result<Self> {
-        let (mut source, mut chains) =
-            (Chains::new(rows.into_iter().cloned().map(Ok)), Vec::<Vec<_>>::new());
+        let mut source = Chains::new(rows.into_iter().cloned().map(Ok));
+        let mut chains = Vec::<Vec<_>>::new();
         while let Some(chain) = source.next_chain()? {
             chains.push(
                 chain

@@ -129,10 +129,8 @@ impl Incident {
             .flat_map(|(_, it)| it)
             .flat_map(|it| it.notable.iter().flatten())
             .map(|(_, record)| record);
-        let (run, mut seen) = (
-            if self.around_worst.is_empty() { &self.latest } else { &self.around_worst },
-            HashSet::new(),
-        );
+        let run = if self.around_worst.is_empty() { &self.latest } else { &self.around_worst };
+        let mut seen = HashSet::new();
         let lanes = run
             .iter()
             .chain(notable)

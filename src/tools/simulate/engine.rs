@@ -93,8 +93,9 @@ impl Engine {
         let truth = behaviour.batching.truth.as_deref().map(output).transpose()?;
         let truth = truth.map(|output| Arc::new(LineWriter::new(output).into()));
         let ranks = behaviour.batching.slots.map_or(0, |_| behaviour.batching.ranks);
-        let (behaviour, running, requests) =
-            (Arc::new(behaviour), Arc::default(), AtomicU64::new(0));
+        let behaviour = Arc::new(behaviour);
+        let running = Arc::default();
+        let requests = AtomicU64::new(0);
         let mut engine = Self { behaviour, running, requests, ranks: Vec::new() };
         for rank in 0..ranks {
             let batch = Batch {

@@ -173,8 +173,8 @@ impl Reply {
     }
 
     async fn unary(self, engine: &Arc<Engine>) -> Response<Body> {
-        let (mut texts, mut steps) =
-            (vec![String::new(); self.choices as usize], self.steps(engine));
+        let mut texts = vec![String::new(); self.choices as usize];
+        let mut steps = self.steps(engine);
         while let Some((index, step)) = steps.next().await {
             match step {
                 Emitted::Token { position, text, .. } => {

@@ -260,10 +260,9 @@ mod tests {
         };
         let log =
             [line(0, 400, 0), line(2, 600, 400), line(7, 800, 100), line(8, 900, 800)].concat();
-        let (first, branch) = (
-            vec![(0, None, 400, 0), (2000, Some(500), 600, 400), (7000, Some(3500), 800, 100)],
-            vec![(8000, None, 900, 0)],
-        );
+        let first =
+            vec![(0, None, 400, 0), (2000, Some(500), 600, 400), (7000, Some(3500), 800, 100)];
+        let branch = vec![(8000, None, 900, 0)];
         assert_eq!(chains(&log), [first, branch]);
     }
 

@@ -80,7 +80,10 @@ fn up_to_a_cut(rows: Rows) -> Rows {
     };
     Box::new(rows.take_while(move |row| {
         let cut = row.as_ref().err().filter(is_cut);
-        cut.inspect(|row| tell!("warning: the log is cut short in {row}")).is_none()
+        if let Some(row) = &cut {
+            tell!("warning: the log is cut short in {row}");
+        }
+        cut.is_none()
     }))
 }
 
