@@ -123,12 +123,17 @@ impl Arrivals {
         totals.segments.wrapping_sub(self.segments_read) as usize
     }
 
-    /// Whether several segments may be waiting. A peer that writes only once we have read has sent
-    /// one, and sends no other until the kernel's timer acknowledges that.
+    /// Whether several segments may be waiting. A peer that waits for us has sent one, and sends no
+    /// other until the kernel's timer acknowledges that.
     pub fn may_have_backlog(&self, now: Stamp) -> bool {
-        let waits_for_us =
-            self.released_reads >= 2 && now.after(self.latest_read_at) < ACKNOWLEDGEMENT_TIMER;
-        !waits_for_us && self.is_overdue(now)
+        let has_sent_one =
+            self.waits_for_us() && now.after(self.latest_read_at) < ACKNOWLEDGEMENT_TIMER;
+        !has_sent_one && self.is_overdue(now)
+    }
+
+    /// We stay behind, and the peer writes only once we have read. Once may be chance.
+    fn waits_for_us(&self) -> bool {
+        self.released_reads >= 2
     }
 
     /// Whether more time has passed since the latest arrival than the peer's pace explains.
@@ -138,14 +143,16 @@ impl Arrivals {
     }
 
     /// Takes the next read. Unless it `shows_pace`, its gap is a wait of another kind than the
-    /// peer's usual ones. Returns whether the peer may be holding more until it is acknowledged.
+    /// peer's usual ones. Returns whether to acknowledge it, since the peer may be holding more. A read
+    /// nearly always does that itself, which will do while every read is late and the core is short.
     pub fn note(
         &mut self,
         Read { count, extent, stamp, read_at, quiet_until }: Read,
         shows_pace: bool,
         totals: impl FnOnce() -> Option<Totals>,
     ) -> bool {
-        let (previous, is_emptied) = (self.latest, extent == Extent::All);
+        let previous = self.latest;
+        let is_emptied = extent == Extent::All;
         let is_stamped = stamp.is_some();
         let stamp = stamp.unwrap_or(read_at).max(previous.all.latest);
         let is_overdue = self.usual_gap > Span::ZERO && self.is_overdue(stamp);
@@ -175,6 +182,7 @@ impl Arrivals {
             self.learn_pace(stamp.after(previous.all.latest), is_overdue);
         }
         is_emptied
+            && !self.waits_for_us()
             && (may_have_been_held || read_at.after(stamp) > self.usual_gap.max(LEAST_GAP * 2))
     }
 
@@ -200,6 +208,10 @@ impl Arrivals {
     ) -> bool {
         let previous = self.latest.all.latest;
 
+        if self.waits_for_us() && stamp.after(previous) >= ACKNOWLEDGEMENT_TIMER {
+            // We left the acknowledgement to a read that may have sent none.
+            return true;
+        }
         let window = stamp.after(previous.max(quiet_until));
         let came_behind_unread = stamp < self.latest_read_at && window > LEAST_GAP;
         let is_possible = is_last && (came_behind_unread || window >= ACKNOWLEDGEMENT_TIMER);

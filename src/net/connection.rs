@@ -228,10 +228,7 @@ impl Connection {
     /// After an error, whatever is staged is discarded, and reading goes on.
     pub fn poll_flush(&self, cx: &mut Context) -> Poll<io::Result<()>> {
         let State { socket, tls, outbox, .. } = &mut *self.0.borrow_mut();
-        let before = outbox.written;
-        let flushed = outbox.poll_flush(cx, &socket.stream, tls.as_deref_mut());
-        socket.reads_acknowledge &= outbox.written == before;
-        flushed
+        outbox.poll_flush(cx, &socket.stream, tls.as_deref_mut())
     }
 
     pub fn poll_shutdown(&self, cx: &mut Context) -> Poll<io::Result<()>> {

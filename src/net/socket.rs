@@ -24,8 +24,6 @@ pub struct Socket {
     catching_up: Option<Box<CatchUp>>,
     /// Bytes wait, although the runtime has been told that none do.
     is_readiness_hidden: bool,
-    /// The kernel acknowledges at each read. It stops when it sees a write that may be an answer.
-    pub(super) reads_acknowledge: bool,
 }
 
 struct CatchUp {
@@ -42,7 +40,6 @@ impl Socket {
             careful_reads: 0,
             catching_up: None,
             is_readiness_hidden: false,
-            reads_acknowledge: false,
         }
     }
 
@@ -50,7 +47,7 @@ impl Socket {
     /// when we read and not before, and read each segment by itself.
     pub fn keep_segments_apart(&mut self, keeps_segments_apart: bool) {
         if keeps_segments_apart != (self.careful_reads > 0) {
-            self.delay_acknowledgements(keeps_segments_apart);
+            kernel::delay_acknowledgements(&self.stream, keeps_segments_apart);
         }
         self.careful_reads = if keeps_segments_apart { CAREFUL_READS } else { 0 };
     }
@@ -153,9 +150,9 @@ impl Socket {
             self.acknowledge();
             self.careful_reads -= 1;
             if self.keeps_segments_apart() {
-                self.delay_acknowledgements(true);
+                kernel::delay_acknowledgements(&self.stream, true);
             }
-        } else if may_hold_more && !self.reads_acknowledge {
+        } else if may_hold_more {
             self.acknowledge();
         }
     }
@@ -171,14 +168,9 @@ impl Socket {
         was_planned.then_some(extent)
     }
 
-    fn delay_acknowledgements(&mut self, delays: bool) {
-        kernel::delay_acknowledgements(&self.stream, delays);
-        self.reads_acknowledge = !delays;
-    }
-
-    /// A peer with Nagle's algorithm waits for this.
+    /// A read does not always send an acknowledgement, and a peer with Nagle's algorithm waits for one.
     fn acknowledge(&mut self) {
-        self.delay_acknowledgements(false);
+        kernel::delay_acknowledgements(&self.stream, false);
         self.arrivals.acknowledged(Stamp::now());
     }
 }

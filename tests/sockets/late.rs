@@ -109,6 +109,31 @@ async fn tokens_that_nagles_algorithm_held_until_the_close_make_no_false_gap() {
     assert_overlap(bounds, longest_gap(&writes), writes[0][0].elapsed().as_secs_f64() * 1e3);
 }
 
+/// Linux sends no acknowledgement for the second of two large segments of one size.
+#[tokio::test]
+async fn a_token_that_a_late_read_does_not_release_by_itself_makes_no_false_gap() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let (mut client, mut upstream) = server.exchange(sidecar.address, &chat("m")).await;
+    upstream.pass(&mut client, SSE_HEAD).await;
+    let mut writes = Vec::new();
+    for (number, padding) in [0; 40].into_iter().chain([604, 600, 600, 0]).enumerate() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+        upstream.0.get_ref().set_nodelay(number < 42).unwrap();
+        if number == 42 {
+            freeze(&sidecar).await;
+        }
+        let event = chunk(&format!(":{}\n{TOKEN}", " ".repeat(padding)));
+        writes.push(timed(&mut upstream, &event).await);
+    }
+    tokio::time::sleep(Duration::from_millis(5)).await;
+    sidecar.process.signal(Signal::SIGCONT);
+    tokio::time::sleep(Duration::from_millis(60)).await;
+    upstream.send(chunk(DONE)).await;
+    let bounds = sidecar.record().await.sequences[0].bounds_ms.max_gap;
+    assert_overlap(bounds, longest_gap(&writes), writes[41][0].elapsed().as_secs_f64() * 1e3);
+}
+
 #[tokio::test]
 async fn events_that_were_written_together_are_not_taken_for_a_late_read() {
     let server = Server::new().await;

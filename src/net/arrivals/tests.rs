@@ -18,7 +18,9 @@ fn at(micros: &str) -> Stamp {
 
 /// For each write: when it was made, and when its last byte is said to have arrived.
 fn replay(connection: &str) -> Vec<(Arrival, Arrival)> {
-    let (mut arrivals, mut writes, mut found) = (Arrivals::default(), Vec::new(), Vec::new());
+    let mut arrivals = Arrivals::default();
+    let mut writes = Vec::new();
+    let mut found = Vec::new();
     let (mut written, mut taken) = (0, 0);
     for line in connection.lines().skip(1) {
         match line.split(' ').collect::<Vec<_>>()[..] {
@@ -88,27 +90,53 @@ fn a_read_without_a_stamp_is_a_window() {
 fn a_socket_that_is_never_emptied_keeps_its_windows_narrow() {
     let mut arrivals = Arrivals::default();
     for micros in ["1000", "2000", "3000", "4000"] {
-        let (stamp, read_at) = (Some(at(micros)), at("9000"));
+        let stamp = Some(at(micros));
+        let read_at = at("9000");
         let read = Read { count: 9, extent: Extent::Buffer, stamp, read_at, quiet_until: at("0") };
         arrivals.note(read, true, || None);
     }
     assert_eq!(arrivals.rough_timing().all, Arrival { earliest: at("2000"), latest: at("4000") });
 }
 
+fn ms(millis: u64) -> Stamp {
+    Stamp::from_nanos(millis * 1_000_000)
+}
+
+/// Returns whether it is to be acknowledged.
+fn read_late(arrivals: &mut Arrivals, stamp: u64, lateness: u64) -> bool {
+    let read_at = ms(stamp + lateness);
+    let read = Read {
+        count: 9,
+        extent: Extent::All,
+        stamp: Some(ms(stamp)),
+        read_at,
+        quiet_until: ms(stamp),
+    };
+    arrivals.note(read, true, || None)
+}
+
+/// Writes are 10 ms apart, so one that is read 9 ms late is followed at once by the next.
+fn after_reads(count: u64, lateness: u64) -> Arrivals {
+    let mut arrivals = Arrivals::default();
+    for number in 1..=count {
+        read_late(&mut arrivals, 10 * number, lateness);
+    }
+    arrivals
+}
+
 #[test]
 fn only_a_peer_that_keeps_waiting_for_our_reads_is_taken_to_have_no_backlog() {
-    // Writes are 10 ms apart, so one that is read 9 ms late is followed at once by the next.
-    let has_backlog = |lateness: u64, reads: u64, pause: u64| {
-        let (mut arrivals, ms) = (Arrivals::default(), |ms| Stamp::from_nanos(ms * 1_000_000));
-        for number in 1..=reads {
-            let (stamp, read_at) = (Some(ms(10 * number)), ms(10 * number + lateness));
-            let read = Read { count: 9, extent: Extent::All, stamp, read_at, quiet_until: ms(0) };
-            arrivals.note(read, true, || None);
-        }
-        arrivals.may_have_backlog(ms(10 * reads + lateness + pause))
-    };
-    assert!(!has_backlog(9, 5, 15));
-    assert!(has_backlog(6, 5, 15), "its writes keep their own pace");
-    assert!(has_backlog(9, 2, 15), "once may be chance");
-    assert!(has_backlog(9, 5, 40), "the kernel has acknowledged by now");
+    assert!(!after_reads(5, 9).may_have_backlog(ms(75)));
+    assert!(after_reads(5, 6).may_have_backlog(ms(75)), "its writes keep their own pace");
+    assert!(after_reads(2, 9).may_have_backlog(ms(45)), "once may be chance");
+    assert!(after_reads(5, 9).may_have_backlog(ms(99)), "the kernel has acknowledged by now");
+}
+
+#[test]
+fn a_write_that_may_have_waited_for_an_acknowledgement_that_we_left_out_is_a_window() {
+    let mut arrivals = after_reads(4, 9);
+    assert!(!read_late(&mut arrivals, 50, 9));
+    assert!(read_late(&mut arrivals, 90, 0));
+    let Timing { all, end_is_exact } = arrivals.rough_timing();
+    assert_eq!((all, end_is_exact), (Arrival { earliest: ms(50), latest: ms(90) }, false));
 }
