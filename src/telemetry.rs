@@ -12,7 +12,7 @@ use crate::config::InForce;
 use crate::metrics::prometheus::{self, Family, Health};
 use crate::pipeline::{Driver, Feed, Identity, Pipeline};
 use crate::proxy::Shared;
-use crate::sinks::live::{History, Overview, Present, Sight, Timeline};
+use crate::sinks::live::{History, Overview, Present, RequestsNow, Timeline};
 use crate::sinks::otlp::Otlp;
 use crate::sinks::{RequestLog, Sinks};
 use crate::tokenizer::TokenizerQueues;
@@ -99,7 +99,7 @@ impl Telemetry {
 
     pub fn present(&self) -> Result<Present> {
         self.driver
-            .look(|it| Sight::new(&it.sink.recent, it.open_requests(), Stamp::now()))
+            .look(|it| RequestsNow::new(&it.sink.recent, it.open_requests(), Stamp::now()))
             .into_present()
     }
 

@@ -50,7 +50,8 @@ async fn serve_one(stream: TcpStream, router: Router, activity: Rc<Cell<Activity
         } else {
             Activity::Busy
         });
-        let (router, activity) = (router.clone(), Rc::clone(&activity));
+        let router = router.clone();
+        let activity = Rc::clone(&activity);
         async move {
             let reply = router.route(request.into_parts().0).await;
             activity.set(Activity::Idle);

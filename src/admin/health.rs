@@ -52,7 +52,8 @@ pub async fn drained(admin: Arc<Admin>, head: request::Parts) -> Result<Reply> {
 }
 
 fn parameters(query: &str) -> Option<(Period, bool)> {
-    let (mut delay, mut closes) = (Period::secs(0), false);
+    let mut delay = Period::secs(0);
+    let mut closes = false;
     for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
         match parameter.split_once('=')? {
             ("delay", value) => delay = value.parse().ok()?,

@@ -58,7 +58,8 @@ impl Completion {
             return facts.tell(Fact::Foreign);
         }
         super::timing::read(frame.timings, facts);
-        let (index, stops) = (frame.index.count().unwrap_or(0), frame.stop.is_set());
+        let index = frame.index.count().unwrap_or(0);
+        let stops = frame.stop.is_set();
         let usage = Usage::of(frame.tokens_evaluated.count(), frame.tokens_predicted.count())
             .or(Usage::read_timings(frame.timings).unwrap_or_default());
         let running = self.tally.choice(index, Some(usage), stops);

@@ -76,7 +76,8 @@ impl Sglang {
         facts: &mut dyn Facts,
     ) {
         facts.tell_id(meta.get("id").word());
-        let (count, finish) = (|name| meta.get(name).count(), meta.get("finish_reason"));
+        let count = |name| meta.get(name).count();
+        let finish = meta.get("finish_reason");
         let usage = Usage {
             cached_tokens: count("cached_tokens"),
             reasoning_tokens: count("reasoning_tokens"),

@@ -43,7 +43,8 @@ struct Generate {
 impl Decoder for Generate {
     fn request(&mut self, request: Request) -> Asks {
         let request = request.message()?;
-        let (sampling, text) = (request.message(2)?, self.has_text.then(|| request.bytes(1)));
+        let sampling = request.message(2)?;
+        let text = self.has_text.then(|| request.bytes(1));
         let sequences = sampling.uint32(13)?.max(1);
         Ok(vec![Ask {
             id: request.name(if self.has_text { 8 } else { 7 })?,
@@ -96,7 +97,8 @@ impl Wrapped {
 
 impl Decoder for Wrapped {
     fn request(&mut self, request: Request) -> Asks {
-        let (body, mut asks) = (request.message()?.bytes(1)?, Err(Unmeasured::MalformedRequest));
+        let body = request.message()?.bytes(1)?;
+        let mut asks = Err(Unmeasured::MalformedRequest);
         // The message that holds the body has met the limits, and is charged to the budget already.
         let limits =
             JsonLimits { value: body.len(), kept: body.len(), aside: body.len(), depth: 128 };

@@ -31,9 +31,11 @@ fn one_or_many(message: Message<'_>, number: u64) -> Result<Vec<&[u8]>, Unmeasur
 
 impl Generate {
     fn frame(&mut self, frame: Message, facts: &mut dyn Facts) -> Parsed {
-        let (meta, index) = (frame.message(2)?, frame.uint32(4)?);
+        let meta = frame.message(2)?;
+        let index = frame.uint32(4)?;
         facts.tell_id(Some(meta.str(1)?).filter(|id| !id.is_empty()));
-        let (usage, finish) = (Usage::of(meta.stated(2)?, meta.stated(3)?), meta.optional(4)?);
+        let usage = Usage::of(meta.stated(2)?, meta.stated(3)?);
+        let finish = meta.optional(4)?;
         self.tally.choice(index, Some(usage), finish.is_some());
         // Text and ids may be cumulative, so only the running total shows what is new.
         let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);

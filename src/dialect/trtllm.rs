@@ -23,7 +23,8 @@ struct Generate {
 
 impl Generate {
     fn chunk(&mut self, chunk: Message, facts: &mut dyn Facts) -> Parsed {
-        let (index, tokens) = (chunk.uint32(2)?, Tokens::New(chunk.count(1)));
+        let index = chunk.uint32(2)?;
+        let tokens = Tokens::New(chunk.count(1));
         let usage = Usage { cached_tokens: chunk.stated(5)?, ..Usage::of(chunk.stated(3)?, None) };
         self.tally.choice(index, Some(usage), false);
         facts.tell(Fact::Output { index, content: Content::Ids, tokens });
@@ -45,7 +46,8 @@ impl Generate {
 impl Decoder for Generate {
     fn request(&mut self, request: Request) -> Asks {
         let request = request.message()?;
-        let (sampling, stream) = (request.message(3)?, request.uint(6)? != 0);
+        let sampling = request.message(3)?;
+        let stream = request.uint(6)? != 0;
         let beams = sampling.uint32(1)?;
         let sequences = sampling.stated(2)?.unwrap_or(beams).max(1);
         self.tally = UsageTally::per_choice(1, sequences);

@@ -74,7 +74,8 @@ impl Decoder for Generate {
         let mut usage = Usage::read(frame.usage);
         self.tally.start_event(false);
         for choice in &choices {
-            let (index, reason) = (choice.index.count().unwrap_or(0), choice.finish_reason.word());
+            let index = choice.index.count().unwrap_or(0);
+            let reason = choice.finish_reason.word();
             self.tally.choice(index, usage.take_if(|_| choices.len() == 1), reason.is_some());
             let tokens = Tokens::listed(choice.token_ids);
             facts.tell(Fact::Output { index, content: Content::Ids, tokens });

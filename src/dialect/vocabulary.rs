@@ -144,7 +144,8 @@ impl TextSize {
     }
 
     pub(super) fn add(&mut self, text: Text) {
-        let (mut previous, bytes) = (b' ', text.as_sent());
+        let mut previous = b' ';
+        let bytes = text.as_sent();
         for byte in bytes {
             self.words += u32::from(previous == b' ' && *byte != b' ');
             self.is_multibyte |= !byte.is_ascii() || (previous == b'\\' && *byte == b'u');

@@ -212,7 +212,8 @@ mod tests {
     /// The costs after half a minute of `least` to seven more streams, and then four seconds of `more` further ones,
     /// in which a round takes what `slow` makes of its usual time.
     fn costs_after([least, more]: [f64; 2], slow: impl Fn(f64, Batch) -> f64) -> EngineCosts {
-        let (mut costs, mut now) = (Costs::default(), 0.0);
+        let mut costs = Costs::default();
+        let mut now = 0.0;
         for round in 0..2200u32 {
             let is_later = round >= 2000;
             let sequences = least + f64::from(round / 24 % 8) + if is_later { more } else { 0.0 };
@@ -258,8 +259,12 @@ mod tests {
         let mut growths = Vec::new();
         for seed in 0..8 {
             let mut random = rand::rngs::StdRng::seed_from_u64(seed);
-            let (mut costs, mut now, mut speed, mut sequences) = (Costs::default(), 0.0, 1.0, 1.0);
-            let (mut each_context, mut at_six) = (0.0, Vec::new());
+            let mut costs = Costs::default();
+            let mut now = 0.0;
+            let mut speed = 1.0;
+            let mut sequences = 1.0;
+            let mut each_context = 0.0;
+            let mut at_six = Vec::new();
             for round in 0..3000 {
                 if round % 20 == 0 {
                     each_context = random.random_range(200.0..1500.0);

@@ -20,7 +20,7 @@ pub enum Event {
     Opened,
     Chunk(Chunk),
     /// Its chunks are no longer followed.
-    LostSight,
+    Unfollowed,
     Ended(Box<Ended>),
 }
 

@@ -151,7 +151,7 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
                     false => {}
                 }
             }
-            Event::LostSight | Event::Ended(_) => {
+            Event::Unfollowed | Event::Ended(_) => {
                 if request.place.is_being_sorted() {
                     self.sort(ticket, true);
                 }
@@ -251,7 +251,8 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
         let is_crowded =
             self.engines.len() >= MOST_ENGINES || self.sorter.pools.len() >= MOST_POOLS;
         let idle_since = now - if is_crowded { AT_WORK_MS } else { FORGOTTEN_MS };
-        let (requests, groups) = (&self.requests, &self.sorter.groups);
+        let requests = &self.requests;
+        let groups = &self.sorter.groups;
         self.engines.retain(|id, engine| {
             let is_named = || {
                 requests.iter().any(|(_, it)| it.sorted_into == Some(id) || it.engine == Some(id))
@@ -312,7 +313,7 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
                 }
                 self.engines[id].chunk(request, at, chunk);
             }
-            Event::LostSight => {
+            Event::Unfollowed => {
                 if let Some(id) = streaming_on {
                     self.engines[id].dismiss(request, None);
                 }

@@ -23,7 +23,8 @@ pub fn dot<const N: usize>(a: &[f64; N], b: &[f64; N]) -> f64 {
 pub fn fit<const N: usize>(rows: &[Row<N>], weights: &[f64], floor: f64) -> Fit<N> {
     let mut trust = vec![1.0; rows.len()];
     let mut scales: Vec<_> = rows.iter().map(|row| row.observed.abs() + floor).collect();
-    let (mut factors, mut sums) = ([0.0; N], Sums::default());
+    let mut factors = [0.0; N];
+    let mut sums = Sums::default();
     for _ in 0..4 {
         sums = Sums::default();
         for (position, row) in rows.iter().enumerate() {

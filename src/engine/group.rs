@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::rounds::{Pace, TOGETHER_MS};
+use super::rounds::{TOGETHER_MS, UsualLength};
 
 /// So many of a group's streams keep the times of their chunks, for others to be compared with. Half are the newest,
 /// which a server sends last, and so nearest to a stream that has just begun.
@@ -32,7 +32,7 @@ pub struct Group {
     pub lost: f64,
     pub last_chunk: f64,
     round_began: f64,
-    pace: Pace,
+    pace: UsualLength,
     witnesses: Vec<Witness>,
     /// The first and the last chunk of each.
     bursts: VecDeque<[f64; 2]>,
@@ -187,7 +187,8 @@ fn odds_of_meeting(
 ) -> (f64, usize) {
     let density = |distance: f64, scale: f64| decay(distance / scale) / scale;
     let mut next = 0;
-    let (mut earlier, mut earlier_gap) = (None::<[f64; 2]>, None);
+    let mut earlier = None::<[f64; 2]>;
+    let mut earlier_gap = None;
     let weigh = |at: &f64| {
         next += others[next..].iter().take_while(|other| *other < at).count();
         let before = next.checked_sub(1).map_or(at - pace, |before| others[before]);

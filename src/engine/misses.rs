@@ -31,7 +31,8 @@ pub fn write_into<Tag>(
 }
 
 fn cache<Tag>(record: &Record, kinship: &Kinship, statement: &Statement<Tag>, start: f64) -> Cache {
-    let (prompt, usage) = (kinship.prompt, record.usage.unwrap_or_default());
+    let prompt = kinship.prompt;
+    let usage = record.usage.unwrap_or_default();
     let counted = usage
         .input_tokens
         .filter(|_| !prompt.has_more)

@@ -89,7 +89,9 @@ impl Prefixes {
         }
         let fits = digest.blocks.len() * PREFIX_BYTES <= self.bytes_each;
         let blocks = if fits { &digest.blocks[..] } else { &[] };
-        let (mut chain, mut shared, mut departs_at) = (mix(model), 0.0, None);
+        let mut chain = mix(model);
+        let mut shared = 0.0;
+        let mut departs_at = None;
         for block in blocks {
             chain = mix((chain, block.hash));
             let [newer, older] = &mut self.generations;

@@ -30,9 +30,9 @@ impl Round {
 
 /// A round's usual length: it follows the shorter ones quickly, and the longer ones slowly.
 #[derive(Clone, Copy, Default)]
-pub struct Pace(pub Option<f64>);
+pub struct UsualLength(pub Option<f64>);
 
-impl Pace {
+impl UsualLength {
     pub fn note(&mut self, length: f64) {
         let pace = self.0.unwrap_or(length);
         self.0 =
@@ -50,7 +50,7 @@ pub struct Rounds {
     /// Those that the accountant has yet to book.
     pub closed: VecDeque<Round>,
     pub count: u64,
-    pub pace: Pace,
+    pub pace: UsualLength,
     /// When the open round began, and the end of the burst of chunks that began it.
     start: f64,
     burst_end: f64,
@@ -101,7 +101,8 @@ impl Rounds {
 
     fn close(&mut self, to: f64, laps: f64, is_partial: bool, is_late: bool) {
         self.count += 1;
-        let (number, from) = (self.count, self.start);
+        let number = self.count;
+        let from = self.start;
         self.closed.push_back(Round { number, from, to, burst_end: to, laps, is_partial, is_late });
         (self.start, self.burst_end) = (to, to);
     }

@@ -145,7 +145,8 @@ impl Scheduler {
         step.output.clear();
         (step.decoding, step.context) = (0, 0);
         let owed = self.make_room_and_admit(step);
-        let (mut budget, decodes) = (self.budget(), owed == 0 || self.limits.order == Order::Vllm);
+        let mut budget = self.budget();
+        let decodes = owed == 0 || self.limits.order == Order::Vllm;
         for sequence in &mut self.running {
             let mut new = 1;
             if !sequence.is_decoding() {
@@ -245,7 +246,8 @@ mod tests {
 
     /// The sequences that get a token in each step.
     fn run(limits: Limits, sequences: &[(u64, u32)]) -> Vec<String> {
-        let (mut scheduler, mut step) = (Scheduler::new(limits), Step::default());
+        let mut scheduler = Scheduler::new(limits);
+        let mut step = Step::default();
         for (number, (prompt, limit)) in (0..).zip(sequences) {
             scheduler.add(Sequence::new(number, *prompt, *limit, Vec::new()));
         }
@@ -291,7 +293,8 @@ mod tests {
     #[test]
     fn a_prefix_is_cached_until_others_need_its_room_and_its_end_goes_first() {
         let limits = Limits { batch_tokens: 99, kv_tokens: Some(50), ..LIMITS };
-        let (mut scheduler, mut step) = (Scheduler::new(limits), Step::default());
+        let mut scheduler = Scheduler::new(limits);
+        let mut step = Step::default();
         let cached = [0..3, 0..4, 10..13, 0..4].map(|keys| {
             scheduler.add(Sequence::new(
                 0,

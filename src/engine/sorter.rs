@@ -188,7 +188,8 @@ impl Sorter {
         let earlier = std::mem::take(&mut self.pairs);
         for (position, a) in running.iter().enumerate() {
             for b in &running[..position] {
-                let (pair, state) = ([a.serial, b.serial], [a.rounds - b.rounds, a.lost, b.lost]);
+                let pair = [a.serial, b.serial];
+                let state = [a.rounds - b.rounds, a.lost, b.lost];
                 let [lead, lost_a, lost_b] = earlier.get(&pair).copied().unwrap_or(state);
                 let vote = match (state[0] - lead).abs() > 2.0 {
                     true => -2,

@@ -39,7 +39,8 @@ fn count<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K) {
 
 impl Backdrop {
     pub fn add(&mut self, record: &Record) {
-        let (tenant, spending) = (record.tenant(), Spending::of(record));
+        let tenant = record.tenant();
+        let spending = Spending::of(record);
         self.periods.at(record.start.0).add(tenant.clone(), spending.clone());
         self.tenants.add(tenant, spending);
         self.speeds.add(record);
@@ -88,7 +89,8 @@ impl Backdrop {
                 best = run.clone();
             }
         }
-        let (excess, within) = (best.0, &periods[best.1]);
+        let excess = best.0;
+        let within = &periods[best.1];
         let mut tenants = Tenants::default();
         within
             .iter()

@@ -77,7 +77,8 @@ impl Distribution {
             [(count * share - reach).floor(), (count * share + reach).ceil()]
                 .map(|rank| (1.0..=count).contains(&rank).then(|| at_rank(rank)))
         };
-        let (mean, rounded) = (self.sum / count, |ms: f64| (ms * 1e3).round() / 1e3);
+        let mean = self.sum / count;
+        let rounded = |ms: f64| (ms * 1e3).round() / 1e3;
         let reach =
             Z_95 * ((self.sum_of_squares / count - mean * mean).max(0.0) / (count - 1.0)).sqrt();
         let of_mean =

@@ -80,7 +80,9 @@ pub fn facts(summary: &Summary) -> Vec<[String; 2]> {
     }
     for (figure, doubts) in &summary.withheld {
         for (doubt, count) in doubts {
-            let (figure, reason, remedy) = (figure.name(), doubt.name(), doubt.remedy());
+            let figure = figure.name();
+            let reason = doubt.name();
+            let remedy = doubt.remedy();
             lines.push(["Withheld".into(), format!("{count} {figure} ({reason}): {remedy}")]);
         }
     }

@@ -105,7 +105,8 @@ impl Opening<'_> {
         }
         if let Some(waits) = all.abandoned_wait_ms.filter(|waits| 100 * waits.count > all.requests)
         {
-            let (count, after) = (waits.count, span(waits.p50));
+            let count = waits.count;
+            let after = span(waits.p50);
             self.say(Topic::Errors, format!("{count} of {} requests gave up before a first token, after {after} at the median.", all.requests));
         }
     }
@@ -146,7 +147,8 @@ impl Opening<'_> {
     }
 
     fn waits(&mut self) {
-        let (report, trouble) = (self.report, self.report.backdrop.trouble());
+        let report = self.report;
+        let trouble = self.report.backdrop.trouble();
         let trouble = trouble.filter(|it| slowdown(&it.tenants.total()).is_some());
         let tenants = trouble.as_ref().map_or(&report.backdrop.tenants, |it| &it.tenants);
         let all = tenants.total();
@@ -221,7 +223,8 @@ impl Opening<'_> {
         let mut victims = tenants.ranked(Spending::waited_ms);
         victims.retain(|(_, it)| it.waited_ms() > 0.03 * all.waited_ms());
         let each = |(name, it): &(&str, &Spending)| {
-            let (name, waited) = (printable(name), span(it.waited_ms() / it.requests as f64));
+            let name = printable(name);
+            let waited = span(it.waited_ms() / it.requests as f64);
             match it.requests {
                 1 => format!("{name} ({waited})"),
                 count => format!("{name} ({waited} for each of {count})"),

@@ -33,7 +33,8 @@ impl Spending {
     pub fn of(record: &Record) -> Self {
         let queued = record.time_ms.map_or(0.0, |ledger| ledger[Part::Queue]);
         let miss = record.cache.as_ref().and_then(|cache| {
-            let (tokens, lost_ms) = (cache.missed_tokens().into(), cache.lost_ms.unwrap_or(0.0));
+            let tokens = cache.missed_tokens().into();
+            let lost_ms = cache.lost_ms.unwrap_or(0.0);
             Some((cache.miss?, Misses { turns: 1, tokens, lost_ms }))
         });
         Self {

@@ -22,7 +22,8 @@ fn plain(text: String) -> Sentence {
 
 /// `silent_ms` is for how long it has sent nothing, if it is still open.
 pub fn tell(record: &Record, silent_ms: Option<f64>) -> Vec<Sentence> {
-    let (request, is_open) = (Brief::of(record), silent_ms.is_some());
+    let request = Brief::of(record);
+    let is_open = silent_ms.is_some();
     let place = record
         .instance
         .as_deref()

@@ -83,7 +83,8 @@ pub fn listed(items: impl Iterator<Item = String>) -> String {
 
 /// A paragraph for a terminal, with its later lines indented.
 pub fn wrapped(text: &str) -> String {
-    let (mut lines, mut width) = (String::new(), 0);
+    let mut lines = String::new();
+    let mut width = 0;
     for word in text.split(' ') {
         let is_full = width > 0 && width + word.len() > 110;
         lines += if is_full {

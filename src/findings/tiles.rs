@@ -23,7 +23,9 @@ impl Tile {
 
 pub fn tiles(report: &Report) -> Vec<Tile> {
     let all = &report.all;
-    let (failed, refused, requests) = (all.failures(), all.refusals(), all.requests);
+    let failed = all.failures();
+    let refused = all.refusals();
+    let requests = all.requests;
     let share = if requests > 0 {
         percent((failed + refused) as f64 / requests as f64)
     } else {
@@ -56,7 +58,8 @@ pub fn tiles(report: &Report) -> Vec<Tile> {
 }
 
 fn main_cause(report: &Report) -> Tile {
-    let (title, spending) = ("Main cause of waiting", &report.all.spending);
+    let title = "Main cause of waiting";
+    let spending = &report.all.spending;
     let Some(ledger) = spending.time_ms.filter(|ledger| ledger.total() > 0.0) else {
         return Tile::new(title, "unavailable", "no record has a ledger");
     };

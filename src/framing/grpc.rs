@@ -26,7 +26,8 @@ pub struct GrpcMessages {
 
 impl GrpcMessages {
     pub fn new(encoding: Encoding, limit: usize, budget: &Arc<Budget>) -> Self {
-        let (prefix, message) = ([0; PREFIX], Held::new(limit, budget));
+        let prefix = [0; PREFIX];
+        let message = Held::new(limit, budget);
         Self {
             encoding,
             limit,

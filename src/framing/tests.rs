@@ -27,7 +27,8 @@ fn however_cut<T: PartialEq + std::fmt::Debug>(
 
 fn sse(input: &[u8]) -> Result<Vec<String>, Unmeasured> {
     however_cut(input, |pieces| {
-        let (mut parser, mut events) = (SseEvents::new(LIMIT, &Budget::new(0)), Vec::new());
+        let mut parser = SseEvents::new(LIMIT, &Budget::new(0));
+        let mut events = Vec::new();
         for piece in pieces {
             parser.push(piece, |event| {
                 events.push(match event {

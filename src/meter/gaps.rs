@@ -95,7 +95,8 @@ impl Gaps {
 
     fn place(&mut self, burst: Burst, is_one_write: bool) -> Placed {
         if is_one_write {
-            let (end, previous) = (burst.last.latest, self.previous);
+            let end = burst.last.latest;
+            let previous = self.previous;
             let first_gap = previous.map(|(_, previous_end)| end.after(previous_end));
             (self.previous, self.chunks_per_write) = (Some((burst.last, end)), burst.chunks);
             self.note_mean(first_gap.unwrap_or_default());
@@ -143,7 +144,8 @@ impl Gaps {
     /// Counts the silence up to `end` as a gap too.
     pub fn longest_until(&self, end: Arrival) -> Option<(Span, Bounds)> {
         let last = self.latest?.last;
-        let (gap, bounds) = (end.latest.after(last.latest), Bounds::between(last, end));
+        let gap = end.latest.after(last.latest);
+        let bounds = Bounds::between(last, end);
         Some(
             self.longest
                 .map_or((gap, bounds), |(longest, widest)| (longest.max(gap), widest.max(bounds))),

@@ -51,7 +51,8 @@ impl Pace {
     /// the first, so the span shows the engine's pace only after them.
     pub fn allowing_for_a_rush(self, wait: Span, tolerance: Tolerance) -> Self {
         let Stretch { last, tokens, first_arrival, rush: (until, rushed), .. } = self.stretch;
-        let (span, inside) = (self.stretch.span(), tokens - first_arrival.tokens);
+        let span = self.stretch.span();
+        let inside = tokens - first_arrival.tokens;
         if rushed <= first_arrival.tokens {
             return self;
         }
@@ -257,7 +258,8 @@ impl Placing<'_> {
         if spare == 0 {
             return Some(pace);
         }
-        let (ends, inside) = (Ends::new(self, pace), certain + spare);
+        let ends = Ends::new(self, pace);
+        let inside = certain + spare;
         let (before, after) = (ends.before(), ends.after());
         let (before, after) = match (unshown, before, after) {
             (NOTHING, NOTHING, NOTHING) => {

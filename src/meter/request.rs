@@ -381,7 +381,8 @@ impl Meter {
         let several = self.asked.sequences > 1 || self.sequences.iter().any(|s| s.index() > 0);
         let is_below_bound = self.usage.output_tokens.is_some_and(|n| u64::from(n) < lower_bound);
 
-        let (end, tolerance) = (self.timed(end), self.tolerance);
+        let end = self.timed(end);
+        let tolerance = self.tolerance;
         let stated = Usage { unlabelled_reasoning: None, ..self.usage };
         let input_tokens = self.usage.input_tokens.or(self.asked.input_ids);
         let figures = Figures {

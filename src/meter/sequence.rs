@@ -125,7 +125,8 @@ impl Sequence {
     /// Notes audio, and returns it if it is a chunk. It has no tokens, and so no pace.
     pub fn audio(&mut self, at: Stamp, is_stream: bool) -> Option<Chunk> {
         let is_new = self.latest_audio.replace(at).is_none_or(|last| at.after(last) >= SAME_AUDIO);
-        let (sort, size) = (Some(Sort::Structured), TextSize::default());
+        let sort = Some(Sort::Structured);
+        let size = TextSize::default();
         (is_new && is_stream).then_some(Chunk { sort, size, tokens: 0, is_stated: false })
     }
 

@@ -20,14 +20,16 @@ pub fn survey(
     segments: usize,
     mut stamp_at: impl FnMut(usize) -> Option<Stamp>,
 ) -> Option<Backlog> {
-    let (mut lengths, mut start) = (VecDeque::new(), 0);
+    let mut lengths = VecDeque::new();
+    let mut start = 0;
     let mut guess = total / segments.max(1);
     while lengths.len() < MOST_SEGMENTS {
         let stamp = stamp_at(start + 1)?;
         if stamp >= last || start + 1 >= total {
             return Some(Backlog { lengths, reaches_last: true });
         }
-        let (mut inside, mut beyond) = (start + 1, total);
+        let mut inside = start + 1;
+        let mut beyond = total;
         // Events are of nearly one size, so the end is most often near the guess.
         let mut hints =
             [0, 1, 8, -8].map(|off| (start + guess).saturating_add_signed(off)).into_iter();

@@ -67,7 +67,8 @@ async fn connect_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     if let [only] = *addresses {
         return connect(only).await;
     }
-    let (mut waiting, mut attempts) = (addresses.into_iter(), FuturesUnordered::new());
+    let mut waiting = addresses.into_iter();
+    let mut attempts = FuturesUnordered::new();
     let mut first_error = None;
     loop {
         attempts.extend(waiting.next().map(connect));

@@ -69,7 +69,8 @@ mod platform {
         #[repr(align(8))]
         struct Control([u8; 64]);
 
-        let (mut control, mut slices) = (Control([0; 64]), [io::IoSliceMut::new(buffer)]);
+        let mut control = Control([0; 64]);
+        let mut slices = [io::IoSliceMut::new(buffer)];
         // At an end of file, gVisor leaves both this buffer and its length as they were. So it starts
         // as a well-formed message without content.
         control.0[..size_of::<usize>()].copy_from_slice(&size_of::<libc::cmsghdr>().to_ne_bytes());

@@ -90,7 +90,8 @@ impl Offloaded {
         }
         let cost = bytes.len() + CALL_COST;
         if lock(&self.backlog).admit(cost) {
-            let (bytes, due) = (bytes.to_vec(), Stamp::now() + OLDEST_DATA);
+            let bytes = bytes.to_vec();
+            let due = Stamp::now() + OLDEST_DATA;
             let read = move |exchange: &mut Exchange| {
                 if Stamp::now() > due {
                     return exchange.lose_data(direction, Unmeasured::Backlog, at);
@@ -148,7 +149,8 @@ mod tests {
 
     #[test]
     fn a_large_request_waits_for_the_helper_and_a_small_one_does_not() {
-        let (budget, feed) = (Budget::new(1 << 30), Arc::<Feed>::default());
+        let budget = Budget::new(1 << 30);
+        let feed = Arc::<Feed>::default();
         let settings = Arc::new(Settings::new(&Default::default(), &budget).unwrap());
         let helper = Helper::start(&budget).unwrap();
         let (release, held) = mpsc::channel::<()>();

@@ -125,7 +125,8 @@ impl Observer {
     }
 
     pub fn reply_end(&mut self, trailers: Option<&HeaderMap>, at: impl Into<Arrival>) {
-        let (trailers, at) = (trailers.cloned(), at.into());
+        let trailers = trailers.cloned();
+        let at = at.into();
         self.catch_up();
         // An event that lacks its last line end is parsed only now.
         self.offload_if_heavy(Direction::Reply, 0);

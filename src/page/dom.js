@@ -27,7 +27,13 @@ export const svg = (tag, attributes, ...children) =>
 /** @param {string} text @returns {HTMLElement} */
 export const empty = (text) => html("p", { class: "empty" }, text);
 
-/** Ids can repeat, so a link holds its request's start too. @param {string | null} id @param {number | undefined} start @param {string | null} text @returns {Child} */
+/**
+ * Ids can repeat, so a link holds its request's start too.
+ * @param {string | null} id
+ * @param {number | undefined} start
+ * @param {string | null} text
+ * @returns {Child}
+ */
 export const requestLink = (id, start, text = id) =>
   id === null
     ? "–"
@@ -66,7 +72,13 @@ function morph(parent, children) {
   while (parent.childNodes.length > children.length) parent.lastChild?.remove();
 }
 
-/** The first `names` columns hold text, and the rest numbers. @param {string[]} headings @param {Child[][]} rows @param {number} names @returns {HTMLElement} */
+/**
+ * The first `names` columns hold text, and the rest numbers.
+ * @param {string[]} headings
+ * @param {Child[][]} rows
+ * @param {number} names
+ * @returns {HTMLElement}
+ */
 export function table(headings, rows, names) {
   /** @param {number} column @returns {Attributes} */
   const kind = (column) => ({ class: column < names ? "name" : "", "data-label": headings[column] ?? "" });
@@ -94,7 +106,13 @@ export const tile = (title, value, note, isBad = false) =>
     html("span", { class: "dim" }, note),
   );
 
-/** Adds a section to the page, and returns its body. @param {string} id @param {string} title @param {boolean} isWide @returns {HTMLElement} */
+/**
+ * Adds a section to the page, and returns its body.
+ * @param {string} id
+ * @param {string} title
+ * @param {boolean} isWide
+ * @returns {HTMLElement}
+ */
 export function addSection(id, title, isWide = false) {
   const body = html("div", {});
   document

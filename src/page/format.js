@@ -37,7 +37,13 @@ export const clock = (ms, decimals = 0) =>
 /** @param {number} ms @returns {string} */
 export const dateAndClock = (ms) => `${new Date(ms).toISOString().slice(0, 10)} ${clock(ms)} UTC`;
 
-/** Round instants between two others, at most `most` of them. @param {number} from @param {number} to @param {number} most @returns {number[]} */
+/**
+ * Round instants between two others, at most `most` of them.
+ * @param {number} from
+ * @param {number} to
+ * @param {number} most
+ * @returns {number[]}
+ */
 export function clockTicks(from, to, most) {
   const seconds = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 10_800, 21_600, 86_400];
   const step =

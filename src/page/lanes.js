@@ -20,7 +20,11 @@ function place(view, time) {
   return gutter(view) + share * Math.max(0, view.width - gutter(view) - 4);
 }
 
-/** Each with its kind, and where it begins and ends after the lane's start. @param {Lane} lane @returns {[string, number, number][]} */
+/**
+ * Each with its kind, and where it begins and ends after the lane's start.
+ * @param {Lane} lane
+ * @returns {[string, number, number][]}
+ */
 function phases(lane) {
   if (!lane.stream) return [["whole", 0, lane.duration_ms]];
   const first = lane.first_token_ms ?? lane.duration_ms;
@@ -97,7 +101,15 @@ function drawLane(view, lane, row, choice) {
   return group;
 }
 
-/** Only rows from `first` to `last` are drawn, in a picture with room for all. @param {View} view @param {Lane[]} lanes @param {number} first @param {number} last @param {Choice} choice @returns {Element} */
+/**
+ * Only rows from `first` to `last` are drawn, in a picture with room for all.
+ * @param {View} view
+ * @param {Lane[]} lanes
+ * @param {number} first
+ * @param {number} last
+ * @param {Choice} choice
+ * @returns {Element}
+ */
 export function drawLanes(view, lanes, first, last, choice) {
   const height = lanes.length * ROW;
   const picture = svg(

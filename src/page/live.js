@@ -16,7 +16,10 @@ const MOST_LANES = 20_000;
 /** @param {string} id @returns {HTMLElement} */
 const bodyOf = (id) => /** @type {HTMLElement} */ (byId(id).lastElementChild);
 
-/** A point counts first tokens and gaps as they come, and the ledger when a request ends. @type {Record<string, [string, (lane: Lane) => number[]]>} */
+/**
+ * A point counts first tokens and gaps as they come, and the ledger when a request ends.
+ * @type {Record<string, [string, (lane: Lane) => number[]]>}
+ */
 const LEADS = {
   ttft: ["ttft", (lane) => Array(2).fill(lane.start + (lane.first_token_ms ?? Infinity))],
   itl: ["tpot", (lane) => [lane.start, lane.start + lane.duration_ms]],
@@ -33,10 +36,16 @@ const plots = Object.fromEntries(
   ]),
 );
 
-/** @type {{overview?: Overview, ended: Lane[], open: Lane[], seen: number, hasRestarted: boolean, isPaused: boolean}} */
+/**
+ * @type {{overview?: Overview, ended: Lane[], open: Lane[], seen: number, hasRestarted: boolean, isPaused: boolean}}
+ */
 const state = { ended: [], open: [], seen: 0, hasRestarted: false, isPaused: false };
 
-/** Says so where the gaps are between chunks, which may hold several tokens. @param {Point[]} points @returns {string} */
+/**
+ * Says so where the gaps are between chunks, which may hold several tokens.
+ * @param {Point[]} points
+ * @returns {string}
+ */
 function gapTitle(points) {
   const size = points.flatMap((point) => point.tokens_per_chunk ?? []).at(-1);
   const sized = size === undefined ? "tokens per chunk unknown" : `tokens per chunk: ${amount(size)}`;

@@ -17,7 +17,12 @@ const axis = {
 };
 const marks = [{ x: 1, label: "today" }, ...(plan.headroom ? [{ x: plan.headroom, label: "limit" }] : [])];
 
-/** @param {string} id @param {string} title @param {(it: Prediction, load: number) => Estimate | null | undefined} read @param {(value: number) => string} format */
+/**
+ * @param {string} id
+ * @param {string} title
+ * @param {(it: Prediction, load: number) => Estimate | null | undefined} read
+ * @param {(value: number) => string} format
+ */
 function plot(id, title, read, format) {
   const ends = /** @type {const} */ ([
     ["predicted", "value"],

@@ -6,8 +6,10 @@ import { clock, clockTicks, dateAndClock } from "./format.js";
 
 /**
  * @typedef {{label: string, paint?: string, values: (number | null | undefined)[]}} Line
- * @typedef {{name: (x: number) => string, ticks: (from: number, to: number, most: number) => number[], tick?: (x: number, span: number) => string}} Axis
- * @typedef {{xs: number[], lines: Line[], format: (value: number) => string, axis: Axis, from?: number, to?: number, whenEmpty: string, isStacked?: boolean, marks?: {x: number, label: string}[]}} Series
+ * @typedef {{name: (x: number) => string, ticks: (from: number, to: number, most: number) => number[],
+ *   tick?: (x: number, span: number) => string}} Axis
+ * @typedef {{xs: number[], lines: Line[], format: (value: number) => string, axis: Axis, from?: number,
+ *   to?: number, whenEmpty: string, isStacked?: boolean, marks?: {x: number, label: string}[]}} Series
  */
 
 const HEIGHT = 150;
@@ -27,7 +29,12 @@ export const TIME = {
 export const percentileLines = (rows, read) =>
   ["p50", "p90", "p99"].map((label, index) => ({ label, values: rows.map((row) => read(row)?.[index]) }));
 
-/** Logarithmic where the peak would otherwise flatten the rest. Zero then gets a level of its own. @param {number[]} values @param {boolean} isStacked @returns {{levels: number[], share: (value: number) => number}} */
+/**
+ * Logarithmic where the peak would otherwise flatten the rest. Zero then gets a level of its own.
+ * @param {number[]} values
+ * @param {boolean} isStacked
+ * @returns {{levels: number[], share: (value: number) => number}}
+ */
 function scale(values, isStacked) {
   const sorted = values.filter((value) => value > 0).sort((a, b) => a - b);
   const peak = sorted[sorted.length - 1];

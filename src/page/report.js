@@ -12,7 +12,11 @@ import { Timeline } from "./timeline.js";
 const report = JSON.parse(byId("data").textContent ?? "");
 const { intervals, interval_ms: intervalMs, lanes, comparison } = report;
 
-/** Each point is the share of samples in a band of equal width on a logarithmic axis. @param {string} name @param {[number, number][]} bands */
+/**
+ * Each point is the share of samples in a band of equal width on a logarithmic axis.
+ * @param {string} name
+ * @param {[number, number][]} bands
+ */
 function distribution(name, bands) {
   const total = bands.reduce((sum, [, count]) => sum + count, 0);
   /** @type {import("./plot.js").Axis} */
@@ -31,7 +35,12 @@ function distribution(name, bands) {
   });
 }
 
-/** A choice on it leads to the request with most of `measure`. @param {HTMLElement} body @param {string} measure @param {Pick<import("./plot.js").Series, "lines" | "format">} series */
+/**
+ * A choice on it leads to the request with most of `measure`.
+ * @param {HTMLElement} body
+ * @param {string} measure
+ * @param {Pick<import("./plot.js").Series, "lines" | "format">} series
+ */
 function overTime(body, measure, series) {
   const plot = new Plot(body, (time) =>
     timeline.showSpan(time, time + intervalMs, measure, ({ start }) => [start, start]),
@@ -90,7 +99,8 @@ if (lanes.length < report.requests)
     html(
       "p",
       { class: "dim" },
-      `It holds ${amount(lanes.length)} requests: those around the longest wait, and the worst of each point. For others, use --since and --until.`,
+      `It holds ${amount(lanes.length)} requests: those around the longest wait, and the worst of each point.` +
+        " For others, use --since and --until.",
     ),
   );
 const timeline = new Timeline(lanesBody, report.files, false);

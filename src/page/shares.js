@@ -19,7 +19,11 @@ export function ledgerBar(ledger, count = 1) {
   return [bar, html("p", { class: "legend dim" }, ...legend)];
 }
 
-/** @param {(Ledger | null)[]} ledgers @param {number} perMs @returns {{lines: Line[], format: (value: number) => string, isStacked: boolean}} */
+/**
+ * @param {(Ledger | null)[]} ledgers
+ * @param {number} perMs
+ * @returns {{lines: Line[], format: (value: number) => string, isStacked: boolean}}
+ */
 export function timeByPart(ledgers, perMs) {
   const lines = Object.entries(PARTS).map(([part, label]) => ({
     label,
@@ -31,7 +35,11 @@ export function timeByPart(ledgers, perMs) {
   return { lines: lines.filter((line) => peak(line) > most / 200), format: amount, isStacked: true };
 }
 
-/** @param {Record<string, number>[]} work @param {number} perMs @returns {{lines: Line[], format: (value: number) => string, isStacked: boolean}} */
+/**
+ * @param {Record<string, number>[]} work
+ * @param {number} perMs
+ * @returns {{lines: Line[], format: (value: number) => string, isStacked: boolean}}
+ */
 export function workByTenant(work, perMs) {
   /** @type {Map<string, number>} */
   const sums = new Map();

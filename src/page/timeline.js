@@ -18,7 +18,12 @@ const KINDS = [
   ["unfinished", "failed or left"],
 ];
 
-/** An open request's start is the one thing about it that never changes. @param {Lane} a @param {{start: number} | undefined} b @returns {boolean} */
+/**
+ * An open request's start is the one thing about it that never changes.
+ * @param {Lane} a
+ * @param {{start: number} | undefined} b
+ * @returns {boolean}
+ */
 const isSame = (a, b) => b !== undefined && Math.abs(a.start - b.start) < 0.02;
 
 /** @param {Lane} lane @returns {Stall | undefined} */
@@ -194,7 +199,12 @@ export class Timeline {
     };
   }
 
-  /** Ids can repeat, so it is the latest of that name that had begun. @param {string} id @param {number} by @returns {Lane | undefined} */
+  /**
+   * Ids can repeat, so it is the latest of that name that had begun.
+   * @param {string} id
+   * @param {number} by
+   * @returns {Lane | undefined}
+   */
   #culprit(id, by) {
     return this.#all.filter((lane) => lane.id === id && lane.start <= by).pop();
   }

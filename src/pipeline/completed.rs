@@ -78,7 +78,8 @@ impl<Notes> Request<Notes> {
         let verdicts = slo::applicable(config, &values)
             .filter_map(|slo| Some((slo.name.clone(), slo::verdict(slo, &record)?)))
             .collect();
-        let (own, is_generation) = (self.name.link, end.is_generation);
+        let own = self.name.link;
+        let is_generation = end.is_generation;
         Completed { record, is_generation, verdicts, own, culprits: Vec::new() }
     }
 }

@@ -137,9 +137,9 @@ impl Explaining {
         }
     }
 
-    pub fn lose_sight(&mut self, case: &mut Case, at: Stamp) {
+    pub fn stop_following(&mut self, case: &mut Case, at: Stamp) {
         if std::mem::take(&mut case.shows_steps) {
-            self.tell(case, at, engine::Event::LostSight);
+            self.tell(case, at, engine::Event::Unfollowed);
         }
     }
 

@@ -151,7 +151,8 @@ mod tests {
 
     #[test]
     fn a_full_feed_counts_what_it_drops_and_still_takes_a_requests_end() {
-        let (feed, dialect) = (Arc::new(Feed::default()), crate::dialect::by_name("ppl").unwrap());
+        let feed = Arc::new(Feed::default());
+        let dialect = crate::dialect::by_name("ppl").unwrap();
         let description =
             Description { dialect, model: None, stream: true, request_bytes: 0, max_tokens: None };
         let mut reporter = feed.open(&Arc::default(), description, Stamp::default());

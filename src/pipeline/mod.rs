@@ -9,13 +9,16 @@
 //!    looks. If the model has a tokenizer, the measurement goes by that first.
 //! 3. The [`Pipeline`] keeps a [`Request`] for each. Samples go to the [`Sink`] at once. `explaining`
 //!    passes its progress on to `engine`, which works out where its time goes.
-//! 4. Once a request is measured, `completed` makes its record. Its id and its SLO verdicts are decided
-//!    there, and nowhere else. The sink counts it at once.
+//! 4. Once a request is measured, `completed` makes its record. Its SLO verdicts are decided there, and
+//!    so is its id, unless another request has already named it as a culprit. The sink counts it at once.
 //! 5. Within a few seconds the explanation is added, and the sink takes the [`Completed`]. In `serve` the
 //!    sink is `sinks::Sinks`, which shows it on the live page, and queues it for the log and for OTLP.
 //!    `bench` has a sink that adds it to its results.
 //!
-//! Only the driver reads a clock. The tests tell a pipeline the time themselves.
+//! A feed that is full drops chunks, and then new requests, and [`Intake`] counts both. A request whose
+//! observer is lost to a panic gets no record.
+//!
+//! A pipeline reads no clock. The driver tells it the time, and so do the tests.
 
 mod completed;
 mod driver;

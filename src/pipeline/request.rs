@@ -80,7 +80,8 @@ impl<Notes> Request<Notes> {
         thresholds: &HangThresholds,
         now: Stamp,
     ) -> OpenRequest {
-        let (phase, silence) = (self.phase(), now.since(self.last_chunk.unwrap_or(self.start)));
+        let phase = self.phase();
+        let silence = now.since(self.last_chunk.unwrap_or(self.start));
         let stalls = |it: &Account<Name>| it.stalls_since(self.start.as_millis(), Name::settled);
         OpenRequest {
             id: self.name.so_far(),

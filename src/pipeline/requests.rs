@@ -115,11 +115,11 @@ impl<S: Sink> Pipeline<S> {
             Progress::IsStream(true) => request.description.stream = true,
             Progress::IsStream(false) => {
                 request.description.stream = false;
-                explaining.lose_sight(&mut request.case, request.told_until);
+                explaining.stop_following(&mut request.case, request.told_until);
             }
             Progress::Unobservable => {
                 request.is_observable = false;
-                explaining.lose_sight(&mut request.case, request.told_until);
+                explaining.stop_following(&mut request.case, request.told_until);
             }
             Progress::Ended(end) => {
                 explaining.ended(&request.case, Some(&end), in_order(end.at));

@@ -17,7 +17,7 @@ pub trait Sink {
     /// A request has ended, and has yet to be explained.
     fn measured(&mut self, _request: &mut Request<Self::Notes>, _so_far: &Completed) {}
 
-    /// It comes exactly once for each request.
+    /// It comes exactly once for each request that was measured.
     fn completed(&mut self, request: &mut Request<Self::Notes>, completed: Completed);
 
     /// An event that is about no request.

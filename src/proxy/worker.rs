@@ -104,7 +104,8 @@ impl Worker {
 
     /// The proxy for a new request.
     pub(super) fn proxy(&self) -> Rc<Proxy> {
-        let (shared, mut latest) = (self.in_force.get(), self.latest.borrow_mut());
+        let shared = self.in_force.get();
+        let mut latest = self.latest.borrow_mut();
         if !Arc::ptr_eq(&shared, &latest.shared) {
             *latest = Proxy::new(shared, Arc::clone(&latest.feed), latest.helper.clone());
         }

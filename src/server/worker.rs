@@ -82,7 +82,9 @@ pub fn start(
         .zip(Some(listener));
     let mut handles = Vec::new();
     for (index, ((receiver, connections), feed)) in receivers.into_iter().zip(feeds).enumerate() {
-        let (setup, stage, acceptor) = (setup.clone(), stage.subscribe(), acceptor.take());
+        let setup = setup.clone();
+        let stage = stage.subscribe();
+        let acceptor = acceptor.take();
         handles.push(threads::spawn(&format!("worker-{index}"), move || {
             if let Some((acceptor, listener)) = acceptor {
                 let listener = tokio::net::TcpListener::from_std(listener)?;

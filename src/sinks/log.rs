@@ -134,7 +134,8 @@ impl Output {
 }
 
 fn last_byte(path: &Path) -> io::Result<u8> {
-    let (mut file, mut byte) = (File::open(path)?, [0]);
+    let mut file = File::open(path)?;
+    let mut byte = [0];
     file.seek(SeekFrom::End(-1))?;
     file.read_exact(&mut byte).map(|()| byte[0])
 }

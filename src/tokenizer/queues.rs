@@ -134,7 +134,8 @@ impl TokenizerQueues {
         mut measurement: Measurement,
         publish: impl FnOnce(Measurement) + Send + 'static,
     ) {
-        let (deadline, skipped) = (Stamp::now() + self.patience, Arc::clone(&self.skipped));
+        let deadline = Stamp::now() + self.patience;
+        let skipped = Arc::clone(&self.skipped);
         let task = move |is_queued: bool| {
             let has_time = is_queued && Stamp::now() < deadline;
             let skip = || _ = skipped.fetch_add(1, Relaxed);
@@ -194,7 +195,8 @@ mod tests {
         "model":{"type":"WordLevel","vocab":{"?":0},"unk_token":"?"}}"#;
 
     fn one_chunk_of_three_words(budget: &Arc<Budget>) -> Measurement {
-        let (at, index) = (Stamp::default().into(), 0);
+        let at = Stamp::default().into();
+        let index = 0;
         let mut meter = Meter::new(at, 1, Tolerance::default());
         meter.asked(&Ask { stream: true, ..Ask::default() });
         meter.keep_text(100, budget);

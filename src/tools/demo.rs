@@ -64,7 +64,8 @@ pub async fn run(options: Options) -> Result<ExitCode> {
 
 Ctrl-C stops it. Each line covers the last ten seconds, and requests count from the start."
     );
-    let (client, summarised) = (client_of(address)?, Arc::clone(&server.telemetry));
+    let client = client_of(address)?;
+    let summarised = Arc::clone(&server.telemetry);
     let mut tasks = tokio::task::JoinSet::new();
     let agent = run_agent(Rc::clone(&client));
     tasks.spawn_local(async { _ = agent.await });
@@ -122,7 +123,8 @@ fn client_of(proxy: SocketAddr) -> Result<Rc<Proxy>> {
 }
 
 async fn send_traffic(client: Rc<Proxy>) {
-    let (mut random, mut open) = (StdRng::seed_from_u64(1), tokio::task::JoinSet::new());
+    let mut random = StdRng::seed_from_u64(1);
+    let mut open = tokio::task::JoinSet::new();
     for number in 0.. {
         // Some leave before the first token, and some in mid-stream.
         let patience = Duration::from_millis(match number % 30 {

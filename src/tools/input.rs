@@ -21,7 +21,8 @@ pub fn open_until(path: &Path, is_abandoned: &Arc<AtomicBool>) -> Result<Box<dyn
     let ((sender, blocks), own_path) = (mpsc::sync_channel(2), path.to_owned());
     std::thread::spawn(move || {
         let pass_on = || {
-            let (mut source, mut block) = (source(&own_path)?, [0; 1 << 16]);
+            let mut source = source(&own_path)?;
+            let mut block = [0; 1 << 16];
             while let count @ 1.. = source.read(&mut block)?
                 && sender.send(Ok(block[..count].to_vec())).is_ok()
             {}
@@ -31,7 +32,8 @@ pub fn open_until(path: &Path, is_abandoned: &Arc<AtomicBool>) -> Result<Box<dyn
             _ = sender.send(Err(error));
         }
     });
-    let (current, is_abandoned) = (Cursor::default(), Arc::clone(is_abandoned));
+    let current = Cursor::default();
+    let is_abandoned = Arc::clone(is_abandoned);
     decode(path, Ok(Box::new(Abandonable { blocks, current, is_abandoned })))
 }
 

@@ -34,7 +34,8 @@ pub fn utf8(bytes: &[u8]) -> Cow<'_, str> {
 
 impl<'a> Document<'a> {
     pub fn read(bytes: &'a [u8]) -> Self {
-        let (text, mut nodes) = (utf8(bytes), SPARE_NODES.take());
+        let text = utf8(bytes);
+        let mut nodes = SPARE_NODES.take();
         if scan::scan(text.as_bytes(), &mut nodes).is_none() {
             nodes.clear();
         }

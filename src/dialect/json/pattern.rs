@@ -27,7 +27,9 @@ impl Pattern {
         let Cow::Borrowed(text) = document.text else { return None };
         (text.len() <= MOST_BYTES).then_some(())?;
         let start = text.as_ptr().addr();
-        let (mut holes, mut count, mut wanted) = ([[0; 2]; MOST_HOLES], 0, None);
+        let mut holes = [[0; 2]; MOST_HOLES];
+        let mut count = 0;
+        let mut wanted = None;
         let mut position = 0;
         while let Some(node) = document.nodes.get(position) {
             let [from, to] = node.span.map(|at| at as usize);

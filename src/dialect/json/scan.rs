@@ -45,7 +45,8 @@ pub fn scan(text: &[u8], nodes: &mut Vec<Node>) -> Option<()> {
 pub fn scan_value(text: &[u8], nodes: &mut Vec<Node>) -> Option<usize> {
     u32::try_from(text.len()).ok()?;
     // The innermost open array or object, and the bracket that closes it.
-    let (mut open, mut closer) = (NO_PARENT, 0);
+    let mut open = NO_PARENT;
+    let mut closer = 0;
     let mut at = 0;
     loop {
         let mut name = [0; 2];
@@ -56,7 +57,8 @@ pub fn scan_value(text: &[u8], nodes: &mut Vec<Node>) -> Option<usize> {
             at = after(b':', text, at)?;
         }
         let first = next_byte(text, &mut at)?;
-        let (start, position) = (at as u32, nodes.len() as u32);
+        let start = at as u32;
+        let position = nodes.len() as u32;
         if matches!(first, b'{' | b'[') {
             nodes.push(Node::new(name, [start; 2], open));
             (open, closer, at) = (position, closer_of(first), at + 1);
@@ -200,7 +202,8 @@ mod tests {
     fn it_accepts_what_serde_json_accepts_and_each_span_is_a_value() {
         let event = r#"{"id":"chatcmpl-8f2c é\n\u00e9","n":[-0.5e+3, 10,[],{ },null],"a":{"b":true,"c":null},"":false}"#;
         let is_json = |text: &[u8]| serde_json::from_slice::<IgnoredAny>(text).is_ok();
-        let (mut random, mut accepted) = (StdRng::seed_from_u64(1), 0);
+        let mut random = StdRng::seed_from_u64(1);
+        let mut accepted = 0;
         for _ in 0..30_000 {
             let mut text = event.as_bytes().to_vec();
             for _ in 0..random.random_range(1..3) {

@@ -29,7 +29,8 @@ impl Facts for Told {
 /// In `shape`, `$` is a text, `#` a number and `@` an array. Now and then a value is of another type, or a byte is wrong.
 fn event(shape: &str, random: &mut StdRng) -> Vec<u8> {
     let texts = [r#"" a""#, r#"" a""#, r#""two words""#, r#""\"\\""#, r#""é\u00e9""#];
-    let (numbers, arrays) = (["1", "12", "-0.5e3", "123"], ["[]", "[1]", r#"[{"a":[2,null]},3]"#]);
+    let numbers = ["1", "12", "-0.5e3", "123"];
+    let arrays = ["[]", "[1]", r#"[{"a":[2,null]},3]"#];
     let others = [r#""""#, "null", "true", "0", "{}", r#"{"text":"b"}"#, r#"" a" "#, "1 "];
     let mut bytes = Vec::new();
     for part in shape.split_inclusive(['$', '#', '@']) {
@@ -44,7 +45,8 @@ fn event(shape: &str, random: &mut StdRng) -> Vec<u8> {
         bytes.extend(values.choose(random).unwrap().bytes());
     }
     if random.random_ratio(1, 8) {
-        let (at, byte) = (random.random_range(0..bytes.len()), b"\"\\{}[],: 1e\xff".choose(random));
+        let at = random.random_range(0..bytes.len());
+        let byte = b"\"\\{}[],: 1e\xff".choose(random);
         match random.random_range(0..4) {
             0 => bytes[at] = *byte.unwrap(),
             1 => bytes.insert(at + 1, *byte.unwrap()),

@@ -128,7 +128,8 @@ impl<'a> TensorList<'a> {
     fn new(message: Message<'a>, raw_field: u64) -> Result<Self, Unmeasured> {
         let mut raws = message.each(raw_field);
         let tensors = message.messages(5).take(MOST_ELEMENTS).map(|tensor| {
-            let (tensor, raw) = (tensor?, raws.next().transpose()?);
+            let tensor = tensor?;
+            let raw = raws.next().transpose()?;
             let (name, datatype) = (tensor.bytes(1)?, tensor.bytes(2)?);
             Ok(Tensor { name, datatype, raw, contents: tensor.message(5)? })
         });

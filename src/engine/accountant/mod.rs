@@ -143,7 +143,8 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
     }
 
     pub fn chunk(&mut self, request: &mut Followed<Tag>, at: f64, chunk: Chunk) {
-        let (tokens, pace) = (f64::from(chunk.tokens), self.rounds.pace.0);
+        let tokens = f64::from(chunk.tokens);
+        let pace = self.rounds.pace.0;
         let previous = request.last_chunk.replace(at);
         // A server that has fallen behind sends several rounds' tokens as one chunk.
         let laps = if tokens < 1.9 * self.tokens_per_chunk {

@@ -87,7 +87,8 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         requests: &mut Requests<Tag>,
     ) -> Option<Reading> {
         let first = *self.rounds.closed.front()?;
-        let (age, is_idle) = (setting.now - first.to, self.streams == 0);
+        let age = setting.now - first.to;
+        let is_idle = self.streams == 0;
         let may_wait = !setting.is_final && age < LONGEST_WAIT_MS;
         let enough_ms = if self.costs.round(Batch::default()).is_some() {
             LOOKAHEAD_MS
@@ -213,7 +214,8 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         let sum =
             |shares: &mut dyn Iterator<Item = &Share>| shares.map(|share| share.ms).sum::<f64>();
         reading.prefill_ms = sum(&mut reading.shares.iter().filter(|share| share.is_named));
-        let (claimed, left) = (sum(&mut reading.shares.iter()), excess - reading.prefill_ms);
+        let claimed = sum(&mut reading.shares.iter());
+        let left = excess - reading.prefill_ms;
 
         let after = self.rounds.closed.iter().skip(1).take(5).map(Round::length);
         let is_stop =
@@ -253,7 +255,8 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
 
     /// What the round decoded, and how many streams showed it.
     pub(super) fn batch_in(&self, round: &Round, requests: &Requests<Tag>) -> (Batch, usize) {
-        let (mut batch, mut witnesses) = (Batch::default(), 0);
+        let mut batch = Batch::default();
+        let mut witnesses = 0;
         for runner in &self.runners {
             let request = &requests[runner.ticket];
             if !runner.misses(request, round.number, self.rounds.count) {
@@ -328,7 +331,9 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
     }
 
     pub(super) fn run_after(&self, round_ms: f64, step_ms: f64, slow: f64) -> Run {
-        let (mut rounds, mut sum, mut latest) = (Vec::new(), 0.0, [round_ms * slow; 4]);
+        let mut rounds = Vec::new();
+        let mut sum = 0.0;
+        let mut latest = [round_ms * slow; 4];
         for (position, round) in self.rounds.closed.iter().enumerate().skip(1) {
             let excess = round.length() - round_ms;
             sum += excess;

@@ -91,7 +91,8 @@ impl<Tag: Clone + PartialEq> Runner<Tag> {
         is_sorted: bool,
     ) -> (bool, Option<(Ticket, Tag, f64)>) {
         let Some(gap) = request.gaps.pop_front() else { return (false, None) };
-        let (silence, length) = (self.silence.take_if(|it| it.from == gap.from), gap.to - gap.from);
+        let silence = self.silence.take_if(|it| it.from == gap.from);
+        let length = gap.to - gap.from;
         let account = &mut request.account;
         let missed = silence.as_ref().map_or_else(Ledger::default, |it| it.missed);
         let is_aside = was_put_aside(&gap, tokens_per_chunk);

@@ -96,11 +96,14 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
             }
         }
         // Prompts are taken in order, so one that is not taken keeps out all after it.
-        let (mut is_reached, mut output_before, mut claims_so_far) = (round.is_slow, f64::MAX, 0.0);
+        let mut is_reached = round.is_slow;
+        let mut output_before = f64::MAX;
+        let mut claims_so_far = 0.0;
         for (position, waiter) in
             self.waiters.iter().enumerate().take_while(|(_, it)| it.asked < round.closes)
         {
-            let (request, output) = (&requests[waiter.ticket], output_of(waiter));
+            let request = &requests[waiter.ticket];
+            let output = output_of(waiter);
             let completes = output.filter(|at| *at <= round.closes);
             let was_there = waiter.asked < round.to - round.step_ms * 0.7
                 && request.ended_at() > round.from - round.round_ms;

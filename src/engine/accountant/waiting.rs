@@ -67,7 +67,8 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
 
     /// Settles the time for which it was not let in. Unless it `is_for_room`, only `ordinary_ms` of that is a queue.
     fn end_refusal(&mut self, is_for_room: bool, ordinary_ms: f64) {
-        let (refused, account) = (std::mem::take(&mut self.refused_ms), &mut self.account);
+        let refused = std::mem::take(&mut self.refused_ms);
+        let account = &mut self.account;
         let queued = if is_for_room { refused } else { refused.min(ordinary_ms) };
         account.ledger[Part::Queue] += queued;
         account.unshown_ms += refused - queued;
@@ -200,7 +201,8 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         };
         let head =
             each().find(is_kept_out).filter(|_| !is_budget_spent && round.batch.sequences > 0.0);
-        let (kept_out, holding) = (each().filter(is_kept_out).count(), self.gate.holding);
+        let kept_out = each().filter(is_kept_out).count();
+        let holding = self.gate.holding;
         let head = head.map(|(it, _)| (it.asked, requests[it.ticket].prompt.size));
         let held_ms = round.to - round.from - round.prefill_ms - round.leftover.1;
         let refusal = head.map(|(_, size)| self.gate.refuses(round.batch, size, held_ms));
@@ -213,7 +215,8 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
         let mut done = Vec::new();
         for (position, is_worked) in worked.into_iter().enumerate() {
             let waiter = &mut self.waiters[position];
-            let (request, own) = (&requests[waiter.ticket], share_of(waiter));
+            let request = &requests[waiter.ticket];
+            let own = share_of(waiter);
             let from = waiter.asked.max(round.from);
             let is_seen = is_seen_waiting(request, round.step_ms);
             let ms = (request.ended_at().min(round.to) - from).max(0.0);

@@ -124,7 +124,8 @@ per_request! {
 
 impl PerRequest {
     fn add(&mut self, config: &Config, set: &SeriesSet) {
-        let (mut series, created) = (set.series().clone(), Some(set.created));
+        let mut series = set.series().clone();
+        let created = Some(set.created);
         let set = &set.labels;
         let mut base = SeriesId { created, ..SeriesId::default() }
             .with("gen_ai_operation_name", set.operation.name())

@@ -129,7 +129,8 @@ impl Store {
     }
 
     pub fn add_request(&mut self, request: &mut Request<Filed>, completed: &Completed) {
-        let (record, trace_id) = (&completed.record, request.origin.sampled_trace_id());
+        let record = &completed.record;
+        let trace_id = request.origin.sampled_trace_id();
         let set = self.set_of(request);
         set.touch(self.now);
         let mut series = set.series();
@@ -169,7 +170,8 @@ impl Store {
                 totals.request_delay.observe(&DELAY_BUCKETS, delay.as_secs_f64(), 1);
             }
             Event::ReplyForwarded { arrival, at, pieces } => {
-                let (least, width) = (at.after(arrival.latest), arrival.width());
+                let least = at.after(arrival.latest);
+                let width = arrival.width();
                 let mut observe = |delay: Span, count: u32| {
                     totals.reply_delay.observe(&DELAY_BUCKETS, delay.as_secs_f64(), count.into());
                 };

@@ -115,7 +115,8 @@ impl Filing<'_> {
 
 impl Series {
     pub fn add_sample(&mut self, sample: Sample, request_bytes: usize, filing: Filing) {
-        let (buckets, seconds) = (&filing.config.buckets, sample.seconds());
+        let buckets = &filing.config.buckets;
+        let seconds = sample.seconds();
         let (histogram, bounds) = match sample.of {
             Latency::FirstToken => {
                 let sizes = &filing.config.labels.prompt_sizes;
@@ -131,7 +132,8 @@ impl Series {
     }
 
     pub fn add_request(&mut self, record: &Record, filing: Filing) {
-        let (stream, outcome) = (usize::from(record.stream), record.outcome as usize);
+        let stream = usize::from(record.stream);
+        let outcome = record.outcome as usize;
         let buckets = &filing.config.buckets;
         self.requests[stream][outcome] += 1;
         if let Some(seconds) = record.duration_ms.map(|millis| millis / 1e3) {

@@ -22,7 +22,8 @@ const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// Serves one accepted connection. If it is over the limit, its requests are refused.
 pub async fn serve(worker: Rc<Worker>, stream: TcpStream, is_over_limit: bool) {
     let _watch = worker.drain.watch().await;
-    let (connection, tls) = (Connection::new(stream), worker.proxy().shared.listener_tls.clone());
+    let connection = Connection::new(stream);
+    let tls = worker.proxy().shared.listener_tls.clone();
     // Boxed, so that neither kind of connection pays for the other's state.
     match Box::pin(greet(&worker, &connection, tls, is_over_limit)).await {
         Some(Version::HTTP_2) => Box::pin(http2::serve(&worker, connection, is_over_limit)).await,

@@ -160,7 +160,8 @@ impl Responder for Http2Client {
 
     /// Without a body the head ends the stream, as a trailers-only gRPC reply must.
     fn send_head(&mut self, head: response::Parts, body: ReplyBody) -> Option<Sink> {
-        let (mut respond, has_ended) = (self.respond.take()?, body == ReplyBody::None);
+        let mut respond = self.respond.take()?;
+        let has_ended = body == ReplyBody::None;
         let stream = respond.send_response(Response::from_parts(head, ()), has_ended);
         let stream = stream.inspect_err(|_| respond.send_reset(Reason::INTERNAL_ERROR)).ok()?;
         Some(Sink::Http2(Http2Sink::new(stream, has_ended, Reason::INTERNAL_ERROR)))

@@ -68,7 +68,9 @@ pub struct Exchange<'a, R> {
 
 impl<'a, R: Responder> Exchange<'a, R> {
     pub fn new(proxy: &'a Proxy, client: &'a mut R, request: &Incoming) -> Self {
-        let (head, start, shared) = (&request.head, request.arrival.latest, &proxy.shared);
+        let head = &request.head;
+        let start = request.arrival.latest;
+        let shared = &proxy.shared;
         let mut observer = Observer::new(&shared.settings, &proxy.feed, head, request.arrival)
             .helped_by(proxy.helper.as_ref());
         let upload = Upload::new(request.has_body, &shared.settings.budget, &mut observer);

@@ -55,10 +55,13 @@ pub fn send(
     let reply = sender.send_request(request);
     _ = hyper.poll_without_shutdown(&mut Context::from_waker(Waker::noop()));
 
-    let (sink, written_before) = (sink(connection.clone()), connection.bytes_written());
+    let sink = sink(connection.clone());
+    let written_before = connection.bytes_written();
     let pool = target.reuses_http1.then(|| Rc::clone(pool));
     let reply = async move {
-        let (_sender, mut reply, mut hyper) = (sender, pin!(reply), Some(hyper));
+        let _sender = sender;
+        let mut reply = pin!(reply);
+        let mut hyper = Some(hyper);
         let reply = poll_fn(|cx| poll_head(&mut hyper, &loan.gate, reply.as_mut(), cx)).await;
         let reply = reply.map_err(|error| SendError {
             failure: if error.is_parse() { Failure::INVALID_REPLY } else { Failure::NO_REPLY },

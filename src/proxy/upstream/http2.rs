@@ -85,7 +85,8 @@ impl Drop for Slot {
 
 impl Pool {
     pub fn new(target: &Arc<Target>) -> Rc<Self> {
-        let (target, expected_limit) = (Arc::clone(target), Cell::new(MOST_STREAMS));
+        let target = Arc::clone(target);
+        let expected_limit = Cell::new(MOST_STREAMS);
         Rc::new(Self { target, sessions: RefCell::default(), expected_limit })
     }
 

@@ -46,7 +46,8 @@ impl IdleConnections {
 
     pub fn keep(self: &Rc<Self>, connection: Connection, carried_stream: bool) {
         let rest = if carried_stream { REST_AFTER_STREAM } else { Duration::ZERO };
-        let (now, mut idle) = (Stamp::now(), self.idle.borrow_mut());
+        let now = Stamp::now();
+        let mut idle = self.idle.borrow_mut();
         if idle.len() >= MOST_IDLE {
             idle.pop_front();
         }

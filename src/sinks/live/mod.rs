@@ -6,6 +6,6 @@ mod recent;
 mod timeline;
 
 pub use overview::{History, Overview};
-pub use present::{Present, Sight};
+pub use present::{Present, RequestsNow};
 pub use recent::Recent;
 pub use timeline::Timeline;

@@ -18,7 +18,7 @@ use crate::record::{Record, millis, unix_millis};
 const NOW: Duration = Duration::from_secs(60);
 
 /// What is copied while the pipeline waits. The adding up comes after.
-pub struct Sight {
+pub struct RequestsNow {
     now: Stamp,
     ended: Vec<(Stamp, Arc<Record>)>,
     slowest: Vec<Arc<Record>>,
@@ -36,7 +36,7 @@ pub struct Present {
     slowest: Vec<Lane>,
 }
 
-impl Sight {
+impl RequestsNow {
     pub fn new(recent: &Recent, open: Vec<OpenRequest>, now: Stamp) -> Self {
         Self { now, ended: recent.after(0).cloned().collect(), slowest: recent.slowest(now), open }
     }
@@ -55,7 +55,8 @@ impl Sight {
         let label = self.ended.iter().rev().find_map(|(_, record)| record.labels.keys().next());
         let minute = self.report(NOW, None)?;
         let kept = self.report(KEPT, label.map(String::as_str))?;
-        let (all, mut tiles) = (&minute.all, tiles(&minute));
+        let all = &minute.all;
+        let mut tiles = tiles(&minute);
         let gave_up = all.abandoned_wait_ms.map_or(0, |waits| waits.count);
         let silence = self.silence();
         let problems = [
@@ -123,7 +124,8 @@ impl Sight {
             .filter(|_| moving.count() > 1)
             .or(shortest.filter(|_| streams().any(|it| it.is_hung)));
         if let Some(silence) = stopped.filter(|silence| silence.as_secs() >= 5) {
-            let (count, ms) = (streams().count(), span(millis(silence)));
+            let count = streams().count();
+            let ms = span(millis(silence));
             return Some((
                 true,
                 format!(

@@ -120,8 +120,10 @@ impl Otlp {
         settings: Settings,
         send: impl AsyncFnOnce(Courier, config::Otlp, Resource) + Send + 'static,
     ) -> Result<Option<Arc<Counts>>> {
-        let (counts, stopping) = (Arc::new(Counts::default()), self.stopping.subscribe());
-        let (own_counts, is_from_variable) = (Arc::clone(&counts), settings.is_from_variable);
+        let counts = Arc::new(Counts::default());
+        let stopping = self.stopping.subscribe();
+        let own_counts = Arc::clone(&counts);
+        let is_from_variable = settings.is_from_variable;
         let resource = resource(&settings.otlp, &self.instance);
         let started = threads::spawn(&format!("otlp-{}", signal.name()), move || {
             threads::yield_to_traffic();
@@ -177,7 +179,8 @@ async fn send_spans(
     mut queue: mpsc::Receiver<Ended>,
 ) -> Option<()> {
     loop {
-        let (mut batch, due) = (Vec::new(), Instant::now() + settings.batch_delay.0);
+        let mut batch = Vec::new();
+        let due = Instant::now() + settings.batch_delay.0;
         let most = settings.batch_size.min(settings.queue_size);
         while batch.len() < most {
             let room = most - batch.len();
@@ -219,11 +222,13 @@ async fn send_metrics(
         let mut families = scrape()?;
         // Those follow Prometheus's conventions, which differ from OpenTelemetry's.
         families.retain(|family| !family.name.starts_with("process_"));
-        let (started, now) = (nanos(Stamp::default().wall_time()), nanos(SystemTime::now()));
+        let started = nanos(Stamp::default().wall_time());
+        let now = nanos(SystemTime::now());
         let mut converted =
             families.iter().flat_map(|family| metrics::convert(family, started, now)).peekable();
         while converted.peek().is_some() {
-            let (mut metrics, mut points) = (Vec::new(), 0);
+            let mut metrics = Vec::new();
+            let mut points = 0;
             while let Some((metric, count)) =
                 converted.next_if(|(_, count)| points + count <= MOST_POINTS)
             {

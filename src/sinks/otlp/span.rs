@@ -89,7 +89,8 @@ pub struct Ended {
 
 impl Ended {
     pub fn into_span(self, config: &Config) -> Span {
-        let (record, start) = (&self.record, self.outline.start_time_unix_nano);
+        let record = &self.record;
+        let start = self.outline.start_time_unix_nano;
         let after = |ms: f64| {
             start + Duration::try_from_secs_f64(ms / 1e3).unwrap_or_default().as_nanos() as u64
         };
@@ -123,7 +124,8 @@ impl Ended {
     }
 
     fn standard(&self, config: &Config) -> Vec<(&'static str, Value)> {
-        let (record, usage) = (&self.record, self.record.usage.unwrap_or_default());
+        let record = &self.record;
+        let usage = self.record.usage.unwrap_or_default();
         let upstream =
             config.grpc_upstream.as_ref().filter(|_| self.is_grpc).or(config.http_upstream().ok());
         let reasons: Vec<_> = record
@@ -164,7 +166,8 @@ impl Ended {
 
     /// Figures are those of the first sequence.
     fn ours(&self) -> Vec<(String, Value)> {
-        let (record, first) = (&self.record, self.record.sequences.first());
+        let record = &self.record;
+        let first = self.record.sequences.first();
         let cache = record.cache.as_ref();
         let plain = [
             ("request.id", json!(record.request_id)),

@@ -81,7 +81,8 @@ fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8>
         tell!("{warning}");
     }
     _ = write!(std::io::stderr(), "{}", results.legacy);
-    let (mut json, mut text) = (serde_json::to_value(&report)?, tables::render(&report, true));
+    let mut json = serde_json::to_value(&report)?;
+    let mut text = tables::render(&report, true);
     let original = replay.map(|replay| replay.original.into_report(String::new()));
     let comparison = original
         .as_ref()

@@ -42,7 +42,8 @@ impl Samples {
 
     /// `sorted[n * percent / 100]`, or the last.
     fn percentile(&self, percent: u64) -> f64 {
-        let (rank, mut seen) = (self.count() * percent / 100, 0);
+        let rank = self.count() * percent / 100;
+        let mut seen = 0;
         let found = self.0.iter().find(|(_, count)| {
             seen += *count;
             seen > rank

@@ -112,10 +112,13 @@ impl<'a> Runner<'a> {
         log: &mut (dyn Write + Send),
     ) -> Result<Level<'a>> {
         let Self { options, workload, writer, sender, messages, runtime, .. } = self;
-        let (options, workload, writer) = (*options, &*workload, *writer);
+        let options = *options;
+        let workload = &*workload;
+        let writer = *writer;
         let planned = count.map(|count| count as u64);
         let progress = progress_bar(planned)?;
-        let (mut results, has_enough) = (Results::new(options), AtomicBool::new(false));
+        let mut results = Results::new(options);
+        let has_enough = AtomicBool::new(false);
         let mut judge =
             options.presentation.targets().map(|targets| Judge::new(targets, options.goal));
         let ahead = if replay.is_some() { PREPARED_REPLAYED_JOBS } else { PREPARED_JOBS };
@@ -125,7 +128,9 @@ impl<'a> Runner<'a> {
         let is_over = Arc::new(AtomicBool::new(false));
         let prepare = || {
             // The clock starts when `ready` is dropped.
-            let (queue, mut ready, mut bytes) = (queue, Some(ready), 0);
+            let queue = queue;
+            let mut ready = Some(ready);
+            let mut bytes = 0;
             let mut send = |job: Job| {
                 bytes += job.prompt.len();
                 ready.take_if(|_| bytes > PREPARED_BYTES || queue.capacity() == 0);
@@ -192,7 +197,8 @@ fn scheduled(
     rate: f64,
     count: Option<usize>,
 ) -> impl Iterator<Item = Job> {
-    let (burstiness, seed) = (options.burstiness, options.seed.unwrap_or(0));
+    let burstiness = options.burstiness;
+    let seed = options.seed.unwrap_or(0);
     let exact = count.filter(|_| options.has_levels() || options.duration.is_some());
     let stretch = exact.map_or(1.0, |count| schedule::stretch(rate, burstiness, seed, count));
     jobs.zip(schedule::arrivals(rate, burstiness, seed)).map(move |(mut job, due)| {

@@ -125,7 +125,8 @@ impl Judge {
     }
 
     pub fn verdict(&self) -> Verdict {
-        let (met, queue_grows) = (self.met, self.queue_grows());
+        let met = self.met;
+        let queue_grows = self.queue_grows();
         let judged = met + self.misses.values().sum::<u64>();
         let passes = judged > 0 && met as f64 >= self.goal * judged as f64 && !queue_grows;
         let commonest =
@@ -141,7 +142,9 @@ fn is_above(ms: Option<f64>, target: Option<Period>) -> bool {
 
 /// Wilson's interval for a share.
 fn wilson(part: u64, whole: u64) -> [f64; 2] {
-    let (part, whole, square) = (part as f64, whole as f64, Z_95 * Z_95);
+    let part = part as f64;
+    let whole = whole as f64;
+    let square = Z_95 * Z_95;
     let reach = Z_95 * (part * (whole - part) / whole.max(1.0) + square / 4.0).sqrt();
     [-reach, reach].map(|reach| ((part + square / 2.0 + reach) / (whole + square)).clamp(0.0, 1.0))
 }

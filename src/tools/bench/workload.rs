@@ -84,7 +84,8 @@ impl<'a> Workload<'a> {
 fn read_dataset(path: &Path, options: &Options, tokenizer: Option<&Tokenizer>) -> Result<Vec<Job>> {
     let wanted = options.requests.filter(|_| !options.has_levels());
     let wanted = wanted.map_or(usize::MAX, usize::from);
-    let (name, mut jobs) = (input::name(path), Vec::new());
+    let name = input::name(path);
+    let mut jobs = Vec::new();
     let skipped = dataset::read(input::open(path)?, |Exchange { system, prompt, answer }| {
         // About four characters make a token.
         let tokens = |answer: String| {

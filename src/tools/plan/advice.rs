@@ -63,7 +63,8 @@ pub fn advise(
             .sum::<f64>()
             / 2.0
     };
-    let (base, mut changes) = (score(now), Vec::new());
+    let base = score(now);
+    let mut changes = Vec::new();
     for (knob, factors) in FACTORS {
         let Some(from) = value(now, knob) else { continue };
         let least = if knob == Knob::BatchTokens { LEAST_BUDGET } else { 1 };

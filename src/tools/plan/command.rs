@@ -199,7 +199,8 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         options.kv_tokens.is_none_or(|tokens| tokens >= largest),
         "--kv-tokens is too small for the largest prompt, of {largest} tokens"
     );
-    let (slo, present) = (options.presentation.targets(), inferred.twin.limits);
+    let slo = options.presentation.targets();
+    let present = inferred.twin.limits;
     let limits = Limits {
         slots: options.slots.unwrap_or(present.slots),
         batch_tokens: options.batch_tokens.unwrap_or(present.batch_tokens),

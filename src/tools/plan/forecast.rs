@@ -153,7 +153,9 @@ impl Forecaster<'_> {
         start: f64,
         mut stride: f64,
     ) -> (f64, Option<Outcomes>) {
-        let (mut passed, mut failed, mut load) = (None, None, start.clamp(LOADS[0], LOADS[1]));
+        let mut passed = None;
+        let mut failed = None;
+        let mut load = start.clamp(LOADS[0], LOADS[1]);
         loop {
             let run = self.run(Scenario { load, ..scenario }, doubt);
             match run.met(slo) >= self.goal && !run.queue_grows() {

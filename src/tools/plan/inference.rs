@@ -70,7 +70,8 @@ impl Search<'_> {
         margin: f64,
         set: impl Fn(&mut Twin, T),
     ) -> Vec<f64> {
-        let (start, needed) = (self.best, self.error * margin);
+        let start = self.best;
+        let needed = self.error * margin;
         let try_value = |value| {
             let mut twin = start;
             set(&mut twin, value);
@@ -220,7 +221,8 @@ pub fn infer(
 /// The most sequences that the log shows between their first token and their last.
 fn most_streaming(segment: &Segment) -> u32 {
     let ends = segment.chains.iter().flatten().filter_map(|it| {
-        let (seen, count) = (it.seen?, i64::from(it.sequences));
+        let seen = it.seen?;
+        let count = i64::from(it.sequences);
         Some([(it.start + seen.ttft?, count), (it.start + seen.duration, -count)])
     });
     let mut ends: Vec<_> = ends.flatten().collect();

@@ -87,7 +87,8 @@ impl Twin {
                 ))
             };
             let arrivals = users.iter().enumerate().map(due).collect();
-            let (scheduler, leaving) = (Scheduler::new(self.limits), Vec::new());
+            let scheduler = Scheduler::new(self.limits);
+            let leaving = Vec::new();
             Run {
                 twin: self,
                 load,
@@ -152,7 +153,8 @@ fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64
     };
     let times = if let Load::Times(times) = load { times } else { 1.0 };
     if segment.is_smooth {
-        let (rounds, round) = (times.min(most_rounds).max(1.0), segment.span / times);
+        let rounds = times.min(most_rounds).max(1.0);
+        let round = segment.span / times;
         let hastened = |copy: u64| {
             let begins = move |chain: &[Request]| chain[0].start / times + copy as f64 * round;
             let within = segment
@@ -199,7 +201,8 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn finish(mut self) {
-        let (mut step, mut owed) = (Step::default(), 0.0);
+        let mut step = Step::default();
+        let mut owed = 0.0;
         loop {
             while let Some(Reverse((due, number))) = self.arrivals.peek().copied()
                 && (f64::from_bits(due) <= self.now || self.scheduler.load() == 0)
@@ -278,7 +281,8 @@ impl Run<'_> {
     }
 
     fn end(&mut self, number: usize, at: f64, gave_up: bool) {
-        let (user, frontend) = (&mut self.users[number], self.twin.frontend_ms);
+        let user = &mut self.users[number];
+        let frontend = self.twin.frontend_ms;
         let request = &user.chain[user.turn];
         self.leaving.retain(|(_, other)| *other != number);
         if gave_up {
@@ -314,9 +318,12 @@ impl Run<'_> {
 /// They grow with their position, so that a long prompt has few. A piece's end is a block's, so that a turn finds the
 /// whole of the one before it.
 fn blocks(prompt: &[Piece], copy: u64) -> Vec<Block> {
-    let (mut blocks, mut key, mut position) = (Vec::new(), 0, 0u64);
+    let mut blocks = Vec::new();
+    let mut key = 0;
+    let mut position = 0u64;
     for piece in prompt {
-        let (mut done, copy) = (0, if matches!(piece.text, Text::Shared(_)) { 0 } else { copy });
+        let mut done = 0;
+        let copy = if matches!(piece.text, Text::Shared(_)) { 0 } else { copy };
         while done < piece.tokens {
             let size = (position.next_power_of_two() / 32).max(128);
             let tokens = (size - position % size).min(piece.tokens - done);

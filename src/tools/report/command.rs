@@ -96,7 +96,8 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn find_request(id: &str, logs: &mut Logs, options: &Options) -> Result<Story> {
-    let (mut story, mut selection) = (Story::of(id), Selection::new(&options.filters));
+    let mut story = Story::of(id);
+    let mut selection = Selection::new(&options.filters);
     logs.read(|record| {
         // The filters choose among requests of one name. Its culprits and victims may be anyone's.
         if selection.admits(&record) || record.request_id.as_deref() != Some(id) {
@@ -108,7 +109,8 @@ fn find_request(id: &str, logs: &mut Logs, options: &Options) -> Result<Story> {
 }
 
 fn find_session(id: &str, logs: &mut Logs, options: &Options) -> Result<Session> {
-    let (mut session, mut selection) = (Session::of(id), Selection::new(&options.filters));
+    let mut session = Session::of(id);
+    let mut selection = Selection::new(&options.filters);
     logs.read(|record| {
         if selection.admits(&record) {
             session.add(record);
@@ -133,7 +135,8 @@ fn summarise(logs: &mut Logs, files: &[PathBuf], options: &Options) -> Result<Su
         tally.is_partial = selection.has_conditions();
         tally
     };
-    let (mut whole, mut halves) = (tally(), options.split.map(|split| (split, [tally(), tally()])));
+    let mut whole = tally();
+    let mut halves = options.split.map(|split| (split, [tally(), tally()]));
     let mut incident = options.html.as_ref().map(|_| Incident::default());
     let skipped = logs.read(|record| {
         let record = options.presentation.token_source.filter(record);

@@ -50,7 +50,8 @@ impl Comparison<'_> {
     fn tables(&self) -> Vec<Table> {
         let [base, other] = self.reports;
         let mut tables = vec![side_by_side("", self.names, &base.all, &other.all)];
-        let (key, none) = (base.by.as_deref().unwrap_or_default(), Summary::default());
+        let key = base.by.as_deref().unwrap_or_default();
+        let none = Summary::default();
         for (title, base, other) in
             [("Model", &base.models, &other.models), (key, &base.groups, &other.groups)]
         {

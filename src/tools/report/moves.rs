@@ -66,7 +66,8 @@ impl Moves {
 
     pub fn apply(&self, record: &mut Record) {
         let Some(turn) = Turn::of(record) else { return };
-        let (cached, costs) = (record.cached_tokens(), record.engine_costs);
+        let cached = record.cached_tokens();
+        let costs = record.engine_costs;
         let found = self.0.get(&(turn.session, turn.start.to_bits()));
         let Some((&(reusable, idle_ms), cache)) = found.zip(record.cache.as_mut()) else { return };
         // What its own replica explains is not the move's doing.

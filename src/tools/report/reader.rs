@@ -21,7 +21,9 @@ pub fn read(path: &Path, warns: bool, mut take: impl FnMut(Record) -> Result<()>
         }
     };
     let (mut input, name) = (input::open(path)?, input::name(path));
-    let (mut line, mut taken, mut skipped) = (Vec::new(), 0u64, 0);
+    let mut line = Vec::new();
+    let mut taken = 0u64;
+    let mut skipped = 0;
     for number in 1u64.. {
         line.clear();
         let length = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);

@@ -39,7 +39,8 @@ impl Session {
     pub fn tell(&self) -> String {
         let or_dash = |text: Option<String>| text.unwrap_or("-".into());
         let row = |record: &Record| {
-            let (request, cache) = (Brief::of(record), record.cache.as_ref());
+            let request = Brief::of(record);
+            let cache = record.cache.as_ref();
             let names = [
                 record.instance.as_deref(),
                 record.engine.as_deref(),
@@ -85,7 +86,8 @@ impl Session {
         } else {
             String::new()
         };
-        let (name, turns) = (printable(&self.session), self.turns.len());
+        let name = printable(&self.session);
+        let turns = self.turns.len();
         format!(
             "Session {name} has {turns} turns, of which {} missed the prefix cache.{more}\n\n{}\n\n{}",
             misses.len(),

@@ -21,7 +21,7 @@ use crate::tools::output::Output;
 pub type Truth = Option<Arc<Mutex<LineWriter<Output>>>>;
 
 /// A sequence that is handed to an engine.
-pub struct Job {
+pub struct Submission {
     /// How the truth names it.
     pub id: Arc<str>,
     pub prompt_tokens: u64,
@@ -43,16 +43,17 @@ pub struct Batch {
 
 impl Batch {
     /// Ends once it is idle and can be sent no more.
-    pub async fn run(mut self, mut arrivals: mpsc::UnboundedReceiver<Job>) {
-        let (mut scheduler, mut step) = (Scheduler::new(self.behaviour.limits()), Step::default());
-        let (mut jobs, mut taken) = (HashMap::<u64, Job>::new(), 0);
+    pub async fn run(mut self, mut arrivals: mpsc::UnboundedReceiver<Submission>) {
+        let mut scheduler = Scheduler::new(self.behaviour.limits());
+        let mut step = Step::default();
+        let (mut submissions, mut taken) = (HashMap::<u64, Submission>::new(), 0);
         let (mut due, mut last_pause) = (Instant::now(), Instant::now());
         let settings = self.behaviour.batching.clone();
         loop {
             let mut first = None;
             if scheduler.load() == 0 {
-                let Some(job) = arrivals.recv().await else { return };
-                (due, first) = (due.max(job.arrived), Some(job));
+                let Some(submission) = arrivals.recv().await else { return };
+                (due, first) = (due.max(submission.arrived), Some(submission));
             }
             if settings.pause_every.is_some_and(|every| due >= last_pause + every.0) {
                 last_pause = due + settings.pause.0;
@@ -60,19 +61,20 @@ impl Batch {
                 due = last_pause;
                 tokio::time::sleep_until(due).await;
             }
-            for mut job in first.into_iter().chain(std::iter::from_fn(|| arrivals.try_recv().ok()))
+            for mut submission in
+                first.into_iter().chain(std::iter::from_fn(|| arrivals.try_recv().ok()))
             {
                 taken += 1;
                 scheduler.add(Sequence::new(
                     taken,
-                    job.prompt_tokens,
-                    job.tokens,
-                    std::mem::take(&mut job.blocks),
+                    submission.prompt_tokens,
+                    submission.tokens,
+                    std::mem::take(&mut submission.blocks),
                 ));
-                jobs.insert(taken, job);
+                submissions.insert(taken, submission);
             }
-            jobs.retain(|_, job| !job.made.is_closed());
-            scheduler.retain(|number| jobs.contains_key(&number));
+            submissions.retain(|_, submission| !submission.made.is_closed());
+            scheduler.retain(|number| submissions.contains_key(&number));
             if scheduler.load() == 0 {
                 continue;
             }
@@ -85,12 +87,12 @@ impl Batch {
             due += self.behaviour.time_of(&step, self.running.get(), &mut self.random);
             tokio::time::sleep_until(due).await;
             for (number, made) in &step.output {
-                if let Some(job) = jobs.get(number) {
-                    _ = job.made.send((due, *made));
+                if let Some(submission) = submissions.get(number) {
+                    _ = submission.made.send((due, *made));
                 }
             }
             if self.truth.is_some() {
-                self.write(from, due, describe(&step, &jobs));
+                self.write(from, due, describe(&step, &submissions));
             }
         }
     }
@@ -108,8 +110,8 @@ impl Batch {
     }
 }
 
-fn describe(step: &Step, jobs: &HashMap<u64, Job>) -> Value {
-    let id = |number: &u64| jobs.get(number).map(|job| job.id.to_string());
+fn describe(step: &Step, submissions: &HashMap<u64, Submission>) -> Value {
+    let id = |number: &u64| submissions.get(number).map(|submission| submission.id.to_string());
     let prefill: Map<_, _> = step
         .prefill
         .iter()

@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::batch::{Batch, Job};
+use super::batch::{Batch, Submission};
 use super::behaviour::Behaviour;
 use crate::base::gauge::Gauge;
 use crate::engine::scheduler::Block;
@@ -32,7 +32,7 @@ pub struct Engine {
     running: Arc<Gauge>,
     requests: AtomicU64,
     /// Each with a count of its sequences. There are none without --slots.
-    ranks: Vec<(mpsc::UnboundedSender<Job>, Gauge)>,
+    ranks: Vec<(mpsc::UnboundedSender<Submission>, Gauge)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -163,9 +163,11 @@ impl Engine {
         let counted = (self.running.enter(), rank.map(|(_, sequences)| sequences.enter()));
         if fault != Some(Fault::Refuse) {
             let own = || start(self.batch(self.random(plan.number, sequence)));
-            let (id, blocks) = (Arc::clone(&plan.id), plan.blocks.clone());
-            let job = Job { id, prompt_tokens, blocks, tokens, arrived: plan.start, made };
-            _ = rank.map_or_else(own, |(jobs, _)| jobs.clone()).send(job);
+            let id = Arc::clone(&plan.id);
+            let blocks = plan.blocks.clone();
+            let submission =
+                Submission { id, prompt_tokens, blocks, tokens, arrived: plan.start, made };
+            _ = rank.map_or_else(own, |(submissions, _)| submissions.clone()).send(submission);
         }
         let stall =
             if fault == Some(Fault::Stall) { self.behaviour.stall.0 } else { Duration::ZERO };
@@ -197,10 +199,10 @@ impl Engine {
     }
 }
 
-fn start(batch: Batch) -> mpsc::UnboundedSender<Job> {
-    let (jobs, arrivals) = mpsc::unbounded_channel();
+fn start(batch: Batch) -> mpsc::UnboundedSender<Submission> {
+    let (submissions, arrivals) = mpsc::unbounded_channel();
     tokio::spawn(batch.run(arrivals));
-    jobs
+    submissions
 }
 
 #[cfg(test)]

@@ -25,7 +25,8 @@ use crate::tools::ppl::llm_service_server::LlmServiceServer;
 
 /// Serves until its runtime ends.
 pub fn serve(listener: TcpListener, engine: Engine) -> std::io::Result<impl Future<Output = ()>> {
-    let (listener, engine) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(engine));
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let engine = Arc::new(engine);
     Ok(async move {
         loop {
             tokio::spawn(serve_connection(net::accept(&listener).await, Arc::clone(&engine)));

@@ -70,7 +70,8 @@ pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Respons
         Ok(asked) => asked,
         Err(cause) => return error(StatusCode::BAD_REQUEST, &format!("invalid request: {cause}")),
     };
-    let (choices, limit) = (asked.n.unwrap_or(1), asked.max_completion_tokens.or(asked.max_tokens));
+    let choices = asked.n.unwrap_or(1);
+    let limit = asked.max_completion_tokens.or(asked.max_tokens);
     if !(1..=MOST_CHOICES).contains(&choices) || !(1..=MOST_TOKENS).contains(&limit.unwrap_or(1)) {
         return error(StatusCode::BAD_REQUEST, "n or max_tokens is out of range");
     }

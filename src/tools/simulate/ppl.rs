@@ -34,7 +34,8 @@ impl LlmService for Service {
                 // As the real server does.
                 plan.fault = Some(Fault::Refuse);
             }
-            let (id, answers_in_ids) = (request.id, request.prompt.is_empty());
+            let id = request.id;
+            let answers_in_ids = request.prompt.is_empty();
             let responses =
                 self.0.generate(&plan, 0).map(move |step| response(id, answers_in_ids, &step));
             responses.map(|response| Ok(BatchedResponse { rsp: vec![response] })).boxed()

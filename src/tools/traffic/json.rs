@@ -81,7 +81,8 @@ impl Reader {
     fn row(&mut self, line: Line) -> Result<Row> {
         let [input, output] =
             [line.input_length, line.output_length].map(|it| count(&it.to_string()));
-        let (input, ids) = (input?, line.hash_ids.as_deref().unwrap_or_default());
+        let input = input?;
+        let ids = line.hash_ids.as_deref().unwrap_or_default();
         let is_bailian = line.chat_id.is_some() && line.parent_chat_id.is_some();
         let (name, block_tokens) =
             if is_bailian { ("Qwen Bailian", 16) } else { ("Mooncake", 512) };

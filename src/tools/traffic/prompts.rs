@@ -45,7 +45,8 @@ pub fn numbered(scope: u64, ids: impl Iterator<Item = u64>, tokens: u64) -> Vec<
     let mut pieces: Vec<Piece> = Vec::new();
     for id in ids {
         // An id may be a hash of 64 bits, whose position would overflow.
-        let (text, from) = (Text::Blocks(scope ^ (id >> 32)), (id & 0xFFFF_FFFF) * tokens);
+        let text = Text::Blocks(scope ^ (id >> 32));
+        let from = (id & 0xFFFF_FFFF) * tokens;
         match pieces.last_mut().filter(|last| last.text == text && last.from + last.tokens == from)
         {
             Some(last) => last.tokens += tokens,
