@@ -3,8 +3,10 @@
 use std::cell::Cell;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Context;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -17,6 +19,12 @@ pub fn runtime() -> io::Result<tokio::runtime::LocalRuntime> {
         .enable_all()
         .on_thread_unpark(super::wakeups::note_waking)
         .build_local(Default::default())
+}
+
+/// Has the task polled again once the runtime has looked at the sockets. If it simply woke itself, it
+/// could take dozens of turns before a token or a new connection was even noticed.
+pub fn resume_after_others(cx: &mut Context) {
+    _ = pin!(tokio::task::yield_now()).poll(cx);
 }
 
 /// Lowers this thread's priority, so that on a shared core a token goes before a scrape or a count.

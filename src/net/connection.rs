@@ -212,6 +212,13 @@ impl Connection {
         self.0.borrow_mut().outbox.stage(bytes);
     }
 
+    /// Like `stage`, but some of the bytes may be written at once.
+    pub fn put(&self, bytes: &[u8]) {
+        let State { socket, tls, outbox, .. } = &mut *self.0.borrow_mut();
+        let rest = if tls.is_none() { outbox.write_if_large(&socket.stream, bytes) } else { bytes };
+        outbox.stage(rest);
+    }
+
     /// Whether the socket took all that it was offered, and not much has been staged since.
     pub fn has_room(&self) -> bool {
         self.0.borrow().outbox.has_room()

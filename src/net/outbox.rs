@@ -33,6 +33,20 @@ impl Outbox {
         self.staged.extend_from_slice(bytes);
     }
 
+    /// Writes what the socket takes of a piece that is too large to share a write, and returns the
+    /// rest. That spares bulk a copy.
+    pub fn write_if_large<'a>(&mut self, stream: &TcpStream, bytes: &'a [u8]) -> &'a [u8] {
+        if bytes.len() <= MOST_SPARE_BYTES || !self.is_flushed() || self.failure.is_some() {
+            return bytes;
+        }
+        let count = SockRef::from(stream).send(bytes).unwrap_or_else(|error| {
+            self.failure = Some(error.kind()).filter(|kind| *kind != io::ErrorKind::WouldBlock);
+            0
+        });
+        self.written += count as u64;
+        &bytes[count..]
+    }
+
     pub fn has_room(&self) -> bool {
         !self.is_blocked && self.staged.len() < BATCH_BYTES
     }

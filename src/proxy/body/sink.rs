@@ -37,7 +37,7 @@ impl Sink {
     /// `bytes` must not be empty, since an empty chunk would end the body.
     pub fn put(&mut self, bytes: &[u8], is_last: bool) {
         match self {
-            Self::Verbatim(connection) => connection.stage(bytes),
+            Self::Verbatim(connection) => connection.put(bytes),
             Self::Chunks(connection) => {
                 connection.stage(format!("{:X}\r\n", bytes.len()).as_bytes());
                 connection.stage(bytes);

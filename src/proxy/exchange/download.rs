@@ -7,6 +7,7 @@ use super::responder::Responder;
 use super::state::{Exchange, Stop};
 use crate::base::clock::Stamp;
 use crate::base::gauge::Entered;
+use crate::base::threads::resume_after_others;
 use crate::proxy::body::{Outflow, Piece, Progress, Tail};
 use crate::proxy::failure::Failure;
 use crate::proxy::limits::TURN_BYTES;
@@ -129,7 +130,7 @@ impl<R: Responder> Exchange<'_, R> {
                 }
             }
         }
-        cx.waker().wake_by_ref();
+        resume_after_others(cx);
         Poll::Pending
     }
 

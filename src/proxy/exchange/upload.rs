@@ -8,6 +8,7 @@ use h2::Reason;
 use super::responder::Responder;
 use crate::base::budget::Budget;
 use crate::base::clock::Stamp;
+use crate::base::threads::resume_after_others;
 use crate::observe::Observer;
 use crate::proxy::body::{Outflow, Piece, Progress, Tail};
 use crate::proxy::limits::TURN_BYTES;
@@ -84,7 +85,7 @@ impl Upload {
         let mut moved = 0;
         while self.body == Body::Coming {
             if moved >= TURN_BYTES {
-                return cx.waker().wake_by_ref();
+                return resume_after_others(cx);
             }
             let has_room = self.outflow.has_room();
             let take = |piece: Piece| {
