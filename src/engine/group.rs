@@ -145,20 +145,30 @@ impl Group {
     /// `None` if the two did not run at the same time.
     pub fn odds(&self, chunks: &[f64], until: f64) -> Option<f64> {
         let chunks = &self.by_bursts(chunks);
-        let compare = |witness: &Witness| {
-            // Its chunks before those have no bearing.
-            let overlap =
-                witness.chunks.partition_point(|at| *at < chunks.first().unwrap_or(at) - 1.0);
-            let theirs = self.by_bursts(witness.chunks.range(overlap.saturating_sub(2)..));
+        let first = *chunks.first()?;
+        let testimony = |witness: &Witness| {
+            // Of its chunks before ours, only the last has a bearing.
+            let overlap = witness.chunks.partition_point(|at| *at < first - 1.0);
+            let mut theirs = self.by_bursts(witness.chunks.range(overlap.saturating_sub(1)..));
+            theirs.drain(..theirs.partition_point(|at| *at < first - 1.0).saturating_sub(1));
             let until = if witness.has_left { until.min(theirs.last()? + 1.0) } else { until };
-            let during = theirs.first()?.max(*chunks.first()?) - 1.0..until;
+            Some((theirs, until))
+        };
+        let compare = |(theirs, until): &(Vec<f64>, f64)| {
+            let during = theirs.first()?.max(first) - 1.0..*until;
             let pace = (self.pace.0.unwrap_or(20.0), (f64::from(self.streams) / 40.0).min(1.0));
             // A stream may skip a step, for a token that has no text.
-            let (own, count) = odds_of_meeting(chunks, &theirs, &during, pace, 0.06);
-            let (others, more) = odds_of_meeting(&theirs, chunks, &during, pace, 0.2);
+            let (own, count) = odds_of_meeting(chunks, theirs, &during, pace, 0.06);
+            let (others, more) = odds_of_meeting(theirs, chunks, &during, pace, 0.2);
             Some(((own + others) / 2.0, count + more)).filter(|_| count > 0)
         };
-        let found: Vec<_> = self.witnesses.iter().filter_map(compare).collect();
+        // Witnesses of the same bursts say the same, so that is worked out once.
+        let testimonies: Vec<_> = self.witnesses.iter().filter_map(testimony).collect();
+        let found: Vec<_> = testimonies
+            .chunk_by(PartialEq::eq)
+            .flat_map(|same| std::iter::repeat_n(compare(&same[0]), same.len()))
+            .flatten()
+            .collect();
         let most = found.iter().map(|(_, count)| *count).max()?;
         let mut odds: Vec<_> =
             found.iter().filter(|(_, count)| 2 * count > most).map(|(odds, _)| *odds).collect();
@@ -185,7 +195,8 @@ fn odds_of_meeting(
     (pace, crowding): (f64, f64),
     strays: f64,
 ) -> (f64, usize) {
-    let density = |distance: f64, scale: f64| decay(distance / scale) / scale;
+    let tightly = falloff(0.6);
+    let loosely = falloff((pace / 3.0).clamp(2.0, 6.0) + 3.0 * crowding);
     let mut next = 0;
     let mut earlier = None::<[f64; 2]>;
     let mut earlier_gap = None;
@@ -195,8 +206,8 @@ fn odds_of_meeting(
         let after = others.get(next).copied().unwrap_or(at + pace);
         let distance = (at - before).min(after - at);
         let anywhere = 2.0 / (after - before).max(pace);
-        let together = density(distance, 0.6);
-        let near = density(distance, (pace / 3.0).clamp(2.0, 6.0) + 3.0 * crowding);
+        let together = tightly(distance);
+        let near = loosely(distance);
         let closeness = 0.65 - 0.35 * crowding;
         let same =
             (1.0 - strays) * (closeness * together + (1.0 - closeness) * near) + strays * anywhere;
@@ -221,7 +232,9 @@ fn odds_of_meeting(
     (product.clamp(f64::MIN_POSITIVE, f64::MAX).ln(), count)
 }
 
-/// Nearly `exp(-x)`, at a tenth of its cost.
-fn decay(x: f64) -> f64 {
-    (1.0 - x / 256.0).max(0.5).powi(256)
+/// Nearly the exponential density of a distance with this mean, at a tenth of the cost of `exp`.
+fn falloff(mean: f64) -> impl Fn(f64) -> f64 {
+    let rate = 1.0 / mean;
+    let step = rate / 256.0;
+    move |distance| rate * (1.0 - distance * step).max(0.5).powi(256)
 }
