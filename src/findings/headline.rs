@@ -148,7 +148,7 @@ impl Opening<'_> {
 
     fn waits(&mut self) {
         let report = self.report;
-        let trouble = self.report.backdrop.trouble();
+        let trouble = report.backdrop.trouble();
         let trouble = trouble.filter(|it| slowdown(&it.tenants.total()).is_some());
         let tenants = trouble.as_ref().map_or(&report.backdrop.tenants, |it| &it.tenants);
         let all = tenants.total();

@@ -176,40 +176,40 @@ impl<'a> Sender<'a> {
                 }
             };
             tokio::select! {
-                            biased;
-                            Some(ended) = open.join_next() => {
-                                let (refusal, then) = ended.unwrap_or_default();
-                                sending.refusal = sending.refusal.take().or(refusal);
-                                if let Some(job) = job::follow(then, Stamp::now().since(start)).filter(|_| !has_enough.load(Relaxed)) {
-                                    make_ready(&mut ready, job);
-                                }
-                            }
-                            job = jobs.recv(), if next.is_none() && !is_dry => {
-                                next = job.map(|job| make_ready(&mut ready, job));
-                                is_dry = next.is_none();
-                            }
-                            () = until_due, if first.is_some() => {
-                                let Some((key, mut job)) = ready.pop_first() else { continue };
-                                next.take_if(|next| *next == key);
-                                let time_is_up = job.facts.due.is_none() && self.options.duration.is_some_and(|most| Stamp::now() >= start + most.0);
-                                if time_is_up || has_enough.load(Relaxed) {
-                                    jobs.close();
-                                    (is_dry, ready) = (true, BTreeMap::new());
-                                    continue;
-                                }
-                                let number = first_number + sending.sent;
-                                let reply = crate::proxy::originate(Rc::clone(&self.proxy), self.request(&job, number), job.facts.gives_up_after);
-                                let delay = job.facts.due.map(|due| Stamp::now().since(start + due));
-            let then = std::mem::take(&mut job.then);
-                                if let Some(delay) = delay { sending.lateness.note(delay); }
-                                sending.sent += 1;
-                                open.spawn_local(async { (reply.await, then) });
-                                _ = self.results.send(Message::Sent(collector::request_id(number), job.facts, delay));
-                                // Lets it connect and send now. Otherwise its clock would run while we prepare others.
-                                tokio::task::yield_now().await;
-                            }
-                            else => return,
-                        }
+                biased;
+                Some(ended) = open.join_next() => {
+                    let (refusal, then) = ended.unwrap_or_default();
+                    sending.refusal = sending.refusal.take().or(refusal);
+                    if let Some(job) = job::follow(then, Stamp::now().since(start)).filter(|_| !has_enough.load(Relaxed)) {
+                        make_ready(&mut ready, job);
+                    }
+                }
+                job = jobs.recv(), if next.is_none() && !is_dry => {
+                    next = job.map(|job| make_ready(&mut ready, job));
+                    is_dry = next.is_none();
+                }
+                () = until_due, if first.is_some() => {
+                    let Some((key, mut job)) = ready.pop_first() else { continue };
+                    next.take_if(|next| *next == key);
+                    let time_is_up = job.facts.due.is_none() && self.options.duration.is_some_and(|most| Stamp::now() >= start + most.0);
+                    if time_is_up || has_enough.load(Relaxed) {
+                        jobs.close();
+                        (is_dry, ready) = (true, BTreeMap::new());
+                        continue;
+                    }
+                    let number = first_number + sending.sent;
+                    let reply = crate::proxy::originate(Rc::clone(&self.proxy), self.request(&job, number), job.facts.gives_up_after);
+                    let delay = job.facts.due.map(|due| Stamp::now().since(start + due));
+                    let then = std::mem::take(&mut job.then);
+                    if let Some(delay) = delay { sending.lateness.note(delay); }
+                    sending.sent += 1;
+                    open.spawn_local(async { (reply.await, then) });
+                    _ = self.results.send(Message::Sent(collector::request_id(number), job.facts, delay));
+                    // Lets it connect and send now. Otherwise its clock would run while we prepare others.
+                    tokio::task::yield_now().await;
+                }
+                else => return,
+            }
         }
     }
 
