@@ -103,12 +103,12 @@ async fn counters_are_born_at_zero_and_a_total_counts_once() {
     let two = post("/v1/chat/completions", "", r#"{"model":"m","stream":true,"n":2}"#);
     let (mut client, mut upstream) = server.exchange(sidecar.address, &two).await;
     upstream.pass(&mut client, &format!("{SSE_HEAD}{}", chunk(TOKEN))).await;
+    // A chunk is measured after it is forwarded, so the client can be ahead of the metrics.
+    sidecar
+        .reaches("gen_ai_server_time_to_first_token_seconds_count gen_ai_request_model=m", 1)
+        .await;
+    sidecar.reaches("tokenclock_output_chunks_total", 1).await;
     let open = sidecar.scrape();
-    assert_eq!(
-        open.sum("gen_ai_server_time_to_first_token_seconds_count gen_ai_request_model=m"),
-        1.0
-    );
-    assert_eq!(open.sum("tokenclock_output_chunks_total"), 1.0);
     assert_eq!(open.sum("tokenclock_requests_total outcome=upstream_error stream=false"), 0.0);
     assert_eq!(open.sum("tokenclock_slo_requests_total slo=easy result=missed"), 0.0);
 
@@ -278,6 +278,6 @@ async fn the_series_of_an_idle_label_value_go() {
         .pass(&mut client, &format!("{SSE_HEAD}{}{LAST_CHUNK}", [TOKEN, DONE].map(chunk).concat()))
         .await;
     let is_shown = || sidecar.get("/metrics").1.contains("\"brief\"");
-    assert!(is_shown());
+    crate::support::eventually("the label to show", || is_shown().then_some(())).await;
     crate::support::eventually("the label to go", || (!is_shown()).then_some(())).await;
 }
