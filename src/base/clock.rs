@@ -1,6 +1,7 @@
 //! Instants on the monotonic clock, and the conversion of kernel receive times to them.
 
 use std::cell::RefCell;
+use std::num::NonZeroU64;
 use std::ops::{Add, Sub};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -21,44 +22,57 @@ fn nanos_on(clock: ClockId) -> i64 {
 }
 
 /// An instant, in nanoseconds since this process first read the clock.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stamp(u64);
+/// It holds one more than that, so that the many optional ones of each stream take no extra room.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp(NonZeroU64);
+
+impl Default for Stamp {
+    fn default() -> Self {
+        Self::from_nanos(0)
+    }
+}
+
+impl std::fmt::Debug for Stamp {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "Stamp({})", self.as_nanos())
+    }
+}
 
 impl Stamp {
     pub fn now() -> Self {
         let epoch = EPOCH.0;
-        Self((nanos_on(MONOTONIC) - epoch).cast_unsigned())
+        Self::from_nanos((nanos_on(MONOTONIC) - epoch).cast_unsigned())
     }
 
     pub const fn from_nanos(nanos: u64) -> Self {
-        Self(nanos)
+        Self(NonZeroU64::MIN.saturating_add(nanos))
     }
 
     pub const fn as_nanos(self) -> u64 {
-        self.0
+        self.0.get() - 1
     }
 
     pub fn as_millis(self) -> f64 {
-        self.0.cast_signed() as f64 / 1e6
+        self.as_nanos().cast_signed() as f64 / 1e6
     }
 
     /// The time from `earlier` to this instant, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+        Duration::from_nanos(self.after(earlier).as_nanos())
     }
 
     /// The same, for the arithmetic that each chunk goes through.
     pub fn after(self, earlier: Self) -> Span {
-        Span::from_nanos(self.0.saturating_sub(earlier.0))
+        Span::from_nanos(self.0.get().saturating_sub(earlier.0.get()))
     }
 
     /// Where this instant lies on the wall clock as that clock now stands.
     pub fn wall_time(self) -> SystemTime {
-        UNIX_EPOCH + Duration::from_nanos(self.0.saturating_add_signed(sample_offset()))
+        UNIX_EPOCH + Duration::from_nanos(self.as_nanos().saturating_add_signed(sample_offset()))
     }
 
     pub fn deadline(self) -> tokio::time::Instant {
-        (EPOCH.1 + Duration::from_nanos(self.0)).into()
+        (EPOCH.1 + Duration::from_nanos(self.as_nanos())).into()
     }
 }
 
@@ -74,7 +88,7 @@ impl<T: Into<Span>> Sub<T> for Stamp {
     type Output = Self;
 
     fn sub(self, span: T) -> Self {
-        Self(self.0.saturating_sub(span.into().as_nanos()))
+        Self::from_nanos(self.as_nanos().saturating_sub(span.into().as_nanos()))
     }
 }
 
@@ -101,7 +115,7 @@ impl From<Stamp> for Arrival {
 pub fn from_kernel(received: i64, now: Stamp) -> Stamp {
     thread_local!(static OFFSETS: RefCell<Offsets> = RefCell::new(Offsets::new(sample_offset())));
     OFFSETS.with_borrow_mut(|offsets| {
-        if offsets.differs_from(wall_nanos() - now.0.cast_signed()) {
+        if offsets.differs_from(wall_nanos() - now.as_nanos().cast_signed()) {
             // Most often the thread was preempted between the two readings, so measure with care.
             offsets.update(sample_offset(), now);
         }
@@ -116,7 +130,8 @@ fn wall_nanos() -> i64 {
 /// Wall clock minus monotonic clock, from the tightest of three bracketed readings.
 fn sample_offset() -> i64 {
     let readings = [(); 3].map(|()| {
-        let (before, wall, after) = (Stamp::now().0, wall_nanos(), Stamp::now().0);
+        let (before, wall, after) =
+            (Stamp::now().as_nanos(), wall_nanos(), Stamp::now().as_nanos());
         (after - before, wall - before.midpoint(after).cast_signed())
     });
     readings.into_iter().min().map_or(0, |(_, offset)| offset)
@@ -153,7 +168,7 @@ impl Offsets {
     fn convert(&self, received: i64, now: Stamp) -> Stamp {
         let reading = |offset: i64, latest: Stamp| {
             let nanos = u64::try_from(received.checked_sub(offset)?).ok()?;
-            Some(Stamp(nanos)).filter(|stamp| *stamp <= latest)
+            Some(Stamp::from_nanos(nanos)).filter(|stamp| *stamp <= latest)
         };
         let before_step = self.before_step.and_then(|(offset, noticed)| reading(offset, noticed));
         reading(self.current, now).max(before_step).unwrap_or(now)
@@ -168,7 +183,7 @@ mod tests {
     const OFFSET: i64 = 1_700_000_000 * SECOND;
 
     fn at(seconds: i64) -> Stamp {
-        Stamp((seconds * SECOND).cast_unsigned())
+        Stamp::from_nanos((seconds * SECOND).cast_unsigned())
     }
 
     #[test]
