@@ -185,7 +185,7 @@ impl Placing<'_> {
     /// of its own.
     fn with_reasoning(self, thought: Thought, billed: u64) -> Option<Pace> {
         let rest = self.tokens.saturating_sub(billed);
-        let answer = self.trace.answer.filter(|answer| !answer.span().is_zero());
+        let answer = self.trace.answer().copied().filter(|answer| !answer.span().is_zero());
         let is_inside_answer = answer.is_some_and(|answer| answer.tokens > rest + rest / 4 + 2);
         if is_inside_answer && self.text_holds_the_count() {
             return self.place(NOTHING);

@@ -5,7 +5,7 @@ use super::gaps::Gaps;
 use super::measurement::Closed;
 use super::pace::Reasoning;
 use super::samples::{Latency, Samples};
-use super::trace::{Chunk, Finished, Trace};
+use super::trace::{Chunk, Finished, Stretch, Trace};
 use super::transcript::Transcript;
 use crate::base::clock::{Arrival, Span, Stamp};
 use crate::dialect::{Content, Finish, Sort, TextSize, Tokens};
@@ -54,12 +54,7 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(index: u32, at: Stamp, transcript: Option<Box<Transcript>>) -> Self {
-        Self {
-            index,
-            trace: Trace { opened: at, ..Trace::default() },
-            transcript,
-            ..Self::default()
-        }
+        Self { index, trace: Trace::new(at), transcript, ..Self::default() }
     }
 
     pub fn index(&self) -> u32 {
@@ -154,10 +149,10 @@ impl Sequence {
     ) -> Samples {
         self.chunks += 1;
         let Some(at) = at.map(|at| self.gaps.in_order(at)) else { return Samples::default() };
-        let (is_first, had_answer) = (self.trace.whole.is_none(), self.trace.answer.is_some());
+        let (is_first, had_answer) = (self.trace.whole.is_none(), self.trace.answer().is_some());
         self.trace.chunk(chunk, at);
         let mut samples = self.gaps.chunk(chunk, at, tolerance);
-        let is_first_answer = !had_answer && self.trace.answer.is_some();
+        let is_first_answer = !had_answer && self.trace.answer().is_some();
         for (latency, is_due) in
             [(Latency::FirstToken, is_first), (Latency::FirstAnswer, is_first_answer)]
         {
@@ -228,7 +223,7 @@ impl Sequence {
             record: SequenceRecord {
                 index: self.index,
                 ttft_ms: wait_for(first),
-                first_answer_ms: wait_for(self.trace.answer.map(|answer| answer.first_chunk())),
+                first_answer_ms: wait_for(self.trace.answer().map(Stretch::first_chunk)),
                 max_gap_ms: max_gap
                     .filter(|_| withheld.max_gap.is_none())
                     .map(|(gap, _)| millis(gap)),

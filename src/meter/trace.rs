@@ -48,11 +48,10 @@ pub struct FirstArrival {
 }
 
 impl Stretch {
-    fn extend(stretch: &mut Option<Self>, chunk: Chunk, arrival: Arrival) {
-        let at = arrival.latest;
-        let Chunk { sort, size, tokens, is_stated } = chunk;
-        let is_multibyte = size.is_multibyte;
-        let stretch = stretch.get_or_insert(Self {
+    /// One that is still empty, and is about to be extended by this chunk.
+    fn before(Chunk { sort, size, is_stated, .. }: Chunk, arrival: Arrival) -> Self {
+        let (at, is_multibyte) = (arrival.latest, size.is_multibyte);
+        Self {
             first: at,
             last: at,
             first_doubt: arrival.width(),
@@ -66,27 +65,31 @@ impl Stretch {
             later_words: 0,
             last_sort: sort,
             ends_multibyte: false,
-        });
-        stretch.last = at;
-        stretch.last_doubt = arrival.width();
-        stretch.chunks += 1;
-        stretch.tokens = stretch.tokens.saturating_add(tokens);
-        stretch.bytes += u64::from(size.bytes);
-        stretch.last_sort = sort.or(stretch.last_sort);
-        stretch.ends_multibyte = is_multibyte;
-        if at == stretch.first {
-            let first = &mut stretch.first_arrival;
-            first.tokens = stretch.tokens;
+        }
+    }
+
+    fn extend(&mut self, Chunk { sort, size, tokens, is_stated }: Chunk, arrival: Arrival) {
+        let at = arrival.latest;
+        self.last = at;
+        self.last_doubt = arrival.width();
+        self.chunks += 1;
+        self.tokens = self.tokens.saturating_add(tokens);
+        self.bytes += u64::from(size.bytes);
+        self.last_sort = sort.or(self.last_sort);
+        self.ends_multibyte = size.is_multibyte;
+        if at == self.first {
+            let first = &mut self.first_arrival;
+            first.tokens = self.tokens;
             first.words += if is_stated { tokens } else { u64::from(size.words.max(1)) };
             first.is_stated &= is_stated;
             first.sort = if sort > first.sort { sort } else { first.sort };
         } else {
-            stretch.chunks_after_first_arrival += 1;
-            stretch.later_words = stretch.later_words.saturating_add(tokens.max(size.words.into()));
+            self.chunks_after_first_arrival += 1;
+            self.later_words = self.later_words.saturating_add(tokens.max(size.words.into()));
         }
-        let least = TOGETHER * stretch.later_words;
-        if stretch.span() <= least {
-            stretch.rush = (at, stretch.tokens);
+        let least = TOGETHER * self.later_words;
+        if self.span() <= least {
+            self.rush = (at, self.tokens);
         }
     }
 
@@ -142,13 +145,22 @@ pub struct Finished {
     pub with_chunk: bool,
 }
 
+/// From the first chunk that is not reasoning to the last.
+#[derive(Clone, Default)]
+enum Answer {
+    #[default]
+    NotBegun,
+    /// Every chunk so far has been part of it, as in most streams.
+    Whole,
+    Part(Box<Stretch>),
+}
+
 #[derive(Clone, Default)]
 pub struct Trace {
     /// The event that began the sequence, such as a role frame.
     pub opened: Stamp,
     pub whole: Option<Stretch>,
-    /// From the first chunk that is not reasoning to the last.
-    pub answer: Option<Stretch>,
+    answer: Answer,
     pub thought: Option<Box<Thought>>,
     pub blanks: Blanks,
     /// The last chunk came with a running total.
@@ -157,14 +169,28 @@ pub struct Trace {
 }
 
 impl Trace {
+    pub fn new(opened: Stamp) -> Self {
+        Self { opened, ..Self::default() }
+    }
+
+    pub fn answer(&self) -> Option<&Stretch> {
+        match &self.answer {
+            Answer::NotBegun => None,
+            Answer::Whole => self.whole.as_ref(),
+            Answer::Part(part) => Some(part),
+        }
+    }
+
     pub fn chunk(&mut self, chunk: Chunk, at: Arrival) {
         let blanks = std::mem::take(&mut self.blanks.after);
         let side =
             if self.whole.is_some() { &mut self.blanks.between } else { &mut self.blanks.before };
         *side = side.saturating_add(blanks);
-        Stretch::extend(&mut self.whole, chunk, at);
         match chunk.sort {
             Some(Sort::Reasoning) => {
+                if let (Answer::Whole, Some(so_far)) = (&self.answer, self.whole) {
+                    self.answer = Answer::Part(Box::new(so_far));
+                }
                 let thought = self.reasons();
                 if chunk.size.bytes > 0 {
                     thought.tokens = thought.tokens.saturating_add(chunk.tokens);
@@ -173,19 +199,32 @@ impl Trace {
                         *thought.first_text.get_or_insert(at.latest) != at.latest;
                 }
             }
-            None if self.answer.is_none() => {}
+            None if self.answer().is_none() => {}
             _ => {
-                Stretch::extend(&mut self.answer, chunk, at);
+                self.extend_answer(chunk, at);
                 if let Some(thought) = &mut self.thought {
                     thought.interrupted_answer = thought.followed_answer;
                 }
             }
         }
+        self.whole.get_or_insert_with(|| Stretch::before(chunk, at)).extend(chunk, at);
+    }
+
+    /// Call this before `whole` is extended.
+    fn extend_answer(&mut self, chunk: Chunk, at: Arrival) {
+        if matches!(self.answer, Answer::NotBegun) {
+            let part = |_| Answer::Part(Box::new(Stretch::before(chunk, at)));
+            self.answer = self.whole.map_or(Answer::Whole, part);
+        }
+        if let Answer::Part(part) = &mut self.answer {
+            part.extend(chunk, at);
+        }
     }
 
     pub fn reasons(&mut self) -> &mut Thought {
+        let has_answer = self.answer().is_some();
         let thought = self.thought.get_or_insert_default();
-        thought.followed_answer = self.answer.is_some();
+        thought.followed_answer = has_answer;
         thought
     }
 
@@ -194,11 +233,12 @@ impl Trace {
     }
 
     pub fn restate(&mut self, assumed: u64, stated: u64) {
-        let last = self.whole.map(|whole| whole.last);
-        for stretch in [&mut self.whole, &mut self.answer].into_iter().flatten() {
-            if Some(stretch.last) == last {
-                stretch.restate(assumed, stated);
-            }
+        let Some(whole) = &mut self.whole else { return };
+        whole.restate(assumed, stated);
+        if let Answer::Part(part) = &mut self.answer
+            && part.last == whole.last
+        {
+            part.restate(assumed, stated);
         }
     }
 }
