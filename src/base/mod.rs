@@ -5,6 +5,7 @@ pub mod clock;
 pub mod diagnostics;
 pub mod files;
 pub mod gauge;
+pub mod latch;
 pub mod memory;
 mod named_enum;
 pub mod ranking;

@@ -280,6 +280,43 @@ async fn a_client_that_leaves_behind_stray_bytes_still_reaches_the_upstream() {
 }
 
 #[tokio::test]
+async fn a_client_that_leaves_is_noticed_whatever_read_its_socket_before() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    for earlier in ["a request", "a late body", "stray bytes"] {
+        let (mut client, mut upstream) = if earlier == "a late body" {
+            let head = "POST /x HTTP/1.1\r\nhost: h\r\ntransfer-encoding: chunked\r\n\r\n";
+            let (mut client, mut upstream) = server.exchange(sidecar.address, head).await;
+            upstream.pass(&mut client, SSE_HEAD).await;
+            (client, upstream)
+        } else {
+            server.streaming(sidecar.address).await
+        };
+        upstream.pass(&mut client, &chunk(TOKEN)).await;
+        match earlier {
+            "a request" => {
+                upstream.pass(&mut client, LAST_CHUNK).await;
+                drop(upstream);
+                client.send(chat("m")).await;
+                upstream = server.accept().await;
+                upstream.message().await;
+                upstream.pass(&mut client, SSE_HEAD).await;
+            }
+            "a late body" => client.pass(&mut upstream, LAST_CHUNK).await,
+            _ => {
+                for _ in 0..4 {
+                    client.send("\r\n").await;
+                    upstream.pass(&mut client, &chunk(TOKEN)).await;
+                }
+            }
+        }
+        upstream.pass(&mut client, &chunk(TOKEN)).await;
+        drop(client);
+        assert_eq!(upstream.rest().await.0, "", "after {earlier}");
+    }
+}
+
+#[tokio::test]
 async fn an_answered_upload_is_not_cut_while_it_moves() {
     let server = Server::new().await;
     let sidecar = Sidecar::start(server.address, "timeouts.flush=2s timeouts.header_read=100ms");

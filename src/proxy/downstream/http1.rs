@@ -11,6 +11,7 @@ use http::{HeaderValue, Response, StatusCode, Version, response};
 use super::parser::{Head, Parser};
 use super::presence::{BRIEFLY, Presence};
 use crate::base::gauge::Entered;
+use crate::base::latch::Latch;
 use crate::net::Connection;
 use crate::proxy::body::{Http1Body, Piece, Progress, Sink, Tail};
 use crate::proxy::drain::Stage;
@@ -33,8 +34,10 @@ pub async fn serve(worker: &Worker, connection: Connection, is_over_limit: bool)
         keeps_alive: false,
         has_replied: false,
         promise: None,
+        leaving: Latch::default(),
     };
-    while let Some((request, _presence)) = Box::pin(client.next_request()).await {
+    loop {
+        let Some((request, _presence)) = Box::pin(client.next_request()).await else { break };
         match exchange::run(&worker.proxy(), &mut client, request).await {
             Conclusion::Delivered if client.keeps_alive => {
                 if client.body.is_some() && !Box::pin(client.discard_body()).await {
@@ -68,11 +71,14 @@ struct Http1Client<'a> {
     has_replied: bool,
     /// Held while the client has been left to believe that it can send another request.
     promise: Option<Entered>,
+    /// Spares each chunk of a reply a look at the client's socket.
+    leaving: Latch,
 }
 
 impl Http1Client<'_> {
     async fn next_request(&mut self) -> Option<(Box<Incoming>, Presence)> {
         let config = &self.worker.proxy().shared.config;
+        self.leaving = Latch::default();
         self.await_bytes().await?;
         self.connection.keep_segments_apart(false);
         let parser = self.parser.insert(Parser::new(&self.connection, config));
@@ -170,7 +176,12 @@ impl Responder for Http1Client<'_> {
     }
 
     fn poll_left(&mut self, cx: &mut Context) -> Poll<()> {
-        self.connection.poll_closed(cx)
+        // Until then, the body's reader and hyper wait on the same socket.
+        if self.has_replied && self.body.is_none() {
+            self.leaving.poll(cx, |cx| self.connection.poll_closed(cx))
+        } else {
+            self.connection.poll_closed(cx)
+        }
     }
 
     fn send_continue(&mut self) {
