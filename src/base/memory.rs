@@ -1,6 +1,8 @@
 //! Hints to the allocator and the processor. By itself, mimalloc gives freed memory back to the
 //! system only while it is in use, and then on whichever thread happens to free something.
 
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 pub const TIDY_EVERY: Duration = Duration::from_secs(1);
@@ -28,5 +30,22 @@ pub fn prefetch<T: ?Sized>(value: &T) {
     let start = std::ptr::from_ref(value).cast::<u8>();
     for offset in (0..size_of_val(value) + start.addr() % LINE).step_by(LINE) {
         branches::prefetch_read_data::<u8, 0>(start.wrapping_add(offset));
+    }
+}
+
+pin_project_lite::pin_project! {
+    /// A task that asks for all its state at once when it wakes, where it would wait for one part after another.
+    pub struct Prefetched<F> {
+        #[pin]
+        pub task: F,
+    }
+}
+
+impl<F: Future> Future for Prefetched<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context) -> Poll<F::Output> {
+        prefetch(&*self);
+        self.project().task.poll(cx)
     }
 }

@@ -22,7 +22,7 @@ pub(super) trait Templated {
         let fitted = self.template().as_ref().and_then(|it| Some((it, it.text_of(event)?)));
         let is_second = fitted.is_some();
         if let Some((template, text)) = fitted.filter(|(it, _)| it.is_confirmed) {
-            let Output { index, sort, tokens } = template.output;
+            let Template { index, sort, tokens, .. } = *template;
             let mut pieces = Pieces::new(facts, index);
             pieces.text(sort, Some(text));
             pieces.emit(tokens);
@@ -32,8 +32,15 @@ pub(super) trait Templated {
         let mut witness = Witness { facts, seen: Seen::Nothing };
         let parsed = self.read_in_full(&document, &mut witness);
         *self.template() = match witness.seen {
-            Seen::Output(text, output) if parsed.is_ok() => Pattern::of(&document, text)
-                .map(|pattern| Template { pattern, output, is_confirmed: is_second }),
+            Seen::Output { text, index, sort, tokens } if parsed.is_ok() => {
+                Pattern::of(&document, text).map(|pattern| Template {
+                    pattern,
+                    index,
+                    sort,
+                    tokens,
+                    is_confirmed: is_second,
+                })
+            }
             _ => None,
         };
         parsed
@@ -43,16 +50,11 @@ pub(super) trait Templated {
 /// An event that told nothing but one piece of text.
 pub(super) struct Template {
     pattern: Pattern,
-    output: Output,
-    /// The event before it was like it.
-    is_confirmed: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Output {
     index: u32,
     sort: Sort,
     tokens: Tokens,
+    /// The event before it was like it.
+    is_confirmed: bool,
 }
 
 impl Template {
@@ -72,7 +74,7 @@ impl Template {
 enum Seen {
     Nothing,
     Text(Range<usize>, usize),
-    Output(Range<usize>, Output),
+    Output { text: Range<usize>, index: u32, sort: Sort, tokens: Tokens },
     More,
 }
 
@@ -98,7 +100,7 @@ impl Facts for Witness<'_> {
                     content: Content::Shown(sort, TextSize { bytes, .. }),
                     tokens,
                 },
-            ) if bytes as usize == length => Seen::Output(place, Output { index, sort, tokens }),
+            ) if bytes as usize == length => Seen::Output { text: place, index, sort, tokens },
             _ => Seen::More,
         };
         if !matches!(fact, Fact::Text { .. }) || self.facts.wants().text {

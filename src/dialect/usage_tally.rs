@@ -27,7 +27,8 @@ pub struct UsageTally {
     has_uncounted_output: bool,
     /// Usage that came with or right after a choice's finish.
     shares: Vec<(u32, Usage)>,
-    total: Option<Usage>,
+    /// Boxed, since it comes only at a stream's end.
+    total: Option<Box<Usage>>,
     total_is_partial: bool,
     latest: Option<Usage>,
 }
@@ -87,7 +88,7 @@ impl UsageTally {
             None => {
                 // llama.cpp's non-streamed reply has every choice, but the usage of only one.
                 self.total_is_partial = choices > 1 && self.counts_per_choice;
-                self.total = Some(usage);
+                self.total = Some(Box::new(usage));
             }
         }
     }
@@ -107,7 +108,7 @@ impl UsageTally {
     /// Output that arrives after a count makes that count out of date.
     pub fn uncounted_output(&mut self) {
         self.has_uncounted_output = true;
-        for usage in [&mut self.latest, &mut self.total].into_iter().flatten() {
+        for usage in [self.latest.as_mut(), self.total.as_deref_mut()].into_iter().flatten() {
             usage.output_tokens = None;
         }
     }
@@ -122,6 +123,7 @@ impl UsageTally {
 
     pub fn settle(&mut self, facts: &mut dyn Facts) {
         let mut partial = self.total_is_partial;
+        let total = self.total.as_deref().copied();
         let usage = if !self.has_several() {
             self.latest
         } else if self.counts_per_choice || self.keeps_running_totals || self.shares.len() > 1 {
@@ -139,14 +141,13 @@ impl UsageTally {
             let sum = self.sum_of_shares();
             // With them, its last total is only the last prompt's.
             let output = |usage: Option<Usage>| usage?.output_tokens;
-            let total =
-                self.total.filter(|_| self.prompts == 1 || output(self.total) >= output(sum));
+            let total = total.filter(|_| self.prompts == 1 || output(total) >= output(sum));
             let is_whole = are_of_prompts || self.shares.len() >= self.expected();
             partial |= total.is_none() && sum.is_some() && !is_whole;
             let one_prompt = self.latest.filter(|_| self.prompts == 1);
             total.or(sum).or(one_prompt.map(|usage| Usage::of(usage.input_tokens, None)))
         } else {
-            self.total.or(self.shares.first().map(|(_, usage)| *usage))
+            total.or(self.shares.first().map(|(_, usage)| *usage))
         };
         if let Some(usage) = usage {
             facts.tell(Fact::Usage(usage));

@@ -1,7 +1,6 @@
 //! A stamped connection, plain or under TLS. It owns no buffer while it has nothing to hold.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
 use std::mem::MaybeUninit;
@@ -32,8 +31,8 @@ struct State {
     socket: Socket,
     tls: Option<Box<Session>>,
     outbox: Outbox,
-    /// Bytes that were read and not taken.
-    unread: VecDeque<(Bytes, Timing)>,
+    /// Bytes that were read and not taken, oldest first. It is seldom more than one read's.
+    unread: Vec<(Bytes, Timing)>,
     /// Set if the bytes that were lent last came from `unread`.
     earlier_timing: Option<Timing>,
     /// The peer has closed, or the connection has broken, behind what is unread.
@@ -54,7 +53,7 @@ impl Connection {
             socket: Socket::new(stream),
             tls: None,
             outbox: Outbox::default(),
-            unread: VecDeque::new(),
+            unread: Vec::new(),
             earlier_timing: None,
             ending: None,
         })))
@@ -96,7 +95,7 @@ impl Connection {
         };
         bytes.advance(take(&bytes));
         if !bytes.is_empty() {
-            self.0.borrow_mut().unread.push_front((bytes, timing));
+            self.0.borrow_mut().unread.insert(0, (bytes, timing));
         }
         Poll::Ready(Ok(true))
     }
@@ -124,7 +123,7 @@ impl Connection {
             if taken < bytes.len() {
                 let state = &mut *self.0.borrow_mut();
                 let timing = state.earlier_timing.unwrap_or_else(|| state.socket.timing());
-                state.unread.push_back((Bytes::copy_from_slice(&bytes[taken..]), timing));
+                state.unread.push((Bytes::copy_from_slice(&bytes[taken..]), timing));
             }
             Ok(true)
         });
@@ -270,7 +269,7 @@ impl Connection {
 
 impl State {
     fn next_unread(&mut self) -> Option<(Bytes, Timing)> {
-        let (bytes, timing) = self.unread.pop_front()?;
+        let (bytes, timing) = (!self.unread.is_empty()).then(|| self.unread.remove(0))?;
         if self.unread.is_empty() {
             self.unread.shrink_to_fit();
         }

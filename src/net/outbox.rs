@@ -39,7 +39,7 @@ impl Outbox {
         if bytes.len() <= MOST_SPARE_BYTES || !self.is_flushed() || self.failure.is_some() {
             return bytes;
         }
-        let count = SockRef::from(stream).send(bytes).unwrap_or_else(|error| {
+        let count = send(stream, bytes).unwrap_or_else(|error| {
             self.failure = Some(error.kind()).filter(|kind| *kind != io::ErrorKind::WouldBlock);
             0
         });
@@ -94,6 +94,11 @@ impl Outbox {
     }
 }
 
+/// Past the C library, whose `send` prepares for the thread's cancellation each time.
+fn send(stream: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
+    Ok(rustix::net::send(stream, bytes, rustix::net::SendFlags::empty())?)
+}
+
 /// Goes through the runtime only once the socket has been full, which it hardly ever is.
 struct Writer<'a> {
     stream: &'a TcpStream,
@@ -102,11 +107,7 @@ struct Writer<'a> {
 
 impl Write for Writer<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.was_blocked {
-            self.stream.try_write(bytes)
-        } else {
-            SockRef::from(self.stream).send(bytes)
-        }
+        if self.was_blocked { self.stream.try_write(bytes) } else { send(self.stream, bytes) }
     }
 
     fn write_vectored(&mut self, slices: &[io::IoSlice]) -> io::Result<usize> {

@@ -104,9 +104,17 @@ impl Exchange {
         }
     }
 
-    pub fn prefetch_decoder(&self) {
+    #[inline]
+    pub fn prefetch(&self) {
+        memory::prefetch(self);
         if let Some((decoder, _)) = &self.measured {
             memory::prefetch(&**decoder);
+        }
+    }
+
+    /// Only the decoder knows where that lies, so call this a while after `prefetch`.
+    pub fn prefetch_template(&self) {
+        if let Some((decoder, _)) = &self.measured {
             decoder.prefetch();
         }
     }

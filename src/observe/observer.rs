@@ -13,7 +13,6 @@ use super::requests::Requests;
 use super::settings::Settings;
 use super::unread::Unread;
 use crate::base::clock::{Arrival, Stamp};
-use crate::base::memory;
 use crate::dialect::{Dialect, Routes};
 use crate::meter::Ending;
 use crate::pipeline::Feed;
@@ -116,7 +115,7 @@ impl Observer {
     #[inline]
     pub fn expect_data(&self) {
         if let Some(exchange) = self.exchange.as_deref() {
-            memory::prefetch(exchange);
+            exchange.prefetch();
         }
     }
 
@@ -200,7 +199,7 @@ impl Observer {
         if self.unread.is_none()
             && let Some(exchange) = &self.exchange
         {
-            exchange.prefetch_decoder();
+            exchange.prefetch_template();
         }
         self.unread.get_or_insert_with(Unread::empty).push(direction, bytes, at);
     }

@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 
 use crate::base::diagnostics::warn_rarely;
@@ -141,11 +142,8 @@ async fn work(
 fn serve(worker: &Rc<Worker>, accepted: Accepted) {
     let Accepted { stream, is_over_limit, counted } = accepted;
     if let Ok(stream) = stream.register() {
-        let worker = Rc::clone(worker);
-        tokio::task::spawn_local(async move {
-            proxy::serve(worker, stream, is_over_limit).await;
-            drop(counted);
-        });
+        let serving = proxy::serve(Rc::clone(worker), net::Connection::new(stream), is_over_limit);
+        tokio::task::spawn_local(memory::Prefetched { task: serving.map(|()| drop(counted)) });
     }
 }
 

@@ -239,7 +239,8 @@ async fn a_quiet_call_gets_no_pings() {
     let worker = Worker::new(&InForce::new(Shared::new(config).unwrap()), Default::default(), None);
     let address = listener.address;
     tokio::task::spawn_local(async move {
-        tokenclock::proxy::serve(worker, listener.accept_stream().await, false).await
+        let connection = tokenclock::net::Connection::new(listener.accept_stream().await);
+        tokenclock::proxy::serve(worker, connection, false).await
     });
 
     let reply = Channel::connect(address).await.call(PPL, PPL_REQUEST).await;

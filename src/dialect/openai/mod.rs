@@ -117,7 +117,7 @@ pub(super) enum Api {
 pub(super) struct OpenAi {
     api: Api,
     /// Azure names the model in the path.
-    deployment: Option<String>,
+    deployment: Option<Box<str>>,
     tally: UsageTally,
     indexes: Indexes,
     echo: Option<Box<Echo>>,
@@ -126,7 +126,7 @@ pub(super) struct OpenAi {
 
 impl OpenAi {
     pub(super) fn new(api: Api, path: &str) -> Self {
-        let deployment = segment_after(path, "deployments");
+        let deployment = segment_after(path, "deployments").map(String::into_boxed_str);
         Self {
             api,
             deployment,
@@ -235,7 +235,7 @@ impl Decoder for OpenAi {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
         let mut ask = Ask::plain(&mut request, false)?;
-        ask.model = ask.model.or(self.deployment.take());
+        ask.model = ask.model.or(self.deployment.take().map(String::from));
         let document = Document::read(request.kept);
         let settings: Settings = document.parse()?;
         let per_prompt = settings.n.count().or(settings.n_cmpl.count()).unwrap_or(1).max(1);

@@ -39,6 +39,12 @@ impl Outflow {
         self.sink.is_some()
     }
 
+    pub fn prefetch(&self) {
+        if let Some(Sink::Verbatim(connection) | Sink::Chunks(connection)) = &self.sink {
+            connection.prefetch();
+        }
+    }
+
     pub fn has_room(&self) -> bool {
         !self.queue.is_full()
     }

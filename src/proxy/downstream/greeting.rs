@@ -8,7 +8,6 @@ use std::task::Poll;
 
 use http::Version;
 use rustls::{ServerConfig, ServerConnection};
-use tokio::net::TcpStream;
 
 use super::presence::BRIEFLY;
 use super::{http1, http2};
@@ -20,9 +19,8 @@ use crate::proxy::worker::Worker;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// Serves one accepted connection. If it is over the limit, its requests are refused.
-pub async fn serve(worker: Rc<Worker>, stream: TcpStream, is_over_limit: bool) {
+pub async fn serve(worker: Rc<Worker>, connection: Connection, is_over_limit: bool) {
     let _watch = worker.drain.watch().await;
-    let connection = Connection::new(stream);
     let tls = worker.proxy().shared.listener_tls.clone();
     // Boxed, so that neither kind of connection pays for the other's state.
     match Box::pin(greet(&worker, &connection, tls, is_over_limit)).await {

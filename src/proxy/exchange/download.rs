@@ -36,7 +36,6 @@ pub struct Download {
     pub keeps_coding: bool,
     /// What an HTTP/1 client was promised and has not had. After that it may send its next request.
     pub promised: Option<u64>,
-    pub silence: Option<std::time::Duration>,
     pub silent_since: Stamp,
     pub held_back: Option<Entered>,
     pub keeps_segments_apart: bool,
@@ -51,6 +50,7 @@ impl<R: Responder> Exchange<'_, R> {
         cx: &mut Context,
     ) -> Poll<Result<(), Stop>> {
         download.link.prefetch();
+        delivery.outflow.prefetch();
         self.observer.expect_data();
         if self.poll_upload(cx).is_ready() {
             self.upload.take_if(|upload| !upload.is_broken());
@@ -88,9 +88,9 @@ impl<R: Responder> Exchange<'_, R> {
             download.keeps_segments_apart = false;
             download.link.relax();
         }
-        let limit = download.silence.filter(|_| download.held_back.is_none());
-        let due =
-            limit.map(|limit| (download.silent_since + limit, "the upstream was silent too long"));
+        let limit = self.timeouts().silence.filter(|_| download.held_back.is_none());
+        let due = limit
+            .map(|limit| (download.silent_since + limit.0, "the upstream was silent too long"));
         self.poll_deadlines(due, cx).map(|failure| Err(Stop::Failed(failure)))
     }
 

@@ -95,7 +95,6 @@ impl<R: Responder> Exchange<'_, R> {
         }
         let download = Download {
             keeps_coding: body == ReplyBody::Chunks,
-            silence: self.timeouts().silence.map(|limit| limit.0),
             silent_since: link.arrival().latest,
             held_back: None,
             keeps_segments_apart: true,
