@@ -31,13 +31,17 @@ pub struct Waiter<Tag> {
     /// seconds before its first round is booked, so it is made only then.
     account: LazyCell<Box<Account<Tag>>>,
     rounds: u32,
-    /// The time in which the engine could have taken it and did not: in all, and by the likely reason.
-    refused_ms: f64,
-    refused_for: [f64; QueueFor::ALL.len()],
+    refusal: Option<Box<Refusal<Tag>>>,
+    is_doubtful: bool,
+}
+
+/// The time in which the engine could have taken a request and did not.
+struct Refusal<Tag> {
+    ms: f64,
+    by_likely_reason: [f64; QueueFor::ALL.len()],
     /// Who held what it waited for, and since when that is counted.
     holders: Culprits<Tag>,
-    holding: Option<Holding>,
-    is_doubtful: bool,
+    since: Holding,
 }
 
 impl<Tag: Clone + PartialEq> Waiter<Tag> {
@@ -51,55 +55,55 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
             rounds_due: 0,
             account: LazyCell::new(Box::default),
             rounds: 0,
-            refused_ms: 0.0,
-            refused_for: Default::default(),
-            holders: Culprits::default(),
-            holding: None,
+            refusal: None,
             is_doubtful: false,
         }
     }
 
     pub fn charge_holder(&mut self, holder: &Runner<Tag>, tag: &Tag, now: Holding) {
-        if let Some(since) = self.holding {
-            self.holders.charge(tag, now.since([since, holder.holding], holder.context));
+        if let Some(refusal) = &mut self.refusal {
+            let held = now.since([refusal.since, holder.holding], holder.context);
+            refusal.holders.charge(tag, held);
+        }
+    }
+
+    fn refused_ms(&self) -> f64 {
+        self.refusal.as_ref().map_or(0.0, |refusal| refusal.ms)
+    }
+
+    /// Books `ms` in which it was not let in.
+    fn refuse(&mut self, ms: f64, reason: Option<QueueFor>, since: Holding) {
+        let refusal = self.refusal.get_or_insert_with(|| {
+            let (by_likely_reason, holders) = Default::default();
+            Box::new(Refusal { ms: 0.0, by_likely_reason, holders, since })
+        });
+        refusal.ms += ms;
+        if let Some(reason) = reason {
+            refusal.by_likely_reason[reason as usize] += ms;
         }
     }
 
     /// Settles the time for which it was not let in. Unless it `is_for_room`, only `ordinary_ms` of that is a queue.
     fn end_refusal(&mut self, is_for_room: bool, ordinary_ms: f64) {
-        let refused = std::mem::take(&mut self.refused_ms);
+        let Some(refusal) = self.refusal.take() else { return };
         let account = &mut self.account;
-        let queued = if is_for_room { refused } else { refused.min(ordinary_ms) };
+        let queued = if is_for_room { refusal.ms } else { refusal.ms.min(ordinary_ms) };
         account.ledger[Part::Queue] += queued;
-        account.unshown_ms += refused - queued;
+        account.unshown_ms += refusal.ms - queued;
         if is_for_room {
-            account.queued_for.iter_mut().zip(self.refused_for).for_each(|(sum, ms)| *sum += ms);
-            account.culprits.add(&self.holders);
+            let by_reason = account.queued_for.iter_mut().zip(refusal.by_likely_reason);
+            by_reason.for_each(|(sum, ms)| *sum += ms);
+            account.culprits.add(&refusal.holders);
         }
-        self.holding = None;
     }
 
-    /// Books `ms` before its prompt was first worked on.
-    fn wait(&mut self, ms: f64, round: &Reading, refusal: Option<Option<QueueFor>>) {
-        // What is unexplained may have been its own prefill, unless it was kept out.
-        let lost = if round.leftover.0 == Part::Unknown && refusal.is_none() {
-            round.leftover.1.min(ms)
-        } else {
-            0.0
-        };
-        match refusal {
-            Some(reason) => {
-                self.refused_ms += ms;
-                if let Some(reason) = reason {
-                    self.refused_for[reason as usize] += ms;
-                }
-            }
-            None => {
-                self.account.ledger[Part::Queue] += ms - lost;
-                if round.prefill_ms > 0.0 {
-                    self.account.queued_for[QueueFor::Prefill as usize] += ms - lost;
-                }
-            }
+    /// Books `ms` before its prompt was first worked on, in which it was not kept out.
+    fn wait(&mut self, ms: f64, round: &Reading) {
+        // What is unexplained may have been its own prefill.
+        let lost = if round.leftover.0 == Part::Unknown { round.leftover.1.min(ms) } else { 0.0 };
+        self.account.ledger[Part::Queue] += ms - lost;
+        if round.prefill_ms > 0.0 {
+            self.account.queued_for[QueueFor::Prefill as usize] += ms - lost;
         }
     }
 
@@ -124,7 +128,7 @@ impl<Tag: Clone + PartialEq> Waiter<Tag> {
         };
         let begin =
             if self.has_begun { from } else { (until - own_ms - shared - round.step_ms).max(from) };
-        self.wait(begin - from, round, None);
+        self.wait(begin - from, round);
 
         let [fixed, ..] = round.split;
         let mut left = (until - begin).max(0.0);
@@ -222,11 +226,11 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
             let ms = (request.ended_at().min(round.to) - from).max(0.0);
             let work = || self.costs.work(request.prompt, round.round_ms).expected;
             if is_worked {
-                if !waiter.has_begun && waiter.refused_ms > 0.0 {
+                if !waiter.has_begun && waiter.refused_ms() > 0.0 {
                     // The frontend takes its time over a long prompt, too.
                     let ordinary_ms = 3.0 * round.round_ms + 0.15 * work();
                     let is_for_room =
-                        waiter.refused_ms > ordinary_ms && is_seen && self.gate.admits();
+                        waiter.refused_ms() > ordinary_ms && is_seen && self.gate.admits();
                     for holder in self.runners.iter().filter(|_| is_for_room) {
                         waiter.charge_holder(
                             holder,
@@ -239,10 +243,12 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
                 waiter.work(own, round);
             } else if !is_seen && round.prefill_ms == 0.0 && waiter.rounds >= PLANNED_ROUNDS {
                 waiter.account.unshown_ms += ms;
+            } else if let Some(reason) =
+                refusal.filter(|_| is_seen && waiter.rounds >= PLANNED_ROUNDS)
+            {
+                waiter.refuse(ms, reason, holding);
             } else {
-                let refusal = refusal.filter(|_| is_seen && waiter.rounds >= PLANNED_ROUNDS);
-                waiter.holding = waiter.holding.or(refusal.map(|_| holding));
-                waiter.wait(ms, round, refusal);
+                waiter.wait(ms, round);
             }
             // It may be on another engine, where these do not delay it.
             let weight = if setting.is_only || request.engine.is_some() { 1.0 } else { 0.5 };
@@ -386,5 +392,21 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// It is settled when its prefill begins, and again if it is cut during that.
+    #[test]
+    fn a_refusal_is_booked_once() {
+        let mut waiter = Waiter::<u8>::new(0, 0.0);
+        waiter.refuse(300.0, Some(QueueFor::Prefill), Holding::default());
+        waiter.end_refusal(true, 0.0);
+        waiter.end_refusal(true, 0.0);
+        assert_eq!(waiter.account.ledger[Part::Queue], 300.0);
+        assert_eq!(waiter.account.queued_for[QueueFor::Prefill as usize], 300.0);
     }
 }
