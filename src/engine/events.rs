@@ -13,7 +13,7 @@ pub const BYTES_PER_TOKEN: f64 = 4.0;
 
 pub enum Event {
     /// The engine can have all of the request.
-    Asked(Box<Asked>),
+    Asked(Asked),
     /// The reply names the worker that serves it.
     Worker(Box<str>),
     /// An event without a token, such as a role, before any chunk. Some servers send it with the engine's first output.
@@ -21,11 +21,11 @@ pub enum Event {
     Chunk(Chunk),
     /// Its chunks are no longer followed.
     Unfollowed,
-    Ended(Box<Ended>),
+    Ended(Ended),
 }
 
 pub struct Asked {
-    pub model: String,
+    pub model: Box<str>,
     pub prompt: Prompt,
     pub streams: bool,
 }
@@ -80,7 +80,7 @@ pub struct Gap {
 pub struct Followed<Tag> {
     pub tag: Tag,
     pub asked: Option<f64>,
-    pub model: String,
+    pub model: Box<str>,
     pub worker: Option<Box<str>>,
     pub prompt: Prompt,
     pub streams: bool,
@@ -93,6 +93,8 @@ pub struct Followed<Tag> {
     /// Those that the accountant has not passed yet.
     pub gaps: VecDeque<Gap>,
     pub ended: Option<(f64, Ended)>,
+    /// How it ended, while the engines have yet to get that far.
+    pub end_ahead: Option<Box<Ended>>,
     pub place: Place,
     /// Where the sorter puts it, which the engines learn a little later.
     pub sorted_into: Option<usize>,
@@ -109,7 +111,7 @@ impl<Tag> Followed<Tag> {
         Self {
             tag,
             asked: None,
-            model: String::new(),
+            model: Box::default(),
             worker: None,
             prompt: Prompt::default(),
             streams: false,
@@ -121,6 +123,7 @@ impl<Tag> Followed<Tag> {
             tokens: 0.0,
             gaps: VecDeque::new(),
             ended: None,
+            end_ahead: None,
             place: Place::default(),
             sorted_into: None,
             engine: None,

@@ -8,7 +8,7 @@ use slab::Slab;
 
 use super::account::Account;
 use super::accountant::{Engine, Requests, Setting};
-use super::events::{BYTES_PER_TOKEN, Event, Fate, Followed, Ticket};
+use super::events::{BYTES_PER_TOKEN, Chunk, Event, Fate, Followed, Ticket};
 use super::rounds::TOGETHER_MS;
 use super::sorter::{MOST_POOLS, Merger, Sorter};
 use super::statement::Statement;
@@ -20,11 +20,21 @@ const AT_WORK_MS: f64 = 10_000.0;
 /// After so long without a chunk it is forgotten, with its costs.
 const FORGOTTEN_MS: f64 = 3_600_000.0;
 
+/// An event while it waits. Seconds of all traffic do, so whatever is large is left with its request.
+#[derive(Clone, Copy)]
+enum Mark {
+    Asked,
+    Opened,
+    Chunk(Chunk),
+    Unfollowed,
+    Ended,
+}
+
 pub struct Explainer<Tag> {
     requests: Requests<Tag>,
     /// In no order. Then in the order of their times, between the sorter and the engines.
-    told: Vec<(f64, Ticket, Event)>,
-    sorted: VecDeque<(f64, Ticket, Event)>,
+    told: Vec<(f64, Ticket, Mark)>,
+    sorted: VecDeque<(f64, Ticket, Mark)>,
     being_sorted: Vec<Ticket>,
     ended: Vec<Ticket>,
     sorter: Sorter,
@@ -56,8 +66,24 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
     /// A request's events come in their order, and `Ended` is the last.
     #[inline]
     pub fn tell(&mut self, ticket: Ticket, at: f64, event: Event) {
-        if let (Some((since, last, Event::Chunk(earlier))), Event::Chunk(chunk)) =
-            (self.told.last_mut(), &event)
+        let mark = match event {
+            Event::Asked(asked) => {
+                let request = &mut self.requests[ticket];
+                (request.model, request.prompt, request.streams) =
+                    (asked.model, asked.prompt, asked.streams);
+                Mark::Asked
+            }
+            Event::Worker(name) => return self.requests[ticket].worker = Some(name),
+            Event::Opened => Mark::Opened,
+            Event::Chunk(chunk) => Mark::Chunk(chunk),
+            Event::Unfollowed => Mark::Unfollowed,
+            Event::Ended(ended) => {
+                self.requests[ticket].end_ahead = Some(Box::new(ended));
+                Mark::Ended
+            }
+        };
+        if let (Some((since, last, Mark::Chunk(earlier))), Mark::Chunk(chunk)) =
+            (self.told.last_mut(), mark)
             && *last == ticket
             && at - *since < TOGETHER_MS
         {
@@ -65,7 +91,7 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
             return;
         }
         // One that comes too late must not turn time back.
-        self.told.push((at.max(self.now), ticket, event));
+        self.told.push((at.max(self.now), ticket, mark));
     }
 
     pub fn account(&self, ticket: Ticket) -> Option<&Account<Tag>> {
@@ -98,9 +124,9 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
         let mut told = std::mem::take(&mut self.told);
         told.sort_by(|a, b| a.0.total_cmp(&b.0));
         let due = told.partition_point(|(at, ..)| *at <= now);
-        for (at, ticket, event) in told.drain(..due) {
+        for (at, ticket, mark) in told.drain(..due) {
             count_one();
-            self.show_sorter(at, ticket, event);
+            self.show_sorter(at, ticket, mark);
         }
         told.shrink_to(4 * due);
         self.told = told;
@@ -118,14 +144,14 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
             }
         }
         self.review(now);
-        while let Some((at, ticket, event)) = self.sorted.pop_front_if(|(_, ticket, event)| {
+        while let Some((at, ticket, mark)) = self.sorted.pop_front_if(|(_, ticket, mark)| {
             let request = &self.requests[*ticket];
-            !matches!(event, Event::Chunk(_))
+            !matches!(mark, Mark::Chunk(_))
                 || request.sorted_into.is_some()
                 || !request.place.is_being_sorted()
         }) {
             count_one();
-            self.show_engines(at, ticket, event);
+            self.show_engines(at, ticket, mark);
         }
         let now = self.sorted.front().map_or(now, |(at, ..)| *at);
         for setting in self.settings(now, is_final) {
@@ -137,13 +163,11 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
         done.into_iter().map(|ticket| self.close(ticket)).collect()
     }
 
-    fn show_sorter(&mut self, at: f64, ticket: Ticket, mut event: Event) {
+    fn show_sorter(&mut self, at: f64, ticket: Ticket, mark: Mark) {
         let request = &mut self.requests[ticket];
-        match &mut event {
-            Event::Asked(asked) => request.model = std::mem::take(&mut asked.model),
-            Event::Worker(name) => request.worker = Some(std::mem::take(name)),
-            Event::Opened => {}
-            Event::Chunk(_) => {
+        match mark {
+            Mark::Asked | Mark::Opened => {}
+            Mark::Chunk(_) => {
                 let was_being_sorted = request.place.is_being_sorted();
                 match self.sorter.chunk(&mut request.place, at) {
                     true if was_being_sorted => self.sort(ticket, false),
@@ -151,14 +175,14 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
                     false => {}
                 }
             }
-            Event::Unfollowed | Event::Ended(_) => {
+            Mark::Unfollowed | Mark::Ended => {
                 if request.place.is_being_sorted() {
                     self.sort(ticket, true);
                 }
                 self.sorter.leave(&mut self.requests[ticket].place);
             }
         }
-        self.sorted.push_back((at, ticket, event));
+        self.sorted.push_back((at, ticket, mark));
     }
 
     fn sort(&mut self, ticket: Ticket, must: bool) {
@@ -280,14 +304,13 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
         named.filter(|engine| **engine == Some(retired)).for_each(|engine| *engine = Some(kept));
     }
 
-    fn show_engines(&mut self, at: f64, ticket: Ticket, event: Event) {
+    fn show_engines(&mut self, at: f64, ticket: Ticket, mark: Mark) {
         let request = &mut self.requests[ticket];
         let streaming_on =
             request.engine.filter(|_| request.streams && request.last_chunk.is_some());
-        match event {
-            Event::Asked(asked) => {
-                (request.asked, request.prompt, request.streams) =
-                    (Some(at), asked.prompt, asked.streams);
+        match mark {
+            Mark::Asked => {
+                request.asked = Some(at);
                 for (_, engine) in &mut self.engines {
                     if !engine.is_retired
                         && self.sorter.pools[engine.pool].models.contains(&request.model)
@@ -296,9 +319,8 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
                     }
                 }
             }
-            Event::Worker(_) => {}
-            Event::Opened => request.opened = Some(at),
-            Event::Chunk(chunk) => {
+            Mark::Opened => request.opened = Some(at),
+            Mark::Chunk(chunk) => {
                 let Some(id) = request.sorted_into.filter(|_| request.streams) else {
                     // There is no room for its engine.
                     request.streams = false;
@@ -313,13 +335,14 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
                 }
                 self.engines[id].chunk(request, at, chunk);
             }
-            Event::Unfollowed => {
+            Mark::Unfollowed => {
                 if let Some(id) = streaming_on {
                     self.engines[id].dismiss(request, None);
                 }
                 request.streams = false;
             }
-            Event::Ended(ended) => {
+            Mark::Ended => {
+                let Some(ended) = request.end_ahead.take() else { return };
                 if let Some(engine) = streaming_on.map(|id| &mut self.engines[id]) {
                     engine.dismiss(request, (ended.fate == Fate::Cut).then_some(at));
                     engine.learn_counts(request, &ended);

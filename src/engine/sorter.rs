@@ -28,7 +28,7 @@ const SHARED_LOSS: f64 = 3.0;
 /// The engines that serve the same models, and that no reply tells apart.
 #[derive(Default)]
 pub struct Pool {
-    pub models: Vec<String>,
+    pub models: Vec<Box<str>>,
     pub worker: Option<Box<str>>,
     /// Near one if new streams keep fitting no group.
     disorder: f64,
@@ -115,7 +115,7 @@ impl Sorter {
 
     pub fn pool_of(&mut self, model: &str, worker: &Option<Box<str>>) -> Option<usize> {
         let serves =
-            |pool: &Pool| pool.worker == *worker && pool.models.iter().any(|it| it == model);
+            |pool: &Pool| pool.worker == *worker && pool.models.iter().any(|it| **it == *model);
         let known = self.pools.iter().find(|(_, pool)| serves(pool)).map(|(id, _)| id);
         let new = || Pool { models: vec![model.into()], worker: worker.clone(), ..Pool::default() };
         known.or_else(|| (self.pools.len() < MOST_POOLS).then(|| self.pools.insert(new())))
@@ -126,17 +126,22 @@ impl Sorter {
     pub fn sort(&mut self, place: &mut Place, pool: usize, must: bool) -> bool {
         let own = || self.groups.iter().filter(|(_, group)| group.pool == pool);
         let running = own().filter(|(_, group)| group.streams > 0).count();
-        let odds = nearest(own(), place.decoded())
+        let candidates = nearest(own(), place.decoded())
             .filter_map(|(id, group)| Some((group.odds(place.decoded(), place.last + 1.0)?, id)));
-        let mut odds: Vec<_> = odds.take(CANDIDATES).collect();
-        odds.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let [best, second] = [0, 1].map(|rank| odds.get(rank).map_or(f64::MIN, |(odds, _)| *odds));
-        let is_clear = (best > SURE && best - second > SURE) || best < -4.0 * SURE;
-        if !(must || (is_clear && place.chunks.len() > 1)) {
-            return false;
+        let (mut best, mut second, mut likeliest) = (f64::MIN, f64::MIN, None);
+        for (odds, id) in candidates.take(CANDIDATES) {
+            second = second.max(odds.min(best));
+            if odds > best {
+                (best, likeliest) = (odds, Some(id));
+            }
+            // A farther group seldom settles what the nearer ones leave in doubt, and each is costly to weigh.
+            let is_clear = (best > SURE && best - second > SURE) || best < -4.0 * SURE;
+            if !(must || is_clear) {
+                return false;
+            }
         }
         // Most servers have one engine, so a new one needs more evidence than a known one.
-        let known = odds.first().filter(|_| best > -SURE).map(|(_, id)| *id);
+        let known = likeliest.filter(|_| best > -SURE);
         let disorder = &mut self.pools[pool].disorder;
         *disorder += 0.15 * (f64::from(u8::from(best < SURE / 2.0 && running >= 2)) - *disorder);
         self.serials += 1;

@@ -117,7 +117,7 @@ impl Explaining {
         }
         case.shows_steps = is_observable && description.stream && operation.streams_tokens();
         let asked = engine::Asked { model: model.into(), prompt, streams: case.shows_steps };
-        self.tell(case, at, engine::Event::Asked(Box::new(asked)));
+        self.tell(case, at, engine::Event::Asked(asked));
     }
 
     #[inline]
@@ -156,7 +156,7 @@ impl Explaining {
             input_tokens: usage.input_tokens,
             cached_tokens: usage.cached_tokens,
         };
-        self.tell(case, at, engine::Event::Ended(Box::new(ended)));
+        self.tell(case, at, engine::Event::Ended(ended));
     }
 }
 
