@@ -41,6 +41,22 @@ pub fn spread(values: &[f64]) -> String {
     if least == most { median } else { format!("{median} ({least}–{most})") }
 }
 
+/// The 95% confidence interval of the median, by the sign test. It takes at least six rounds.
+fn likely_medians(mut values: Vec<f64>) -> Option<[f64; 2]> {
+    values.sort_by(f64::total_cmp);
+    let count = values.len();
+    // The chance that just so many values lie below the true median, and that no more do.
+    let mut exactly = 0.5_f64.powi(count as i32);
+    let mut at_most = 0.0;
+    let is_unlikely = |below: &usize| {
+        at_most += exactly;
+        exactly *= (count - below) as f64 / (below + 1) as f64;
+        at_most <= 0.025
+    };
+    let outside = (0..count).take_while(is_unlikely).last()?;
+    Some([values[outside], values[count - 1 - outside]])
+}
+
 pub fn heading(title: &str, columns: &[&str]) {
     println!("\n| {title} | {} |\n|---|{}", columns.join(" | "), "---|".repeat(columns.len()));
 }
@@ -96,13 +112,13 @@ impl Bench {
         };
         let [ours, nginx, haproxy, direct] = Peer::ALL.map(of);
         // Ratios and differences are taken within a round, so that the machine's drift cancels.
-        let paired = |combine: fn(f64, f64) -> f64| {
-            let pairs: Vec<_> =
-                ours.iter().zip(&nginx).map(|(ours, nginx)| combine(*ours, *nginx)).collect();
-            (!pairs.is_empty()).then(|| percentile(pairs, 50))
+        let paired = |combine: fn(f64, f64) -> f64| -> Vec<_> {
+            ours.iter().zip(&nginx).map(|(ours, nginx)| combine(*ours, *nginx)).collect()
         };
-        let (ratio, excess) =
-            (paired(|a, b| a / b).filter(|ratio| ratio.is_finite()), paired(|a, b| a - b));
+        let median = |values: Vec<f64>| (!values.is_empty()).then(|| percentile(values, 50));
+        let ratios = paired(|a, b| a / b);
+        let ratio = median(ratios.clone()).filter(|ratio| ratio.is_finite());
+        let excess = median(paired(|a, b| a - b));
         let verdict = match target {
             Target::None => String::new(),
             Target::AtMost(most) => {
@@ -125,11 +141,11 @@ impl Bench {
         let direct = if direct.iter().all(|value| *value == 0.0) { Vec::new() } else { direct };
         let cells = [ours, nginx, haproxy, direct]
             .map(|values| if values.is_empty() { String::new() } else { spread(&values) });
-        println!(
-            "| {name} | {} | {} | {verdict} |",
-            cells.join(" | "),
-            ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default()
-        );
+        let ratio = ratio.map(|ratio| match likely_medians(ratios) {
+            Some([low, high]) => format!("{ratio:.2} [{low:.2}, {high:.2}]"),
+            None => format!("{ratio:.2}"),
+        });
+        println!("| {name} | {} | {} | {verdict} |", cells.join(" | "), ratio.unwrap_or_default());
     }
 
     pub fn comparison_heading(title: &str) {
