@@ -66,7 +66,10 @@ fn main() -> std::process::ExitCode {
         peers::Peer::ALL.into_iter().partition(|peer| peer.version().is_some());
     let rounds = rounds.first().map_or(9, |rounds| rounds.parse().unwrap());
     let versions: Vec<_> = peers.iter().filter_map(|peer| peer.version()).collect();
-    println!("Medians of {rounds} interleaved rounds, with ranges: {}.", versions.join(", "));
+    println!(
+        "Medians of {rounds} interleaved rounds, with (ranges) and [95% intervals]: {}.",
+        versions.join(", ")
+    );
     absent.iter().for_each(|peer| println!("{} is not installed, so it is left out.", peer.name()));
 
     let mut bench =

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::task::{Context, Poll, Wake, Waker};
 
-/// It serves one task and one source. Nothing else may poll that source meanwhile, since that would
-/// take the latch's place as the one to be woken.
+/// It serves one task and one source. Anything else that polls the source takes the latch's place as
+/// the one to be woken, so make a new latch after that.
 #[derive(Default)]
 pub struct Latch(Option<Arc<News>>);
 

@@ -79,6 +79,7 @@ pub struct Gap {
 /// One request, as far as the wire has shown it.
 pub struct Followed<Tag> {
     pub tag: Tag,
+    /// Set once the engines have got that far. What was asked, below, is known earlier.
     pub asked: Option<f64>,
     pub model: Box<str>,
     pub worker: Option<Box<str>>,

@@ -20,7 +20,7 @@ const AT_WORK_MS: f64 = 10_000.0;
 /// After so long without a chunk it is forgotten, with its costs.
 const FORGOTTEN_MS: f64 = 3_600_000.0;
 
-/// An event while it waits. Seconds of all traffic do, so whatever is large is left with its request.
+/// A queued event. The queues hold seconds of all traffic, so an event's large parts are stored on its request.
 #[derive(Clone, Copy)]
 enum Mark {
     Asked,
@@ -63,7 +63,7 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
         self.requests.insert(Box::new(Followed::new(tag)))
     }
 
-    /// A request's events come in their order, and `Ended` is the last.
+    /// A request's events come in their order, and `Ended` is the last. A worker's name applies at once.
     #[inline]
     pub fn tell(&mut self, ticket: Ticket, at: f64, event: Event) {
         let mark = match event {

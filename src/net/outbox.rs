@@ -94,7 +94,7 @@ impl Outbox {
     }
 }
 
-/// Past the C library, whose `send` prepares for the thread's cancellation each time.
+/// Bypasses the C library, whose `send` prepares for the thread's cancellation each time.
 fn send(stream: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
     Ok(rustix::net::send(stream, bytes, rustix::net::SendFlags::empty())?)
 }

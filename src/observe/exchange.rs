@@ -112,7 +112,7 @@ impl Exchange {
         }
     }
 
-    /// Only the decoder knows where that lies, so call this a while after `prefetch`.
+    /// Only the decoder knows where its template lies, so call this a while after `prefetch`.
     pub fn prefetch_template(&self) {
         if let Some((decoder, _)) = &self.measured {
             decoder.prefetch();

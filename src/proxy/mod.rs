@@ -10,9 +10,8 @@
 //!    `headers` rewrote it, and waits for the reply's. Meanwhile `exchange::upload` moves the
 //!    request's body. What the server provably did not take is sent again.
 //! 4. The responder writes the reply's head. On HTTP/1 hyper is then put away on both sides, with
-//!    all its buffers. The client's stays while an upload or a pipelined request still needs it.
-//!    That works because `lent` only lends hyper the connection: a gate stops its reads at the
-//!    head's end, and it is given an empty body to write.
+//!    all its buffers. That works because `lent` only lends hyper the connection: a gate stops its
+//!    reads at the head's end, and it is given an empty body to write.
 //! 5. `exchange::download` relays the reply's body. Each read is cut into pieces (`body::Http1Body`
 //!    follows the chunks), and each piece is lent to the observer and pushed to a `body::Outflow`.
 //!    That hands it to the client's `body::Sink`, or queues it while the client is behind. A full
@@ -28,9 +27,9 @@
 //! and checks the time limits. The client comes before the upstream so that, if both have news,
 //! the request counts as cancelled.
 //!
-//! A `poll_` function that is pending has registered the task's waker, unless it was told that
-//! there is no room: then the wake comes from the sink that is full. A body moves at most
-//! `TURN_BYTES` in one turn, and then lets other tasks run.
+//! A `poll_` function that is pending has registered the task's waker, now or in an earlier turn,
+//! unless it was told that there is no room: then the wake comes from the sink that is full. A body
+//! moves at most `TURN_BYTES` in one turn, and then lets other tasks run.
 
 mod body;
 mod downstream;

@@ -399,7 +399,7 @@ impl<Tag: Clone + PartialEq> Engine<Tag> {
 mod tests {
     use super::*;
 
-    /// It is settled when its prefill begins, and again if it is cut during that.
+    /// `end_refusal` is called when a prefill begins, and again if the request is cut during it.
     #[test]
     fn a_refusal_is_booked_once() {
         let mut waiter = Waiter::<u8>::new(0, 0.0);

@@ -78,6 +78,7 @@ struct Http1Client<'a> {
 impl Http1Client<'_> {
     async fn next_request(&mut self) -> Option<(Box<Incoming>, Presence)> {
         let config = &self.worker.proxy().shared.config;
+        // The reads below replace the old latch's waker, so it would never hear of this socket again.
         self.leaving = Latch::default();
         self.await_bytes().await?;
         self.connection.keep_segments_apart(false);
@@ -176,7 +177,7 @@ impl Responder for Http1Client<'_> {
     }
 
     fn poll_left(&mut self, cx: &mut Context) -> Poll<()> {
-        // Until then, the body's reader and hyper wait on the same socket.
+        // Whoever still reads the request would take the latch's place as the socket's waker.
         if self.has_replied && self.body.is_none() {
             self.leaving.poll(cx, |cx| self.connection.poll_closed(cx))
         } else {
