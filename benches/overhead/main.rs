@@ -72,8 +72,9 @@ fn main() -> std::process::ExitCode {
     );
     absent.iter().for_each(|peer| println!("{} is not installed, so it is left out.", peer.name()));
 
+    let cores = peers::Cores::choose();
     let mut bench =
-        table::Bench { rows, cores: peers::Cores::choose(), rounds, peers, missed: Vec::new() };
+        table::Bench { cores, rounds, peers, rows, offered: Vec::new(), missed: Vec::new() };
     tokenclock::base::threads::runtime().unwrap().block_on(async {
         for section in SECTIONS
             .into_iter()
@@ -94,5 +95,9 @@ fn main() -> std::process::ExitCode {
         }
     });
     bench.missed.iter().for_each(|name| eprintln!("missed: {name}"));
+    if let Some(name) = bench.unknown_row() {
+        eprintln!("no row has {name:?} in its name; there are {:?}", bench.offered);
+        return std::process::ExitCode::FAILURE;
+    }
     u8::from(!bench.missed.is_empty()).into()
 }

@@ -22,6 +22,8 @@ pub struct Bench {
     pub peers: Vec<Peer>,
     /// Only rows whose name holds one of these are run, if there are any.
     pub rows: Vec<String>,
+    /// The rows that there were to choose from so far.
+    pub offered: Vec<String>,
     pub missed: Vec<String>,
 }
 
@@ -152,7 +154,13 @@ impl Bench {
         heading(title, &["tokenclock", "nginx", "HAProxy", "direct", "× nginx", "Target"]);
     }
 
-    pub fn wants(&self, row: &str) -> bool {
+    pub fn wants(&mut self, row: &str) -> bool {
+        self.offered.push(row.to_owned());
         self.rows.is_empty() || self.rows.iter().any(|part| row.contains(part))
+    }
+
+    /// A name that chose no row. It measured nothing, which must not pass for a target met.
+    pub fn unknown_row(&self) -> Option<&String> {
+        self.rows.iter().find(|part| !self.offered.iter().any(|row| row.contains(*part)))
     }
 }
