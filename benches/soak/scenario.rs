@@ -149,15 +149,56 @@ struct Shared {
     tally: Mutex<Tally>,
 }
 
+/// One HTTP/2 connection for all clients. As in real ones, a call that a GOAWAY turned away goes on a new connection.
+#[derive(Default)]
+struct Channel(tokio::sync::Mutex<Option<(u64, http2::SendRequest<Full<Bytes>>)>>);
+
+impl Channel {
+    async fn send(&self, plan: Plan, address: SocketAddr) -> hyper::Result<Response<Incoming>> {
+        let mut retired = None;
+        loop {
+            let (number, mut sender) = self.other_than(retired, address).await?;
+            let result = sender.send_request(plan.request()).await;
+            let is_turned_away = |error: &hyper::Error| {
+                let cause = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>());
+                error.is_canceled() || error.is_closed() || cause.is_some_and(h2::Error::is_go_away)
+            };
+            if !result.as_ref().is_err_and(is_turned_away) {
+                return result;
+            }
+            retired = Some(number);
+        }
+    }
+
+    async fn other_than(
+        &self,
+        retired: Option<u64>,
+        address: SocketAddr,
+    ) -> hyper::Result<(u64, http2::SendRequest<Full<Bytes>>)> {
+        let mut current = self.0.lock().await;
+        if let Some(open) = current.clone().filter(|(number, _)| Some(*number) != retired) {
+            return Ok(open);
+        }
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder
+            .initial_stream_window_size(1 << 16)
+            .initial_connection_window_size(1 << 30)
+            .max_local_error_reset_streams(None);
+        let (sender, driver) = builder.handshake(TokioIo::new(connect(address).await)).await?;
+        tokio::spawn(driver);
+        Ok(current.insert((retired.map_or(0, |number| number + 1), sender)).clone())
+    }
+}
+
 /// Returns whether the reply ended in success. What does arrive must always be the right bytes.
 async fn exchange(
     plan: Plan,
     address: SocketAddr,
-    channel: &mut http2::SendRequest<Full<Bytes>>,
+    channel: &Channel,
 ) -> Result<bool, Box<dyn Error>> {
     let mut connection = JoinSet::new();
     let reply = if plan.is_http2 {
-        channel.send_request(plan.request()).await?
+        channel.send(plan, address).await?
     } else {
         let stream = connect(address).await;
         if plan.key.is_multiple_of(2) {
@@ -196,17 +237,12 @@ async fn exchange(
     Ok(is_ok)
 }
 
-async fn client(
-    shared: Arc<Shared>,
-    address: SocketAddr,
-    mut channel: http2::SendRequest<Full<Bytes>>,
-    until: Instant,
-) {
+async fn client(shared: Arc<Shared>, address: SocketAddr, channel: Arc<Channel>, until: Instant) {
     while Instant::now() < until {
         let (plan, epoch) =
             (Plan::new(shared.next_key.fetch_add(1, SeqCst)), shared.epoch.load(SeqCst));
         let result =
-            soon(exchange(plan, address, &mut channel)).await.map_err(|error| format!("{error:?}"));
+            soon(exchange(plan, address, &channel)).await.map_err(|error| format!("{error:?}"));
         let met_restart = epoch % 2 == 1 || epoch != shared.epoch.load(SeqCst);
         let mut tally = shared.tally.lock().unwrap();
         match plan.fate {
@@ -230,14 +266,7 @@ pub async fn run(seed: u64, length: Duration, mut sample: impl FnMut(&Sidecar)) 
         Instant::now() + length,
     );
 
-    let mut builder = http2::Builder::new(TokioExecutor::new());
-    builder
-        .initial_stream_window_size(1 << 16)
-        .initial_connection_window_size(1 << 30)
-        .max_local_error_reset_streams(None);
-    let (channel, driver) =
-        builder.handshake(TokioIo::new(connect(sidecar.address).await)).await.unwrap();
-    let (driver, mut clients) = (tokio::spawn(driver), JoinSet::new());
+    let (channel, mut clients) = (Arc::new(Channel::default()), JoinSet::new());
     let mut serving = tokio::spawn(upstream(Server::at(address).unwrap()));
     for _ in 0..CLIENTS {
         clients.spawn(client(Arc::clone(&shared), sidecar.address, channel.clone(), until));
@@ -255,7 +284,6 @@ pub async fn run(seed: u64, length: Duration, mut sample: impl FnMut(&Sidecar)) 
         shared.tally.lock().unwrap().restarts += 1;
     }
     clients.join_all().await;
-    driver.abort();
     drop(channel);
 
     let sent = (shared.next_key.load(SeqCst) - (seed << 32)) as f64;

@@ -1,17 +1,13 @@
 //! `serve` and `check`, which take the same settings.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
 use crate::base::diagnostics::tell;
-use crate::base::files::check_writable;
 use crate::config::{self, Config, Override};
-
-use crate::proxy::Shared;
-use crate::server::{self, Reloader, Server, Signals};
-use crate::tokenizer::TokenizerQueues;
+use crate::server::{Reloader, Server, Signals, preflight};
 
 #[derive(Clone, clap::Args)]
 #[command(
@@ -109,16 +105,10 @@ pub async fn check(options: Check) -> Result<()> {
         print!("{}", include_str!("../../config/tokenclock.toml"));
         return Ok(());
     }
-    let shared = Shared::new(options.flags.load()?)?;
+    let shared = preflight::try_settings(options.flags.load()?, None)?;
     let config = &shared.config;
-    TokenizerQueues::for_config(config, &shared.settings.budget)?;
-    crate::sinks::otlp::Otlp::check(&config.otlp)?;
-    if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {
-        check_writable(log)
-            .with_context(|| format!("cannot open the request log {}", log.display()))?;
-    }
     if !options.skip_ports {
-        server::bind(config)?;
+        preflight::try_ports(config, &[])?;
     }
     println!("ok: {} would forward to {}", config.listen, config.http_upstream()?);
     let answer =

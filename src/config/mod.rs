@@ -81,7 +81,7 @@ named_enum! {
 
 named_enum! {
     pub enum Reuse {
-        /// Reuse connections, except to a plaintext upstream on loopback.
+        /// Reuse TLS connections freely, plaintext ones briefly, and those on loopback never.
         Auto = "auto",
         Always = "always",
         Never = "never",
@@ -96,6 +96,14 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// What `/readyz` asks of an upstream that has no `health_path`.
+    pub enum ReadyWhen {
+        Connects = "connects",
+        Replies = "replies",
+    }
+}
+
 settings! {
     pub struct Forwarding {
         host_header: HostHeader = HostHeader::Auto,
@@ -103,6 +111,7 @@ settings! {
         http2_connections: Http2Connections = Http2Connections::Shared,
         force_http2: bool = false,
         health_path: Option<String> = None,
+        ready_when: ReadyWhen = ReadyWhen::Connects,
     }
 }
 

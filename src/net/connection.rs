@@ -18,7 +18,7 @@ use super::arrivals::Timing;
 use super::outbox::Outbox;
 use super::socket::Socket;
 use super::tls::Session;
-use crate::base::clock::Arrival;
+use crate::base::clock::{Arrival, Stamp};
 
 /// The most that one read takes, and so about the most that is parsed before others get a turn.
 pub const READ_BYTES: usize = 32 * 1024;
@@ -29,6 +29,7 @@ pub struct Connection(Rc<RefCell<State>>);
 
 struct State {
     socket: Socket,
+    opened: Stamp,
     tls: Option<Box<Session>>,
     outbox: Outbox,
     /// Bytes that were read and not taken, oldest first. It is seldom more than one read's.
@@ -51,12 +52,17 @@ impl Connection {
     pub fn new(stream: TcpStream) -> Self {
         Self(Rc::new(RefCell::new(State {
             socket: Socket::new(stream),
+            opened: Stamp::now(),
             tls: None,
             outbox: Outbox::default(),
             unread: Vec::new(),
             earlier_timing: None,
             ending: None,
         })))
+    }
+
+    pub fn opened(&self) -> Stamp {
+        self.0.borrow().opened
     }
 
     pub async fn secure(&self, tls: impl Into<rustls::Connection>) -> io::Result<()> {

@@ -95,3 +95,10 @@ async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     }
     Ok(stream)
 }
+
+impl DialError {
+    /// Nothing listens at the address.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Connect(error) if error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+}

@@ -1,4 +1,4 @@
-//! Tells one worker's connections that the process is stopping.
+//! Tells one worker's connections that the process is stopping, or that the engine beside it has died.
 
 use std::cell::{Cell, RefCell};
 use std::task::{Poll, Waker};
@@ -29,6 +29,7 @@ impl Stage {
 #[derive(Default)]
 pub struct Drain {
     stage: Cell<Stage>,
+    outages: Cell<u32>,
     connections: RefCell<Slab<Waker>>,
 }
 
@@ -39,10 +40,25 @@ impl Drain {
 
     pub fn advance(&self, stage: Stage) {
         self.stage.set(stage);
+        self.wake_connections();
+    }
+
+    /// Changes whenever the engine is found dead. A connection that is idle across a change closes,
+    /// as the engine's own connections did.
+    pub fn outages(&self) -> u32 {
+        self.outages.get()
+    }
+
+    pub fn note_outage(&self) {
+        self.outages.update(|count| count.wrapping_add(1));
+        self.wake_connections();
+    }
+
+    fn wake_connections(&self) {
         self.connections.borrow().iter().for_each(|(_, waker)| waker.wake_by_ref());
     }
 
-    /// Wakes the calling task at each new stage, until the returned value is dropped.
+    /// Wakes the calling task at each new stage and outage, until the returned value is dropped.
     pub async fn watch(&self) -> Watch<'_> {
         let waker = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         Watch { drain: self, key: self.connections.borrow_mut().insert(waker) }

@@ -1,7 +1,6 @@
 //! A failure of ours or of the upstream, described once and then told in the client's protocol.
 
 use std::fmt::Display;
-use std::io;
 
 use bytes::Bytes;
 use h2::Reason;
@@ -77,12 +76,10 @@ impl Failure {
         let failure = match error {
             DialError::Resolve(_) => Self::unreachable("the upstream's name could not be resolved"),
             DialError::Tls(_) => Self::unreachable("the TLS handshake with the upstream failed"),
+            _ if error.is_refusal() => Self::unreachable("the upstream refused the connection"),
             DialError::Connect(error) => match error.raw_os_error().map(Errno::from_raw) {
                 Some(Errno::EMFILE | Errno::ENFILE) => {
                     Self::refusal("the proxy is out of file descriptors")
-                }
-                _ if error.kind() == io::ErrorKind::ConnectionRefused => {
-                    Self::unreachable("the upstream refused the connection")
                 }
                 _ => Self::unreachable("no connection to the upstream could be made"),
             },
@@ -94,6 +91,11 @@ impl Failure {
     pub fn reported(self, detail: &dyn Display) -> Self {
         warn_rarely(self.cause, detail);
         self
+    }
+
+    /// Whether a client that spoke to the upstream directly would have lost its connection, or given it up.
+    pub fn ends_connection(self) -> bool {
+        self.reset.is_none() && self.outcome != Outcome::ProxyError
     }
 
     pub fn ending(self) -> Ending {

@@ -83,6 +83,19 @@ fn remove_hop_by_hop(headers: &mut HeaderMap, next_hop_chunks: bool) {
     if takes_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
+    drop_idle_codings(headers);
+}
+
+/// Some servers send `Transfer-Encoding: chunked` twice, or `identity`, and mean only one layer of chunks, or
+/// none. hyper would write those as one list, such as `chunked, chunked`, which Python's client cannot read.
+fn drop_idle_codings(headers: &mut HeaderMap) {
+    let codings = || tokens(headers, &header::TRANSFER_ENCODING);
+    let is_plain =
+        |coding: &str| ["chunked", "identity"].iter().any(|it| coding.eq_ignore_ascii_case(it));
+    let is_just_chunked = codings().count() == 1 && is_chunked(headers);
+    if !is_just_chunked && codings().next().is_some() && codings().all(is_plain) {
+        headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
 }
 
 /// Only the path of the client's target is used, so nothing that it says decides where we dial.

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rustls::ServerConfig;
+use tokio::sync::watch;
 
 use super::drain::Drain;
 use super::upstream::{Target, Upstream};
 use crate::base::budget::Budget;
 use crate::base::gauge::Load;
-use crate::config::{Config, InForce, Timeouts};
+use crate::config::{Config, InForce, ReadyWhen, Timeouts};
 use crate::observe::{Helper, Settings};
 use crate::pipeline::Feed;
 
@@ -20,6 +21,8 @@ pub struct Shared {
     pub config: Arc<Config>,
     pub settings: Arc<Settings>,
     pub load: Arc<Load>,
+    /// Signalled each time that a model server on this machine refuses a connection.
+    pub outages: watch::Sender<()>,
     pub(super) listener_tls: Option<Arc<ServerConfig>>,
     http: Arc<Target>,
     grpc: Arc<Target>,
@@ -28,31 +31,47 @@ pub struct Shared {
 impl Shared {
     pub fn new(config: Config) -> Result<Self> {
         let settings = Settings::new(&config, &Budget::new(config.limits.memory.bytes()))?;
-        Self::with_settings(config, settings, Arc::default())
+        Self::with_settings(config, settings)
     }
 
     /// The same process under another configuration.
     pub fn reloaded(&self, config: Config) -> Result<Self> {
         let settings = Settings::new(&config, &self.settings.budget)?;
-        Self::with_settings(config, settings, Arc::clone(&self.load))
+        Self::build(config, settings, Arc::clone(&self.load), self.outages.clone())
     }
 
-    pub fn with_settings(config: Config, settings: Settings, load: Arc<Load>) -> Result<Self> {
+    pub fn with_settings(config: Config, settings: Settings) -> Result<Self> {
+        Self::build(config, settings, Arc::default(), watch::Sender::default())
+    }
+
+    fn build(
+        config: Config,
+        settings: Settings,
+        load: Arc<Load>,
+        outages: watch::Sender<()>,
+    ) -> Result<Self> {
         let config = Arc::new(config);
-        let http = Arc::new(Target::new(config.http_upstream()?, &config)?);
+        let url = config.http_upstream()?;
+        // A remote address may stand for many replicas, of which the others are fine.
+        let http = Arc::new(Target::new(url, &config, url.is_loopback().then(|| outages.clone()))?);
         let grpc = match &config.grpc_upstream {
-            Some(url) => Arc::new(Target::new(url, &config)?),
+            Some(url) => Arc::new(Target::new(url, &config, None)?),
             None => Arc::clone(&http),
         };
         let listener_tls = crate::net::tls::for_listener(&config.tls)?;
-        Ok(Self { config, settings: Arc::new(settings), load, listener_tls, http, grpc })
+        Ok(Self { config, settings: Arc::new(settings), load, outages, listener_tls, http, grpc })
     }
 
-    /// Whether each upstream accepts a connection, and the first answers its health path if one is set.
+    /// Whether the HTTP upstream is ready as `forwarding` defines that, and the gRPC one accepts a connection.
     pub async fn check_upstreams(&self) -> Result<(), String> {
-        Upstream::new(&self.http).check(self.config.forwarding.health_path.as_deref()).await?;
+        let (forwarding, http) = (&self.config.forwarding, Upstream::new(&self.http));
+        match (&forwarding.health_path, forwarding.ready_when) {
+            (Some(path), _) => http.check_health(path).await?,
+            (None, ReadyWhen::Replies) => http.check_replies().await?,
+            (None, ReadyWhen::Connects) => http.check_connects().await?,
+        }
         if !Arc::ptr_eq(&self.http, &self.grpc) {
-            Upstream::new(&self.grpc).check(None).await?;
+            Upstream::new(&self.grpc).check_connects().await?;
         }
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! Puts the process together: the listeners, the workers, and the way they stop.
 
+mod memory_limit;
+pub mod preflight;
 mod reload;
 mod signals;
 mod worker;
@@ -33,7 +35,8 @@ pub struct Server {
 
 impl Server {
     /// Returns once both listeners take connections.
-    pub fn start(config: Config) -> Result<Self> {
+    pub fn start(mut config: Config) -> Result<Self> {
+        let lowered = memory_limit::fit_to_container(&mut config.limits);
         // Before the first thread starts, after which growing the descriptor table is slow.
         let most_connections = connection_limit(&config)?;
         // This follows the CPU affinity and the container's quota.
@@ -42,7 +45,7 @@ impl Server {
         let in_force = InForce::new(Shared::new(config)?);
         let Shared { config, settings, .. } = &*in_force.get();
         let telemetry = Telemetry::start(&in_force, workers)?;
-        let (listener, admin_listener) = bind(config)?;
+        let (listener, admin_listener) = listen(config.listen.0, config.admin_listen.0)?;
         let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
 
         // Accepted sockets inherit this, so that the parts of a request keep their own stamps.
@@ -67,6 +70,10 @@ impl Server {
                 "the limit on open files leaves room for {most_connections} client connections"
             );
         }
+        if let Some(bytes) = lowered {
+            let (room, size) = (config.limits.streams, bytesize::ByteSize(bytes as u64));
+            tracing::info!("the memory limit of {size} leaves room for {room} open requests");
+        }
         Ok(Self { address, admin_address, telemetry, in_force, helper, stage, workers })
     }
 
@@ -82,11 +89,11 @@ impl Server {
 }
 
 /// Binds the traffic listener and the admin listener.
-pub fn bind(config: &Config) -> Result<(TcpListener, TcpListener)> {
-    let listen = |address, flag| {
+fn listen(traffic: SocketAddr, admin: SocketAddr) -> Result<(TcpListener, TcpListener)> {
+    let bind = |address, flag| {
         net::listen(address).with_context(|| format!("cannot listen on {address} ({flag})"))
     };
-    Ok((listen(config.listen.0, "--listen")?, listen(config.admin_listen.0, "--admin-listen")?))
+    Ok((bind(traffic, "--listen")?, bind(admin, "--admin-listen")?))
 }
 
 /// An HTTP/1 request takes two descriptors. Keeping within them turns exhaustion into a quick 503.

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::Server;
-
+use super::{Server, memory_limit, preflight};
 use crate::config::Config;
 
 pub struct Reloader {
@@ -63,7 +62,7 @@ impl Reloader {
             self.certificates = named;
             self.loaded = self.fingerprint();
         }
-        match new.and_then(|new| apply(server, &new)) {
+        match new.and_then(|new| apply(server, new)) {
             Ok(left) if left.is_empty() => tracing::info!("reloaded the settings"),
             Ok(left) => tracing::warn!(
                 "reloaded the settings, but these need a restart: {}",
@@ -78,9 +77,15 @@ impl Reloader {
 }
 
 /// Returns the keys that were not applied.
-fn apply(server: &Server, new: &Config) -> Result<Vec<String>> {
+fn apply(server: &Server, mut new: Config) -> Result<Vec<String>> {
     let old = server.in_force.get();
-    let (config, left) = old.config.reloaded(new);
+    memory_limit::fit_to_container(&mut new.limits);
+    let (config, left) = old.config.reloaded(&new);
+    if !left.is_empty() {
+        preflight::try_ports(&new, &[server.address, server.admin_address])
+            .and_then(|()| preflight::try_settings(new, Some(&old.config)))
+            .context("a restart would fail")?;
+    }
     // The file is valid by itself, so the fault lies in taking only part of it.
     config
         .validate()

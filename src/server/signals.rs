@@ -56,13 +56,17 @@ impl Signals {
         before_drain();
         tracing::info!("draining; signal again to exit at once");
         let (done, drained) = tokio::sync::oneshot::channel::<()>();
+        let telemetry = std::sync::Arc::clone(&server.telemetry);
         std::thread::spawn(|| {
             server.drain();
             drop(done);
         });
         tokio::select! {
             _ = drained => ExitCode::SUCCESS,
-            () = self.stop() => ExitCode::FAILURE,
+            () = self.stop() => {
+                telemetry.flush_in_haste();
+                ExitCode::FAILURE
+            }
         }
     }
 }

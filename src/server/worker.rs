@@ -106,10 +106,12 @@ async fn work(
 ) {
     let worker = Worker::new(&setup.in_force, feed, Some(setup.helper));
     let mut heartbeat: Option<tokio::task::JoinHandle<()>> = None;
+    let mut outages = setup.in_force.get().outages.subscribe();
     let mut tidying = tokio::time::interval(memory::TIDY_EVERY);
     loop {
         tokio::select! {
             Ok(()) = stage.changed() => worker.drain.advance(*stage.borrow()),
+            Ok(()) = outages.changed() => worker.drain.note_outage(),
             _ = tidying.tick() => memory::tidy_thread(),
             accepted = inbox.recv() => match accepted {
                 Some(accepted) => {

@@ -101,3 +101,21 @@ async fn a_reply_that_ends_with_its_connection_reaches_the_client_in_chunks() {
     drop(upstream);
     assert_eq!(next_chunk(&mut client).await, b"");
 }
+
+#[tokio::test]
+async fn a_coding_that_is_stated_twice_or_does_nothing_reaches_the_client_as_plain_chunks() {
+    let server = Server::new().await;
+    let sidecar = Sidecar::start(server.address, "");
+    let chunks = chunk("hello") + LAST_CHUNK;
+    for (codings, body) in
+        [("chunked\r\ntransfer-encoding: chunked", &*chunks), ("identity", "hello")]
+    {
+        let (mut client, mut upstream) = server.exchange(sidecar.address, GET).await;
+        upstream
+            .send(format!("HTTP/1.1 200 OK\r\ntransfer-encoding: {codings}\r\n\r\n{body}"))
+            .await;
+        drop(upstream);
+        assert_eq!(client.head().await, "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n");
+        assert_eq!(client.take(chunks.len()).await, chunks.as_bytes());
+    }
+}

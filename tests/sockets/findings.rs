@@ -157,3 +157,77 @@ fn the_largest_tenant_is_not_told_off_for_its_usual_traffic() {
     let said = report((0..1000).map(request), "");
     assert!(said.contains("Tenant large caused 90%") && !said.contains("A noisy tenant"), "{said}");
 }
+
+#[test]
+fn a_queue_without_a_reason_gets_no_advice_about_prompts() {
+    let keys = json!({"duration_ms": 3000, "time_ms": {"queue": 2000, "own_decode": 1000}});
+    let said = report((0..60).map(|second| record(second, keys.clone())), "");
+    assert!(
+        said.contains("does not show what these requests queued for")
+            && !said.contains("Reading prompts"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_smaller_budget_is_advised_only_below_the_prompts_that_stalled_streams() {
+    let advice = |input_tokens: u32| {
+        let keys = json!({
+            "duration_ms": 3000, "time_ms": {"others_prefill": 2000, "own_decode": 1000}, "input_tokens": input_tokens,
+            "stalled_ms": {"prefill": 1900, "pause": 0, "alone": 0, "unknown": 0}, "stalled_others_ms": 1900,
+        });
+        report((0..60).map(|second| record(second, keys.clone())), "")
+    };
+    assert!(
+        advice(3000).contains("about 3,000 new tokens, so only a budget well below that helps")
+    );
+    assert!(!advice(300).contains("--max-num-batched-tokens"));
+}
+
+#[test]
+fn one_long_stream_does_not_make_an_engine_look_less_full() {
+    let busy = json!({"engine_ms": {"prefill": 660}, "engine_costs": {"step_ms": 10}});
+    let steady = (180..240).map(|second| record(second, busy.clone()));
+    let long = record(30, json!({"duration_ms": 180_000, "time_ms": {"own_decode": 180_000}}));
+    let report: Value = serde_json::from_str(&report(steady.chain([long]), "--json")).unwrap();
+    assert!(
+        (report["engine_fullness"].as_f64().unwrap() - 0.66).abs() < 0.01,
+        "{}",
+        report["engine_fullness"]
+    );
+}
+
+/// The JSON pointer of each fractional number.
+fn figures_in(value: &Value, path: String) -> Vec<String> {
+    match value {
+        Value::Object(members) => {
+            members.iter().flat_map(|(key, it)| figures_in(it, format!("{path}/{key}"))).collect()
+        }
+        Value::Array(items) => {
+            (0..).zip(items).flat_map(|(at, it)| figures_in(it, format!("{path}/{at}"))).collect()
+        }
+        _ => value.is_f64().then_some(path).into_iter().collect(),
+    }
+}
+
+#[test]
+fn a_record_with_any_impossible_figure_is_skipped() {
+    let sound: Vec<Value> = std::fs::read_to_string(LOG)
+        .unwrap()
+        .lines()
+        .map(|it| serde_json::from_str(it).unwrap())
+        .collect();
+    let mut damaged = std::collections::BTreeMap::new();
+    for record in &sound {
+        for path in figures_in(record, String::new()) {
+            *damaged.entry(path.clone()).or_insert(record.clone()).pointer_mut(&path).unwrap() =
+                1e308.into();
+        }
+    }
+    assert!(damaged.contains_key("/stalled_ms/prefill"));
+    let count = damaged.len();
+    let report: Value =
+        serde_json::from_str(&report(sound.into_iter().chain(damaged.into_values()), "--json"))
+            .unwrap();
+    assert_eq!(report["skipped_lines"], count);
+}

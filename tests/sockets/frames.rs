@@ -94,6 +94,11 @@ impl Channel {
     }
 
     /// A gRPC call with one message.
+    pub fn is_going_away(&self) -> bool {
+        let unheard = &mut std::task::Context::from_waker(std::task::Waker::noop());
+        matches!(self.0.clone().poll_ready(unheard), std::task::Poll::Ready(Err(_)))
+    }
+
     pub async fn call(&self, path: &str, message: impl Into<Bytes>) -> ResponseFuture {
         let (reply, mut upload) = self.open(path, GRPC, false).await;
         upload.send_data(message.into(), true).unwrap();

@@ -18,6 +18,7 @@ mod incident;
 mod late;
 mod load;
 mod metrics;
+mod outages;
 mod pooling;
 mod relay;
 mod reload;

@@ -70,6 +70,7 @@ async fn a_request_that_the_server_may_have_begun_is_not_sent_again() {
     upstream.reset();
     let (head, body) = client.message().await;
     assert!(head.starts_with("HTTP/1.1 502") && body.contains("without a reply"), "{head}{body}");
+    let mut client = End::connect(sidecar.address).await;
     client.send(GET).await;
     assert_eq!(server.accept().await.head().await, GET);
 }
@@ -139,9 +140,9 @@ async fn no_call_fails_or_repeats_around_a_goaway() {
 async fn a_restarted_upstream_is_dialled_again() {
     let (_reserved, address) = closed_port();
     let sidecar = Sidecar::start(address, "");
-    let channel = Channel::connect(sidecar.address).await;
     for _ in 0..3 {
         let mut server = Grpc::on(Server::at(address).unwrap(), 100);
+        let channel = Channel::connect(sidecar.address).await;
         let reply = channel.call("/any.Service/Call", "").await;
         server.accept().await.succeed("up");
         assert_eq!(success(reply).await, b"up");

@@ -112,3 +112,28 @@ fn check_refuses_otlp_settings_that_serve_would_refuse() {
         "{output:?}"
     );
 }
+
+#[tokio::test]
+async fn a_setting_that_would_fail_the_next_start_fails_the_reload() {
+    let (server, file) = (Server::new().await, tempfile::NamedTempFile::new().unwrap());
+    let mut command = command();
+    command
+        .args(["serve", "--upstream", &server.address.to_string()])
+        .env("TOKENCLOCK_CONFIG", file.path());
+    let ports = "listen = '127.0.0.1:0'\nadmin_listen = '127.0.0.1:0'";
+    std::fs::write(&file, ports).unwrap();
+    let process = crate::support::Process::start(&mut command);
+    process.announced("page at http://");
+    let taken = Server::new().await;
+    for (settings, cause) in [
+        (format!("{ports}\nrequest_log = '/no/such/folder/log'"), "cannot open the request log"),
+        (format!("{ports}\ntokenizer = '/no/such/tokenizer.json'"), "tokenizer.json"),
+        (format!("admin_listen = '127.0.0.1:0'\nlisten = '{}'", taken.address), "cannot listen"),
+    ] {
+        std::fs::write(&file, settings).unwrap();
+        process.signal(Signal::SIGHUP);
+        let is_told = |line: &str| line.contains("a restart would fail") && line.contains(cause);
+        eventually(cause, || process.diagnostics().lines().any(is_told).then_some(())).await;
+    }
+    assert!(!process.diagnostics().contains("reloaded the settings"));
+}

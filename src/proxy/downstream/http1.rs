@@ -106,12 +106,16 @@ impl Http1Client<'_> {
     /// The connection is idle, and holds no buffer.
     async fn await_bytes(&self) -> Option<()> {
         let mut idle = Lull::default();
+        let outages = self.worker.drain.outages();
         poll_fn(|cx| {
             while !self.connection.has_unread() {
                 self.connection.keep_segments_apart(true);
                 match self.connection.poll_fill(cx) {
                     Poll::Ready(Ok(true)) => {}
                     Poll::Ready(_) => return Poll::Ready(None),
+                    Poll::Pending if self.worker.drain.outages() != outages => {
+                        return Poll::Ready(None);
+                    }
                     Poll::Pending => {
                         // A client that has just had a reply may be sending its next request. That
                         // is served, and its reply says that the connection ends.
@@ -193,6 +197,10 @@ impl Responder for Http1Client<'_> {
 
     fn abandon_request(&mut self) {
         self.keeps_alive &= self.body.is_none();
+    }
+
+    fn retire_connection(&mut self) {
+        self.keeps_alive = false;
     }
 
     fn send_head(&mut self, mut head: response::Parts, body: ReplyBody) -> Option<Sink> {

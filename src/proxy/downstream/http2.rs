@@ -34,6 +34,8 @@ struct Streams {
     open: Cell<usize>,
     /// Those that a drain waits for.
     work: Cell<usize>,
+    /// One of them has found the upstream gone.
+    is_retired: Cell<bool>,
     connection_task: Waker,
 }
 
@@ -59,7 +61,9 @@ async fn accept_streams(
         return false;
     };
     let connection_task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let streams = Rc::new(Streams { open: Cell::new(0), work: Cell::new(0), connection_task });
+    let (open, work, is_retired) = Default::default();
+    let streams = Rc::new(Streams { open, work, is_retired, connection_task });
+    let outages = worker.drain.outages();
     let (mut idle, mut finished) = (Lull::default(), Lull::default());
     let (mut has_served, mut is_closing) = (false, false);
     poll_fn(|cx| {
@@ -75,6 +79,8 @@ async fn accept_streams(
             }
             let idle_limit = if is_over_limit { BRIEFLY } else { worker.timeouts().client_idle.0 };
             let should_close = worker.drain.stage() == Stage::Closing
+                || streams.is_retired.get()
+                || (has_served && worker.drain.outages() != outages)
                 || (has_served && (is_over_limit || worker.drain.stage() != Stage::Serving))
                 || idle.has_lasted(streams.open.get() == 0, idle_limit, cx);
             if should_close && !std::mem::replace(&mut is_closing, true) {
@@ -156,6 +162,11 @@ impl Responder for Http2Client {
         if let Some(respond) = &mut self.respond {
             _ = respond.send_informational(interim);
         }
+    }
+
+    fn retire_connection(&mut self) {
+        self.streams.is_retired.set(true);
+        self.streams.connection_task.wake_by_ref();
     }
 
     /// Without a body the head ends the stream, as a trailers-only gRPC reply must.

@@ -33,6 +33,10 @@ pub trait Responder {
     /// What is left of the request's body will not be read, and the reply's head should say so.
     fn abandon_request(&mut self) {}
 
+    /// Asks the client to open a new connection for its next request, which a load balancer can then
+    /// give to another replica. Requests that are running on this one go on.
+    fn retire_connection(&mut self) {}
+
     /// `None` if the client has left, or the head cannot be said in its version.
     fn send_head(&mut self, head: response::Parts, body: ReplyBody) -> Option<Sink>;
 

@@ -19,6 +19,7 @@ use crate::proxy::failure::Failure;
 use crate::proxy::headers;
 use crate::proxy::upstream::Link;
 use crate::proxy::worker::Proxy;
+use crate::record::Outcome;
 
 /// The first and last phases are boxed, so that a long stream does not keep the memory of either.
 pub async fn run(proxy: &Proxy, client: &mut impl Responder, request: Box<Incoming>) -> Conclusion {
@@ -136,6 +137,7 @@ impl<R: Responder> Exchange<'_, R> {
                 self.upload = None;
                 drop(link);
                 self.observer.end(failure.ending(), Stamp::now());
+                self.look_for_an_outage_after(failure);
                 // With no proxy, a gRPC client would report a lost connection as UNAVAILABLE and
                 // might retry. A reset would make that INTERNAL.
                 delivery.outflow.close(match failure.reset {
@@ -199,6 +201,12 @@ impl<R: Responder> Exchange<'_, R> {
             return Conclusion::Broken;
         }
         self.client.abandon_request();
+        // Our own port stays open when the engine dies, so a kept-alive client would otherwise stay with
+        // this replica and fail until the engine is back.
+        if failure.ends_connection() {
+            self.client.retire_connection();
+        }
+        self.look_for_an_outage_after(failure);
         let (head, text) = failure.reply(self.is_grpc);
         self.observer.answered_locally(head.status, self.is_grpc.then(|| failure.grpc_status()));
         self.observer.end(failure.ending(), Stamp::now());
@@ -210,6 +218,12 @@ impl<R: Responder> Exchange<'_, R> {
         delivery.outflow.close(Tail::End(None));
         self.total = Some(Stamp::now() + self.timeouts().flush.0);
         self.deliver(delivery).await
+    }
+
+    fn look_for_an_outage_after(&self, failure: Failure) {
+        if failure.ends_connection() && failure.outcome == Outcome::Truncated {
+            self.proxy.upstream(self.is_grpc).look_for_an_outage();
+        }
     }
 
     /// Returns false if the client leaves or a time limit passes first.

@@ -3,16 +3,22 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join;
-use http::{Request, request};
+use http::{Method, Request, StatusCode, request};
 
 use super::idle::IdleConnections;
 use super::link::{Continued, SendError, Sent};
 use super::target::{Offer, Target};
 use super::{http1, http2};
 use crate::net::Connection;
+use crate::proxy::failure::Failure;
 use crate::proxy::headers;
+use crate::record::Outcome;
+
+/// A process that dies closes its sockets one by one, so its port may outlast a stream by a moment.
+const DYING: Duration = Duration::from_millis(20);
 
 /// One worker's connections to a target.
 pub struct Upstream {
@@ -21,6 +27,8 @@ pub struct Upstream {
     http2: Rc<http2::Pool>,
     /// The last TLS handshake that offered both versions chose HTTP/2.
     prefers_http2: Cell<bool>,
+    /// All streams break together, and one look at the port serves them all.
+    is_looking: Rc<Cell<bool>>,
 }
 
 /// A connection, or a place on one, that is ready for a request.
@@ -38,9 +46,10 @@ impl Upstream {
     pub fn new(target: &Arc<Target>) -> Self {
         Self {
             target: Arc::clone(target),
-            http1: IdleConnections::new(target.config.timeouts.upstream_idle.0),
+            http1: IdleConnections::new(target),
             http2: http2::Pool::new(target),
             prefers_http2: Cell::new(false),
+            is_looking: Rc::default(),
         }
     }
 
@@ -86,28 +95,50 @@ impl Upstream {
         self.http2.adopt(connection).await.map(Way::Http2).map_err(unreachable)
     }
 
-    /// Whether the upstream accepts a connection and, given a path, answers it with success.
-    pub async fn check(&self, path: Option<&str>) -> Result<(), String> {
-        let Some(path) = path else {
-            return self
-                .target
-                .dial(Offer::Either)
-                .await
-                .map(drop)
-                .map_err(|failure| failure.cause.into());
-        };
-        let (head, ()) =
-            Request::get(path).body(()).map_err(|error| error.to_string())?.into_parts();
+    /// A stream has broken. If the engine has died, dialling it tells the idle clients so.
+    pub fn look_for_an_outage(&self) {
+        if self.target.reports_outages() && !self.is_looking.replace(true) {
+            let (target, is_looking) = (Arc::clone(&self.target), Rc::clone(&self.is_looking));
+            tokio::task::spawn_local(async move {
+                tokio::time::sleep(DYING).await;
+                _ = target.dial(Offer::Either).await;
+                is_looking.set(false);
+            });
+        }
+    }
+
+    pub async fn check_connects(&self) -> Result<(), String> {
+        self.target.dial(Offer::Either).await.map(drop).map_err(|failure| failure.cause.into())
+    }
+
+    /// The kernel accepts connections for a process that has hung, so this waits for the process to
+    /// react. Any reaction will do: a 404, or a gRPC server that hangs up on HTTP/1. It does not ask
+    /// for `/health`, which some servers lack, and for which SGLang generates a token.
+    pub async fn check_replies(&self) -> Result<(), String> {
+        match self.ask(Method::HEAD, "/").await? {
+            Err(failure) if failure.outcome != Outcome::Truncated => Err(failure.cause.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn check_health(&self, path: &str) -> Result<(), String> {
+        match self.ask(Method::GET, path).await? {
+            Ok(status) if status.is_success() => Ok(()),
+            Ok(status) => Err(format!("the upstream's health path answered {status}")),
+            Err(failure) => Err(failure.cause.into()),
+        }
+    }
+
+    /// The outer error is for a path that is not valid.
+    async fn ask(&self, method: Method, path: &str) -> Result<Result<StatusCode, Failure>, String> {
+        let request = Request::builder().method(method).uri(path).body(());
+        let (head, ()) = request.map_err(|error| error.to_string())?.into_parts();
         let reply = async {
             let (mut sink, reply) =
                 self.connect(&head, false).await?.send(head, false, None, false)?;
             join(std::future::poll_fn(|cx| sink.poll_flush(cx, true)), reply).await.1
         };
-        match reply.await.map(|reply| reply.status()) {
-            Ok(status) if status.is_success() => Ok(()),
-            Ok(status) => Err(format!("the upstream's health path answered {status}")),
-            Err(error) => Err(error.failure.cause.into()),
-        }
+        Ok(reply.await.map(|reply| reply.status()).map_err(|error| error.failure))
     }
 }
 

@@ -16,6 +16,7 @@ use tokio::sync::{Mutex, SetOnce};
 
 use super::link::{Continued, Link, SendError, Sent};
 use super::target::{Offer, Target};
+use crate::base::clock::Stamp;
 use crate::net::Connection;
 use crate::proxy::body::{Http2Body, Http2Sink, Sink, Tracked, reset_code};
 use crate::proxy::failure::Failure;
@@ -95,7 +96,9 @@ impl Pool {
             let has_room = |session: &&Rc<Session>| {
                 let shared = session.limit().unwrap_or(self.expected_limit.get());
                 let limit = if self.target.shares_http2() { shared } else { 1 };
-                session.reserved.get() < limit && !session.is_going_away()
+                let is_too_old = matches!(session.opened.get(), Some(Ok((_, connection)))
+                    if !self.target.may_reuse(connection.opened(), Stamp::now()));
+                session.reserved.get() < limit && !is_too_old && !session.is_going_away()
             };
             let existing = self.sessions.borrow().iter().find(has_room).cloned();
             if let Some(slot) = Slot::claim(existing.unwrap_or_else(|| self.open(None))).await? {

@@ -3,8 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::target::Target;
 use crate::base::clock::Stamp;
 use crate::net::Connection;
 
@@ -20,15 +22,16 @@ struct Idle {
 }
 
 pub struct IdleConnections {
-    lifetime: Duration,
+    target: Arc<Target>,
     /// Oldest first.
     idle: RefCell<VecDeque<Idle>>,
     is_reaping: Cell<bool>,
 }
 
 impl IdleConnections {
-    pub fn new(lifetime: Duration) -> Rc<Self> {
-        Rc::new(Self { lifetime, idle: RefCell::default(), is_reaping: Cell::new(false) })
+    pub fn new(target: &Arc<Target>) -> Rc<Self> {
+        let target = Arc::clone(target);
+        Rc::new(Self { target, idle: RefCell::default(), is_reaping: Cell::new(false) })
     }
 
     pub fn take(&self) -> Option<Connection> {
@@ -37,7 +40,10 @@ impl IdleConnections {
             let now = Stamp::now();
             let newest = idle.iter().rposition(|idle| idle.usable_from <= now)?;
             let Idle { connection, expires, .. } = idle.remove(newest)?;
-            if now < expires && connection.is_quiet() {
+            if now < expires
+                && self.target.may_reuse(connection.opened(), now)
+                && connection.is_quiet()
+            {
                 return Some(connection);
             }
         }
@@ -47,11 +53,14 @@ impl IdleConnections {
     pub fn keep(self: &Rc<Self>, connection: Connection, carried_stream: bool) {
         let rest = if carried_stream { REST_AFTER_STREAM } else { Duration::ZERO };
         let now = Stamp::now();
+        if !self.target.may_reuse(connection.opened(), now + rest) {
+            return;
+        }
         let mut idle = self.idle.borrow_mut();
         if idle.len() >= MOST_IDLE {
             idle.pop_front();
         }
-        let expires = now + self.lifetime;
+        let expires = now + self.target.config.timeouts.upstream_idle.0;
         idle.push_back(Idle { connection, usable_from: now + rest, expires });
         if !self.is_reaping.replace(true) {
             tokio::task::spawn_local(Self::reap(Rc::downgrade(self), expires));

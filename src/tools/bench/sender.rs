@@ -107,7 +107,7 @@ impl<'a> Sender<'a> {
             )
         };
         let tokenizers = tokenizer.map(count_all).transpose()?;
-        let shared = Arc::new(Shared::with_settings(config, settings, Arc::default())?);
+        let shared = Arc::new(Shared::with_settings(config, settings)?);
         let config = Arc::clone(&shared.config);
         let pipeline =
             Pipeline::new(Arc::clone(&config), Identity::default(), Collector(results.clone()));
@@ -142,7 +142,7 @@ impl<'a> Sender<'a> {
         self.signals = signals;
         let elapsed = Stamp::now().since(start);
         // Before the open requests are dropped, which would record them as our own failures.
-        self.driver.flush();
+        self.driver.flush(Duration::MAX);
         _ = self.results.send(Message::EndOfLevel);
         Sending { elapsed, was_interrupted, ..sending }
     }
