@@ -1,6 +1,6 @@
 # The runtime image needs only glibc and libgcc, at least as new as the build image's.
-ARG BUILD_IMAGE=rust:1.95-bookworm
-ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12
+ARG BUILD_IMAGE=rust:1.95-trixie
+ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian13
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source

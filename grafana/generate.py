@@ -455,4 +455,6 @@ def dashboard() -> str:
 
 
 if __name__ == "__main__":
-    OUTPUT.write_text(dashboard())
+    # The chart has a copy and not a link, so that its folder can be copied by itself.
+    for output in (OUTPUT, OUTPUT.parents[2] / "config/helm/tokenclock/files/dashboard.json"):
+        output.write_text(dashboard())

@@ -14,6 +14,6 @@ spec:
       relabelings:
         # The dashboard's per-pod views then show names, not addresses.
         - {sourceLabels: [__meta_kubernetes_pod_name], targetLabel: instance}
-    # vLLM listens on loopback, so its own metrics come through the sidecar.
+    # vLLM's own metrics, through the sidecar.
     - port: http
       interval: 15s

@@ -54,7 +54,8 @@ spec:
             httpGet: {path: /readyz, port: 9464}
             periodSeconds: 5
             timeoutSeconds: 3
-          # No CPU limit: throttling would delay tokens.
+          # No CPU limit: throttling would delay tokens. If you give vLLM equal requests and limits so that its
+          # cores are pinned, do the same here, or the pod is not Guaranteed: {cpu: 500m, memory: 1Gi}.
           resources:
             requests: {cpu: 250m, memory: 128Mi}
             limits: {memory: 1Gi}
@@ -69,18 +70,18 @@ spec:
       containers:
         - name: vllm
           image: vllm/vllm-openai:v0.35.0
-          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --host, 127.0.0.1, --port, "8000"]
+          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --host, 0.0.0.0, --port, "8000"]
           # A sidecar is signalled only after the engine has exited, so the engine waits here: ten
           # seconds for its endpoint to be removed, and then until no request is in flight.
           lifecycle:
             preStop:
               httpGet: {path: "/drained?delay=10s&close=true", port: 9464}
-          # vLLM listens on loopback, so its probes go through the sidecar.
+          # These ask vLLM directly. Through the sidecar, a fault of the sidecar's would get vLLM killed.
           startupProbe:
-            httpGet: {path: /health, port: 8080}
+            httpGet: {path: /health, port: 8000}
             failureThreshold: 180
           livenessProbe:
-            httpGet: {path: /health, port: 8080}
+            httpGet: {path: /health, port: 8000}
             timeoutSeconds: 5
             failureThreshold: 6
             # A hung engine's streams never end, so its restart must not wait for them.

@@ -12,6 +12,21 @@ components: [drain]
 patches:
   - target: {kind: Deployment, labelSelector: tokenclock=enabled}
     path: sidecar.yaml
+  # A pod is Guaranteed only if every container's requests equal its limits. `drain` has set this label.
+  - target: {kind: Deployment, labelSelector: tokenclock-qos=guaranteed}
+    patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: any}
+      spec:
+        template:
+          spec:
+            initContainers:
+              - name: tokenclock
+                resources: {requests: {cpu: 500m, memory: 1Gi}, limits: {cpu: 500m, memory: 1Gi}}
+  - target: {kind: Deployment, labelSelector: tokenclock-qos}
+    patch: |
+      - {op: remove, path: /metadata/labels/tokenclock-qos}
   # A number, because before Kubernetes 1.33 a Service cannot find a native sidecar's port by name.
   - target: {kind: Service, labelSelector: tokenclock=enabled}
     patch: |

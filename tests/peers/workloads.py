@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import tempfile
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
@@ -81,27 +83,31 @@ def stand_alone_proxy(*flags: str) -> str:
     return output(tool("helm", "template", "a", CHART, settings, *flags))
 
 
-def documented_sidecar(*flags: str) -> str:
-    """A parent chart whose pod and ports are the manual's own text."""
+@contextlib.contextmanager
+def parent_chart(name: str, engine: Json) -> Iterator[Path]:
+    """A chart that is made as the manual says, with its text pasted into a Deployment and a Service."""
     section = MANUAL.split("## Helm")[1].split("\n## ")[0]
     pod, ports = re.findall(r"```yaml\n(.*?)```", section, re.DOTALL)
-    engine = f"- name: engine\n      image: engine\n      securityContext: {json.dumps(RESTRICTED)}"
+    [copy] = re.findall(r"^mkdir .*", section, re.MULTILINE)
+    settings = "".join(f"\n      {key}: {json.dumps(value)}" for key, value in engine.items())
+    pod = pod.replace("- name: engine", f"- name: engine{settings}").replace("labels:", f"labels:\n    app: {name}")
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        output(tool("helm", "package", CHART, "-d", folder / "charts"))
-        (folder / "Chart.yaml").write_text(
-            "{apiVersion: v2, name: parent, version: 1.0.0, dependencies: [{name: tokenclock, version: '*'}]}"
+        chart = Path(temporary, "mychart")
+        subprocess.run(copy.replace("mychart", str(chart)), shell=True, cwd=ROOT, check=True)
+        (chart / "Chart.yaml").write_text("{apiVersion: v2, name: mychart, version: 1.0.0}")
+        (chart / "templates").mkdir()
+        (chart / "templates/engine.yaml").write_text(
+            f"apiVersion: apps/v1\nkind: Deployment\nmetadata: {{name: {name}}}\nspec:\n"
+            f"  selector: {{matchLabels: {{app: {name}}}}}\n  template:\n{textwrap.indent(pod, '    ')}"
+            f"---\napiVersion: v1\nkind: Service\nmetadata: {{name: {name}}}\nspec:\n"
+            f"  selector: {{app: {name}}}\n{textwrap.indent(ports, '  ')}"
         )
-        (folder / "templates").mkdir()
-        (folder / "templates/_pod.tpl").write_text(
-            '{{- define "pod" -}}\n' + pod.replace("- name: engine", engine) + "{{- end }}"
-        )
-        (folder / "templates/engine.yaml").write_text(
-            "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: engine}\nspec:\n"
-            '  selector: {matchLabels: {tokenclock: b-tokenclock}}\n  template: {{ include "pod" . | nindent 4 }}\n'
-            "---\napiVersion: v1\nkind: Service\nmetadata: {name: engine}\nspec:\n" + textwrap.indent(ports, "  ")
-        )
-        return output(tool("helm", "template", "b", folder, *flags))
+        yield chart
+
+
+def documented_sidecar(*flags: str) -> str:
+    with parent_chart("engine", {"image": "engine", "securityContext": RESTRICTED}) as chart:
+        return output(tool("helm", "template", "b", chart, *flags))
 
 
 def of_kind(kind: str, rendered: str) -> dict[str, Json]:
@@ -119,6 +125,11 @@ def is_wired(what: str, rendered: str, port: int = 8080, admin_port: int = 9464)
     asked = [ours[probe]["httpGet"]["port"] for probe in ("startupProbe", "livenessProbe", "readinessProbe")]
     asked.append(pod["containers"][0]["lifecycle"]["preStop"]["httpGet"]["port"])
     check(asked == [admin_port] * 4, f"{what}: our probes and the drain's hook ask {asked}")
+    engines = [container for container in containers if container is not ours]
+    probed = {
+        it[probe]["httpGet"]["port"] for it in engines for probe in ("startupProbe", "livenessProbe") if probe in it
+    }
+    check(not probed & {port, admin_port}, f"{what}: no probe of the engine's depends on us")
     graces = [container["livenessProbe"].get(GRACE) for container in containers]
     check(pod[GRACE] == 300 and set(graces) == {15}, f"{what}: a rollout has {pod[GRACE]} s, and a restart {graces}")
 
@@ -142,6 +153,34 @@ def component_keeps_what_is_set() -> None:
     check(found["bystander"] == bystander, "it leaves a Deployment without the label alone")
 
 
+def sidecar_of(rendered: str) -> Json:
+    [workload] = of_kind("Deployment", rendered).values()
+    return dict(workload["spec"]["template"]["spec"]["initContainers"][0])
+
+
+def guaranteed_pods_stay_so() -> None:
+    pinned = deployment("engine", engine={"resources": {"limits": {"cpu": "8", "memory": "64Gi"}}})
+    for what, rendered in ("the component", with_component(pinned)), ("the chart", documented_sidecar()):
+        resources = sidecar_of(rendered)["resources"]
+        check(
+            resources["requests"] == resources["limits"] and len(resources["limits"]) == 2,
+            f"{what} keeps a pod Guaranteed",
+        )
+    check(of_kind("Deployment", with_component(pinned))["engine"]["metadata"] == pinned["metadata"], "no label is left")
+    unpinned = deployment("engine", engine={"resources": {"limits": {"nvidia.com/gpu": "1"}}})
+    check("cpu" not in sidecar_of(with_component(unpinned))["resources"]["limits"], "other pods get no CPU limit")
+
+
+def chart_rolls_only_for_keys_that_need_a_restart() -> None:
+    def with_config(config: str) -> Json:
+        return sidecar_of(documented_sidecar("--set-json", f"tokenclock.config={json.dumps(config)}"))
+
+    reloadable = "labels.models = ['m']\ntimeouts.total = '1h'\nstall.waiting = '2m'\nslo = [{name = 'a', ttft = '1s'}]"
+    check(with_config("workers = 2") == with_config(f"workers = 2\n{reloadable}"), "a reloadable key rolls no pod")
+    for key in "provider = 'p'", "labels.max_sets = 5", "timeouts.tokenizer = '1s'", "tls.cert_file = 'c'":
+        check(with_config("workers = 2") != with_config(f"workers = 2\n{key}"), f"{key} rolls them")
+
+
 def renderings() -> dict[str, str]:
     return {
         "the stand-alone proxy": stand_alone_proxy(),
@@ -159,6 +198,14 @@ def main() -> None:
     moved = documented_sidecar("--set=tokenclock.port=81,tokenclock.adminPort=82")
     is_wired("the sidecar on other ports", moved, 81, 82)
     component_keeps_what_is_set()
+    guaranteed_pods_stay_so()
+    chart_rolls_only_for_keys_that_need_a_restart()
+    for copy, original in (
+        ("dashboard.json", "grafana/dashboards/tokenclock.json"),
+        ("rules.yml", "config/prometheus/rules.yml"),
+    ):
+        is_same = (CHART / "files" / copy).read_bytes() == (ROOT / original).read_bytes()
+        check(is_same, f"the chart's files/{copy} is a copy of {original}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-# Makes the engine wait for the drain, and adds the grace periods that the Deployment does not set itself.
+# Makes the engine wait for the drain, adds the grace periods that the Deployment does not set itself, and marks
+# the pods that may be Guaranteed.
 #
 # Kustomize cannot patch "only if this field is unset", but it can select by whether a label is there. So the
 # labels are put aside, each object in question stands in for them in turn, and the last patch restores them.
@@ -37,6 +38,23 @@ patches:
   - target: {kind: Deployment, labelSelector: "tokenclock-looks-at=probe,!terminationGracePeriodSeconds"}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/livenessProbe/terminationGracePeriodSeconds, value: 15}
+
+  # Its CPU limit. A pod with one may be Guaranteed, and the engine's cores pinned.
+  - target: {kind: Deployment, labelSelector: tokenclock-looks-at}
+    patch: |
+      - {op: copy, from: /spec/template/spec/containers/0, path: /metadata/labels}
+      - {op: add, path: /metadata/labels/tokenclock-looks-at, value: engine}
+  - target: {kind: Deployment, labelSelector: "tokenclock-looks-at=engine,resources"}
+    patch: |
+      - {op: copy, from: /spec/template/spec/containers/0/resources, path: /metadata/labels}
+      - {op: add, path: /metadata/labels/tokenclock-looks-at, value: resources}
+  - target: {kind: Deployment, labelSelector: "tokenclock-looks-at=resources,limits"}
+    patch: |
+      - {op: copy, from: /spec/template/spec/containers/0/resources/limits, path: /metadata/labels}
+      - {op: add, path: /metadata/labels/tokenclock-looks-at, value: limits}
+  - target: {kind: Deployment, labelSelector: "tokenclock-looks-at=limits,cpu"}
+    patch: |
+      - {op: add, path: /savedLabels/tokenclock-qos, value: guaranteed}
 
   - target: {kind: Deployment, labelSelector: tokenclock-looks-at}
     patch: |

@@ -1,5 +1,6 @@
 {{/*
 For the pods of a chart that depends on this one. Pass each `.Subcharts.tokenclock`.
+Each gives a single line, so that it can stand at any indentation.
 */}}
 
 {{- define "tokenclock.name" -}}
@@ -13,14 +14,12 @@ tokenclock: {{ include "tokenclock.name" . }}
 
 {{/* An item of `volumes`. */}}
 {{- define "tokenclock.volume" -}}
-name: tokenclock
-configMap: {name: {{ include "tokenclock.name" . }}}
+{name: tokenclock, configMap: {name: {{ include "tokenclock.name" . }}}}
 {{- end }}
 
 {{/* The engine's `lifecycle`. A sidecar is signalled only after the engine has exited. */}}
 {{- define "tokenclock.lifecycle" -}}
-preStop:
-  httpGet: {path: "/drained?delay=10s&close=true", port: {{ .Values.adminPort }}}
+preStop: {httpGet: {path: "/drained?delay=10s&close=true", port: {{ .Values.adminPort }}}}
 {{- end }}
 
 {{/* For the engine's `livenessProbe`. A hung engine's streams never end, so its restart must not wait for them. */}}
@@ -35,8 +34,18 @@ terminationGracePeriodSeconds: 15
 
 {{/* An item of `initContainers`. */}}
 {{- define "tokenclock.sidecar" -}}
-restartPolicy: Always
-{{ include "tokenclock.container" . }}
+{{- $equal := dict "cpu" "500m" "memory" "1Gi" }}
+{{- $resources := .Values.resources | default (dict "requests" $equal "limits" $equal) }}
+{{- merge (dict "restartPolicy" "Always" "resources" $resources) (include "tokenclock.container" . | fromYaml) | toJson }}
+{{- end }}
+
+{{/* Changes with the keys that a running process cannot reload, and only with those, since a roll loads the model again. */}}
+{{- define "tokenclock.restartChecksum" -}}
+{{- $config := fromToml .Values.config }}
+{{- if $config.Error }}{{ fail (printf "`config` is not valid TOML: %s" $config.Error) }}{{ end }}
+{{- $whole := omit $config "slo" "stall" "routes" "upstream_tls" "labels" "timeouts" "tls" }}
+{{- $labels := omit ($config.labels | default dict) "models" }}
+{{- list $whole $labels ($config.timeouts | default dict).tokenizer (empty ($config.tls | default dict).cert_file) | toJson | sha256sum | trunc 16 }}
 {{- end }}
 
 {{- define "tokenclock.container" -}}
@@ -50,6 +59,8 @@ env:
   - {name: TOKENCLOCK_UPSTREAM, value: {{ .Values.upstream | quote }}}
   - {name: TOKENCLOCK_LISTEN, value: ":{{ .Values.port }}"}
   - {name: TOKENCLOCK_ADMIN_LISTEN, value: ":{{ .Values.adminPort }}"}
+  - {name: TOKENCLOCK_FORWARDING_READY_WHEN, value: {{ dig "forwarding" "ready_when" "replies" (fromToml .Values.config) | quote }}}
+  - {name: RESTART_CHECKSUM, value: {{ include "tokenclock.restartChecksum" . | quote }}}
   {{- range .Values.env }}
   - {{ toJson . }}
   {{- end }}
@@ -65,7 +76,6 @@ readinessProbe:
   httpGet: {path: /readyz, port: {{ .Values.adminPort }}}
   periodSeconds: 5
   timeoutSeconds: 3
-resources: {{ toJson .Values.resources }}
 securityContext:
   runAsNonRoot: true
   readOnlyRootFilesystem: true

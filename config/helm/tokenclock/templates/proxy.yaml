@@ -20,11 +20,12 @@ spec:
       terminationGracePeriodSeconds: {{ .Values.proxy.graceSeconds }}
       containers:
         - args: [serve]
+          resources: {{ .Values.resources | default (fromYaml "{requests: {cpu: 250m, memory: 128Mi}, limits: {memory: 1Gi}}") | toJson }}
           lifecycle:
-            {{- include "tokenclock.lifecycle" . | nindent 12 }}
+            {{ include "tokenclock.lifecycle" . }}
           {{- include "tokenclock.container" . | nindent 10 }}
       volumes:
-        - {{ include "tokenclock.volume" . | indent 10 | trim }}
+        - {{ include "tokenclock.volume" . }}
 ---
 apiVersion: v1
 kind: Service
