@@ -59,7 +59,7 @@ fn records(config: Config, feed: &Feed) -> Vec<Record> {
     }
     pipeline
         .set_time(Stamp::from_nanos(1 << 41), std::time::UNIX_EPOCH + Duration::from_secs(1 << 30));
-    pipeline.explain(true, || ());
+    pipeline.explain(true);
     assert_eq!(opened, pipeline.sink.0.len(), "every request is recorded exactly once");
     pipeline.sink.0
 }

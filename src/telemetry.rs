@@ -10,15 +10,17 @@ use crate::base::clock::Stamp;
 use crate::base::threads::lock;
 use crate::config::InForce;
 use crate::metrics::prometheus::{self, Family, Health};
-use crate::pipeline::{Driver, Feed, Identity, Pipeline};
+use crate::pipeline::{Driver, EngineSilence, Feed, Identity, Pipeline};
 use crate::proxy::Shared;
 use crate::sinks::live::{History, Overview, Present, RequestsNow, Timeline};
 use crate::sinks::otlp::Otlp;
 use crate::sinks::{RequestLog, Sinks};
 use crate::tokenizer::TokenizerQueues;
 
-/// At exit, the log and the OTLP receiver may take nothing for this long.
+/// At exit, the last explanations may take this long, and the log and the OTLP receiver may take nothing for as long.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// The same after a second signal.
+const HASTE: Duration = Duration::from_millis(250);
 
 pub struct Telemetry {
     in_force: InForce<Shared>,
@@ -62,8 +64,13 @@ impl Telemetry {
     }
 
     pub fn scrape(&self) -> Vec<Family> {
-        let (snapshot, open, engines, unexplained) = self.driver.look(|it| {
-            (it.sink.metrics.snapshot(), it.open_requests(), it.engine_costs(), it.unexplained)
+        let (snapshot, open, engines, (unexplained, forgotten_turns)) = self.driver.look(|it| {
+            (
+                it.sink.metrics.snapshot(),
+                it.open_requests(),
+                it.engine_costs(),
+                (it.unexplained, it.forgotten_turns()),
+            )
         });
         let shared = self.in_force.get();
         let health = Health {
@@ -76,13 +83,13 @@ impl Telemetry {
             otlp_items: self.otlp.items(),
             clock: crate::net::clock_name(),
             unexplained,
+            forgotten_turns,
         };
         prometheus::gather(&snapshot, &open, &engines, &health)
     }
 
-    /// How many streams are open, if the engine has hung. Otherwise zero.
-    pub fn hung_streams(&self) -> usize {
-        self.driver.look(|pipeline| pipeline.hung_streams())
+    pub fn engine_silence(&self) -> Option<EngineSilence> {
+        self.driver.look(|pipeline| pipeline.engine_silence())
     }
 
     /// Adds a point to the live page's plots. Call this every `History::TICK`.
@@ -99,13 +106,22 @@ impl Telemetry {
 
     pub fn present(&self) -> Result<Present> {
         self.driver
-            .look(|it| RequestsNow::new(&it.sink.recent, it.open_requests(), Stamp::now()))
+            .look(|it| {
+                RequestsNow::new(
+                    &it.sink.recent,
+                    it.open_requests(),
+                    it.engine_silence(),
+                    Stamp::now(),
+                )
+            })
             .into_present()
     }
 
     pub fn timeline(&self, seen: u64) -> Timeline {
-        let (timeline, open) =
-            self.driver.look(|it| (Timeline::after(seen, &it.sink.recent), it.open_requests()));
+        let (timeline, mut open, interim) = self
+            .driver
+            .look(|it| (Timeline::after(seen, &it.sink.recent), it.open_requests(), it.interim()));
+        interim.add_to(&mut open);
         timeline.with_open(open)
     }
 
@@ -117,11 +133,23 @@ impl Telemetry {
 
     /// Waits until every request that has ended is in the log, or is counted as lost.
     pub fn flush(&self) {
-        self.driver.flush();
-        if let Some(lost @ 1..) = self.log.as_ref().map(|log| log.finish(PATIENCE)) {
+        self.flush_within(PATIENCE);
+    }
+
+    /// For an exit that does not wait for open requests. Those that have ended still get their records.
+    pub fn flush_in_haste(&self) {
+        self.flush_within(HASTE);
+        if let open @ 1.. = self.driver.look(|pipeline| pipeline.open_requests().len()) {
+            tracing::warn!("exiting at once; open requests that are cut and get no record: {open}");
+        }
+    }
+
+    fn flush_within(&self, patience: Duration) {
+        self.driver.flush(patience);
+        if let Some(lost @ 1..) = self.log.as_ref().map(|log| log.finish(patience)) {
             tracing::warn!("the request log lost {lost} records since the start");
         }
-        if !self.otlp.flush(PATIENCE) {
+        if !self.otlp.flush(patience) {
             tracing::warn!("the OTLP receiver did not take the last data in time");
         }
     }

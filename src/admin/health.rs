@@ -24,11 +24,13 @@ pub async fn readiness(admin: Arc<Admin>) -> Result<Reply> {
 }
 
 pub async fn flowing(admin: Arc<Admin>) -> Result<Reply> {
-    Ok(match in_background(move || admin.telemetry.hung_streams()).await? {
-        0 => text(StatusCode::OK, "ok"),
-        count => {
-            text(StatusCode::SERVICE_UNAVAILABLE, &format!("no open stream is flowing: {count}"))
-        }
+    let silence = in_background(move || admin.telemetry.engine_silence()).await?;
+    Ok(match silence.filter(|silence| silence.is_hang) {
+        None => text(StatusCode::OK, "ok"),
+        Some(hang) => text(
+            StatusCode::SERVICE_UNAVAILABLE,
+            &format!("no open stream is flowing: {}", hang.open_streams),
+        ),
     })
 }
 

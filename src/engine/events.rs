@@ -13,7 +13,7 @@ pub const BYTES_PER_TOKEN: f64 = 4.0;
 
 pub enum Event {
     /// The engine can have all of the request.
-    Asked(Asked),
+    Asked(Box<Asked>),
     /// The reply names the worker that serves it.
     Worker(Box<str>),
     /// An event without a token, such as a role, before any chunk. Some servers send it with the engine's first output.
@@ -21,7 +21,7 @@ pub enum Event {
     Chunk(Chunk),
     /// Its chunks are no longer followed.
     Unfollowed,
-    Ended(Ended),
+    Ended(Box<Ended>),
 }
 
 pub struct Asked {

@@ -78,7 +78,7 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
             Event::Chunk(chunk) => Mark::Chunk(chunk),
             Event::Unfollowed => Mark::Unfollowed,
             Event::Ended(ended) => {
-                self.requests[ticket].end_ahead = Some(Box::new(ended));
+                self.requests[ticket].end_ahead = Some(ended);
                 Mark::Ended
             }
         };
@@ -94,8 +94,8 @@ impl<Tag: Clone + PartialEq> Explainer<Tag> {
         self.told.push((at.max(self.now), ticket, mark));
     }
 
-    pub fn account(&self, ticket: Ticket) -> Option<&Account<Tag>> {
-        Some(&self.requests.get(ticket)?.account)
+    pub fn account(&self, ticket: Ticket, tag: &Tag) -> Option<&Account<Tag>> {
+        Some(&self.requests.get(ticket).filter(|it| it.tag == *tag)?.account)
     }
 
     /// Each engine's name and costs, if those are known.

@@ -6,10 +6,10 @@
 //! 2. `rounds` cuts each engine's time at those moments.
 //! 3. `costs` says how long a round should take to decode. It is fitted as traffic flows, by `fit`.
 //! 4. What a round takes beyond that is prefill, which `prefill` shares out among the waiting prompts. Each
-//!    prompt's expected work comes from its size, less what `prefixes` has seen before.
+//!    prompt's expected work comes from its size, less what `cache` has seen before.
 //! 5. `accountant` books each round into the `account` of every request that was in the engine. `queue` says
 //!    why some were not let in.
-//! 6. `statement` writes an account into its request's record, and `misses` adds what became of its prefix.
+//! 6. `statement` writes an account into its request's record, and `cache` adds what became of its prefix.
 //!
 //! The [`Explainer`] drives all that, a little behind the present, since a round is understood by what follows
 //! it. Times are milliseconds on the pipeline's clock, and sizes are bytes of text, since tokens are not always
@@ -20,15 +20,14 @@
 mod account;
 mod accountant;
 mod block_cache;
+pub mod cache;
 mod costs;
 mod events;
 mod explainer;
 mod fit;
 mod group;
 mod line;
-pub mod misses;
 mod prefill;
-mod prefixes;
 mod queue;
 mod rounds;
 pub mod scheduler;
@@ -38,5 +37,4 @@ mod statement;
 pub use account::Account;
 pub use events::{Asked, BYTES_PER_TOKEN, Chunk, Ended, Event, Fate, Prompt, Ticket};
 pub use explainer::Explainer;
-pub use prefixes::{Kinship, Prefixes};
 pub use statement::{Statement, stated_parts};

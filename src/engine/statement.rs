@@ -89,6 +89,13 @@ impl<Tag> Statement<Tag> {
         believe_the_server(&mut ledger, record);
         balance(&mut ledger, duration);
         record.time_ms = Some(ledger);
+        // Culprits are charged round by round, and the ledger has since been fitted to the duration.
+        let charged: f64 = record.delayed_by.iter().map(|delay| delay.ms).sum();
+        let share = ((duration - 0.005).max(0.0) / charged).min(1.0);
+        record
+            .delayed_by
+            .iter_mut()
+            .for_each(|delay| delay.ms = to_the_microsecond(delay.ms * share));
 
         let taken = inferred[Part::OwnPrefill] - ledger[Part::OwnPrefill];
         let prefill = account.prefill_steps_ms.filter(|_| is_explained).map(|ms| ms - taken);

@@ -1,13 +1,15 @@
 //! Hashes a prompt in blocks as it passes, so that what it shares with others can be found without its text.
 //!
 //! Only what the model reads is hashed: the strings, and not the JSON around them. So a client may change its
-//! spacing, move a cache marker, or wrap a text in a list of parts, and the hashes stay the same.
+//! spacing or its escapes, move a cache marker, or wrap a text in a list of parts, and the hashes stay the same.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::Xxh3;
+
+use super::unescape::Unescaper;
 
 /// About 250 tokens.
 const BLOCK_BYTES: usize = 1024;
@@ -21,7 +23,24 @@ const BILLING_NOTE: &[u8] = b"x-anthropic-billing-header";
 /// Without it, a hash could be checked against a guess of the text.
 static KEY: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
 
-/// In the order in which a model reads them.
+/// Members of a request that give it a cache of its own.
+const SALTS: [&str; 3] = ["cache_salt", "extra_key", "lora_path"];
+/// Members that a chat template may print, or that may change how it prints the rest.
+const TEMPLATE_INPUTS: [&str; 11] = [
+    "chat_template",
+    "chat_template_kwargs",
+    "documents",
+    "enable_thinking",
+    "reasoning",
+    "reasoning_effort",
+    "response_format",
+    "template",
+    "think",
+    "thinking",
+    "tool_choice",
+];
+
+/// In the order in which most templates print them. Some put the system prompt before the tools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Section {
     Tools,
@@ -30,9 +49,37 @@ pub enum Section {
     Message(u32),
 }
 
+/// Whose message a block is part of.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Speaker {
+    System,
+    /// A user's own message, and not a tool's result.
+    User,
+    Assistant,
+    /// An assistant's message that holds its reasoning.
+    Reasoning,
+    #[default]
+    Other,
+}
+
+/// A member of the request, other than the prompt, that can decide what the cache holds of it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Setting {
+    pub name: &'static str,
+    pub hash: u64,
+}
+
+impl Setting {
+    /// Whether nothing that was cached under another value can be reused.
+    pub fn is_salt(self) -> bool {
+        SALTS.contains(&self.name)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Block {
     pub section: Section,
+    pub speaker: Speaker,
     pub hash: u64,
     /// Of text, so not of an image.
     pub bytes: u32,
@@ -49,12 +96,17 @@ pub struct Digest {
     pub is_conversation: bool,
     /// The client's own id, if the body has one.
     pub session: Option<String>,
+    /// `prompt_cache_key`. Some clients have one for each conversation, and others one for many.
+    pub cache_key: Option<String>,
+    pub settings: Vec<Setting>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Member {
     Prompt(Section),
+    Setting(&'static str),
     Session,
+    CacheKey,
     Metadata,
     Reference,
     Other,
@@ -87,7 +139,14 @@ pub struct Digester {
     filled: [usize; 2],
     /// Where the blocks of the current message begin.
     message_start: usize,
-    is_system_message: bool,
+    speaker: Speaker,
+    /// What the current message has held so far.
+    has_reasoning: bool,
+    has_tool_result: bool,
+    /// The depth of the object that describes an image or a file, and of a tool call's arguments, while inside them.
+    media_depth: Option<usize>,
+    arguments_depth: Option<usize>,
+    unescaper: Unescaper,
 }
 
 impl Default for Digester {
@@ -105,7 +164,12 @@ impl Default for Digester {
             hasher: Xxh3::with_seed(*KEY),
             filled: [0; 2],
             message_start: 0,
-            is_system_message: false,
+            speaker: Speaker::Other,
+            has_reasoning: false,
+            has_tool_result: false,
+            media_depth: None,
+            arguments_depth: None,
+            unescaper: Unescaper::default(),
         }
     }
 }
@@ -117,20 +181,35 @@ impl Digester {
             b"tools" | b"functions" => Member::Prompt(Section::Tools),
             b"system" | b"instructions" => Member::Prompt(Section::System),
             _ if is_prompt => Member::Prompt(Section::Message(0)),
-            b"session_id" | b"prompt_cache_key" => Member::Session,
+            b"session_id" => Member::Session,
+            b"prompt_cache_key" => Member::CacheKey,
             b"metadata" => Member::Metadata,
             b"previous_response_id" | b"conversation" | b"images" | b"image_data" => {
                 Member::Reference
             }
-            _ => Member::Other,
+            _ => (SALTS.iter().chain(&TEMPLATE_INPUTS))
+                .find(|setting| setting.as_bytes() == name)
+                .map_or(Member::Other, |setting| Member::Setting(setting)),
         };
         self.name.clear();
         (self.depth, self.expects_name, self.message_start) = (0, false, self.digest.blocks.len());
     }
 
     pub fn end(&mut self) {
+        if let Member::Setting(name) = self.member {
+            // Bounds the list, whatever a request repeats.
+            self.digest.settings.retain(|setting| setting.name != name);
+            self.digest.settings.push(Setting { name, hash: self.hasher.digest() });
+            self.hasher.reset();
+        }
         self.end_message();
         self.member = Member::Other;
+    }
+
+    /// Whether the model reads what is passing as JSON, with its names and numbers.
+    fn is_in_json(&self) -> bool {
+        self.arguments_depth.is_some()
+            || matches!(self.member, Member::Prompt(Section::Tools) | Member::Setting(_))
     }
 
     /// A byte outside any string, or the quote that opens one.
@@ -140,9 +219,26 @@ impl Digester {
             b'{' | b'[' => {
                 self.brackets = self.brackets << 1 | u128::from(byte == b'{');
                 (self.depth, self.expects_name) = (self.depth + 1, byte == b'{');
+                match &self.name[..] {
+                    _ if !matches!(self.member, Member::Prompt(_)) => {}
+                    _ if self.is_in_json() || self.media_depth.is_some() => {}
+                    b"input" | b"arguments" => self.arguments_depth = Some(self.depth),
+                    b"image_url" | b"audio_url" | b"video_url" | b"input_audio" | b"source"
+                    | b"file" => {
+                        self.media_depth = Some(self.depth);
+                    }
+                    _ => {}
+                }
             }
             b'}' | b']' => {
+                self.arguments_depth.take_if(|depth| *depth == self.depth);
+                self.media_depth.take_if(|depth| *depth == self.depth);
                 (self.brackets, self.depth) = (self.brackets >> 1, self.depth.saturating_sub(1));
+                self.name.clear();
+            }
+            _ if byte.is_ascii_alphanumeric() && self.is_in_json() => {
+                self.role = Role::Text;
+                self.hash(&[byte]);
             }
             b',' => {
                 self.expects_name = self.brackets & 1 == 1;
@@ -160,20 +256,20 @@ impl Digester {
 
     fn begin_string(&mut self) {
         self.head.clear();
-        self.is_past_head = false;
+        (self.is_past_head, self.unescaper) = (false, Unescaper::default());
         self.role = match (self.member, &self.name[..]) {
             _ if std::mem::take(&mut self.expects_name) => Role::Name,
             (Member::Prompt(Section::Tools), b"type" | b"ttl") => Role::Ignored,
-            (Member::Prompt(Section::Tools), _) => Role::Text,
-            (Member::Prompt(_), b"url" | b"image_url" | b"data" | b"file_data" | b"images") => {
-                Role::Media
-            }
+            (Member::Prompt(_) | Member::Setting(_), _) if self.is_in_json() => Role::Text,
+            (Member::Prompt(_), b"url" | b"data") if self.media_depth.is_some() => Role::Media,
+            (Member::Prompt(_), b"image_url" | b"file_data" | b"images") => Role::Media,
             (Member::Prompt(_), b"type" | b"ttl" | b"id" | b"status" | b"media_type") => {
                 Role::Ignored
             }
             (Member::Prompt(_), b"signature" | b"encrypted_content") => Role::Ignored,
             (Member::Prompt(_), _) => Role::Text,
-            (Member::Session, _) | (Member::Metadata, b"user_id" | b"session_id") => Role::Session,
+            (Member::Session | Member::CacheKey, _)
+            | (Member::Metadata, b"user_id" | b"session_id") => Role::Session,
             _ => Role::Ignored,
         };
         let refers = self.member == Member::Reference;
@@ -181,10 +277,15 @@ impl Digester {
     }
 
     /// More of the open string, as it was sent.
-    pub fn string(&mut self, mut bytes: &[u8]) {
-        if self.role == Role::Ignored {
-            return;
+    pub fn string(&mut self, bytes: &[u8]) {
+        if self.role != Role::Ignored {
+            let mut unescaper = std::mem::take(&mut self.unescaper);
+            unescaper.push(bytes, |text| self.text(text));
+            self.unescaper = unescaper;
         }
+    }
+
+    fn text(&mut self, mut bytes: &[u8]) {
         if !self.is_past_head {
             let room = if self.role == Role::Session { LONGEST_SESSION } else { HEAD_BYTES };
             let (start, rest) = bytes.split_at(bytes.len().min(room - self.head.len()));
@@ -202,20 +303,29 @@ impl Digester {
         match self.role {
             Role::Name => {
                 self.name = self.head.clone();
+                self.has_tool_result |= &self.name[..] == b"tool_use_id";
                 // A tool's schema is mostly names.
                 let is_marker = matches!(&self.name[..], b"cache_control" | b"type" | b"ttl");
-                if self.member == Member::Prompt(Section::Tools) && !is_marker {
+                if self.is_in_json() && !is_marker {
                     self.role = Role::Text;
                     self.release_head();
                 }
+            }
+            Role::Session if self.member == Member::CacheKey => {
+                self.digest.cache_key = self.named_session()
             }
             Role::Session => {
                 self.digest.session = self.named_session().or(self.digest.session.take())
             }
             Role::Text | Role::Media if !self.is_past_head => {
-                if &self.name[..] == b"role" && self.depth == 2 {
+                if &self.name[..] == b"role" && self.depth == 2 && !self.is_in_json() {
                     self.digest.is_conversation = true;
-                    self.is_system_message = matches!(&self.head[..], b"system" | b"developer");
+                    self.speaker = match &self.head[..] {
+                        b"system" | b"developer" => Speaker::System,
+                        b"user" => Speaker::User,
+                        b"assistant" => Speaker::Assistant,
+                        _ => Speaker::Other,
+                    };
                 }
                 self.release_head();
             }
@@ -227,18 +337,21 @@ impl Digester {
     fn named_session(&self) -> Option<String> {
         let text = String::from_utf8_lossy(&self.head);
         let id = match &self.name[..] {
-            b"user_id" => text
-                .split_once("session_")?
-                .1
-                .trim_start_matches("id")
-                .trim_start_matches(['\\', '"', ':', ' ']),
+            b"user_id" => {
+                let after = text.split_once("session_")?.1.trim_start_matches("id");
+                after.trim_start_matches(['"', ':', ' ']).split('"').next()?
+            }
             _ => &text,
         };
-        id.split('\\').next().filter(|id| !id.is_empty()).map(str::to_owned)
+        (!id.is_empty()).then(|| id.to_owned())
     }
 
     fn release_head(&mut self) {
         self.is_past_head = true;
+        let is_thought =
+            matches!(&self.name[..], b"reasoning_content" | b"reasoning" | b"thinking");
+        self.has_reasoning |= !self.is_in_json()
+            && ((is_thought && !self.head.is_empty()) || self.head.starts_with(b"<think>"));
         if self.head.starts_with(BILLING_NOTE) {
             self.role = Role::Ignored;
         }
@@ -246,6 +359,9 @@ impl Digester {
     }
 
     fn hash(&mut self, mut bytes: &[u8]) {
+        if matches!(self.member, Member::Setting(_)) {
+            return self.hasher.update(bytes);
+        }
         while !bytes.is_empty() && self.role != Role::Ignored {
             // Media makes no blocks of its own, however large it is.
             let room =
@@ -270,6 +386,7 @@ impl Digester {
             if self.digest.blocks.len() <= MOST_BLOCKS {
                 self.digest.blocks.push(Block {
                     section,
+                    speaker: Speaker::Other,
                     hash: self.hasher.digest(),
                     bytes: text as u32,
                 });
@@ -282,9 +399,19 @@ impl Digester {
         self.end_block();
         let (earlier, own) = self.digest.blocks.split_at_mut(self.message_start);
         let leads = earlier.last().is_none_or(|block| block.section <= Section::System);
-        if std::mem::take(&mut self.is_system_message) && leads {
-            own.iter_mut().for_each(|block| block.section = Section::System);
+        let speaker = match std::mem::take(&mut self.speaker) {
+            Speaker::Assistant if self.has_reasoning => Speaker::Reasoning,
+            Speaker::User if self.has_tool_result => Speaker::Other,
+            speaker => speaker,
+        };
+        for block in own {
+            block.speaker = speaker;
+            if speaker == Speaker::System && leads {
+                block.section = Section::System;
+            }
         }
+        (self.has_reasoning, self.has_tool_result) = (false, false);
+        (self.media_depth, self.arguments_depth) = (None, None);
         self.message_start = self.digest.blocks.len();
     }
 
@@ -294,6 +421,7 @@ impl Digester {
             digest.blocks = Vec::new();
         }
         digest.blocks.sort_by_key(|block| block.section);
+        digest.settings.sort_by_key(|setting| setting.name);
         digest
     }
 }

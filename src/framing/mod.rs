@@ -7,8 +7,9 @@ mod held;
 mod inflate;
 mod json;
 mod sse;
+mod unescape;
 
-pub use digest::{Block, Digest, Section};
+pub use digest::{Block, Digest, Section, Setting, Speaker};
 pub use form::{Form, FormFields};
 pub use grpc::GrpcMessages;
 pub use held::Held;

@@ -1,8 +1,9 @@
-//! Runs a pipeline: it has the thread, the clock and the tokenizers, and contains panics.
+//! Runs a pipeline: it has the threads, the clock and the tokenizers, and contains panics.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ use crate::tokenizer::{Counting, TokenizerQueues};
 const TICK: Duration = Duration::from_millis(80);
 /// A tick that is later than this shows a freeze of the whole process.
 const LATEST_TICK: Duration = Duration::from_millis(120);
+/// A freeze that is this long is no longer taken for the engine's silence.
+const LONG_FREEZE: Duration = Duration::from_secs(1);
 
 type Settings = Box<dyn Fn() -> Arc<Config> + Send + Sync>;
 
@@ -31,16 +34,25 @@ pub struct Driver<S: Sink> {
     feeds: Box<[Arc<Feed>]>,
     settings: Settings,
     running: Mutex<Running<S>>,
+    /// Asks the explaining thread for a job. It has room for one request.
+    explain: SyncSender<Ask>,
+}
+
+enum Ask {
+    Tick,
+    /// Nothing more will come. The sender is told once that is explained.
+    Last(mpsc::Sender<()>),
 }
 
 struct Running<S: Sink> {
     pipeline: Pipeline<S>,
     counting: FxHashMap<Key, Counting>,
     spare: Vec<Event>,
+    last_look: Stamp,
 }
 
 impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
-    /// Its thread ends when it is dropped. `settings` gives those in force.
+    /// Its threads end when it is dropped. `settings` gives those in force.
     pub fn start(
         pipeline: Pipeline<S>,
         threads: usize,
@@ -48,19 +60,26 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
         settings: impl Fn() -> Arc<Config> + Send + Sync + 'static,
     ) -> io::Result<Arc<Self>> {
         let intake = Arc::default();
+        let (explain, asked) = mpsc::sync_channel(1);
         let driver = Arc::new(Self {
             feeds: (0..=threads).map(|_| Feed::new(&intake)).collect(),
             running: Mutex::new(Running {
                 pipeline,
                 counting: FxHashMap::default(),
                 spare: Vec::new(),
+                last_look: Stamp::now(),
             }),
             settings: Box::new(settings),
             intake,
             tokenizers,
+            explain,
         });
         let weak = Arc::downgrade(&driver);
         std::thread::Builder::new().name("pipeline".into()).spawn(move || Self::run(&weak))?;
+        let weak = Arc::downgrade(&driver);
+        std::thread::Builder::new()
+            .name("explainer".into())
+            .spawn(move || Self::explain(&weak, asked))?;
         Ok(driver)
     }
 
@@ -73,10 +92,35 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
             // After a freeze, the forwarding threads have yet to read what came meanwhile.
             has_skipped = !has_skipped && Stamp::now().since(asleep) > LATEST_TICK;
             if !has_skipped {
-                driver.look(|pipeline| explain(pipeline, false));
+                driver.look(|_| ());
+                _ = driver.explain.try_send(Ask::Tick);
                 memory::tidy_thread();
             }
         }
+    }
+
+    fn explain(driver: &Weak<Self>, asked: Receiver<Ask>) {
+        for ask in asked {
+            let Some(driver) = driver.upgrade() else { return };
+            // As the last look left it, since a look of its own might come just after a freeze.
+            let pipeline = || lock(&driver.running);
+            let explained = catch_unwind(AssertUnwindSafe(|| {
+                let job = pipeline().pipeline.explaining_job(matches!(ask, Ask::Last(_)));
+                let results = job.run(breathe);
+                pipeline().pipeline.take_explanations(results, breathe);
+            }));
+            if explained.is_err() {
+                driver.abandon_explanations();
+            }
+            if let Ask::Last(done) = ask {
+                _ = done.send(());
+            }
+            memory::tidy_thread();
+        }
+    }
+
+    fn abandon_explanations(&self) {
+        _ = catch_unwind(AssertUnwindSafe(|| self.look(Pipeline::abandon_explanations)));
     }
 
     pub fn feed(&self, thread: usize) -> Arc<Feed> {
@@ -89,6 +133,9 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
         let now = Stamp::now();
         running.pipeline.config = (self.settings)();
         running.pipeline.set_time(now, now.wall_time());
+        if now.since(std::mem::replace(&mut running.last_look, now)) > LONG_FREEZE {
+            running.pipeline.note_own_freeze();
+        }
         for feed in &self.feeds {
             let mut events = feed.take(std::mem::take(&mut running.spare));
             let count = events.len();
@@ -131,18 +178,21 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
         running.pipeline.handle(event);
     }
 
-    /// Returns once every request that has ended is with the sink.
-    pub fn flush(&self) {
+    /// Returns once every request that has ended is with the sink. Those that are not explained within
+    /// `patience` go without a ledger.
+    pub fn flush(&self, patience: Duration) {
         if let Some(tokenizers) = &self.tokenizers {
             self.look(|_| ());
             tokenizers.flush();
         }
-        self.look(|pipeline| explain(pipeline, true));
-    }
-}
-
-fn explain<S: Sink>(pipeline: &mut Pipeline<S>, is_final: bool) {
-    if catch_unwind(AssertUnwindSafe(|| pipeline.explain(is_final, breathe))).is_err() {
-        _ = catch_unwind(AssertUnwindSafe(|| pipeline.abandon_explanations()));
+        self.look(|_| ());
+        let (done, explained) = mpsc::channel();
+        let explain = self.explain.clone();
+        // The channel is full while a job is overdue, so even asking may have to wait.
+        let asking =
+            std::thread::Builder::new().spawn(move || explain.send(Ask::Last(done)).is_ok());
+        if asking.is_err() || explained.recv_timeout(patience).is_err() {
+            self.abandon_explanations();
+        }
     }
 }

@@ -4,11 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use super::completed::{Completed, TraceLink};
 use super::event::{Asked, End};
+use super::inference::{Inference, Slot};
 use super::origin::Origin;
 use super::request::UNKNOWN_MODEL;
 use crate::base::clock::{Arrival, Stamp};
 use crate::config::Config;
-use crate::engine::{self, Explainer, Fate, Kinship, Prefixes, Statement, Ticket, misses};
+use crate::engine::cache::{Comparison, History, MissJudge};
+use crate::engine::{self, Fate, Statement};
 use crate::meter::ChunkSize;
 use crate::record::Outcome;
 
@@ -64,32 +66,33 @@ impl PartialEq for Name {
 #[derive(Default)]
 pub struct Case {
     /// While the explainer follows it.
-    pub ticket: Option<Ticket>,
+    pub slot: Option<Slot>,
     pub statement: Option<Box<Statement<Name>>>,
-    kinship: Option<Box<Kinship>>,
+    comparison: Option<Box<Comparison>>,
     /// Its chunks show its engine's steps.
     shows_steps: bool,
 }
 
 pub struct Explaining {
-    pub explainer: Explainer<Name>,
-    prefixes: Prefixes,
+    pub inference: Inference,
+    pub history: History,
+    misses: MissJudge,
 }
 
 impl Explaining {
     pub fn new(config: &Config) -> Self {
-        let prefixes = Prefixes::new(config.limits.memory.bytes() / MEMORY_FOR_HASHES);
-        Self { explainer: Explainer::default(), prefixes }
+        let history = History::new(config.limits.memory.bytes() / MEMORY_FOR_HASHES);
+        Self { inference: Inference::default(), history, misses: MissJudge::default() }
     }
 
     pub fn open(&mut self, name: &Name) -> Case {
-        Case { ticket: Some(self.explainer.open(name.clone())), ..Case::default() }
+        Case { slot: Some(self.inference.open(name)), ..Case::default() }
     }
 
     #[inline]
     pub fn tell(&mut self, case: &Case, at: Stamp, event: engine::Event) {
-        if let Some(ticket) = case.ticket {
-            self.explainer.tell(ticket, at.as_millis(), event);
+        if let Some(slot) = case.slot {
+            self.inference.tell(slot, at.as_millis(), event);
         }
     }
 
@@ -108,16 +111,18 @@ impl Explaining {
         let model = description.model.as_deref().unwrap_or(UNKNOWN_MODEL);
         let operation = description.dialect.operation;
         if let Some(digest) =
-            asked.digest.as_ref().filter(|_| case.ticket.is_some() && operation.streams_tokens())
+            asked.digest.as_ref().filter(|_| case.slot.is_some() && operation.streams_tokens())
         {
             let session = origin.session.as_deref().or(digest.session.as_deref());
             let ours = || format!("s-{:08x}-{}", name.run, name.link.key);
-            let kinship = self.prefixes.note(digest, model, session, at.as_millis(), ours);
-            (prompt, case.kinship) = (kinship.prompt, Some(Box::new(kinship)));
+            let comparison = self.history.note(digest, model, session, at.as_millis(), ours);
+            (prompt, case.comparison) = (comparison.prompt, Some(Box::new(comparison)));
+        } else if case.slot.is_some() && operation.streams_tokens() {
+            self.history.note_unread(prompt.size, at.as_millis());
         }
         case.shows_steps = is_observable && description.stream && operation.streams_tokens();
         let asked = engine::Asked { model: model.into(), prompt, streams: case.shows_steps };
-        self.tell(case, at, engine::Event::Asked(asked));
+        self.tell(case, at, engine::Event::Asked(Box::new(asked)));
     }
 
     #[inline]
@@ -156,21 +161,19 @@ impl Explaining {
             input_tokens: usage.input_tokens,
             cached_tokens: usage.cached_tokens,
         };
-        self.tell(case, at, engine::Event::Ended(ended));
+        self.tell(case, at, engine::Event::Ended(Box::new(ended)));
     }
-}
 
-impl Case {
-    pub fn write_into(&self, completed: &mut Completed, start: Stamp) {
+    pub fn write_into(&mut self, case: &Case, completed: &mut Completed, start: Stamp) {
         let record = &mut completed.record;
-        let Some(statement) = &self.statement else {
+        let Some(statement) = &case.statement else {
             record.ttft_parts = engine::stated_parts(record);
             return;
         };
         statement.write_into(record, start.as_millis(), Name::settled);
         completed.culprits = statement.culprits().into_iter().map(|(name, _)| name.link).collect();
-        if let Some(kinship) = &self.kinship {
-            misses::write_into(record, kinship, statement, start.as_millis());
+        if let Some(comparison) = &case.comparison {
+            self.misses.write_into(record, comparison, statement, start.as_millis());
         }
     }
 }

@@ -8,7 +8,8 @@
 //! 2. The [`Driver`] has a thread and the clock. It empties the feeds every 80 ms, and whenever someone
 //!    looks. If the model has a tokenizer, the measurement goes by that first.
 //! 3. The [`Pipeline`] keeps a [`Request`] for each. Samples go to the [`Sink`] at once. `explaining`
-//!    passes its progress on to `engine`, which works out where its time goes.
+//!    passes its progress on to `engine`, which works out where its time goes. That work runs on a second
+//!    thread, as the jobs of `inference`.
 //! 4. Once a request is measured, `completed` makes its record. Its SLO verdicts are decided there, and
 //!    so is its id, unless another request has already named it as a culprit. The sink counts it at once.
 //! 5. Within a few seconds the explanation is added, and the sink takes the [`Completed`]. In `serve` the
@@ -26,6 +27,7 @@ mod event;
 mod explaining;
 mod feed;
 mod hang;
+mod inference;
 mod origin;
 mod request;
 mod requests;
@@ -35,6 +37,7 @@ pub use completed::{Completed, TraceLink};
 pub use driver::Driver;
 pub use event::{Asked, Chunks, Description, End, Event, Key, Opening, Progress};
 pub use feed::{Feed, Intake, Reporter};
+pub use hang::EngineSilence;
 pub use origin::{Origin, TraceParent};
 pub use request::{OpenRequest, Phase, Request, UNKNOWN_MODEL};
 pub use requests::{Identity, Pipeline};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::completed::{Completed, TraceLink};
 use super::event::{Description, End, Key, Opening};
 use super::explaining::{Case, Name};
+use super::inference::Slot;
 use super::origin::Origin;
 use crate::base::clock::Stamp;
 use crate::base::named_enum;
@@ -76,14 +77,15 @@ impl<Notes> Request<Notes> {
 
     pub(super) fn as_open(
         &self,
-        account: Option<&Account<Name>>,
         thresholds: &HangThresholds,
+        watched_since: Stamp,
         now: Stamp,
     ) -> OpenRequest {
         let phase = self.phase();
-        let silence = now.since(self.last_chunk.unwrap_or(self.start));
-        let stalls = |it: &Account<Name>| it.stalls_since(self.start.as_millis(), Name::settled);
+        let silence = now.since(self.last_chunk.unwrap_or(self.start).max(watched_since));
         OpenRequest {
+            name: self.name.clone(),
+            slot: self.case.slot,
             id: self.name.so_far(),
             origin: Arc::clone(&self.origin),
             description: self.description.clone(),
@@ -91,10 +93,9 @@ impl<Notes> Request<Notes> {
             first_chunk: self.first_chunk,
             age: now.since(self.start),
             is_hung: self.is_observable && silence > phase.threshold(thresholds),
-            stalls: account.map(stalls).unwrap_or_default(),
-            stalled_others_ms: account.map_or(0.0, |it| it.stalled_others_ms),
-            queue_and_prefill_ms: account
-                .and_then(|it| Some([it.ledger[Part::Queue], it.prefill_steps_ms?])),
+            stalls: Vec::new(),
+            stalled_others_ms: 0.0,
+            queue_and_prefill_ms: None,
             phase,
             silence,
         }
@@ -121,6 +122,8 @@ impl Phase {
 
 /// A copy, which can be read without holding up the pipeline.
 pub struct OpenRequest {
+    pub(super) name: Name,
+    pub(super) slot: Option<Slot>,
     pub id: String,
     pub origin: Arc<Origin>,
     pub description: Description,
@@ -137,6 +140,13 @@ pub struct OpenRequest {
 }
 
 impl OpenRequest {
+    pub(super) fn take_account(&mut self, account: &Account<Name>) {
+        self.stalls = account.stalls_since(self.start.as_millis(), Name::settled);
+        self.stalled_others_ms = account.stalled_others_ms;
+        self.queue_and_prefill_ms =
+            account.prefill_steps_ms.map(|ms| [account.ledger[Part::Queue], ms]);
+    }
+
     /// Sorts the hung first, then streams before the others, and then the oldest.
     pub fn urgency(&self) -> impl Ord + use<> {
         (!self.is_hung, self.phase == Phase::Unary, std::cmp::Reverse(self.age))

@@ -8,10 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::event::{Chunks, Event, Key, Progress};
 use super::explaining::Explaining;
-use super::hang::SignsOfLife;
+use super::hang::{EngineSilence, SignsOfLife};
+use super::inference::{Inference, Interim, Job, Results};
 use super::request::{OpenRequest, Request};
 use super::sink::Sink;
 use crate::base::clock::Stamp;
+use crate::base::diagnostics::warn_rarely;
 use crate::config::Config;
 use crate::engine;
 use crate::record::EngineCosts;
@@ -58,6 +60,16 @@ impl<S: Sink> Pipeline<S> {
     pub fn set_time(&mut self, now: Stamp, wall: SystemTime) {
         (self.now, self.wall_zero) = (now, wall - now.since(Stamp::default()));
         self.sink.advance(now, &self.config);
+        if self.explaining.inference.is_overrun() {
+            warn_rarely("requests go unexplained", &"working out their causes cannot keep up");
+            self.abandon_explanations();
+        }
+    }
+
+    /// The whole process has not run for a while. What the engine sent meanwhile is still unread, so no
+    /// silence up to now is known to be the engine's.
+    pub fn note_own_freeze(&mut self) {
+        self.signs_of_life.watched_since = self.now;
     }
 
     /// The events of one request must come in their order.
@@ -143,70 +155,89 @@ impl<S: Sink> Pipeline<S> {
                 if request.end.is_none() {
                     explaining.ended(&request.case, None, in_order(self.now));
                 }
+                // Its `Ended` has been told, so a request that takes the slot next cannot be confused with it.
+                if let Some(slot) = request.case.slot {
+                    explaining.inference.close(slot);
+                }
                 self.requests.remove(&key);
             }
         }
     }
 
     /// Explains what has arrived by now. If `is_final`, requests that have ended wait for nothing more.
-    pub fn explain(&mut self, is_final: bool, rest: fn()) {
+    /// The driver takes these three steps apart, to run the job without the pipeline.
+    pub fn explain(&mut self, is_final: bool) {
+        let results = self.explaining_job(is_final).run(|| ());
+        self.take_explanations(results, || ());
+    }
+
+    pub(super) fn explaining_job(&mut self, is_final: bool) -> Job {
         let until = if is_final { self.now + Duration::from_secs(1) } else { self.now - LAG };
-        for statement in self.explaining.explainer.advance(until.as_millis(), is_final, rest) {
+        self.explaining.inference.job(until.as_millis(), is_final)
+    }
+
+    pub(super) fn take_explanations(&mut self, results: Results, rest: fn()) {
+        for statement in self.explaining.inference.take(results) {
             rest();
             let key = statement.request.tag.link.key;
-            if let Some(request) = self.requests.get_mut(&key) {
-                (request.case.ticket, request.case.statement) = (None, Some(Box::new(statement)));
-                self.complete_if_ready(key);
+            let Some(request) = self.requests.get_mut(&key) else { continue };
+            if let Some(slot) = request.case.slot.take() {
+                self.explaining.inference.close(slot);
             }
+            request.case.statement = Some(Box::new(statement));
+            self.complete_if_ready(key);
         }
     }
 
-    /// After a panic in `explain`. The requests so far go unexplained, and keep their records.
+    /// When explaining has failed or cannot keep up. The requests so far go unexplained, and keep their records.
     pub fn abandon_explanations(&mut self) {
-        self.explaining = Explaining::new(&self.config);
+        self.explaining.inference = Inference::default();
         let abandon =
-            |(key, request): (&Key, &mut Box<Request<_>>)| request.case.ticket.take().map(|_| *key);
-        let keys: Vec<_> = self.requests.iter_mut().filter_map(abandon).collect();
+            |(key, request): (&Key, &mut Box<Request<_>>)| request.case.slot.take().map(|_| *key);
+        let mut keys: Vec<_> = self.requests.iter_mut().filter_map(abandon).collect();
+        keys.sort_unstable();
         self.unexplained += keys.len() as u64;
         keys.into_iter().for_each(|key| self.complete_if_ready(key));
     }
 
     fn complete_if_ready(&mut self, key: Key) {
         let Entry::Occupied(mut entry) = self.requests.entry(key) else { return };
-        let is_explained = entry.get().case.ticket.is_none();
+        let is_explained = entry.get().case.slot.is_none();
         if let Some(mut completed) = entry.get_mut().measured.take_if(|_| is_explained) {
             let mut request = entry.remove();
-            request.case.write_into(&mut completed, request.start);
+            self.explaining.write_into(&request.case, &mut completed, request.start);
             self.sink.completed(&mut request, *completed);
         }
     }
 
     /// Of each engine whose costs are known, by its name.
     pub fn engine_costs(&self) -> Vec<(String, EngineCosts)> {
-        self.explaining.explainer.costs().map(|(name, costs)| (name.into(), costs)).collect()
+        self.explaining.inference.costs.clone()
+    }
+
+    /// The turns of conversations that were forgotten early, for lack of memory.
+    pub fn forgotten_turns(&self) -> u64 {
+        self.explaining.history.forgotten_turns
     }
 
     fn each_open(&self) -> impl Iterator<Item = &Request<S::Notes>> {
         self.requests.values().map(Box::as_ref).filter(|request| request.end.is_none())
     }
 
+    /// Without their stalls and queue times, which `interim` adds.
     pub fn open_requests(&self) -> Vec<OpenRequest> {
-        let view = |request: &Request<_>| {
-            let account =
-                request.case.ticket.and_then(|ticket| self.explaining.explainer.account(ticket));
-            request.as_open(account, &self.config.stall, self.now)
-        };
-        self.each_open().map(view).collect()
+        let watched_since = self.signs_of_life.watched_since;
+        self.each_open().map(|it| it.as_open(&self.config.stall, watched_since, self.now)).collect()
     }
 
-    /// How many streams are open, if the engine has hung. Otherwise zero.
-    pub fn hung_streams(&self) -> usize {
+    pub fn interim(&self) -> Interim {
+        self.explaining.inference.interim()
+    }
+
+    /// `None` while no stream is open.
+    pub fn engine_silence(&self) -> Option<EngineSilence> {
         let streams: Vec<_> =
             self.each_open().filter(|request| request.description.stream).collect();
-        if self.signs_of_life.show_a_hang(&streams, &self.config.stall, self.now) {
-            streams.len()
-        } else {
-            0
-        }
+        self.signs_of_life.silence(&streams, &self.config.stall, self.now)
     }
 }

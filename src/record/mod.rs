@@ -7,6 +7,7 @@ mod figures;
 
 mod ledger;
 mod outcome;
+mod possible;
 mod request;
 pub mod slo;
 mod time;

@@ -127,11 +127,13 @@ impl SequenceRecord {
     }
 
     /// What the figure adds to a distribution. A late read withholds short figures more often than
-    /// long ones, so those count at the middle of their bounds and are not left out.
+    /// long ones, so those count at the middle of their bounds and are not left out. The longest gap
+    /// counts at its lower bound, since the upper one is the length of our own freeze.
     pub fn sample(&self, figure: Figure) -> Option<f64> {
         let is_late = self.withheld.get(figure) == Some(Doubt::LateRead);
-        let middle = self.bounds(figure).filter(|_| is_late).map(|[low, high]| low.midpoint(high));
-        self.published(figure).or(middle)
+        let estimate =
+            |[low, high]: [f64; 2]| if figure == Figure::MaxGap { low } else { low.midpoint(high) };
+        self.published(figure).or(self.bounds(figure).filter(|_| is_late).map(estimate))
     }
 }
 

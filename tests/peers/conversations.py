@@ -15,7 +15,7 @@ SECRET = "marmalade"
 SYSTEM = f"You look after the {SECRET}. " + " ".join(f"Rule {number} holds." for number in range(900))
 SCHEMA = {"type": "object", "properties": {"jar": {"type": "string"}}}
 # What the server says it had cached of each turn, as a share, and the miss that this makes.
-TURNS = [(0.0, None), (0.98, None), (0.0, "evicted"), (0.0, "prefix_changed")]
+TURNS = [(0.0, None), (0.98, None), (0.0, "unknown"), (0.0, "prefix_changed")]
 
 
 class Model(BaseHTTPRequestHandler):

@@ -103,6 +103,9 @@ impl<Tag: Clone + PartialEq> Runner<Tag> {
         } else {
             account.ledger.add(&missed);
         }
+        // If the chunk that ended it was read late, the engine may have sent it long before.
+        let gap = Gap { to: gap.to - f64::from(gap.chunk.doubt_ms).min(length), ..gap };
+        let length = gap.to - gap.from;
         if length < STALL_ROUNDS * round_ms {
             return (is_aside, None);
         }

@@ -17,6 +17,7 @@ pub struct Health<'a> {
     pub reloads: Reloads,
     pub held_bytes: usize,
     pub unexplained: u64,
+    pub forgotten_turns: u64,
     pub lost_records: u64,
     pub skipped_texts: u64,
     /// By signal and result.
@@ -156,8 +157,13 @@ pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
         ),
         counter(
             "tokenclock_unexplained_total",
-            "Requests whose waits were not explained, because that work failed.",
+            "Requests whose waits were not explained, because that work failed or could not keep up.",
             health.unexplained,
+        ),
+        counter(
+            "tokenclock_forgotten_turns_total",
+            "Turns of conversations whose hashes were dropped early, for lack of memory.",
+            health.forgotten_turns,
         ),
         counter(
             "tokenclock_diagnostics_dropped_total",

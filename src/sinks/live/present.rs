@@ -10,12 +10,14 @@ use super::recent::{KEPT, ROWS, Recent};
 use super::timeline::so_far;
 use crate::base::clock::Stamp;
 use crate::findings::tables::{self, Table};
-use crate::findings::text::{moment, printable, span};
-use crate::findings::{Brief, Finding, Lane, Report, Slow, Tally, Tile, Topic, tiles};
-use crate::pipeline::{OpenRequest, Phase};
+use crate::findings::text::{counted, moment, printable, span};
+use crate::findings::{Brief, Finding, Lane, Report, Slow, Tally, Tile, Topic, remedies, tiles};
+use crate::pipeline::{EngineSilence, OpenRequest, Phase};
 use crate::record::{Record, millis, unix_millis};
 
 const NOW: Duration = Duration::from_secs(60);
+/// An engine's silence is shown from this length on, before it counts as a hang.
+const NOTABLE_SILENCE: Duration = Duration::from_secs(5);
 
 /// What is copied while the pipeline waits. The adding up comes after.
 pub struct RequestsNow {
@@ -23,6 +25,7 @@ pub struct RequestsNow {
     ended: Vec<(Stamp, Arc<Record>)>,
     slowest: Vec<Arc<Record>>,
     open: Vec<OpenRequest>,
+    silence: Option<EngineSilence>,
 }
 
 #[derive(Serialize)]
@@ -37,8 +40,19 @@ pub struct Present {
 }
 
 impl RequestsNow {
-    pub fn new(recent: &Recent, open: Vec<OpenRequest>, now: Stamp) -> Self {
-        Self { now, ended: recent.after(0).cloned().collect(), slowest: recent.slowest(now), open }
+    pub fn new(
+        recent: &Recent,
+        open: Vec<OpenRequest>,
+        silence: Option<EngineSilence>,
+        now: Stamp,
+    ) -> Self {
+        Self {
+            now,
+            ended: recent.after(0).cloned().collect(),
+            slowest: recent.slowest(now),
+            open,
+            silence,
+        }
     }
 
     fn report(&self, within: Duration, label: Option<&str>) -> Result<Report> {
@@ -58,26 +72,30 @@ impl RequestsNow {
         let all = &minute.all;
         let mut tiles = tiles(&minute);
         let gave_up = all.abandoned_wait_ms.map_or(0, |waits| waits.count);
-        let silence = self.silence();
+        let hung = self.open.iter().filter(|request| request.is_hung).count();
+        let silence = self.silence.filter(|it| it.is_hang || it.length >= NOTABLE_SILENCE);
+        let has_hung = silence.is_some_and(|it| it.is_hang);
         let problems = [
             (20 * all.failures() > all.requests, "Failing"),
             (2 * all.refusals() > all.requests, "Refusing"),
-            (silence.is_some(), "Stalled"),
+            (has_hung || hung > 0, "Stalled"),
+            (silence.is_some(), "No output"),
             (5 * gave_up > all.requests, "Users are giving up"),
         ];
         let mut findings = minute.findings.clone();
-        if let Some((is_all, text)) = silence {
-            // What has ended says nothing of an engine that has stopped since.
-            if is_all
-                && let Some(tile) =
-                    tiles.iter_mut().find(|tile| tile.title.starts_with("Main cause"))
-            {
-                *tile = Tile {
-                    is_bad: true,
-                    ..Tile::new(tile.title, "engine silent", "no open stream is moving")
-                };
-                findings.retain(|finding| finding.topic == Topic::Errors);
-            }
+        // What has ended says nothing of an engine that has stopped since.
+        if has_hung
+            && let Some(tile) = tiles.iter_mut().find(|tile| tile.title.starts_with("Main cause"))
+        {
+            *tile = Tile {
+                is_bad: true,
+                ..Tile::new(tile.title, "engine silent", "no open stream is moving")
+            };
+            findings.retain(|finding| finding.topic == Topic::Errors);
+        }
+        let some_hung = (hung > 0)
+            .then(|| format!("Silent for too long: {hung} of {} open requests.", self.open.len()));
+        if let Some(text) = silence.map(silence_in_words).or(some_hung) {
             findings.insert(0, Finding { topic: Topic::Health, text });
         }
         let since = self
@@ -108,34 +126,6 @@ impl RequestsNow {
             findings,
             tables: shown,
             slowest: self.slowest.into_iter().map(Lane::ended).collect(),
-        })
-    }
-
-    /// Whether all streams are silent, and a sentence, if any has been for too long.
-    fn silence(&self) -> Option<(bool, String)> {
-        let streams = || self.open.iter().filter(|request| request.phase != Phase::Unary);
-        let shortest = streams().map(|request| request.silence).min();
-        let moving = streams().filter(|request| request.first_chunk.is_some());
-        // New requests keep arriving at a frozen engine, so the streams that have begun tell when it stopped.
-        let stopped = moving
-            .clone()
-            .map(|request| request.silence)
-            .min()
-            .filter(|_| moving.count() > 1)
-            .or(shortest.filter(|_| streams().any(|it| it.is_hung)));
-        if let Some(silence) = stopped.filter(|silence| silence.as_secs() >= 5) {
-            let count = streams().count();
-            let ms = span(millis(silence));
-            return Some((
-                true,
-                format!(
-                    "None of the {count} open streams has moved for {ms}. (Runbook: The engine pauses or hangs)"
-                ),
-            ));
-        }
-        let hung = self.open.iter().filter(|request| request.is_hung).count();
-        (hung > 0).then(|| {
-            (false, format!("Silent for too long: {hung} of {} open requests.", self.open.len()))
         })
     }
 
@@ -175,4 +165,15 @@ impl RequestsNow {
             )
         }
     }
+}
+
+fn silence_in_words(EngineSilence { open_streams, length, is_hang }: EngineSilence) -> String {
+    let (streams, length) = (counted(open_streams as u64, "open stream"), span(millis(length)));
+    let verdict = match is_hang {
+        true => &format!("The engine has hung. (Runbook: {})", remedies::PAUSES.section),
+        false => {
+            "A long prompt or a model's load can take that long, so it does not count as a hang yet."
+        }
+    };
+    format!("The engine has sent no output for {length}, with {streams}. {verdict}")
 }
