@@ -79,6 +79,7 @@ async fn client(address: SocketAddr, run: Rc<Run>, number: usize) {
     run.streams[number].requested.set(Stamp::now());
     _ = connection.write_all(request.as_bytes()).await;
     _ = connection.flush().await;
+    run.streams[number].request_written.set(Stamp::now());
     drop(request);
     while connection.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
         run.deliver(number, &buffer, wire.end_arrival().latest);

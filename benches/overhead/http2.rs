@@ -160,6 +160,7 @@ pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
             }
             send_window.update(|window| window - request.len());
             run.streams[number].requested.set(writer.write(&request).await.unwrap());
+            run.streams[number].request_written.set(Stamp::now());
         }
     };
     let grant = async {

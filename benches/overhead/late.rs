@@ -20,7 +20,7 @@ const SSE: Load = Load {
 };
 const GRPC: Load = Load { transport: Transport::Grpc, ..SSE };
 const PER_CALL: Load = Load { settings: "forwarding.http2_connections=per_call", ..GRPC };
-/// How far bounds may miss the truth, which is itself a clock read before a write.
+/// How far bounds may miss the truth, which is read on another core's clock.
 const SLACK_MS: f64 = 0.5;
 
 #[derive(Default)]
@@ -35,22 +35,30 @@ struct Count {
     token_gap: Percentiles,
 }
 
-/// By `Figure`.
-fn truth(trial: &Trial, record: &Record) -> [f64; 3] {
+/// By `Figure`, the least and the most that each can have been. A write happens somewhere between the two
+/// readings of the clock around it, and those lie milliseconds apart if the writer is descheduled in between.
+fn truth(trial: &Trial, record: &Record) -> [[f64; 2]; 3] {
     let stream = trial.stream_of(record);
-    let writes = stream.writes.borrow();
-    let together = trial.run.load.chunks_per_write;
+    let (before, after) = (stream.writes.borrow(), stream.written.borrow());
+    let (last, together) = (before.len() - 1, trial.run.load.chunks_per_write);
+    let between =
+        |from: usize, to: usize| [ms(after[from], before[to]), ms(before[from], after[to])];
+    let gaps = (together..=last).map(|to| between(to - together, to));
     [
-        ms(stream.requested.get(), writes[0]),
-        ms(writes[0], writes[writes.len() - 1]) / (writes.len() - together) as f64,
-        writes.windows(2).map(|pair| ms(pair[0], pair[1])).fold(0.0, f64::max),
+        [ms(stream.request_written.get(), before[0]), ms(stream.requested.get(), after[0])],
+        between(0, last).map(|span| span / (before.len() - together) as f64),
+        gaps.fold([0.0; 2], |[least, most], [low, high]| [low.max(least), high.max(most)]),
     ]
 }
 
 /// Targets just beside the truth on either side, so that any error shows as a wrong verdict.
-fn wrong_verdicts(record: &Record, figure: Figure, truth: f64) -> usize {
+fn wrong_verdicts(record: &Record, figure: Figure, [least, most]: [f64; 2]) -> usize {
     let is_wrong = |margin: &f64| {
-        let target = Some(Period(Duration::from_secs_f64((truth + margin).max(0.0) / 1e3)));
+        let truth = if *margin < 0.0 { least } else { most };
+        if truth + margin < 0.0 {
+            return false;
+        }
+        let target = Some(Period(Duration::from_secs_f64((truth + margin) / 1e3)));
         let slo = match figure {
             Figure::Ttft => Slo { ttft: target, ..Slo::default() },
             Figure::Tpot => Slo { tpot: target, ..Slo::default() },
@@ -67,11 +75,15 @@ impl Count {
             let truths = truth(trial, record);
             for (figure, truth) in Figure::ALL.into_iter().zip(truths) {
                 let [low, high] = record.sequences[0].bounds(figure).unwrap();
-                self.missed_bounds += f64::from(truth < low - SLACK_MS || truth > high + SLACK_MS);
+                let misses = truth[1] < low - SLACK_MS || truth[0] > high + SLACK_MS;
+                self.missed_bounds += f64::from(misses);
                 self.wrong_verdicts += wrong_verdicts(record, figure, truth) as f64;
             }
-            self.exact_ttfts +=
-                f64::from(record.ttft_ms.is_some_and(|ttft| (ttft - truths[0]).abs() <= 1.0));
+            self.exact_ttfts += f64::from(
+                record
+                    .ttft_ms
+                    .is_some_and(|ttft| (truths[0][0] - 1.0..=truths[0][1] + 1.0).contains(&ttft)),
+            );
             self.requests += 1.0;
         }
         let scrape = trial.scrape.as_ref().unwrap();

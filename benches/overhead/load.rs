@@ -73,10 +73,14 @@ pub const FIRST_TOKEN: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Stream {
+    /// Just before the client wrote its request, and just after.
     pub requested: Cell<Stamp>,
+    pub request_written: Cell<Stamp>,
     /// When the upstream read the request.
     pub received: Cell<Stamp>,
+    /// Just before each chunk's write, and just after.
     pub writes: RefCell<Vec<Stamp>>,
+    pub written: RefCell<Vec<Stamp>>,
     /// When each chunk reached the client's socket, which is when the proxy sent it.
     pub arrivals: RefCell<Vec<Stamp>>,
     pub is_complete: Cell<bool>,
@@ -144,6 +148,10 @@ impl Run {
                 stream.progress.notified().await;
             }
             let Some(at) = write(batch + 1 == batches).await else { return };
+            stream
+                .written
+                .borrow_mut()
+                .extend(std::iter::repeat_n(Stamp::now(), load.chunks_per_write));
             stream.writes.borrow_mut().extend(std::iter::repeat_n(at, load.chunks_per_write));
         }
     }

@@ -19,6 +19,8 @@ const HEARTBEAT: Span = Span::from_millis(20);
 const QUICK_HEARTBEAT: Span = Span::from_millis(2);
 /// The runtime's timers are this coarse.
 const TIMER_SLACK: Span = Span::from_millis(3);
+/// A thread can be kept from running for this long without missing a beat.
+pub const UNNOTICED_FREEZE: Span = Span::from_millis(23);
 
 #[derive(Clone, Copy, Default)]
 struct Wakeups {
@@ -63,6 +65,11 @@ pub async fn beat_while(is_needed: impl Fn() -> bool, has_stamps: impl Fn() -> b
         }
     }
     THREAD.set(Wakeups { next_beat: None, ..THREAD.get() });
+}
+
+/// A socket has shown that this waking may be late, although its newest bytes are fresh.
+pub fn doubt_waking() {
+    THREAD.set(Wakeups { promptness: Promptness::Late, ..THREAD.get() });
 }
 
 /// The latest reading of the clock, for when a new one would cost too much.

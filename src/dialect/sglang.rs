@@ -86,20 +86,26 @@ impl Sglang {
         let queue_ms = timing::millis(meta.get("queue_time").json(), 1e-3);
         timing::tell(ServerTiming { queue_ms, ..ServerTiming::default() }, facts);
         self.tally.choice(index, Some(usage), finish.is_set());
-        if let Some(text) = text {
-            facts.tell(Fact::Snapshot { index, text });
-        }
-        let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
-        facts.tell(Fact::Output { index, content: Content::counted(text), tokens });
-        if finish.is_set() {
-            let reason = finish.object::<Finish>().map_or(finish, |finish| finish.r#type);
+        let reason = finish.object::<Finish>().map_or(finish, |finish| finish.r#type);
+        let finished = finish.is_set().then(|| {
             match Fact::finished(index, reason.word().unwrap_or_default()) {
                 // An abort says why with a status.
-                Fact::Failed(_) => {
-                    self.tally.close(Fact::Failed(Fault::of_error(finish)), facts);
-                }
-                fact => facts.tell(fact),
+                Fact::Failed(_) => Fact::Failed(Fault::of_error(finish)),
+                fact => fact,
             }
+        });
+        // SGLang runs a request that it refuses for one dummy token, and sends that with the refusal.
+        if !matches!(finished, Some(Fact::Failed(Fault::Client))) {
+            if let Some(text) = text {
+                facts.tell(Fact::Snapshot { index, text });
+            }
+            let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
+            facts.tell(Fact::Output { index, content: Content::counted(text), tokens });
+        }
+        match finished {
+            Some(failure @ Fact::Failed(_)) => self.tally.close(failure, facts),
+            Some(fact) => facts.tell(fact),
+            None => {}
         }
     }
 }

@@ -34,17 +34,25 @@ impl Generate {
         let meta = frame.message(2)?;
         let index = frame.uint32(4)?;
         facts.tell_id(Some(meta.str(1)?).filter(|id| !id.is_empty()));
-        let usage = Usage::of(meta.stated(2)?, meta.stated(3)?);
+        let usage = Usage {
+            cached_tokens: meta.stated(13)?,
+            ..Usage::of(meta.stated(2)?, meta.stated(3)?)
+        };
         let finish = meta.optional(4)?;
         self.tally.choice(index, Some(usage), finish.is_some());
-        // Text and ids may be cumulative, so only the running total shows what is new.
-        let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
-        facts.tell(Fact::Output { index, content: Content::Ids, tokens });
-        let Some(finish) = finish else { return Ok(()) };
-        if let Some(abort) = finish.optional(3)? {
-            self.tally.close(Fact::Failed(Fault::of_code(abort.uint32(2)?)), facts);
+        let abort = finish.map(|finish| finish.optional(3)).transpose()?.flatten();
+        let fault = abort.map(|abort| abort.uint32(2).map(Fault::of_code)).transpose()?;
+        // As on `/generate`, a refusal comes with one dummy token.
+        if fault != Some(Fault::Client) {
+            // Text and ids may be cumulative, so only the running total shows what is new.
+            let tokens = usage.output_tokens.map_or(Tokens::Unstated, Tokens::Total);
+            facts.tell(Fact::Output { index, content: Content::Ids, tokens });
+        }
+        if let Some(fault) = fault {
+            self.tally.close(Fact::Failed(fault), facts);
             return Ok(());
         }
+        let Some(finish) = finish else { return Ok(()) };
         let reason = match (finish.optional(1)?, finish.optional(2)?) {
             (Some(_), _) => "stop",
             (_, Some(_)) => "length",

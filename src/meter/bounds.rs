@@ -23,6 +23,10 @@ impl Bounds {
         Self { low: self.low.max(other.low), high: self.high.max(other.high) }
     }
 
+    pub fn at_most(self, most: Span) -> Self {
+        Self { low: self.low.min(most), high: self.high.min(most) }
+    }
+
     pub fn middle(self) -> Span {
         (self.low + self.high) / 2
     }

@@ -1,7 +1,7 @@
 //! A request that has ended, before a tokenizer has had its say.
 
 use super::bounds::{Bounds, Tolerance};
-use super::pace::{self, Count, Reasoning};
+use super::pace::{self, Count, Pace, Reasoning};
 use super::samples::Samples;
 use super::trace::Trace;
 use super::transcript::Transcript;
@@ -72,8 +72,10 @@ impl Measurement {
         // With several sequences, the engine's time is not any one's.
         let stated = self.figures.server_timing.filter(|_| self.sequences.len() == 1);
         let decoding = stated.and_then(|stated| stated.decode_ms).map(|ms| from_millis(ms).into());
-        let paced =
-            |closed: Closed| closed.into_record(self.longest_stop, decoding, self.tolerance);
+        let duration = self.figures.duration.map_or(Span::ZERO, |(duration, _)| duration);
+        let paced = |closed: Closed| {
+            closed.into_record(self.longest_stop, decoding, duration, self.tolerance)
+        };
         self.figures.sequences = self.sequences.into_iter().map(paced).collect();
         self.figures
     }
@@ -84,6 +86,7 @@ impl Closed {
         self,
         longest_stop: u32,
         decoding: Option<Span>,
+        duration: Span,
         tolerance: Tolerance,
     ) -> SequenceRecord {
         let mut record = self.record;
@@ -106,7 +109,9 @@ impl Closed {
             }
             (pace, ..) => pace,
         };
-        let bounds = pace.with_late_reads();
+        // Each kind of doubt widens the bounds by itself, and together they could pass what is possible.
+        let pace = Pace { bounds: pace.bounds.at_most(duration), ..pace };
+        let bounds = pace.with_late_reads().at_most(duration);
         record.bounds_ms.tpot = Some(bounds.as_millis());
         if !tolerance.admits(pace.bounds) {
             record.withheld.tpot = Some(Doubt::UnplacedTokens);

@@ -13,6 +13,8 @@ use crate::dialect::Sort;
 const THOUGHT_MARKS: u64 = 4;
 /// Even digits and Chinese average more. Text that is shorter is not all that was billed.
 const FEWEST_BYTES_PER_TOKEN: u64 = 2;
+/// A chunk that is longer than this, or has several words, may hold several tokens.
+const MOST_BYTES_PER_TOKEN: u64 = 16;
 /// In a shorter answer, one token at either end changes the pace too much to compare it.
 const TELLING_CHUNKS: u64 = 8;
 
@@ -254,12 +256,55 @@ impl Placing<'_> {
         let end_token = u64::from(ends_on_token);
         let more_in_first = first.words.saturating_sub(first.tokens).min(surplus - end_token);
         let spare = surplus - end_token - more_in_first;
-        let mut pace = between(stretch, certain, spare)?;
-        if spare == 0 {
-            return Some(pace);
-        }
-        let ends = Ends::new(self, pace);
         let inside = certain + spare;
+        let pace = between(stretch, certain, spare)?;
+        let mut pace =
+            if spare == 0 { pace } else { self.place_spare(pace, inside, end_token, unshown)? };
+
+        let span = stretch.span();
+        let fewest = inside.saturating_sub(self.most_in_first() - first.tokens - more_in_first);
+        if fewest < inside {
+            let fewest = fewest.max(stretch.later_words.min(inside)).max(certain);
+            pace.bounds.high = pace.bounds.high.max(per_token(span, fewest)?);
+        }
+        // An end token takes a step of its own. If the finish did not wait for one, then the server held the last
+        // chunk until it had seen that token, as SGLang does with text that might begin a stop string, or
+        // made it in the same step.
+        let trail = trace.finished.map_or(Span::ZERO, |finished| finished.at.after(stretch.last));
+        if ends_on_token && trail < pace.bounds.low / 2 {
+            pace.bounds.low = pace.bounds.low.min(per_token(span, inside + 1)?);
+        }
+        Some(pace)
+    }
+
+    /// The most tokens that the first arrival can hold. Its words are only the fewest, which matters where a
+    /// server sends a block of text at once, as for a diffusion model. Its text is taken to have at most twice as many
+    /// tokens to a byte as the whole reply's.
+    fn most_in_first(self) -> u64 {
+        let Stretch { first_arrival: first, bytes, .. } = self.stretch;
+        let fewest = first.words.max(first.tokens);
+        let has_several =
+            first.words > first.tokens || first.bytes > MOST_BYTES_PER_TOKEN * first.tokens;
+        if first.is_stated || !has_several {
+            return fewest;
+        }
+        self.tokens
+            .saturating_mul(2 * first.bytes)
+            .div_ceil(bytes.max(1))
+            .min(first.bytes)
+            .max(fewest)
+    }
+
+    /// `pace` has room for all spare tokens to lie outside the span. This narrows it, by what its two ends show.
+    fn place_spare(
+        self,
+        mut pace: Pace,
+        inside: u64,
+        end_token: u64,
+        unshown: Beyond,
+    ) -> Option<Pace> {
+        let stretch = self.stretch;
+        let ends = Ends::new(self, pace);
         let (before, after) = (ends.before(), ends.after());
         let (before, after) = match (unshown, before, after) {
             (NOTHING, NOTHING, NOTHING) => {

@@ -185,6 +185,13 @@ impl Meter {
         self.sequences.iter_mut().for_each(|sequence| sequence.transcript = None);
     }
 
+    /// No part of a reply comes before its request. A socket that was read late cannot know that.
+    pub fn within_request(&self, at: Arrival) -> Arrival {
+        let floor = self.start.latest;
+        Arrival { earliest: at.earliest.max(floor), latest: at.latest.max(floor) }
+    }
+
+    /// `arrival` has been through `within_request`.
     pub fn apply(&mut self, fact: Fact, arrival: Arrival) -> Effect {
         let at = arrival.latest;
         match fact {
@@ -371,7 +378,7 @@ impl Meter {
 
     /// Ends the request. `accepted` if the reply had a status of success.
     pub fn finish(mut self, ending: Ending, at: Arrival, accepted: bool) -> Measurement {
-        let (outcome, cause, end) = self.conclude(ending, at);
+        let (outcome, cause, end) = self.conclude(ending, self.within_request(at));
 
         if !accepted && self.unmeasured == Some(Unmeasured::MalformedRequest) {
             // The server could not read it either, so no figure is missing.

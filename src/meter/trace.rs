@@ -32,7 +32,7 @@ pub struct Stretch {
     /// The last chunk up to which tokens came faster than an engine makes them, and the tokens by then.
     pub rush: (Stamp, u64),
     /// The fewest tokens after the first arrival, going by their words too.
-    later_words: u64,
+    pub later_words: u64,
     pub last_sort: Option<Sort>,
     pub ends_multibyte: bool,
 }
@@ -42,6 +42,7 @@ pub struct Stretch {
 pub struct FirstArrival {
     pub tokens: u64,
     pub words: u64,
+    pub bytes: u64,
     pub is_stated: bool,
     pub sort: Option<Sort>,
     pub is_multibyte: bool,
@@ -60,7 +61,14 @@ impl Stretch {
             tokens: 0,
             bytes: 0,
             chunks_after_first_arrival: 0,
-            first_arrival: FirstArrival { tokens: 0, words: 0, is_stated, sort, is_multibyte },
+            first_arrival: FirstArrival {
+                tokens: 0,
+                words: 0,
+                bytes: 0,
+                is_stated,
+                sort,
+                is_multibyte,
+            },
             rush: (at, 0),
             later_words: 0,
             last_sort: sort,
@@ -79,7 +87,7 @@ impl Stretch {
         self.ends_multibyte = size.is_multibyte;
         if at == self.first {
             let first = &mut self.first_arrival;
-            first.tokens = self.tokens;
+            (first.tokens, first.bytes) = (self.tokens, self.bytes);
             first.words += if is_stated { tokens } else { u64::from(size.words.max(1)) };
             first.is_stated &= is_stated;
             first.sort = if sort > first.sort { sort } else { first.sort };

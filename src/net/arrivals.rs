@@ -6,14 +6,18 @@
 //! that stamp and the last moment at which the socket is known to have been empty.
 
 use crate::base::clock::{Arrival, Span, Stamp};
+use crate::base::wakeups::UNNOTICED_FREEZE;
 
 /// Narrowing a window that is no wider than this is not worth a system call.
 const NARROW: Span = Span::from_micros(200);
 /// Shorter gaps lie inside a burst, and say nothing of a peer's pace.
 const LEAST_GAP: Span = Span::from_micros(500);
-/// After a read that was this late, what comes within `RELEASE` may have waited for its acknowledgement.
+/// A peer whose writes keep following reads that were this late is taken to wait for them.
 const LATE: Span = Span::from_millis(4);
+/// What comes this soon after a read may have waited for its acknowledgement.
 const RELEASE: Span = Span::from_micros(1500);
+/// The fewest segments to which a congestion window shrinks, under BBR.
+const SMALLEST_WINDOW: u32 = 4;
 /// Linux acknowledges a segment that nobody reads, no sooner than this after its arrival.
 const ACKNOWLEDGEMENT_TIMER: Span = Span::from_millis(36);
 
@@ -74,6 +78,8 @@ pub struct Arrivals {
     usual_gap: Span,
     /// How many reads in a row found bytes that came just as the read before was acknowledged.
     released_reads: u8,
+    /// The latest read held so many segments that the peer's congestion window may have been full.
+    was_crowded: bool,
 }
 
 impl Default for Arrivals {
@@ -88,6 +94,7 @@ impl Default for Arrivals {
             latest_read_at: Stamp::default(),
             usual_gap: Span::ZERO,
             released_reads: 0,
+            was_crowded: false,
         }
     }
 }
@@ -104,6 +111,7 @@ impl Arrivals {
             && self.latest.all.width() > NARROW
             && let Some(totals) = totals()
         {
+            self.was_crowded = totals.segments.wrapping_sub(before) >= SMALLEST_WINDOW;
             if totals.segments.wrapping_sub(before) == 1 {
                 self.latest.all = self.latest.all.latest.into();
             }
@@ -131,6 +139,15 @@ impl Arrivals {
         !has_sent_one && self.is_overdue(now)
     }
 
+    /// Whether a write at the peer's usual pace would have fallen into a freeze that was too short to notice.
+    /// If the kernel has merged it with a later one, only that one's fresh stamp is left, and the read looks prompt.
+    pub fn may_hide_a_write(&self, now: Stamp) -> bool {
+        let since = now.after(self.latest.all.latest);
+        !self.usual_gap.is_zero()
+            && self.is_overdue(now)
+            && since < self.usual_gap + UNNOTICED_FREEZE
+    }
+
     /// We stay behind, and the peer writes only once we have read. Once may be chance.
     fn waits_for_us(&self) -> bool {
         self.released_reads >= 2
@@ -156,8 +173,11 @@ impl Arrivals {
         let is_stamped = stamp.is_some();
         let stamp = stamp.unwrap_or(read_at).max(previous.all.latest);
         let is_overdue = self.usual_gap > Span::ZERO && self.is_overdue(stamp);
-        let is_released = is_stamped && self.follows_late_read(stamp);
+        let waited_unread = if is_stamped { self.wait_before_release(stamp) } else { Span::ZERO };
+        let is_released = waited_unread > LATE;
+        self.was_crowded &= waited_unread > NARROW;
         let may_have_been_held = is_released
+            || self.was_crowded
             || (is_stamped && self.may_have_been_held(stamp, quiet_until, is_emptied, totals));
         self.released_reads = if is_released { self.released_reads.saturating_add(1) } else { 0 };
         self.latest_read_at = read_at;
@@ -191,11 +211,12 @@ impl Arrivals {
         self.emptied_at = Some(at);
     }
 
-    /// With Nagle's algorithm, a peer holds small writes until the one before is acknowledged. Their
-    /// stamp is then not their own. This is the case in which our read let them go.
-    fn follows_late_read(&self, stamp: Stamp) -> bool {
-        let previous = self.latest.all.latest;
-        self.emptied_at.is_some_and(|at| at.after(previous) > LATE && stamp <= at + RELEASE)
+    /// A peer's kernel holds writes back until earlier ones are acknowledged: with Nagle's algorithm on, or when a
+    /// burst of small writes on a shared connection has filled its congestion window. Their stamp is then not their
+    /// own. If our last read may have let such writes go, this is how long the bytes before them had waited for it.
+    fn wait_before_release(&self, stamp: Stamp) -> Span {
+        let read = self.emptied_at.filter(|at| stamp <= *at + RELEASE);
+        read.map_or(Span::ZERO, |at| at.after(self.latest.all.latest))
     }
 
     /// The other cases: the kernel's timer let them go, or the peer's close.

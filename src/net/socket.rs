@@ -90,6 +90,10 @@ impl Socket {
             let before = is_behind.then(|| kernel::totals(&self.stream)).flatten();
             if let Some(totals) = before {
                 self.catching_up = self.survey(totals, buffer);
+                let is_merged = self.catching_up.as_ref().is_some_and(|plan| !plan.is_unmerged);
+                if is_merged && self.arrivals.may_hide_a_write(wakeups::recently()) {
+                    wakeups::doubt_waking();
+                }
             }
             let segment =
                 self.catching_up.as_ref().and_then(|plan| plan.backlog.lengths.front().copied());

@@ -133,6 +133,7 @@ impl Request {
 
     /// Returns the request's ending, if this fact is one.
     pub fn apply(&mut self, fact: Fact, at: Arrival) -> Option<Ending> {
+        let at = self.meter.within_request(at);
         self.end_is_marked |= matches!(fact, Fact::EndIsMarked);
         if matches!(fact, Fact::Output { .. } | Fact::Audio | Fact::Foreign) {
             match self.last_output.replace(at.latest) {

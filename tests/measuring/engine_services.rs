@@ -77,7 +77,7 @@ fn one(value: impl AsRef<[u8]>) -> Proto {
 }
 
 fn sglang_frame(index: u64, total: u64, finish: Option<Proto>) -> Proto {
-    let meta = proto().bytes(1, "theirs").int(2, 5).int(3, total);
+    let meta = proto().bytes(1, "theirs").int(2, 5).int(3, total).int(13, 2);
     let meta = finish.into_iter().fold(meta, |meta, finish| meta.bytes(4, finish));
     one(proto().bytes(1, "a".repeat(total as usize)).bytes(2, meta).int(4, index))
 }
@@ -96,7 +96,7 @@ fn sglang_streams_running_totals() {
         .run()
         .assert(json!({
             "protocol": "sglang_service_grpc", "request_id": "r", "response_id": "theirs",
-            "outcome": "ok", "max_tokens": 8, "usage": {"input_tokens": 5, "output_tokens": 4},
+            "outcome": "ok", "max_tokens": 8, "usage": {"input_tokens": 5, "output_tokens": 4, "cached_tokens": 2},
             "sequences": [{"ttft_ms": 100, "tpot_ms": 10, "finish_reason": "length"}],
         }));
 }

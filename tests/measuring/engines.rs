@@ -94,7 +94,7 @@ fn tgis_empty_finish_reason_finishes_nothing_and_its_last_usage_is_no_burst() {
 fn azure_names_the_model_in_the_path() {
     let events = [
         (1, r#"{"id":"","choices":[],"prompt_filter_results":[]}"#),
-        (2, r#"{"id":"c1","choices":[{"index":0}]}"#),
+        (2, r#"{"id":"c1","choices":[{"index":0,"finish_reason":"content_filter"}]}"#),
         (3, DONE),
     ];
     let found = streamed(
@@ -336,4 +336,31 @@ fn opea_frames_of_every_shape_are_read() {
     let reply = r#"{"choices":[{"index":0,"message":{"content":"a b"}}],"usage":{"prompt_tokens":0,"completion_tokens":0}}"#;
     unary("/v1/chatqna", r#"{"stream":false}"#, reply)
         .assert(json!({"usage": null, "sequences": [{"output_tokens": 2}]}));
+}
+
+#[test]
+fn the_fixed_id_of_keep_alive_chunks_is_not_the_requests() {
+    let keep_alive = r#"{"id":"chatcmpl-keepalive","choices":[{"index":0,"delta":{"role":"assistant","content":""}}]}"#;
+    let token = r#"{"id":"chatcmpl-7","choices":[{"index":0,"delta":{"content":"a"}}]}"#;
+    streamed(CHAT, STREAM, &[(1, keep_alive), (2, keep_alive), (9, token), (9, DONE)])
+        .assert(json!({"request_id": "chatcmpl-7", "response_id": "chatcmpl-7"}));
+}
+
+#[test]
+fn sglang_refuses_a_bad_grammar_with_a_dummy_token() {
+    let frame = r#"{"text":"!","meta_info":{"finish_reason":{"type":"abort","status_code":400},"prompt_tokens":1,"completion_tokens":1}}"#;
+    streamed("/generate", r#"{"text":"hi","stream":true}"#, &[(40, frame), (40, DONE)])
+        .assert(json!({"outcome": "rejected", "ttft_ms": null}));
+}
+
+#[test]
+fn usage_is_read_after_an_abort_and_the_abort_stands_without_it() {
+    let abort = r#"{"choices":[{"index":0,"delta":{},"finish_reason":"abort"}]}"#;
+    let events = [(10, content("a")), (20, abort.into()), (20, usage(31, 7))];
+    streamed(CHAT, STREAM, &events).assert(
+        json!({"outcome": "upstream_error", "usage": {"input_tokens": 31, "output_tokens": 7}}),
+    );
+    let left =
+        post(CHAT, STREAM).events(&events[..2]).stop(21, tokenclock::meter::Ending::ClientLeft);
+    left.assert(json!({"outcome": "upstream_error"}));
 }

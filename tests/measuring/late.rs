@@ -29,7 +29,7 @@ fn a_late_read_in_the_middle_costs_the_longest_gap_and_no_sample() {
     assert_eq!(found.gaps, [10.0; 4]);
     assert_eq!(found.token_gaps, [(10.0, 1), (10.0, 2), (10.0, 1)]);
     assert_eq!(found.doubtful_token_gaps, 3);
-    assert_eq!(found.record().sequences[0].sample(Figure::MaxGap), Some(20.0));
+    assert_eq!(found.record().sequences[0].sample(Figure::MaxGap), Some(10.0));
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod audio;
+mod cache;
 mod captures;
 mod causes;
 mod contradictions;
@@ -24,6 +25,7 @@ mod pipeline;
 mod plans;
 mod playing;
 mod privacy;
+mod properties;
 mod queues;
 mod rig;
 mod scoring;

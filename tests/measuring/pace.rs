@@ -155,3 +155,25 @@ fn a_long_tool_call_is_published_since_its_doubt_is_small() {
     let sequence = measure(events, 31_000, "tool_calls", usage(5, 620));
     assert_eq!(sequence.tpot_ms, Some(50.0));
 }
+
+#[test]
+fn a_first_chunk_of_many_words_may_hold_more_tokens_than_words() {
+    // A diffusion model sends blocks of 256 tokens. Chinese has no spaces to count at all.
+    for (first, second) in
+        [(" word".repeat(193), " word".repeat(33)), ("字".repeat(380), "字".repeat(66))]
+    {
+        let events = vec![(700, content(&first)), (1300, content(&second))];
+        assert_right_or_withheld(&measure(events, 1300, "length", usage(5, 300)), 600.0 / 44.0);
+    }
+}
+
+#[test]
+fn an_end_token_that_comes_with_the_last_chunk_may_lie_in_the_span() {
+    // As SGLang sent it, at 19.5 ms a step: it holds text that might begin the stop string "eight nine".
+    let texts =
+        [(61, " one two"), (99, " three four"), (139, " five six"), (158, " seven"), (198, " ")];
+    let sequence =
+        measure(texts.map(|(ms, text)| (ms, content(text))).into(), 198, "stop", usage(14, 9));
+    let [low, high] = sequence.bounds_ms.tpot.unwrap();
+    assert!(low < 19.6 && high > 19.5 && sequence.tpot_ms.is_none(), "{sequence:?}");
+}

@@ -73,6 +73,10 @@ impl Table {
         &mut self.0
     }
 
+    fn hung_streams(&mut self, seconds: u64) -> usize {
+        self.at(seconds).engine_silence().filter(|it| it.is_hang).map_or(0, |it| it.open_streams)
+    }
+
     fn states(&mut self, times: [u64; 2]) -> [(Phase, bool); 2] {
         times
             .map(|now| self.at(now).open_requests().pop().map(|it| (it.phase, it.is_hung)).unwrap())
@@ -99,17 +103,51 @@ fn a_hang_shows_while_requests_keep_coming_or_give_up() {
     let mut table = Table::new();
     for (key, start) in [(0, 100), (1, 130)] {
         table.open(key, start, true);
-        assert_eq!(table.at(start + 25).hung_streams(), 0);
+        assert_eq!(table.hung_streams(start + 25), 0);
         table.end(key, start + 25, Ending::ClientLeft);
     }
     table.open(2, 158, true);
-    assert_eq!([159, 161].map(|now| table.at(now).hung_streams()), [0, 1]);
+    assert_eq!([159, 161].map(|now| table.hung_streams(now)), [0, 1]);
     table.chunk(2, 162);
     table.open(3, 175, true);
-    assert_eq!([176, 178].map(|now| table.at(now).hung_streams()), [0, 2]);
+    assert_eq!([176, 178].map(|now| table.hung_streams(now)), [0, 2]);
     table.open(4, 178, true);
     table.end(4, 179, Ending::Marked);
-    assert_eq!(table.at(180).hung_streams(), 0);
+    assert_eq!(table.hung_streams(180), 0);
+}
+
+#[test]
+fn streams_that_hang_while_others_succeed_are_no_silence_of_the_engine() {
+    let mut table = Table::new();
+    for key in [0, 1] {
+        table.open(key, 0, true);
+        table.chunk(key, 1);
+    }
+    table.open(2, 98, true);
+    table.end(2, 99, Ending::Marked);
+    let silence = table.at(100).engine_silence().unwrap();
+    assert_eq!((silence.length.as_secs(), silence.is_hang), (1, false));
+    assert!(table.0.open_requests().iter().all(|request| request.is_hung));
+}
+
+#[test]
+fn our_own_freeze_is_no_hang() {
+    let mut table = Table::new();
+    table.open(0, 0, true);
+    table.chunk(0, 1);
+    table.at(100).note_own_freeze();
+    assert_eq!(table.states([101, 116]), [(Phase::Streaming, false), (Phase::Streaming, true)]);
+    assert_eq!([101, 116].map(|now| table.hung_streams(now)), [0, 1]);
+}
+
+#[test]
+fn an_explainer_that_falls_far_behind_is_abandoned_and_no_record_is_lost() {
+    let mut table = Table::new();
+    table.open(0, 0, true);
+    (0..300_000).for_each(|_| table.tell(0, Progress::Began(at(0))));
+    table.end(0, 1, Ending::Marked);
+    assert_eq!(table.0.sink.records.len(), 0);
+    assert_eq!((table.at(2).sink.records.len(), table.0.unexplained), (1, 1));
 }
 
 #[test]

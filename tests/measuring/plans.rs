@@ -193,3 +193,30 @@ fn a_fleet_is_proved_on_all_of_its_logs() {
     assert_eq!(answer["settings"]["replicas"]["value"], 2);
     assert!(answer["proof"].as_str().unwrap().starts_with(&format!("zcat -f {first} {second} |")));
 }
+
+#[test]
+fn requests_that_were_turned_away_do_not_run_to_their_max_tokens() {
+    let (log, targets) = (log("light"), "--slo-ttft 2s --goal 90%");
+    let before = ask(&log, targets)["headroom"].clone();
+    let text = std::fs::read_to_string(log.file.path()).unwrap();
+    let refusal = |line| {
+        let Record { v, start, model, input_tokens, .. } = serde_json::from_str(line).unwrap();
+        let (outcome, max_tokens) =
+            (tokenclock::record::Outcome::Overloaded, Some(i32::MAX as u32));
+        let record =
+            Record { v, start, model, input_tokens, outcome, max_tokens, ..Record::default() };
+        serde_json::to_string(&record).unwrap() + "\n"
+    };
+    std::fs::write(&log.file, text.lines().step_by(20).map(refusal).collect::<String>() + &text)
+        .unwrap();
+    assert_eq!(ask(&log, targets)["headroom"], before);
+}
+
+#[test]
+fn a_budget_far_below_the_present_one_is_found_with_the_flags_that_it_needs() {
+    let first = &ask(&log("light"), "--slo-max-gap 60ms --goal 90% --slots 1024")["advice"][0];
+    let to = first["to"].as_u64().unwrap();
+    assert!(first["setting"] == "batch_tokens" && to < 1024, "{first}");
+    assert_eq!(first["vllm"], format!("--max-num-batched-tokens {to} --max-num-seqs {to}"));
+    assert_eq!(first["sglang"], format!("--chunked-prefill-size {to} --enable-mixed-chunk"));
+}

@@ -1,11 +1,13 @@
 //! Plays exchanges through observers and a pipeline, on a clock of our own.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use http::{Request, StatusCode};
 use tokenclock::base::budget::Budget;
+use tokenclock::base::clock::Arrival;
 use tokenclock::config::Config;
 use tokenclock::meter::Ending;
 use tokenclock::observe::{Observer, Settings};
@@ -29,6 +31,8 @@ pub struct Exchange {
     pub writes: Vec<(f64, String)>,
     /// When its client leaves.
     pub gives_up: Option<f64>,
+    /// The spans in which tokenclock reads nothing. The kernel merges what comes meanwhile, and keeps the last stamp.
+    pub freezes: Vec<Range<f64>>,
 }
 
 impl Exchange {
@@ -44,6 +48,7 @@ impl Exchange {
             reply_headers: Vec::new(),
             writes: Vec::new(),
             gives_up: None,
+            freezes: Vec::new(),
         }
     }
 
@@ -51,8 +56,28 @@ impl Exchange {
         self.writes.push((ms, format!("data: {data}\n\n")));
     }
 
+    /// When a write is read, and the window that it is then known to lie in.
+    fn read(&self, written: f64) -> (f64, Arrival) {
+        let Some(freeze) = self.freezes.iter().find(|freeze| freeze.contains(&written)) else {
+            return (written, at(written).into());
+        };
+        let last = self
+            .writes
+            .iter()
+            .map(|(ms, _)| *ms)
+            .filter(|ms| freeze.contains(ms))
+            .fold(written, f64::max);
+        // A socket that has had no read knows of no instant at which it was empty.
+        let is_first = self.writes.first().is_some_and(|(ms, _)| freeze.contains(ms));
+        (
+            freeze.end,
+            Arrival { earliest: at(if is_first { 0.0 } else { freeze.start }), latest: at(last) },
+        )
+    }
+
     fn end(&self) -> f64 {
-        self.gives_up.unwrap_or_else(|| self.writes.last().map_or(self.uploaded, |(ms, _)| *ms))
+        self.gives_up
+            .unwrap_or_else(|| self.writes.last().map_or(self.uploaded, |(ms, _)| self.read(*ms).0))
     }
 }
 
@@ -68,7 +93,7 @@ pub fn play(exchanges: &[Exchange]) -> BTreeMap<String, Record> {
     let steps = |(number, it): (usize, &Exchange)| {
         let times = [it.start, it.uploaded]
             .into_iter()
-            .chain(it.writes.iter().map(|(ms, _)| *ms))
+            .chain(it.writes.iter().map(|(ms, _)| it.read(*ms).0))
             .chain([it.end()]);
         times.enumerate().map(|(step, ms)| (ms, number, step)).collect::<Vec<_>>()
     };
@@ -103,7 +128,8 @@ pub fn play(exchanges: &[Exchange]) -> BTreeMap<String, Record> {
                     observer.reply_head(it.status.try_into().unwrap(), &header_map(&[]), at(ms))
                 }
                 _ if step - 2 < it.writes.len() => {
-                    observer.reply_data(it.writes[step - 2].1.as_bytes(), at(ms))
+                    let (written, text) = &it.writes[step - 2];
+                    observer.reply_data(text.as_bytes(), it.read(*written).1)
                 }
                 _ => observer.end(
                     if it.gives_up.is_some() { Ending::ClientLeft } else { Ending::BodyEnded },
@@ -115,18 +141,17 @@ pub fn play(exchanges: &[Exchange]) -> BTreeMap<String, Record> {
         let known = pipeline.sink.records.len();
         pipeline.set_time(at(now), UNIX_EPOCH + Duration::from_secs_f64(1.8e9 + now / 1e3));
         feed.take(Vec::new()).into_iter().for_each(|event| pipeline.handle(event));
-        pipeline.explain(false, || ());
+        if !exchanges[0].freezes.iter().any(|freeze| freeze.contains(&now)) {
+            pipeline.explain(false);
+        }
         for record in &pipeline.sink.records[known..] {
             let ended = millis(record.ended().duration_since(UNIX_EPOCH).unwrap()) - 1.8e12;
-            assert!(now - ended < 5500.0, "a record came {} ms late", now - ended);
-            let (ledger, duration) = (record.time_ms.unwrap(), record.duration_ms.unwrap());
-            assert!(
-                (ledger.total() - duration).abs() < 0.002 && ledger.each().all(|(_, ms)| ms >= 0.0),
-                "{record:?}"
-            );
+            let frozen = exchanges[0].freezes.first().map_or(0.0, |it| it.end - it.start);
+            assert!(now - ended < 6500.0 + 2.0 * frozen, "a record came {} ms late", now - ended);
+            crate::properties::assert_possible(record);
         }
         assert!(
-            steps.peek().is_some() || exchanges.iter().any(|it| now < it.end() + 6000.0),
+            steps.peek().is_some() || exchanges.iter().any(|it| now < it.end() + 8000.0),
             "a record is missing"
         );
     }

@@ -90,6 +90,12 @@ impl<'a> Event<'a> {
         self.choices.as_ref().map_or(&[], |list| &list.0)
     }
 
+    /// Some servers keep a stream open during a prefill with empty chunks, which all have one fixed id.
+    fn may_be_keep_alive(&self) -> bool {
+        let is_empty = |choice: &Choice| !choice.has_output() && !choice.finishes();
+        self.choices().iter().all(is_empty) && !self.usage.is_set() && !self.error.is_set()
+    }
+
     /// llama.cpp's progress frames can carry the timings of the slot's previous request.
     fn timings(&self) -> Raw<'a> {
         if self.prompt_progress.is_present() { Raw::default() } else { self.timings }
@@ -122,6 +128,8 @@ pub(super) struct OpenAi {
     indexes: Indexes,
     echo: Option<Box<Echo>>,
     template: Option<Template>,
+    /// A finish reason has said that the server gave up. SGLang still sends the usage after that.
+    aborted: Option<Fault>,
 }
 
 impl OpenAi {
@@ -134,6 +142,7 @@ impl OpenAi {
             indexes: Indexes::Undecided(None),
             echo: None,
             template: None,
+            aborted: None,
         }
     }
 
@@ -142,7 +151,7 @@ impl OpenAi {
         if let Some(List(choices)) = event.choices.as_mut().filter(|_| !streamed) {
             choices.iter_mut().for_each(Choice::prefer_message);
         }
-        facts.tell_id(event.id.word());
+        facts.tell_id(event.id.word().filter(|_| !streamed || !event.may_be_keep_alive()));
         for stated in [event.metrics, event.timings(), event.nvext] {
             if stated.is_present() {
                 super::timing::read(stated, facts);
@@ -152,7 +161,7 @@ impl OpenAi {
         if choices.len() > 1 || !streamed {
             self.indexes = Indexes::NameSequences;
         }
-        let mut failure = event.failure(document.root());
+        let failure = event.failure(document.root());
         let mut stated = self.stated_usage(&event);
         self.tally.start_event(event.timings().is_present());
         for (position, choice) in choices.iter().enumerate() {
@@ -165,7 +174,7 @@ impl OpenAi {
             let running = self.tally.choice(index, own_usage, choice.finishes());
             self.read_output(choice, index, running, facts);
             match choice.finish_reason.word().map(|reason| Fact::finished(index, reason)) {
-                Some(Fact::Failed(fault)) => _ = failure.get_or_insert(fault),
+                Some(Fact::Failed(fault)) => _ = self.aborted.get_or_insert(fault),
                 Some(fact) => facts.tell(fact),
                 None => {}
             }
@@ -175,7 +184,7 @@ impl OpenAi {
         } else if event.choices.is_none() && failure.is_none() && self.api != Api::Embeddings {
             facts.tell(Fact::Foreign);
         }
-        if let Some(fault) = failure {
+        if let Some(fault) = failure.or(self.aborted.filter(|_| event.usage.is_set())) {
             self.tally.close(Fact::Failed(fault), facts);
         }
         Ok(())
@@ -268,7 +277,7 @@ impl Decoder for OpenAi {
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         if json::is_done(event) {
             self.template = None;
-            self.tally.close(Fact::End, facts);
+            self.tally.close(self.aborted.map_or(Fact::End, Fact::Failed), facts);
             Ok(())
         } else if self.echo.is_some() {
             // Only its text tells an echo from output.
@@ -285,6 +294,7 @@ impl Decoder for OpenAi {
 
     fn end(&mut self, _complete: bool, facts: &mut dyn Facts) {
         self.tally.settle(facts);
+        self.aborted.into_iter().for_each(|fault| facts.tell(Fact::Failed(fault)));
     }
 }
 

@@ -72,7 +72,7 @@ fn every_window_holds_its_write_and_most_are_points() {
             points += usize::from(window.width() <= SLACK);
         }
     }
-    assert_eq!(points, 143);
+    assert_eq!(points, 142);
 }
 
 #[test]
@@ -139,4 +139,34 @@ fn a_write_that_may_have_waited_for_an_acknowledgement_that_we_left_out_is_a_win
     assert!(read_late(&mut arrivals, 90, 0));
     let Timing { all, end_is_exact } = arrivals.rough_timing();
     assert_eq!((all, end_is_exact), (Arrival { earliest: ms(50), latest: ms(90) }, false));
+}
+
+/// Each read has a stamp, a time, and its number of segments.
+fn having_read(reads: &[(u64, u64, u32)]) -> Arrivals {
+    let mut arrivals = Arrivals::default();
+    let mut totals = Totals { segments: 0, bytes: 0, is_closed: false };
+    for &(stamp, read_at, segments) in reads {
+        let [stamp, read_at] = [stamp, read_at].map(|micros| Stamp::from_nanos(micros * 1000));
+        let quiet_until = stamp - Span::from_micros(300);
+        let read = Read { count: 1, extent: Extent::All, stamp: Some(stamp), read_at, quiet_until };
+        totals = Totals { segments: totals.segments + segments, bytes: totals.bytes + 1, ..totals };
+        arrivals.note(read, true, || Some(totals));
+        arrivals.timing(|| Some(totals));
+    }
+    arrivals
+}
+
+#[test]
+fn bytes_that_come_just_after_a_late_read_of_many_segments_may_have_waited_for_it() {
+    let after =
+        |segments| having_read(&[(10_000, 12_000, segments), (12_050, 12_100, 1)]).rough_timing();
+    assert_eq!((after(40).all.earliest, after(40).end_is_exact), (at("10000"), false));
+    assert!(after(2).end_is_exact);
+}
+
+#[test]
+fn a_skipped_write_casts_doubt_on_a_waking_and_a_stall_does_not() {
+    let arrivals = having_read(&[(10_000, 10_050, 1), (20_000, 20_050, 1), (30_000, 30_050, 1)]);
+    let doubts = ["40000", "50000", "400000"].map(|now| arrivals.may_hide_a_write(at(now)));
+    assert_eq!(doubts, [false, true, false]);
 }
