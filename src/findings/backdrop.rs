@@ -20,8 +20,11 @@ pub struct Backdrop {
     pub speeds: Speeds,
     /// How often each error came, in words.
     errors: BTreeMap<(Outcome, String), u64>,
-    /// How often each place in a prompt was changed.
-    changes: BTreeMap<String, u64>,
+    /// How often each place in a prompt was named in a miss.
+    changes: BTreeMap<(Miss, String), u64>,
+    /// The time for which prompts stalled streams, and the same weighted by each prompt's new tokens.
+    stalling_ms: f64,
+    stalling_token_ms: f64,
 }
 
 /// A stretch of the log that holds most of its lost time.
@@ -47,10 +50,19 @@ impl Backdrop {
         if let Some(words) = record.error_in_words() {
             count(&mut self.errors, (record.outcome, words));
         }
-        let changed = record.cache.iter().filter(|cache| cache.miss == Some(Miss::PrefixChanged));
-        changed
-            .filter_map(|cache| cache.changed_at.clone())
-            .for_each(|place| count(&mut self.changes, place));
+        if let Some(place) = record.cache.as_ref().and_then(|it| it.miss.zip(it.changed_at.clone()))
+        {
+            count(&mut self.changes, place);
+        }
+        if let Some((ms, tokens)) = record.stalled_others_ms.zip(record.prompt_tokens()) {
+            self.stalling_ms += ms;
+            self.stalling_token_ms += ms * tokens.saturating_sub(record.cached_tokens()) as f64;
+        }
+    }
+
+    /// How many tokens the engine had to read of a typical prompt that stalled streams.
+    pub fn stalling_prompt_tokens(&self) -> Option<u64> {
+        (self.stalling_ms > 0.0).then(|| (self.stalling_token_ms / self.stalling_ms) as u64)
     }
 
     pub fn commonest_error(&self, is_meant: impl Fn(Outcome) -> bool) -> Option<&str> {
@@ -58,8 +70,9 @@ impl Backdrop {
         meant.max_by_key(|(_, count)| **count).map(|((_, words), _)| &**words)
     }
 
-    pub fn commonest_change(&self) -> Option<&str> {
-        self.changes.iter().max_by_key(|(_, count)| **count).map(|(place, _)| &**place)
+    pub fn commonest_change(&self, reason: Miss) -> Option<&str> {
+        let meant = self.changes.iter().filter(|((miss, _), _)| *miss == reason);
+        meant.max_by_key(|(_, count)| **count).map(|((_, place), _)| &**place)
     }
 
     /// The run of periods whose requests lost most beyond twice the usual. `None` if no run stands out.

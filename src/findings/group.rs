@@ -15,11 +15,35 @@ use crate::record::{Figure, Outcome, Record, TokenSource, slo};
 
 const SLOWEST: usize = 5;
 
+#[derive(Clone, Copy)]
+struct Period {
+    first: SystemTime,
+    last: SystemTime,
+}
+
+impl From<SystemTime> for Period {
+    fn from(at: SystemTime) -> Self {
+        Self { first: at, last: at }
+    }
+}
+
+impl Period {
+    fn join(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        a.into_iter()
+            .chain(b)
+            .reduce(|a, b| Self { first: a.first.min(b.first), last: a.last.max(b.last) })
+    }
+
+    fn seconds(self) -> f64 {
+        self.last.duration_since(self.first).unwrap_or_default().as_secs_f64()
+    }
+}
+
 #[derive(Default)]
 pub struct Group {
     summary: Summary,
-    /// The first start, the last start and the last end.
-    times: Option<[SystemTime; 3]>,
+    starts: Option<Period>,
+    ends: Option<Period>,
     pub ttft: Distribution,
     pub tpot: Distribution,
     tokens_per_chunk: Distribution,
@@ -38,9 +62,8 @@ pub struct Group {
 
 impl Group {
     pub fn add(&mut self, record: &Record, targets: Option<&Slo>) -> Result<()> {
-        let (start, end) = (record.start.0, record.ended());
-        let [first, last, latest_end] = self.times.unwrap_or([start, start, end]);
-        self.times = Some([first.min(start), last.max(start), latest_end.max(end)]);
+        self.starts = Period::join(self.starts, Some(record.start.0.into()));
+        self.ends = Period::join(self.ends, Some(record.ended().into()));
 
         let summary = &mut self.summary;
         summary.requests += 1;
@@ -99,10 +122,8 @@ impl Group {
     }
 
     pub fn merge(&mut self, other: Self) -> Result<()> {
-        let widest = |[first, last, end]: [SystemTime; 3], theirs: [SystemTime; 3]| {
-            [first.min(theirs[0]), last.max(theirs[1]), end.max(theirs[2])]
-        };
-        self.times = self.times.into_iter().chain(other.times).reduce(widest);
+        self.starts = Period::join(self.starts, other.starts);
+        self.ends = Period::join(self.ends, other.ends);
         for (ours, theirs) in [
             (&mut self.ttft, other.ttft),
             (&mut self.tpot, other.tpot),
@@ -176,9 +197,22 @@ impl Group {
         }
     }
 
+    /// The seconds over which an engine worked on these requests. Where they were chosen by when they ended, as
+    /// on the live page, one long stream began long before the others, and must not stretch that time. The
+    /// same goes for the last end of requests that were chosen by when they began.
+    pub fn working_seconds(&self) -> Option<f64> {
+        let (starts, ends) = self.starts.zip(self.ends)?;
+        let whole = Period { first: starts.first, last: ends.last }.seconds();
+        let usual_duration = self.duration.percentiles().map_or(whole, |it| it.p90 / 1e3);
+        Some(whole.min(starts.seconds().min(ends.seconds()) + usual_duration))
+    }
+
     pub fn into_summary(self, suspects: &Suspects) -> Summary {
         let mut summary = self.summary;
-        let Some([first, last, end]) = self.times else { return summary };
+        let Some((Period { first, last }, Period { last: end, .. })) = self.starts.zip(self.ends)
+        else {
+            return summary;
+        };
         let seconds = |until: SystemTime| Some(until.duration_since(first).ok()?.as_secs_f64());
         let ratio = |count: u64, per: f64| (per > 0.0).then(|| count as f64 / per);
         let per_second = |count: u64| ratio(count, seconds(end)?);

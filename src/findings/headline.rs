@@ -7,7 +7,7 @@ use super::backdrop::Tenants;
 use super::remedies;
 use super::spending::Spending;
 use super::summary::Report;
-use super::text::{listed, moment, percent, place_in_prompt, printable, span};
+use super::text::{listed, moment, percent, place_in_prompt, printable, span, thousands};
 use crate::base::named_enum;
 use crate::record::{Miss, Outcome, Part};
 
@@ -39,7 +39,7 @@ pub fn findings(report: &Report) -> Vec<Finding> {
     opening.errors();
     if let Some(words) = report.backdrop.speeds.slowest() {
         opening.say(Topic::Speed, words);
-        opening.remedies.push(remedies::SLOWER_ENGINE.into());
+        opening.remedies.push(remedies::SLOWER_ENGINE.to_string());
     }
     opening.misses();
     opening.waits();
@@ -101,7 +101,7 @@ impl Opening<'_> {
                     error.unwrap_or_default()
                 ),
             );
-            self.remedies.extend((20 * count > all.requests).then(|| remedy.into()));
+            self.remedies.extend((20 * count > all.requests).then(|| remedy.to_string()));
         }
         if let Some(waits) = all.abandoned_wait_ms.filter(|waits| 100 * waits.count > all.requests)
         {
@@ -120,10 +120,18 @@ impl Opening<'_> {
         {
             let why = match reason {
                 Miss::PrefixChanged => {
-                    format!("their client changed {}", place_in_prompt(backdrop.commonest_change()))
+                    format!(
+                        "their client changed {}",
+                        place_in_prompt(backdrop.commonest_change(*reason))
+                    )
                 }
                 Miss::Evicted => "the engine had evicted their last turn".into(),
                 Miss::OtherEngine => "they went to another engine than their last turn".into(),
+                Miss::Rewritten => format!(
+                    "they held a message that servers move or drop, most often {}",
+                    place_in_prompt(backdrop.commonest_change(*reason))
+                ),
+                Miss::Unknown => "of something that their requests do not show".into(),
             };
             let lost = |it: &Spending| it.cache_misses.get(reason).map_or(0.0, |it| it.lost_ms);
             let tenant = backdrop.tenants.ranked(lost).first().map(|(name, it)| {
@@ -142,7 +150,7 @@ impl Opening<'_> {
             let ms = span(misses.lost_ms);
             let tenant = tenant.unwrap_or_default();
             self.say(Topic::Cache, format!("{turns} turns missed the prefix cache because {why}. That took {ms} of prefill{share}.{tenant}"));
-            self.remedies.push(remedies::for_miss(*reason).into());
+            self.remedies.push(remedies::for_miss(*reason).to_string());
         }
     }
 
@@ -206,17 +214,31 @@ impl Opening<'_> {
         if !matches!(main, Part::Upload | Part::Proxy | Part::Load | Part::Pause) {
             self.culprits(tenants, &all);
         }
-        // Where prefill slows streams without stalling them, the steps are small already.
-        let stalled = report.all.stalled_ms.unwrap_or_default().prefill;
-        let is_spread = report
-            .all
-            .spending
-            .time_ms
-            .is_some_and(|whole| stalled < 0.25 * whole[Part::OthersPrefill]);
-        if main == Part::OthersPrefill && is_spread {
-            return self.remedies.push(remedies::for_wait(Part::Queue, None).into());
+        match main {
+            Part::OthersPrefill => self.remedy_for_others_prefill(),
+            _ => self
+                .remedies
+                .extend(remedies::for_wait(main, all.queue_for()).map(|it| it.to_string())),
         }
-        self.remedies.push(remedies::for_wait(main, all.queue_for()).into());
+    }
+
+    /// A smaller budget helps only if steps are long enough to stall streams, and prompts large enough to be cut.
+    fn remedy_for_others_prefill(&mut self) {
+        let all = &self.report.all;
+        let stalled = all.stalled_ms.unwrap_or_default().prefill;
+        let is_spread =
+            all.spending.time_ms.is_some_and(|whole| stalled < 0.25 * whole[Part::OthersPrefill]);
+        let tokens = self.report.backdrop.stalling_prompt_tokens();
+        self.remedies.push(match tokens {
+            _ if is_spread => remedies::BUSY_WITH_PROMPTS.to_string(),
+            Some(tokens) if tokens < 4 * remedies::LEAST_BUDGET => remedies::BUSY_WITH_PROMPTS.to_string(),
+            Some(tokens) => format!(
+                "The prompts that stalled streams had about {} new tokens, so only a budget well below that helps. {}",
+                thousands(tokens),
+                remedies::SMALLER_STEPS
+            ),
+            None => remedies::SMALLER_STEPS.to_string(),
+        });
     }
 
     fn victims(&mut self, tenants: &Tenants, all: &Spending) {

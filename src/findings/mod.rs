@@ -9,7 +9,7 @@ mod group;
 mod headline;
 mod lane;
 mod periods;
-mod remedies;
+pub mod remedies;
 mod speed;
 mod spending;
 pub mod story;

@@ -102,8 +102,8 @@ impl Tally {
 
     pub fn into_report(mut self, selection: String) -> Report {
         self.backdrop.tenants.trim();
+        let seconds = self.all.working_seconds().filter(|_| !self.is_partial);
         let all = self.all.into_summary(&self.suspects);
-        let seconds = all.seconds.filter(|_| !self.is_partial);
         let summaries = |groups: Option<Groups>| {
             groups.map(|groups| groups.into_summaries(&self.suspects)).unwrap_or_default()
         };

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use flate2::bufread::MultiGzDecoder;
 
-/// Reads a file or, for `-`, standard input. Undoes gzip, and skips a byte-order mark.
+/// Reads a file, the files of a folder one after another, or, for `-`, standard input. Undoes gzip, and skips a byte-order mark.
 pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
     decode(path, source(path))
 }
@@ -38,7 +38,51 @@ pub fn open_until(path: &Path, is_abandoned: &Arc<AtomicBool>) -> Result<Box<dyn
 }
 
 fn source(path: &Path) -> io::Result<Box<dyn Read>> {
-    Ok(if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
+    Ok(match path {
+        _ if path == "-" => Box::new(io::stdin()),
+        _ if path.is_dir() => Box::new(Folder::new(path)?),
+        _ => Box::new(File::open(path)?),
+    })
+}
+
+/// The JSON files of a folder in the order of their names, as WEKA publishes its trace. One is open at a time.
+struct Folder {
+    files: std::vec::IntoIter<PathBuf>,
+    current: Box<dyn Read>,
+}
+
+impl Folder {
+    fn new(path: &Path) -> io::Result<Self> {
+        let is_json = |name: &str| {
+            let name = name.to_lowercase();
+            !name.starts_with('.')
+                && [".json", ".jsonl"].iter().any(|end| name.trim_end_matches(".gz").ends_with(end))
+        };
+        let mut files =
+            path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        files.retain(|file| {
+            file.is_file() && file.file_name().is_some_and(|name| is_json(&name.to_string_lossy()))
+        });
+        files.sort();
+        if files.is_empty() {
+            return Err(io::Error::other("it is a folder with no .json or .jsonl file"));
+        }
+        Ok(Self { files: files.into_iter(), current: Box::new(io::empty()) })
+    }
+}
+
+impl Read for Folder {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let count = self.current.read(out)?;
+            let Some(file) = (count == 0 && !out.is_empty()).then(|| self.files.next()).flatten()
+            else {
+                return Ok(count);
+            };
+            let next = open(&file).map_err(|error| io::Error::other(format!("{error:#}")))?;
+            self.current = Box::new(next.chain(&b"\n"[..]));
+        }
+    }
 }
 
 fn decode(path: &Path, source: io::Result<Box<dyn Read>>) -> Result<Box<dyn BufRead>> {

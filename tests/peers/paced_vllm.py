@@ -28,13 +28,13 @@ FOLDER = Path(os.environ.get("KEEP") or tempfile.mkdtemp())
 
 
 @contextlib.contextmanager
-def engine(flags: str = "") -> Iterator[tuple[str, Path]]:
+def engine(flags: str = "", more: dict[str, str] | None = None) -> Iterator[tuple[str, Path]]:
     """Its address, and a file in which a number makes its steps that many times as long."""
     address = free_address()
     steps = FOLDER / f"steps-{address}"
     env = {"VLLM": str(prefix()), "WEIGHTS": str(weights()), "PACE": "2", "STEPS": str(steps)}
     port, ready = address.split(":")[1], f"http://{address}/health"
-    with running(PACED / "serve", port, *flags.split(), ready=ready, env=env, seconds=600):
+    with running(PACED / "serve", port, *flags.split(), ready=ready, env=env | (more or {}), seconds=600):
         yield address, Path(f"{steps}.slow")
 
 

@@ -3,18 +3,27 @@
 use super::answer::{Advice, Headroom, Knob, Prediction, Statistics};
 use super::forecast::{Forecaster, LOADS, Scenario, rounded};
 use crate::config::Slo;
+use crate::engine::scheduler::Order;
+use crate::findings::remedies::{Flags, LEAST_BUDGET};
 use crate::findings::text::{listed, span, thousands};
 
 /// A change must raise the share that meets the targets by this much, around the present limit.
 const WORTHWHILE: f64 = 0.01;
-/// No smaller budget is advised, and one that is smaller is raised to this at least.
-const LEAST_BUDGET: u64 = 256;
-/// A smaller cache never helps, so none is tried.
-const FACTORS: [(Knob, &[f64]); 3] = [
-    (Knob::Slots, &[2.0, 4.0, 8.0, 0.5]),
-    (Knob::BatchTokens, &[2.0, 0.5, 4.0, 0.25, 0.125]),
-    (Knob::KvTokens, &[2.0, 4.0]),
-];
+const MOST_BUDGET: u64 = 32_768;
+
+/// The values to try, the nearest first. A smaller cache never helps, so none is tried.
+fn candidates(knob: Knob, from: u64) -> Vec<u64> {
+    let mut values: Vec<_> = match knob {
+        Knob::Slots => vec![2 * from, 4 * from, 8 * from, from.div_ceil(2)],
+        Knob::BatchTokens => {
+            (LEAST_BUDGET.ilog2()..=MOST_BUDGET.ilog2()).map(|power| 1 << power).collect()
+        }
+        Knob::KvTokens | Knob::Replicas => vec![2 * from, 4 * from],
+    };
+    values.retain(|to| *to != from);
+    values.sort_by_key(|to| to.max(&from) / to.min(&from));
+    values
+}
 
 fn value(scenario: Scenario, knob: Knob) -> Option<u64> {
     match knob {
@@ -25,11 +34,19 @@ fn value(scenario: Scenario, knob: Knob) -> Option<u64> {
     }
 }
 
+/// The engine as the flags for this change would leave it.
 fn with(mut scenario: Scenario, knob: Knob, to: u64) -> Scenario {
     let small = to.clamp(1, u32::MAX.into()) as u32;
     match knob {
         Knob::Slots => scenario.limits.slots = small,
-        Knob::BatchTokens => scenario.limits.batch_tokens = small,
+        Knob::BatchTokens => {
+            // With `--enable-mixed-chunk`, SGLang decodes beside a prompt's chunks, as vLLM does.
+            if small < scenario.limits.batch_tokens {
+                scenario.limits.order = Order::Vllm;
+            }
+            scenario.limits.batch_tokens = small;
+            scenario.limits.slots = scenario.limits.slots.min(small);
+        }
         Knob::KvTokens => scenario.limits.kv_tokens = Some(to),
         Knob::Replicas => scenario.replicas = small,
     }
@@ -43,6 +60,7 @@ pub fn advise(
     slo: &Slo,
     today: &Prediction,
     headroom: Headroom,
+    are_slots_known: bool,
 ) -> Vec<Advice> {
     let limit = headroom.cautious_load();
     if limit >= LOADS[1] {
@@ -65,18 +83,16 @@ pub fn advise(
     };
     let base = score(now);
     let mut changes = Vec::new();
-    for (knob, factors) in FACTORS {
+    for knob in [Knob::Slots, Knob::BatchTokens, Knob::KvTokens] {
         let Some(from) = value(now, knob) else { continue };
-        let least = if knob == Knob::BatchTokens { LEAST_BUDGET } else { 1 };
-        let mut values: Vec<_> =
-            factors.iter().map(|factor| ((from as f64 * factor) as u64).max(least)).collect();
-        values.dedup();
         // A larger change must earn its place too.
         let better = |best: (f64, u64), next: (f64, u64)| {
             if next.0 > best.0 + WORTHWHILE { next } else { best }
         };
-        let (best, to) = values
+        let (best, to) = candidates(knob, from)
             .into_iter()
+            // vLLM refuses more slots than its budget, so that has to be raised first.
+            .filter(|to| knob != Knob::Slots || *to < from || *to <= now.limits.batch_tokens.into())
             .map(|to| (score(with(now, knob, to)), to))
             .fold((base, from), better);
         changes.extend((to != from).then_some((best, knob, from, to)));
@@ -91,7 +107,15 @@ pub fn advise(
     changes.extend(needed.map(|to| (0.0, Knob::Replicas, replicas, to)));
     let advice = |(_, setting, from, to)| {
         let changed = with(now, setting, to);
-        let (predicted, [vllm, sglang]) = (forecaster.predict(changed), flags(setting, to));
+        let predicted = forecaster.predict(changed);
+        let Flags { vllm, sglang } = match setting {
+            Knob::Slots => Flags::for_slots(to),
+            Knob::BatchTokens => {
+                Flags::for_budget(from, to, now.limits.slots.into(), are_slots_known)
+            }
+            Knob::KvTokens => Flags::for_more_cache(),
+            Knob::Replicas => Flags::for_replicas(to),
+        };
         let headroom = match setting {
             Knob::Replicas => {
                 let more = |load: f64| rounded(load * to as f64 / from as f64);
@@ -122,23 +146,6 @@ pub fn advise(
             || (limit < now.load && met(&it.predicted) > met(today) + WORTHWHILE)
     };
     changes.into_iter().map(advice).filter(helps).collect()
-}
-
-fn flags(knob: Knob, to: u64) -> [String; 2] {
-    match knob {
-        Knob::Slots => [format!("--max-num-seqs {to}"), format!("--max-running-requests {to}")],
-        Knob::BatchTokens => {
-            [format!("--max-num-batched-tokens {to}"), format!("--chunked-prefill-size {to}")]
-        }
-        Knob::KvTokens => [
-            "--gpu-memory-utilization, or --kv-cache-dtype fp8".into(),
-            format!("--max-total-tokens {to} and --mem-fraction-static"),
-        ],
-        Knob::Replicas => [
-            format!("more pods, or --data-parallel-size {to}"),
-            format!("more pods, or --dp-size {to}"),
-        ],
-    }
 }
 
 /// What it takes, and the figures that it makes worse.

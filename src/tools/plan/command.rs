@@ -11,7 +11,7 @@ use super::answer::{Answer, Check, Setting, Settings};
 use super::forecast::{self, Forecaster, LOADS, Scenario};
 use super::inference::{Inferred, Source, infer};
 use super::outcomes::statistics;
-use super::sample::{Census, Sampler};
+use super::sample::{Census, Sampler, never_ran};
 use super::twin::Load;
 use crate::engine::scheduler::{Limits, Order};
 use crate::findings::text::{counted, percent, printable, thousands};
@@ -223,8 +223,9 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     };
     let predicted = forecaster.predict(scenario);
     let headroom = slo.as_ref().map(|slo| forecaster.headroom(scenario, slo));
+    let are_slots_assumed = options.slots.is_none() && inferred.sources[0] == Source::Assumed;
     let advice = slo.as_ref().zip(headroom).map(|(slo, headroom)| {
-        super::advice::advise(&forecaster, scenario, slo, &predicted, headroom)
+        super::advice::advise(&forecaster, scenario, slo, &predicted, headroom, !are_slots_assumed)
     });
     let top = 1.5 * headroom.map_or(1.5, |it| it.cautious_load().min(LOADS[1])).max(options.load);
     let loads =
@@ -236,11 +237,14 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
             .iter()
             .map(|why| format!("The log cannot tell more than these ranges: {why}.")),
     );
+    let turned_away = ours().filter(|record| never_ran(record)).count();
+    notes.extend((turned_away > 0).then(|| {
+        format!("{turned_away} of the sampled requests failed before any output, and are left out.")
+    }));
     notes.extend(predicted.queue_grows.then(|| {
         "At this load the queue grows without end, so longer traffic would wait longer still."
             .into()
     }));
-    let are_slots_assumed = options.slots.is_none() && inferred.sources[0] == Source::Assumed;
     notes.extend(are_slots_assumed.then(|| {
         format!("The log shows no limit on the slots, so {} are assumed. With fewer, the headroom can be far less; give their number with --slots.", limits.slots)
     }));

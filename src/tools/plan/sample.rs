@@ -72,7 +72,7 @@ impl Sampler {
     pub fn traffic(&self, keeps: impl Fn(&Record) -> bool) -> Result<Traffic> {
         let mut runs: Vec<((&String, u64), Vec<&Row>)> = Vec::new();
         for ((instance, number), rows) in &self.stretches {
-            let rows = rows.iter().filter(|row| keeps(&row.record));
+            let rows = rows.iter().filter(|row| keeps(&row.record) && !never_ran(&row.record));
             match runs
                 .last_mut()
                 .filter(|((last, until), _)| *last == instance && until + 1 == *number)
@@ -93,6 +93,11 @@ impl Sampler {
                 .collect(),
         })
     }
+}
+
+/// A request that was turned away, as with a 429, put no load on the engine.
+pub fn never_ran(record: &Record) -> bool {
+    record.outcome.is_failure() && !record.has_output()
 }
 
 /// Requests whose engine is unknown, or has a name that was soon given up, are dealt out among the others.
@@ -188,7 +193,7 @@ impl Request {
         Self {
             start: millis(turn.start),
             pause: turn.pause.map(millis),
-            warm_tokens: if position == 0 && record.turn > Some(1) {
+            warm_tokens: if position == 0 && record.session.is_some() && record.turn != Some(1) {
                 record.cached_tokens()
             } else {
                 0

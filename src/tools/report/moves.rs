@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::engine::misses::LEAST_MISS_TOKENS;
+use crate::engine::cache::LEAST_MISS_TOKENS;
 use crate::record::{Miss, Record, to_the_microsecond, unix_millis};
 use crate::tools::traffic::hash;
 
@@ -73,7 +73,7 @@ impl Moves {
         // What its own replica explains is not the move's doing.
         let explained = u64::from(cache.missed_tokens());
         if reusable.saturating_sub(cached + explained) > LEAST_MISS_TOKENS.max(explained)
-            && cache.miss != Some(Miss::PrefixChanged)
+            && !matches!(cache.miss, Some(Miss::PrefixChanged | Miss::Rewritten))
         {
             let cost = |from: u64| {
                 costs?.prefill_ms(turn.prompt_tokens.saturating_sub(from) as f64, from as f64)
@@ -81,7 +81,7 @@ impl Moves {
             cache.lost_ms = cost(cached)
                 .zip(cost(reusable))
                 .map(|(miss, hit)| to_the_microsecond((miss - hit).max(0.0)));
-            cache.reusable_tokens = reusable.try_into().unwrap_or(u32::MAX);
+            cache.reusable_tokens = reusable.try_into().ok();
             (cache.miss, cache.idle_ms) =
                 (Some(Miss::OtherEngine), Some(to_the_microsecond(idle_ms)));
         }

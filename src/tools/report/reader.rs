@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::base::diagnostics::tell;
-use crate::record::{Figure, LOG_VERSION, Record, SequenceRecord};
+use crate::record::{LOG_VERSION, Record};
 use crate::tools::input;
 
 /// More than a record with the most sequences that can be configured.
@@ -75,36 +75,6 @@ pub fn parse(line: &[u8]) -> Result<Record> {
         "format version {} needs another release of tokenclock",
         record.v
     );
-    let figures = |each: &SequenceRecord| {
-        Figure::ALL.map(|figure| each.sample(figure)).into_iter().chain([each.tokens_per_chunk])
-    };
-    let sequences = record.sequences.iter().flat_map(figures);
-    let parts = record
-        .ttft_parts
-        .iter()
-        .flat_map(|parts| [parts.proxy_ms, parts.queue_ms, parts.prefill_ms]);
-    let stated =
-        record.server_timing.iter().flat_map(|stated| [stated.queue_ms, stated.prefill_ms]);
-    // A year is longer than any request.
-    let is_possible = sequences
-        .chain(parts)
-        .chain(stated)
-        .chain([record.duration_ms, record.schedule_delay_ms, record.delay_caused_ms])
-        .chain(record.time_ms.iter().flat_map(|ledger| ledger.each()).map(|(_, ms)| Some(ms)))
-        .chain(record.engine_ms.iter().flat_map(|work| [Some(work.prefill), work.decode]))
-        .chain(record.cache.iter().flat_map(|cache| [cache.idle_ms, cache.lost_ms]))
-        .chain(record.engine_costs.iter().flat_map(|it| {
-            [
-                Some(it.step_ms),
-                Some(it.context_token_ns),
-                Some(it.sequence_us),
-                it.prompt_token_us,
-                it.attention_ns,
-                it.prompt_step_ms.map(f64::abs),
-            ]
-        }))
-        .flatten()
-        .all(|ms| (0.0..3.2e10).contains(&ms));
-    ensure!(is_possible, "it holds an impossible latency");
+    ensure!(record.is_possible(), "it holds an impossible latency");
     Ok(record)
 }

@@ -48,7 +48,7 @@ impl Session {
             ];
             let tokens = [
                 record.prompt_tokens(),
-                cache.map(|it| it.reusable_tokens.into()),
+                cache.and_then(|it| it.reusable_tokens).map(u64::from),
                 cache.and_then(|it| Some(it.cached_tokens?.into())),
             ];
             let times = [

@@ -23,6 +23,8 @@ pub struct Turn {
     /// is later.
     pub pause: Option<Duration>,
     pub prompt: Vec<Piece>,
+    /// The mean length of the replies that succeeded, in the rows up to a little after this one.
+    usual_output: u32,
 }
 
 impl Turn {
@@ -36,12 +38,11 @@ impl Turn {
         let made = made.min(MOST_TOKENS.into()) as u32;
         match self.record.outcome {
             Outcome::Ok if made > 0 => made,
-            // It had more to come.
-            _ => self
-                .record
-                .max_tokens
-                .filter(|most| *most > made)
-                .unwrap_or((2 * made).max(DEFAULT_TOKENS)),
+            // It had more to come. Clients allow far more than they get, so its `max_tokens` only caps our guess.
+            _ => {
+                let allowed = self.record.max_tokens.filter(|most| *most > made);
+                (2 * made).max(self.usual_output).min(allowed.unwrap_or(u32::MAX))
+            }
         }
     }
 
@@ -100,6 +101,9 @@ pub struct Chains<R> {
     /// The first start and the latest.
     times: Option<[SystemTime; 2]>,
     taken: u64,
+    /// The sequences that have succeeded, and their tokens.
+    succeeded: u64,
+    succeeded_tokens: u64,
     prompts: Prompts,
     linked: VecDeque<Chain>,
     linked_turns: usize,
@@ -124,6 +128,8 @@ impl<R: Iterator<Item = Result<Row>>> Chains<R> {
             read: 0,
             times: None,
             taken: 0,
+            succeeded: 0,
+            succeeded_tokens: 0,
             prompts,
             linked,
             linked_turns: 0,
@@ -183,6 +189,12 @@ impl<R: Iterator<Item = Result<Row>>> Chains<R> {
             && let Some(row) = self.rows.next().transpose()?
         {
             self.read += 1;
+            if let Some(tokens) =
+                row.record.total_output_tokens().filter(|_| row.record.outcome == Outcome::Ok)
+            {
+                self.succeeded += u64::from(row.record.sequences_requested.max(1));
+                self.succeeded_tokens += tokens.min(MOST_TOKENS.into());
+            }
             match is_generation(&row.record) {
                 true => _ = self.sorted.insert((row.record.start.0, self.read), Box::new(row)),
                 false => self.notes.left_out += 1,
@@ -210,7 +222,11 @@ impl<R: Iterator<Item = Result<Row>>> Chains<R> {
             row.record.input_tokens = prompts::length(&prompt).try_into().ok();
         }
         self.taken += 1;
-        Ok(Some(Turn { record: row.record, start, pause: row.pause, prompt }))
+        let usual_output = self
+            .succeeded_tokens
+            .checked_div(self.succeeded)
+            .map_or(DEFAULT_TOKENS, |mean| mean.max(1) as u32);
+        Ok(Some(Turn { record: row.record, start, pause: row.pause, prompt, usual_output }))
     }
 }
 
@@ -290,5 +306,16 @@ mod tests {
         );
         let guidellm = r#"{"timestamp":0,"input_length":8,"output_length":2,"duration":0.4} {"timestamp":2,"input_length":4,"output_length":2,"duration":1}"#;
         assert_eq!(chains(guidellm), [[(0, None, 8, 0)], [(2000, None, 4, 0)]]);
+    }
+
+    #[test]
+    fn a_request_that_failed_is_as_long_as_the_others_and_not_as_it_was_allowed() {
+        let served = super::super::rows::traced(SystemTime::UNIX_EPOCH, 9, 64).unwrap();
+        let mut failed = served.clone();
+        (failed.record.outcome, failed.record.max_tokens) =
+            (Outcome::Overloaded, Some(i32::MAX as u32));
+        (failed.record.usage, failed.record.sequences) = (None, Vec::new());
+        let mut chains = Chains::new([failed, served].into_iter().map(Ok));
+        assert_eq!(chains.next_chain().unwrap().unwrap()[0].limit(), 64);
     }
 }

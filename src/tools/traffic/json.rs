@@ -137,7 +137,7 @@ impl Reader {
 impl Line {
     fn unit(&self, is_bailian: bool, has_blocks: bool) -> Result<Unit> {
         const ADVICE: &str = "give --timestamps seconds or --timestamps milliseconds";
-        if is_bailian || self.duration.is_some() && !has_blocks && self.session_id.is_none() {
+        if is_bailian || self.duration.is_some() {
             return Ok(Unit::Seconds);
         }
         if !has_blocks && self.session_id.is_none() {

@@ -183,11 +183,32 @@ mod tests {
                {"chat_id":2,"parent_chat_id":1,"timestamp":3.5,"input_length":7,"output_length":3,"type":"text","turn":2,"hash_ids":[4]}"#,
             "TIMESTAMP,ContextTokens,GeneratedTokens\n11/30/2023 11:59:59 PM,9,2\n12/1/2023 12:00:00.5 AM,7,3",
             "TIMESTAMP;ContextTokens;GeneratedTokens\n01.02.2023 23:59:59;9;2\n02.02.2023 00:00:00,5;7;3",
+            r#"{"timestamp":2,"input_length":9,"output_length":2,"hash_ids":[4],"duration":0.5}
+               {"timestamp":3.5,"input_length":7,"output_length":3,"hash_ids":[4],"duration":0.5}"#,
             "sep=;\nTimestamp;Request tokens;Response tokens\n5;9;2\n6.5;7;3",
             "Timestamp,Session ID,Model,Request tokens,Response tokens\n5,,\"GPT-4, new\",9,2\n6.5,a,ChatGPT,7,3",
         ] {
             assert_eq!(read(text).unwrap(), [(0, 9, 2), (1500, 7, 3)], "{text}");
         }
+    }
+
+    #[test]
+    fn wekas_folder_is_one_trace_whose_requests_all_stream() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, second) in [("a", 9), ("b", 4)] {
+            let requests = format!(
+                r#"{{"t":0,"type":"n","in":64,"out":2}},{{"t":{second},"type":"s","in":99,"out":2}}"#
+            );
+            let session = format!(r#"{{"id":"{name}","block_size":64,"requests":[{requests}]}}"#);
+            std::fs::write(folder.path().join(name).with_extension("json"), session).unwrap();
+        }
+        std::fs::write(folder.path().join("README.md"), "Traces").unwrap();
+        let found = rows(crate::tools::input::open(folder.path()).unwrap(), None)
+            .unwrap()
+            .map(|row| row.unwrap().record);
+        let sessions: String =
+            found.filter(|record| record.stream).filter_map(|record| record.session).collect();
+        assert_eq!(sessions, "abba");
     }
 
     #[test]

@@ -1,13 +1,17 @@
 //! WEKA's traces of coding agents. Each JSON object is one session, in which subagents nest.
 
 use std::io::BufRead;
+use std::iter::once;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
 use super::json::objects;
 use super::prompts::{hash, numbered};
 use super::rows::{Row, Rows, after_epoch, traced};
+
+/// Several times the published trace, and about half a gigabyte.
+const MOST_ROWS: usize = 400_000;
 
 #[derive(Deserialize)]
 struct Session {
@@ -21,8 +25,6 @@ struct Session {
 #[derive(Deserialize)]
 struct Entry {
     t: f64,
-    #[serde(rename = "type")]
-    kind: Option<String>,
     #[serde(rename = "in")]
     input: Option<u32>,
     #[serde(rename = "out")]
@@ -44,9 +46,21 @@ pub fn rows(input: impl BufRead + 'static) -> Rows {
         let mut rows = Vec::new();
         session.add(&session.requests, &session.id, 0.0, &mut rows).map(|()| rows)
     });
-    Box::new(sessions.flat_map(|rows| {
-        rows.map_or_else(|fault| vec![Err(fault)], |rows| rows.into_iter().map(Ok).collect())
-    }))
+    // Every session's times begin at zero, so no row can be given before all have been read.
+    let mut rows = Vec::new();
+    for session in sessions {
+        match session {
+            Ok(more) if rows.len() + more.len() <= MOST_ROWS => rows.extend(more),
+            Ok(_) => {
+                return Box::new(once(Err(anyhow!(
+                    "it has over {MOST_ROWS} requests; give fewer sessions"
+                ))));
+            }
+            Err(fault) => return Box::new(once(Err(fault))),
+        }
+    }
+    rows.sort_by_key(|row| row.record.start.0);
+    Box::new(rows.into_iter().map(Ok))
 }
 
 impl Session {
@@ -78,8 +92,8 @@ impl Session {
                 .api_time
                 .filter(|seconds| (0.0..1e7).contains(seconds))
                 .map(|seconds| seconds * 1e3);
-            (row.record.session, row.record.stream) =
-                (Some(name.into()), entry.kind.as_deref() != Some("n"));
+            // Its `type` says how the recording proxy was answered. A replay streams, or it could judge no first token.
+            row.record.session = Some(name.into());
             rows.push(row);
         }
         Ok(())

@@ -3,6 +3,7 @@
 It needs no weights and little CPU, so a hundred streams run on two cores, and every step's cost is known.
 PACE multiplies all times: 1 is about Llama 8B on an H100. STEPS names a file for the truth, one JSON line a step.
 Writing a number to $STEPS.pause stops the engine for that many ms; one in $STEPS.slow multiplies later steps.
+GPU_TOKENS is what the cache would hold at 16 bits with all of the GPU's memory, half of which the weights take.
 """
 
 import contextlib
@@ -69,13 +70,14 @@ class Paced(Executor):
         self.rng, self.free_at, self.log = random.Random(os.getpid()), 0.0, open(STEPS, "a", buffering=1)
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
-        spec = FullAttentionSpec(
-            block_size=self.cache_config.block_size, num_kv_heads=1, head_size=8, dtype=torch.bfloat16
-        )
+        cache = self.cache_config
+        dtype = torch.uint8 if cache.cache_dtype.startswith("fp8") else torch.bfloat16
+        spec = FullAttentionSpec(block_size=cache.block_size, num_kv_heads=1, head_size=8, dtype=dtype)
+        memory = 32 * int(os.environ.get("GPU_TOKENS", 1 << 25)) * (2 * (cache.gpu_memory_utilization or 1) - 1)
         return [
             {
                 "get_kv_cache_spec": {"model.layers.0.attn": spec},
-                "determine_available_memory": 1 << 30,
+                "determine_available_memory": int(memory),
                 "get_supported_kv_cache_layouts": ["LBHNC"],
                 "get_supported_tasks": ("generate",),
                 "compile_or_warm_up_model": CompilationTimes(0.0, 0.0),
