@@ -1,11 +1,13 @@
-//! Connects to the configured upstream. Its name is resolved anew each time.
+//! Connects to the configured upstream. Its name is resolved anew each time, and never cached.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::Mutex;
 
 use super::connection::Connection;
 use super::descriptors::{self, Scarcity};
@@ -59,7 +61,38 @@ async fn resolve(url: &UpstreamUrl) -> io::Result<Vec<SocketAddr>> {
         let both: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         return Ok(both.map(|ip| SocketAddr::new(ip, url.port)).into());
     }
-    Ok(tokio::net::lookup_host((url.host(), url.port)).await?.collect())
+    static RESOLVER: Resolver = Resolver(Mutex::const_new(None));
+    let look_up = async { Ok(tokio::net::lookup_host((url.host(), url.port)).await?.collect()) };
+    RESOLVER.resolve(url, look_up).await
+}
+
+/// Lets the dials that wait at the same time share one lookup. Each lookup takes a thread, and a burst
+/// of requests would otherwise start hundreds: enough to have a small container killed for memory.
+struct Resolver(Mutex<Option<Lookup>>);
+
+struct Lookup {
+    url: UpstreamUrl,
+    ended: Instant,
+    found: Result<Vec<SocketAddr>, Arc<io::Error>>,
+}
+
+impl Resolver {
+    async fn resolve(
+        &self,
+        url: &UpstreamUrl,
+        look_up: impl Future<Output = io::Result<Vec<SocketAddr>>>,
+    ) -> io::Result<Vec<SocketAddr>> {
+        let began = Instant::now();
+        let mut latest = self.0.lock().await;
+        let lookup = match latest.take().filter(|it| it.url == *url && it.ended > began) {
+            Some(shared) => shared,
+            None => {
+                let found = look_up.await.map_err(Arc::new);
+                Lookup { url: url.clone(), ended: Instant::now(), found }
+            }
+        };
+        latest.insert(lookup).found.clone().map_err(|error| io::Error::new(error.kind(), error))
+    }
 }
 
 /// Returns the first connection that succeeds, or the first error.
@@ -100,5 +133,28 @@ impl DialError {
     /// Nothing listens at the address.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Connect(error) if error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_burst_shares_one_lookup_and_a_later_dial_makes_its_own() {
+        let (resolver, lookups) = (Resolver(Mutex::new(None)), Cell::new(0));
+        let url: UpstreamUrl = "http://engine:8000".parse().unwrap();
+        let dial = || {
+            resolver.resolve(&url, async {
+                lookups.set(lookups.get() + 1);
+                tokio::task::yield_now().await;
+                Ok(vec![SocketAddr::from(([10, 0, 0, lookups.get()], 8000))])
+            })
+        };
+        let burst = futures_util::future::join_all((0..20).map(|_| dial())).await;
+        assert!(burst.into_iter().all(|it| it.unwrap()[0].to_string() == "10.0.0.1:8000"));
+        assert_eq!(dial().await.unwrap()[0].to_string(), "10.0.0.2:8000");
     }
 }
