@@ -195,13 +195,12 @@ def engines() -> list[Json]:
         words = "Load does not move this, so a line above the others is a slower engine. The median is yesterday's, or today's in the first day."
         return lines(title, words, "s", (cost(per), "{{instance}} {{engine}}"), (yesterday, "median"))
 
-    fullness = f"{rate(work, 'instance', TARGET)} / count by (instance) ({cost('step')})"
     return [
         lines(
             "How full each engine is",
-            "The share of its time in work beyond a step's fixed cost. It saturates near 100%.",
+            "Near 100%, more traffic would mostly queue, whether for work, slots or memory.",
             "percentunit",
-            (fullness, "{{instance}}"),
+            (f"tokenclock_engine_saturation_ratio{{{TARGET}}}", "{{instance}} {{engine}}"),
         ),
         lines(
             "Whose work fills it",

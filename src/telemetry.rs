@@ -68,7 +68,7 @@ impl Telemetry {
             (
                 it.sink.metrics.snapshot(),
                 it.open_requests(),
-                it.engine_costs(),
+                it.engines(),
                 (it.unexplained, it.forgotten_turns()),
             )
         });

@@ -8,11 +8,12 @@ spec:
   minReplicaCount: 1
   maxReplicaCount: 8
   triggers:
-    # An engine saturates near 1. Its fullness today, times the headroom from `tokenclock plan`, is the most for your SLO.
+    # Near 1, more traffic would mostly queue, whether for work, slots or memory. A pod counts as its fullest engine.
+    # Its figure today, times the headroom from `tokenclock plan`, is the most for your SLO.
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        query: sum(rate(tokenclock_engine_work_seconds_total{job="vllm"}[2m]))
+        query: sum(max by (instance) (avg_over_time(tokenclock_engine_saturation_ratio{job="vllm"}[2m])))
         threshold: "0.6"
     - type: prometheus
       metadata:

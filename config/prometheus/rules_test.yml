@@ -162,8 +162,9 @@ tests:
     input_series:
       - {series: 'tokenclock_engine_cost_seconds{job="a", instance="slow", engine="m#1", per="step"}', values: 0.01x90 0.014x30}
       - {series: 'tokenclock_engine_cost_seconds{job="b", instance="full", engine="m#1", per="step"}', values: 0.01x120}
-      - {series: 'tokenclock_engine_work_seconds_total{job="a", instance="slow", work="prefill"}', values: 0+30x120}
-      - {series: 'tokenclock_engine_work_seconds_total{job="b", instance="full", work="prefill"}', values: 0+54x120}
+      - {series: 'tokenclock_engine_saturation_ratio{job="a", instance="slow", engine="m#1"}', values: 0.5x120}
+      - {series: 'tokenclock_engine_saturation_ratio{job="b", instance="full", engine="m#1"}', values: 0.9x120}
+      - {series: 'tokenclock_engine_saturation_ratio{job="b", instance="full", engine="m#2"}', values: 0.2x120}
     alert_rule_test:
       - alertname: TokenclockSlowerEngine
         eval_time: 115m

@@ -12,7 +12,7 @@ use crate::base::{diagnostics, threads};
 use crate::config::ListenAddress;
 use crate::net;
 use crate::server::Signals;
-use crate::tools::{bench, demo, plan, report, simulate};
+use crate::tools::{bench, demo, import, plan, report, simulate};
 
 #[derive(Parser)]
 #[command(name = "tokenclock", version, about)]
@@ -36,6 +36,8 @@ enum Command {
     },
     /// Load a server, and summarise the run
     Bench(Box<bench::Options>),
+    /// Turn a benchmark's saved results into a request log
+    Import(import::Options),
     /// Summarise request logs
     Report(report::Options),
     /// Predict headroom and the effect of changes, from request logs
@@ -64,6 +66,7 @@ fn run(command: Command) -> Result<ExitCode> {
             threads::runtime()?.block_on(run_simulator(listen, *behaviour))
         }
         Command::Bench(options) => bench::run(&options),
+        Command::Import(options) => import::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Report(options) => report::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Plan(options) => plan::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Check(options) => {

@@ -1,12 +1,15 @@
 //! What the explainer is told about a request, and what it keeps of that.
 
-use std::collections::VecDeque;
+use slab::Slab;
 
-use super::account::Account;
 use super::sorter::Place;
+use super::statement::Account;
 
 /// Names a request until its statement is out. It is then used again.
 pub type Ticket = usize;
+
+/// Boxed, since a slab keeps the room of its fullest moment.
+pub type Requests<Tag> = Slab<Box<Followed<Tag>>>;
 
 /// What a token comes to, until a server has stated some counts.
 pub const BYTES_PER_TOKEN: f64 = 4.0;
@@ -21,12 +24,15 @@ pub enum Event {
     Chunk(Chunk),
     /// Its chunks are no longer followed.
     Unfollowed,
-    Ended(Box<Ended>),
+    Ended(Ended),
 }
 
+#[derive(Default)]
 pub struct Asked {
     pub model: Box<str>,
     pub prompt: Prompt,
+    /// More than one with `n` or `best_of`.
+    pub sequences: u32,
     pub streams: bool,
 }
 
@@ -36,6 +42,8 @@ pub struct Prompt {
     pub size: f64,
     /// The start of it that an earlier prompt had too, and that the engine may have cached.
     pub shared: f64,
+    /// The other text that the engine has been sent since then. Caches drop what is oldest.
+    pub age: f64,
     /// The model also reads something whose size we cannot see.
     pub has_more: bool,
 }
@@ -62,104 +70,80 @@ pub enum Fate {
 pub struct Ended {
     pub fate: Fate,
     pub input_tokens: Option<u32>,
-    pub cached_tokens: Option<u32>,
 }
 
-/// A long wait between two chunks of a stream.
-#[derive(Clone, Copy)]
-pub struct Gap {
-    pub from: f64,
-    pub to: f64,
-    /// The engine's count of rounds at those two instants.
-    pub rounds: [u64; 2],
-    /// What ended it.
-    pub chunk: Chunk,
+/// How far the booking of a prompt's prefill has got.
+#[derive(Clone, Copy, Default)]
+pub struct Prefill {
+    /// When its first step began.
+    pub began: Option<f64>,
+    /// What it has added to the engine's steps.
+    pub work_ms: f64,
+    /// One of its steps came just after another request had left.
+    pub follows_departure: bool,
 }
 
 /// One request, as far as the wire has shown it.
+#[derive(Default)]
 pub struct Followed<Tag> {
     pub tag: Tag,
-    /// Set once the engines have got that far. What was asked, below, is known earlier.
-    pub asked: Option<f64>,
-    pub model: Box<str>,
+    /// Unlike a ticket, this is never used again.
+    pub serial: u64,
+    pub asked: Asked,
     pub worker: Option<Box<str>>,
-    pub prompt: Prompt,
-    pub streams: bool,
-    pub opened: Option<f64>,
-    pub first_chunk: Option<(f64, Chunk)>,
+    /// How it ended, and its latest chunk. The accountants, which fill in all that follows, get there later.
+    pub ending: Option<Ended>,
+    pub latest_told: f64,
+    pub place: Place,
+
+    pub asked_at: Option<f64>,
+    /// Until then, an earlier request was still waiting.
+    pub first_in_line_at: f64,
+    pub opened_at: Option<f64>,
+    pub first_chunk: Option<f64>,
     pub last_chunk: Option<f64>,
+    pub ended_at: Option<f64>,
     pub last_round: u64,
     pub chunks: u32,
     pub tokens: f64,
-    /// Those that the accountant has not passed yet.
-    pub gaps: VecDeque<Gap>,
-    pub ended: Option<(f64, Ended)>,
-    /// How it ended, while the engines have yet to get that far.
-    pub end_ahead: Option<Box<Ended>>,
-    pub place: Place,
-    /// Where the sorter puts it, which the engines learn a little later.
-    pub sorted_into: Option<usize>,
+    /// It is counted in its engine's batch.
+    pub is_flowing: bool,
+    /// Known from its first chunk, or once its prefill has been found.
     pub engine: Option<usize>,
-    /// Until its engine is known: the one whose rounds have shown much work that it alone could account for.
-    pub suspected_on: Option<usize>,
-    /// How many engines list it. Until its own is known, all that serve its model do.
-    pub listings: u32,
+    pub prefill: Prefill,
+    pub prefilled_at: Option<f64>,
+    /// When it came to its present engine, if it was first taken for another's.
+    pub moved_at: Option<f64>,
+    /// How many of its spans the accountants have yet to settle.
+    pub unsettled: u32,
     pub account: Account<Tag>,
 }
 
 impl<Tag> Followed<Tag> {
-    pub fn new(tag: Tag) -> Self {
-        Self {
-            tag,
-            asked: None,
-            model: Box::default(),
-            worker: None,
-            prompt: Prompt::default(),
-            streams: false,
-            opened: None,
-            first_chunk: None,
-            last_chunk: None,
-            last_round: 0,
-            chunks: 0,
-            tokens: 0.0,
-            gaps: VecDeque::new(),
-            ended: None,
-            end_ahead: None,
-            place: Place::default(),
-            sorted_into: None,
-            engine: None,
-            suspected_on: None,
-            listings: 0,
-            account: Account::default(),
-        }
-    }
-
-    pub fn asked_at(&self) -> f64 {
-        self.asked.unwrap_or(0.0)
-    }
-
-    pub fn ended_at(&self) -> f64 {
-        self.ended.map_or(f64::INFINITY, |(at, _)| at)
+    pub fn waits_since(&self) -> f64 {
+        self.asked_at.unwrap_or(0.0)
     }
 
     pub fn fate(&self) -> Option<Fate> {
-        self.ended.map(|(_, ended)| ended.fate)
+        self.ending.map(|ended| ended.fate)
     }
 
-    /// What the server has stated by now replaces what the text suggested.
-    pub fn best_prompt(&self, bytes_per_token: f64) -> Prompt {
-        let stated = self.ended.map(|(_, it)| (it.input_tokens, it.cached_tokens));
-        let bytes = |tokens: u32| f64::from(tokens) * bytes_per_token;
-        let Some((Some(input), cached)) = stated else { return self.prompt };
-        let size = bytes(input);
-        // Of a conversation that the server keeps, any part may be cached.
-        let shared = match cached {
-            Some(cached) => bytes(cached).min(size),
-            None if self.prompt.has_more => {
-                (size - self.prompt.size + self.prompt.shared).clamp(0.0, size)
-            }
-            None => size * self.prompt.shared / self.prompt.size.max(1.0),
-        };
-        Prompt { size, shared, has_more: false }
+    pub fn sequences(&self) -> f64 {
+        self.asked.sequences.max(1).into()
+    }
+
+    /// The tokens that each of its sequences holds by now.
+    pub fn context(&self) -> f64 {
+        self.asked.prompt.size / BYTES_PER_TOKEN + self.tokens
+    }
+
+    /// No engine is known to have begun on it.
+    pub fn is_unplaced(&self) -> bool {
+        self.engine.is_none() && self.asked_at.is_some() && self.fate() != Some(Fate::Refused)
+    }
+
+    /// Its first output is still to be expected on the wire.
+    pub fn awaits_output(&self) -> bool {
+        self.asked.streams && self.first_chunk.is_none() && self.ended_at.is_none()
     }
 }

@@ -1,40 +1,45 @@
 //! What goes on inside the model server, worked out from the wire. It does no I/O and reads no clock.
 //!
-//! A batching engine works in steps, and gives each running stream a chunk in each. So:
+//! > a stream's gap = speed × (steps in it × decode(sequences, context) + the prefill that was done during it)
 //!
 //! 1. `sorter` tells engines apart, by which streams get their chunks together.
-//! 2. `rounds` cuts each engine's time at those moments.
-//! 3. `costs` says how long a round should take to decode. It is fitted as traffic flows, by `fit`.
-//! 4. What a round takes beyond that is prefill, which `prefill` shares out among the waiting prompts. Each
-//!    prompt's expected work comes from its size, less what `cache` has seen before.
-//! 5. `accountant` books each round into the `account` of every request that was in the engine. `queue` says
-//!    why some were not let in.
-//! 6. `statement` writes an account into its request's record, and `cache` adds what became of its prefix.
+//! 2. `steps` cuts each engine's time at those moments.
+//! 3. `curves` says how long a step should take. It is fitted as traffic flows, to the rows that `learning` gathers.
+//! 4. What a step takes beyond its decoding is its excess, which `window` works out for the latest steps. A first
+//!    token ends a prompt's prefill, so `placing` works backwards from each one and gives that prompt the excess
+//!    before it.
+//! 5. `booking` adds each step to the engine's `timeline` of running totals, and `queue` says why a prompt was
+//!    kept out of it.
+//! 6. A request's ledger is the difference of those totals over its life, which `settling` takes.
+//! 7. `statement` writes that into the record, and `cache` adds what became of the request's prefix.
 //!
-//! The [`Explainer`] drives all that, a little behind the present, since a round is understood by what follows
-//! it. Times are milliseconds on the pipeline's clock, and sizes are bytes of text, since tokens are not always
-//! stated.
+//! The [`Explainer`] drives all that, with one `accountant` for each engine. It runs a little behind the present,
+//! since a step is understood by what follows it. Times are milliseconds on the pipeline's clock. Servers state
+//! tokens late or never, so inside this module a token is [`BYTES_PER_TOKEN`] bytes of text. `tuning` has the
+//! numbers that were chosen by experiment.
 //!
-//! `scheduler` is the other direction: from costs and requests to steps, for `simulate` and `plan`.
+//! `scheduler` is the other direction: from requests to steps, for `simulate` and `plan`.
 
-mod account;
 mod accountant;
 mod block_cache;
+mod booking;
 pub mod cache;
-mod costs;
+mod curves;
 mod events;
 mod explainer;
 mod fit;
-mod group;
-mod line;
-mod prefill;
+mod learning;
+mod placing;
 mod queue;
-mod rounds;
 pub mod scheduler;
+mod settling;
 mod sorter;
 mod statement;
+mod steps;
+mod timeline;
+mod tuning;
+mod window;
 
-pub use account::Account;
 pub use events::{Asked, BYTES_PER_TOKEN, Chunk, Ended, Event, Fate, Prompt, Ticket};
-pub use explainer::Explainer;
-pub use statement::{Statement, stated_parts};
+pub use explainer::{EngineState, Explainer};
+pub use statement::{Account, Statement, stated_parts};

@@ -1,97 +1,123 @@
 //! Why an engine does not let a prompt in although it has time for it: all its slots are taken, or its memory.
 //!
-//! Neither limit is stated. But an engine that is short of slots always runs the same number of sequences, and
-//! one that is short of memory always holds about the same context.
+//! Neither limit is stated. But an engine that is short of slots always runs the same number of sequences, one that is
+//! short of memory always holds about the same context, and either lets a prompt in just after a request has left.
 
-use super::costs::Batch;
-use crate::record::QueueFor;
+use std::collections::VecDeque;
 
-/// The peaks fade by half in about ten minutes of 20 ms rounds, in case the engine's settings have changed.
-const FADING: f64 = 0.999_98;
+use super::fit::Verdict;
+use super::timeline::{Total, Totals};
+use super::tuning::*;
+use crate::record::{Batch, QueueFor};
 
-/// How much of others' waiting has been charged so far: to each running sequence, and to each byte of context.
-#[derive(Clone, Copy, Default)]
-pub struct Holding {
-    per_sequence: f64,
-    per_byte: f64,
-}
+const MOST_HOLDERS: usize = 4096;
 
-impl Holding {
-    /// What one who held `context` has cost each waiting request, since the later of two readings.
-    pub fn since(self, [a, b]: [Self; 2], context: f64) -> f64 {
-        self.per_sequence - a.per_sequence.max(b.per_sequence)
-            + context * (self.per_byte - a.per_byte.max(b.per_byte))
-    }
-}
-
-#[derive(Default)]
-pub struct Gate {
+#[derive(Clone, Default)]
+pub struct Limits {
     peak: Batch,
-    /// Positive if the waits that told were for memory, negative if for slots.
+    /// Positive if it was mostly memory, in the steps that only one of the two limits can explain.
     leaning: f64,
-    /// The share of long waits that ended just when someone left. A wait for anything else does not.
-    belief: Option<f64>,
-    rounds_since_room: u32,
-    pub holding: Holding,
+    /// Whether long waits end just when a request leaves. A wait for anything else does not.
+    pub follow_departures: Verdict,
+    pub has_preempted: bool,
+    /// The limit that prompts last waited for.
+    pub reached: Option<QueueFor>,
 }
 
-impl Gate {
-    /// `held` is all that a round held. `made_room` if a sequence has just left it, or prompts are being let in.
-    pub fn note(&mut self, held: Batch, made_room: bool) {
-        self.peak.sequences = held.sequences.max(self.peak.sequences * FADING);
-        self.peak.context = held.context.max(self.peak.context * FADING);
-        self.rounds_since_room =
-            if made_room { 0 } else { self.rounds_since_room.saturating_add(1) };
+impl Limits {
+    pub fn note(&mut self, held: Batch, ms: f64) {
+        let fading = 0.5f64.powf(ms / PEAK_HALF_LIFE_MS);
+        self.peak.sequences = held.sequences.max(self.peak.sequences * fading);
+        self.peak.context = held.context.max(self.peak.context * fading);
     }
 
     /// A stream was put aside, which engines do for memory.
     pub fn note_preemption(&mut self) {
-        self.leaning += 0.3 * (1.0 - self.leaning);
+        (self.leaning, self.has_preempted) = (self.leaning.midpoint(1.0), true);
     }
 
-    /// It runs as many sequences as it ever has, so it may have no slot free.
-    pub fn is_at_peak(&self, held: Batch) -> bool {
-        held.sequences > self.peak.sequences - 0.5
-    }
-
-    pub fn is_short_of_memory(&self) -> bool {
-        self.leaning > 0.25
-    }
-
-    /// What the first prompt in the queue, of this `size`, waits for during a round of `ms`.
-    pub fn refuses(&mut self, held: Batch, size: f64, ms: f64) -> Option<QueueFor> {
-        let lacks_slots = held.sequences >= 0.95 * self.peak.sequences - 1.0;
-        let lacks_memory = held.context + size >= 0.93 * self.peak.context;
-        if lacks_slots != lacks_memory {
-            self.leaning += 0.02 * (if lacks_memory { 1.0 } else { -1.0 } - self.leaning);
+    /// What keeps out the first prompt in the queue, which has so many `tokens`.
+    pub fn lacking(&mut self, held: Batch, tokens: f64, is_telling: bool) -> Option<QueueFor> {
+        let lacks_slots = held.sequences.round() + 1.0 >= NEAR_PEAK * self.peak.sequences.round();
+        let lacks_memory = held.context + tokens >= NEAR_PEAK * self.peak.context;
+        if lacks_slots != lacks_memory && is_telling {
+            self.leaning +=
+                (if lacks_memory { 1.0 } else { -1.0 } - self.leaning) / f64::from(LASTING_MEMORY);
         }
-        let is_memory = lacks_memory && (!lacks_slots || self.is_short_of_memory());
-        if held.sequences == 0.0 || !(lacks_slots || lacks_memory) {
-            self.peak = Batch {
-                sequences: self.peak.sequences * 0.999,
-                context: self.peak.context * 0.999,
-            };
-            None
-        } else if is_memory {
-            self.holding.per_byte += ms / held.context.max(1.0);
-            Some(QueueFor::Memory)
-        } else {
-            self.holding.per_sequence += ms / held.sequences;
-            Some(QueueFor::Slots)
+        match (lacks_slots, lacks_memory) {
+            (false, false) => None,
+            (true, false) => Some(QueueFor::Slots),
+            (true, true) if self.leaning <= 0.0 => Some(QueueFor::Slots),
+            (_, true) => Some(QueueFor::Memory),
         }
     }
 
-    /// A prompt is let in after a long wait. Returns whether that wait was for room in the engine.
-    pub fn admits(&mut self) -> bool {
-        let follows_room = f64::from(u8::from(self.rounds_since_room <= 4));
-        let belief =
-            self.belief.map_or(follows_room, |belief| belief + 0.15 * (follows_room - belief));
-        self.belief = Some(belief);
-        belief > 0.6
+    /// Before any wait has ended, several `waiting` requests are taken as evidence of a limit.
+    pub fn are_believed(&self, waiting: f64) -> bool {
+        self.follow_departures.holds() || (self.follow_departures.count == 0.0 && waiting > 2.5)
     }
 
-    /// The same for those who are still `waiting`.
-    pub fn is_believed(&self, waiting: usize) -> bool {
-        self.belief.map_or(waiting >= 3, |belief| belief > 0.6)
+    /// Whether memory is known to be its limit, and the running requests leave little of it to the prefix cache.
+    pub fn is_short_of_memory(&self, held: Batch) -> bool {
+        (self.has_preempted || self.reached == Some(QueueFor::Memory))
+            && 2.0 * held.context > self.peak.context
+    }
+
+    /// How much of the limit is in use, if one has been reached.
+    pub fn share_in_use(&self, held: Batch) -> f64 {
+        match self.reached {
+            Some(QueueFor::Slots) => held.sequences / self.peak.sequences.max(1.0),
+            Some(_) => held.context / self.peak.context.max(1.0),
+            None => 0.0,
+        }
+    }
+}
+
+/// A request that ran, and so held a slot and memory.
+struct Holder<Tag> {
+    tag: Tag,
+    serial: u64,
+    batch: Batch,
+    /// The totals of `HELD` when it began, and when it left.
+    from: [f64; 2],
+    left: Option<(f64, [f64; 2])>,
+}
+
+const HELD: [Total; 2] = [Total::HeldPerSequence, Total::HeldPerToken];
+
+/// Those who run, and those who ran while a request that is still open was kept out.
+pub struct Holders<Tag>(VecDeque<Holder<Tag>>);
+
+impl<Tag> Holders<Tag> {
+    pub const EMPTY: Self = Self(VecDeque::new());
+
+    pub fn enter(&mut self, tag: Tag, serial: u64, batch: Batch, now: Totals) {
+        self.0.drain(..self.0.len().saturating_sub(MOST_HOLDERS));
+        self.0.push_back(Holder { tag, serial, batch, from: HELD.map(|it| now[it]), left: None });
+    }
+
+    pub fn leave(&mut self, serial: u64, at: f64, now: Totals) {
+        let Some(position) = self.0.iter().rposition(|it| it.serial == serial) else { return };
+        match HELD.map(|it| now[it]) {
+            unchanged if unchanged == self.0[position].from => _ = self.0.remove(position),
+            held => self.0[position].left = Some((at, held)),
+        }
+    }
+
+    /// Each holder's share of a wait between two readings. Those that have left come first, since that ended the wait.
+    pub fn shares(&self, from: Totals, to: Totals) -> impl Iterator<Item = (&Tag, f64)> {
+        let those =
+            |have_left: bool| self.0.iter().filter(move |it| it.left.is_some() == have_left);
+        those(true).chain(those(false)).map(move |holder| {
+            let [per_sequence, per_token] = [0, 1].map(|it| {
+                let until = holder.left.map_or(f64::MAX, |(_, held)| held[it]).min(to[HELD[it]]);
+                (until - holder.from[it].max(from[HELD[it]])).max(0.0)
+            });
+            (&holder.tag, per_sequence * holder.batch.sequences + per_token * holder.batch.context)
+        })
+    }
+
+    pub fn forget_before(&mut self, instant: f64) {
+        self.0.retain(|holder| holder.left.is_none_or(|(at, _)| at > instant));
     }
 }

@@ -1,53 +1,107 @@
-//! Tells engines apart. The streams of one engine get their chunks together, so they are sorted into groups by that.
-//!
-//! A group is an engine, unless several groups of a model keep losing the same time. Those are one engine that
-//! sends its streams' chunks in turns. Groups of two models that do so are adapters of one model.
+//! Tells engines apart. The streams of one engine get their chunks at the ends of its steps, so a new stream belongs
+//! to the engine whose chunks come together with its own. The model's name does not decide: adapters share an engine,
+//! and data-parallel ranks share a name.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::group::{Group, KEPT_CHUNKS};
-use super::rounds::TOGETHER_MS;
+use super::fit::Verdict;
+use super::tuning::*;
 
-/// A stream is compared with the groups when it has so many chunks, unless the answer is already clear. One that has
-/// streamed for so long is sorted in any case.
-const TRIES: [usize; 2] = [12, 30];
-const LONGEST_SORTING_MS: f64 = 2000.0;
-/// The logarithm of odds that leave no doubt.
-const SURE: f64 = 7.0;
-/// A stream that has missed so many more of its group's rounds than is usual is sorted again.
-const MOST_MISSED: f64 = 8.0;
-const MOST_GROUPS: usize = 64;
-/// Only so many of the nearest groups are compared with a stream in full.
-const CANDIDATES: usize = 3;
-pub const MOST_POOLS: usize = 32;
-/// Two groups that lose so many rounds, and stay level meanwhile, have lost them together.
-const SHARED_LOSS: f64 = 3.0;
+const MOST_ENGINES: usize = 64;
+const MOST_MODELS: usize = 1024;
+/// Enough to cover a stream's sorting.
+const KEPT_BURSTS: usize = 8 * SORTING_CHUNKS[1];
 
-/// The engines that serve the same models, and that no reply tells apart.
+/// When one engine's streams got their chunks.
 #[derive(Default)]
-pub struct Pool {
+pub struct Rhythm {
+    /// The first is that of the stream which showed the engine.
     pub models: Vec<Box<str>>,
     pub worker: Option<Box<str>>,
-    /// Near one if new streams keep fitting no group.
-    disorder: f64,
-    /// All its groups are one engine.
-    is_one: bool,
-    pub has_large_chunks: bool,
+    pub streams: u32,
+    pub last_chunk: f64,
+    /// The first and the last chunk of each burst.
+    bursts: VecDeque<[f64; 2]>,
+    /// When the latest rounds began. In a round, each stream gets one chunk.
+    rounds: VecDeque<f64>,
+    round: u64,
+    joined: u64,
+    /// How often its streams have been told to sort themselves again.
+    recalls: u32,
+    /// Whether the new streams of its model keep fitting no engine, as behind a gateway that buffers.
+    pub disorder: Verdict,
+}
+
+impl Rhythm {
+    pub fn serves(&self, model: &str) -> bool {
+        self.models.iter().any(|it| **it == *model)
+    }
+
+    pub fn is_at_work(&self, now: f64) -> bool {
+        self.streams > 0 || now - self.last_chunk < AT_WORK_MS
+    }
+
+    #[inline]
+    fn note(&mut self, at: f64) {
+        let is_latest = self.bursts.back().is_none_or(|[first, _]| *first <= at);
+        let after = match is_latest {
+            true => self.bursts.len(),
+            false => self.bursts.partition_point(|[first, _]| *first <= at),
+        };
+        match after.checked_sub(1).map(|before| &mut self.bursts[before]) {
+            Some([_, last]) if at - *last < TOGETHER_MS => *last = last.max(at),
+            _ => {
+                self.bursts.insert(after, [at; 2]);
+                self.bursts.drain(..self.bursts.len().saturating_sub(KEPT_BURSTS));
+            }
+        }
+        self.last_chunk = self.last_chunk.max(at);
+    }
+
+    /// The mean distance of the chunks from the nearest burst, as a share of the most that it could have been.
+    /// With it, how many of them came while the engine ran.
+    fn misfit(&self, chunks: &[f64], pace: f64) -> (f64, usize) {
+        let distance = |at: &f64| {
+            let after = self.bursts.partition_point(|[first, _]| *first <= at + TOGETHER_MS);
+            let [_, before] = *self.bursts.get(after.checked_sub(1)?)?;
+            let next = self.bursts.get(after).map(|[first, _]| *first);
+            let is_near = at - before < TOGETHER_MS;
+            let next = next.or((self.streams > 0 || is_near).then_some(f64::MAX))?;
+            let distance = ((at - before).min(next - at) - TOGETHER_MS).max(0.0);
+            Some((2.0 * distance / ((next - before).min(pace) - TOGETHER_MS).max(1e-3)).min(1.0))
+        };
+        let (sum, count) =
+            chunks.iter().filter_map(distance).fold((0.0, 0), |(sum, n), it| (sum + it, n + 1));
+        (if count == 0 { 1.0 } else { sum / count as f64 }, count)
+    }
+
+    /// Whether one of its rounds began in each gap between the chunks. A gap can have none, since the rounds shift when
+    /// the stream that marked them leaves.
+    fn keeps_level_with(&self, chunks: &[f64]) -> bool {
+        let begun = |at: f64| self.rounds.partition_point(|began| *began <= at + TOGETHER_MS);
+        let counts = || chunks.windows(2).map(|gap| begun(gap[1]) - begun(gap[0]));
+        self.streams > 0
+            && counts().filter(|it| *it > 1).count() <= 1
+            && 4 * counts().filter(|it| *it == 0).count() <= chunks.len()
+    }
 }
 
 /// Where a stream stands with the sorter.
 #[derive(Default)]
 pub struct Place {
-    pub group: Option<usize>,
-    stream: u64,
-    /// Its chunks so far, while it is being sorted.
+    pub engine: Option<usize>,
+    /// While it is being sorted: its chunks so far, and the tokens in all but the first.
     chunks: Vec<f64>,
+    tokens: u32,
     last: f64,
-    /// Its group's count of rounds at its last chunk, and how many of those it has missed of late.
-    round: f64,
-    missed: f64,
+    last_tokens: u16,
+    /// Its latest chunks that all had one number of tokens, above one. Speculative decoding is never so regular.
+    like_chunks: usize,
+    /// While it is one of its engine's streams: the engine's `round` and `recalls` at its last chunk.
+    member: Option<(u64, u32)>,
+    rounds_behind: f64,
 }
 
 impl Place {
@@ -55,227 +109,196 @@ impl Place {
         !self.chunks.is_empty()
     }
 
+    /// Whether it is still in doubt whose its chunk of this instant was.
+    pub fn holds_up(&self, chunk: f64) -> bool {
+        self.chunks.first().is_some_and(|first| chunk >= *first)
+    }
+
     pub fn is_overdue(&self, now: f64) -> bool {
-        self.chunks.len() >= KEPT_CHUNKS
+        self.chunks.len() >= SORTING_CHUNKS[1]
             || self.chunks.first().is_some_and(|first| now - first > LONGEST_SORTING_MS)
     }
-
-    /// A first token may come of a step of its own.
-    pub fn decoded(&self) -> &[f64] {
-        &self.chunks[usize::from(self.chunks.len() > 1)..]
-    }
-}
-
-/// What has turned out to be one, by the id that is kept and the id that goes.
-pub enum Merger {
-    Groups([usize; 2]),
-    Pools([usize; 2]),
 }
 
 #[derive(Default)]
 pub struct Sorter {
-    pub pools: Slab<Pool>,
-    pub groups: Slab<Group>,
-    serials: u64,
-    next_merging: f64,
-    /// For each pair of groups: how far one was ahead, and what each had lost, when they were last compared afresh.
-    pairs: BTreeMap<[u64; 2], [f64; 3]>,
-    /// For each pair of pools, and each pool with itself: positive if their groups lose the same time.
-    votes: BTreeMap<[usize; 2], i32>,
+    pub engines: Slab<Rhythm>,
 }
 
 impl Sorter {
     /// Returns whether it is time to try sorting the stream.
     #[inline]
-    pub fn chunk(&mut self, place: &mut Place, at: f64) -> bool {
+    pub fn chunk(&mut self, place: &mut Place, at: f64, tokens: u16) -> bool {
         let previous = std::mem::replace(&mut place.last, at);
-        if let Some(group) = place.group.and_then(|group| self.groups.get_mut(group)) {
-            group.chunk(place.stream, at, previous);
-            let rounds = group.rounds - std::mem::replace(&mut place.round, group.rounds);
-            place.missed = (place.missed + rounds - 1.1).max(0.0);
-            if place.missed < MOST_MISSED {
+        // With a stream interval, a stream's last chunk is short and comes out of turn.
+        let last_tokens = std::mem::replace(&mut place.last_tokens, tokens);
+        let is_in_turn = tokens >= last_tokens;
+        place.like_chunks = if tokens == last_tokens && tokens > 1 {
+            place.like_chunks + 1
+        } else if is_in_turn {
+            0
+        } else {
+            place.like_chunks
+        };
+        if let Some((engine, (round, recalls))) = place.engine.zip(place.member) {
+            let engine = &mut self.engines[engine];
+            if is_in_turn
+                && at - previous >= TOGETHER_MS
+                && engine.rounds.back().is_none_or(|it| previous >= *it)
+            {
+                engine.rounds.push_back(at);
+                engine.rounds.drain(..engine.rounds.len().saturating_sub(KEPT_BURSTS));
+                engine.round += 1;
+            }
+            // One round in ten may bring a token that has no text.
+            place.rounds_behind =
+                (place.rounds_behind + (engine.round - round) as f64 - 1.1).max(0.0);
+            if place.rounds_behind < STRAY_ROUNDS && recalls == engine.recalls {
+                place.member = Some((engine.round, recalls));
+                engine.note(at);
                 return false;
             }
-            group.leave(place.stream, false);
-            place.group = None;
+            self.leave(place);
         }
+        place.tokens += if place.is_being_sorted() { tokens.into() } else { 0 };
         if at - previous < TOGETHER_MS && place.is_being_sorted() {
             return false;
         }
         place.chunks.push(at);
-        place.chunks.len() == 1 || TRIES.contains(&place.chunks.len())
+        place.chunks.len() <= 2 || SORTING_CHUNKS.contains(&place.chunks.len())
     }
 
     pub fn leave(&mut self, place: &mut Place) {
-        if let Some(group) = place.group.take().and_then(|group| self.groups.get_mut(group)) {
-            group.leave(place.stream, true);
+        if let Some((engine, _)) = place.engine.zip(place.member.take()) {
+            self.engines[engine].streams -= 1;
         }
-        place.chunks = Vec::new();
     }
 
-    pub fn pool_of(&mut self, model: &str, worker: &Option<Box<str>>) -> Option<usize> {
-        let serves =
-            |pool: &Pool| pool.worker == *worker && pool.models.iter().any(|it| **it == *model);
-        let known = self.pools.iter().find(|(_, pool)| serves(pool)).map(|(id, _)| id);
-        let new = || Pool { models: vec![model.into()], worker: worker.clone(), ..Pool::default() };
-        known.or_else(|| (self.pools.len() < MOST_POOLS).then(|| self.pools.insert(new())))
-    }
-
-    /// Puts a stream into the group that it fits best, or else into a new one. Unless it `must`, it is left as it is
-    /// while that is in doubt. Returns whether it is no longer being sorted.
-    pub fn sort(&mut self, place: &mut Place, pool: usize, must: bool) -> bool {
-        let own = || self.groups.iter().filter(|(_, group)| group.pool == pool);
-        let running = own().filter(|(_, group)| group.streams > 0).count();
-        let candidates = nearest(own(), place.decoded())
-            .filter_map(|(id, group)| Some((group.odds(place.decoded(), place.last + 1.0)?, id)));
-        let (mut best, mut second, mut likeliest) = (f64::MIN, f64::MIN, None);
-        for (odds, id) in candidates.take(CANDIDATES) {
-            second = second.max(odds.min(best));
-            if odds > best {
-                (best, likeliest) = (odds, Some(id));
-            }
-            // A farther group seldom settles what the nearer ones leave in doubt, and each is costly to weigh.
-            let is_clear = (best > SURE && best - second > SURE) || best < -4.0 * SURE;
-            if !(must || is_clear) {
-                return false;
-            }
-        }
-        // Most servers have one engine, so a new one needs more evidence than a known one.
-        let known = likeliest.filter(|_| best > -SURE);
-        let disorder = &mut self.pools[pool].disorder;
-        *disorder += 0.15 * (f64::from(u8::from(best < SURE / 2.0 && running >= 2)) - *disorder);
-        self.serials += 1;
-        let new = || {
-            (self.groups.len() < MOST_GROUPS)
-                .then(|| self.groups.insert(Group::new(pool, self.serials)))
+    /// Puts the stream on an engine. Unless it `must`, it is left as it is while there is any doubt.
+    pub fn sort(&mut self, place: &mut Place, model: &str, worker: &Option<Box<str>>, must: bool) {
+        let running = self.engines.iter().filter(|(_, it)| it.streams > 0 && it.serves(model));
+        let is_crowded = running.count() >= 2;
+        let (known, fits) = match self.choose(place, model, worker, must) {
+            Choice::Wait => return,
+            Choice::InStepWith(engine) => (Some(engine), true),
+            Choice::Alone(idle) => (idle, false),
         };
-        (place.group, place.stream) = (known.or_else(new), self.serials);
-        if let Some(group) = place.group.map(|id| &mut self.groups[id]) {
-            group.join(place.stream, place.decoded());
-            (place.round, place.missed) = (group.rounds, 0.0);
+        let new = || Rhythm { worker: worker.clone(), ..Rhythm::default() };
+        let has_room = self.engines.len() < MOST_ENGINES;
+        let chosen = known.or_else(|| has_room.then(|| self.engines.insert(new())));
+        let chunks = std::mem::take(&mut place.chunks);
+        (place.engine, place.tokens, place.rounds_behind) = (chosen, 0, 0.0);
+        let Some(engine) = chosen.map(|id| &mut self.engines[id]) else { return };
+        if !engine.serves(model) && engine.models.len() < MOST_MODELS {
+            engine.models.push(model.into());
         }
-        place.chunks = Vec::new();
-        true
+        (engine.streams, engine.joined) = (engine.streams + 1, engine.joined + 1);
+        chunks.into_iter().for_each(|at| engine.note(at));
+        place.member = Some((engine.round, engine.recalls));
+        let mut kin: Vec<_> = self.engines.iter_mut().filter(|(_, it)| it.serves(model)).collect();
+        let mut disorder = kin.first().map(|(_, it)| it.disorder).unwrap_or_default();
+        disorder.note(is_crowded && !fits);
+        kin.iter_mut().for_each(|(_, it)| it.disorder = disorder);
     }
 
-    /// Moves a stream to the group that its own has turned out to be part of.
-    pub fn transfer(&mut self, place: &mut Place, group: usize) {
-        self.leave(place);
-        self.groups[group].join(place.stream, &[]);
-        (place.group, place.round) = (Some(group), self.groups[group].rounds);
-    }
-
-    /// Two groups of a pool whose chunks have come together for a while.
-    fn twins(&self, now: f64) -> Option<[usize; 2]> {
-        let running = || self.groups.iter().filter(|(_, group)| group.streams > 0);
-        running().find_map(|(merged, newer)| {
-            let chunks = newer.typical_chunks();
-            let older =
-                running().filter(|(_, it)| it.pool == newer.pool && it.serial < newer.serial);
-            let (kept, group) = nearest(older, &chunks).next()?;
-            (group.odds(&chunks, now)? > 2.0 * SURE).then_some([kept, merged])
-        })
-    }
-
-    /// Drops the groups that have ended, and compares the others.
-    pub fn review(&mut self, now: f64) -> Option<Merger> {
-        self.groups.retain(|_, group| {
-            group.streams > 0 || now - group.last_chunk < 1.5 * LONGEST_SORTING_MS
-        });
-        if now >= self.next_merging {
-            if let Some(twins) = self.twins(now) {
-                return Some(Merger::Groups(twins));
-            }
-            self.next_merging = now + 50.0 * self.groups.len().pow(2).clamp(8, 200) as f64;
+    fn choose(
+        &mut self,
+        place: &Place,
+        model: &str,
+        worker: &Option<Box<str>>,
+        must: bool,
+    ) -> Choice {
+        // A first token may come of a step of its own.
+        let chunks = &place.chunks[usize::from(place.chunks.len() > 1)..];
+        let tokens = f64::from(place.tokens) / chunks.len() as f64;
+        let pace = super::fit::median(place.chunks.windows(2).map(|gap| gap[1] - gap[0]));
+        let has_evidence = place.chunks.len() >= SORTING_CHUNKS[0];
+        let mut engines: Vec<_> =
+            self.engines.iter().filter(|(_, it)| it.worker == *worker).collect();
+        engines.sort_by_key(|(id, it)| (Some(*id) != place.engine, u64::MAX - it.joined));
+        let own = || engines.iter().filter(|(_, it)| it.serves(model));
+        if engines.iter().all(|(_, it)| it.streams == 0 && it.last_chunk < place.chunks[0]) {
+            return Choice::Alone(own().next().map(|(id, _)| *id));
         }
-        let running: Vec<_> =
-            self.groups.iter().map(|(_, group)| group).filter(|it| it.streams > 0).collect();
-        let earlier = std::mem::take(&mut self.pairs);
-        for (position, a) in running.iter().enumerate() {
-            for b in &running[..position] {
-                let pair = [a.serial, b.serial];
-                let state = [a.rounds - b.rounds, a.lost, b.lost];
-                let [lead, lost_a, lost_b] = earlier.get(&pair).copied().unwrap_or(state);
-                let vote = match (state[0] - lead).abs() > 2.0 {
-                    true => -2,
-                    false => i32::from((a.lost - lost_a).min(b.lost - lost_b) >= SHARED_LOSS),
-                };
-                self.pairs.insert(pair, if vote == 0 { [lead, lost_a, lost_b] } else { state });
-                let votes = self.votes.entry([a.pool.min(b.pool), a.pool.max(b.pool)]).or_default();
-                *votes = (*votes + vote).clamp(-4, 12);
-            }
+        // A stream that is sent only every so many steps meets the others too seldom to be compared with them.
+        let is_regular =
+            place.like_chunks > 0 && place.like_chunks + 2 >= chunks.len().min(SORTING_CHUNKS[0]);
+        let has_interval = tokens >= LARGE_CHUNKS[1] || is_regular && (must || has_evidence);
+        if let Some((id, _)) = own().next().filter(|_| has_interval) {
+            return Choice::InStepWith(*id);
         }
-        for (id, pool) in &mut self.pools {
-            // Engines seldom take turns with single tokens, so that needs more evidence.
-            let needed = if pool.is_one {
-                1
-            } else if pool.has_large_chunks {
-                2
-            } else {
-                10
-            };
-            let was_one =
-                std::mem::replace(&mut pool.is_one, self.votes.get(&[id; 2]) >= Some(&needed));
-            if was_one && !pool.is_one {
-                self.groups
-                    .iter_mut()
-                    .filter(|(_, it)| it.pool == id)
-                    .skip(1)
-                    .for_each(|(_, it)| it.engine = None);
-            }
+        if !must && !has_evidence {
+            return Choice::Wait;
         }
-        let are_unnamed =
-            |pair: &[usize; 2]| pair.iter().all(|pool| self.pools[*pool].worker.is_none());
-        let kin = self
-            .votes
+        let compare = |(id, it): &(usize, &Rhythm)| {
+            let (misfit, count) = it.misfit(chunks, pace.unwrap_or(f64::MAX));
+            (*id, misfit, 2 * count >= chunks.len())
+        };
+        let compared: Vec<_> = engines.iter().map(compare).collect();
+        let is_own = |id: usize| self.engines[id].serves(model);
+        let mut fitting: Vec<_> = compared
             .iter()
-            .find(|(pair, votes)| pair[0] != pair[1] && **votes >= 3 && are_unnamed(pair));
-        let [kept, merged] = *kin?.0;
-        self.groups
-            .iter_mut()
-            .filter(|(_, group)| group.pool == merged)
-            .for_each(|(_, group)| group.pool = kept);
-        let models = self.forget(merged).models;
-        self.pools[kept].models.extend(models);
-        self.pools[kept].models.truncate(1024);
-
-        Some(Merger::Pools([kept, merged]))
-    }
-
-    pub fn forget(&mut self, pool: usize) -> Pool {
-        self.votes.retain(|pair, _| !pair.contains(&pool));
-        self.groups.retain(|_, group| group.pool != pool);
-        self.pools.remove(pool)
-    }
-
-    fn votes_of(&self, pool: usize) -> i32 {
-        self.votes.get(&[pool; 2]).copied().unwrap_or(0)
-    }
-
-    /// Whether all the pool's groups are one engine.
-    pub fn is_one(&self, pool: usize) -> bool {
-        self.pools.get(pool).is_some_and(|pool| pool.is_one)
-    }
-
-    /// Whether its engines are known well enough to name causes. Groups whose chunks hold several tokens may well
-    /// be turns, so they have to show that they are not.
-    pub fn is_sorted(&self, pool: usize) -> bool {
-        let Some(Pool { has_large_chunks, disorder, is_one, .. }) = self.pools.get(pool) else {
-            return false;
+            .filter(|(id, misfit, _)| *misfit < FITS[usize::from(is_own(*id))])
+            .collect();
+        // Among those that surely fit, the order is kept: its own engine, and then the busiest.
+        fitting.sort_by(|a, b| {
+            a.2.cmp(&b.2).reverse().then(a.1.max(FITS[0]).total_cmp(&b.1.max(FITS[0])))
+        });
+        let is_idle = |(id, _, overlaps): &&(usize, f64, bool)| {
+            let engine = &self.engines[*id];
+            is_own(*id)
+                && !overlaps
+                && engine.streams == 0
+                && (has_evidence || engine.is_at_work(place.last))
         };
-        let running =
-            self.groups.iter().filter(|(_, group)| group.pool == pool && group.streams > 0);
-        let may_be_turns = *has_large_chunks && self.votes_of(pool) > -2 && running.count() > 1;
-        *is_one || (*disorder < 0.5 && !may_be_turns)
+        let is_level =
+            |(_, it): &&(usize, &Rhythm)| tokens >= LARGE_CHUNKS[0] && it.keeps_level_with(chunks);
+        // With a short stream interval, streams of one engine can keep to different steps. A stall that they share
+        // shows that they are one.
+        let may_take_turns =
+            tokens >= LARGE_CHUNKS[0] && own().filter(|(_, it)| it.streams > 0).count() > 1;
+        let has_stalled = chunks.windows(2).any(|gap| Some((gap[1] - gap[0]) / 2.0) > pace);
+        if let [&(id, _), ref twins @ ..] = own()
+            .filter(|it| may_take_turns && has_stalled && must && is_level(it))
+            .collect::<Vec<_>>()[..]
+        {
+            let twins: Vec<_> = twins.iter().map(|(twin, _)| *twin).collect();
+            twins.into_iter().for_each(|twin| self.engines[twin].recalls += 1);
+            return Choice::InStepWith(id);
+        }
+        match fitting[..] {
+            [&(id, misfit, true)] if misfit < FITS[0] && is_own(id) && !may_take_turns => {
+                Choice::InStepWith(id)
+            }
+            _ if !must => Choice::Wait,
+            [&(id, ..), &(twin, misfit, true), ..] if misfit < FITS[0] && has_evidence => {
+                // Two engines that fit one stream for so long are probably one.
+                self.engines[twin].recalls += 1;
+                Choice::InStepWith(id)
+            }
+            [&(id, ..), ..] => Choice::InStepWith(id),
+            [] => match (own().find(is_level), compared.iter().find(is_idle)) {
+                (Some((id, _)), _) => Choice::InStepWith(*id),
+                (None, Some((idle, ..))) => Choice::Alone(Some(*idle)),
+                // A few chunks do not show a new engine.
+                (None, None) => {
+                    Choice::Alone(own().next().filter(|_| !has_evidence).map(|(id, _)| *id))
+                }
+            },
+        }
+    }
+
+    /// The idle engine that may be forgotten to make room, if room is short.
+    pub fn expendable(&self, now: f64) -> Option<usize> {
+        let idle = self.engines.iter().filter(|(_, it)| !it.is_at_work(now));
+        let (id, oldest) = idle.min_by(|a, b| a.1.last_chunk.total_cmp(&b.1.last_chunk))?;
+        (self.engines.len() == MOST_ENGINES || now - oldest.last_chunk > 3_600_000.0).then_some(id)
     }
 }
 
-/// The groups in the order of their distance from these chunks.
-fn nearest<'a>(
-    groups: impl Iterator<Item = (usize, &'a Group)>,
-    chunks: &[f64],
-) -> impl Iterator<Item = (usize, &'a Group)> {
-    let mut ranked: Vec<_> = groups.map(|it| (it.1.distance(chunks), it)).collect();
-    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-    ranked.into_iter().map(|(_, group)| group)
+enum Choice {
+    Wait,
+    InStepWith(usize),
+    /// On an engine that was idle, or else on a new one.
+    Alone(Option<usize>),
 }

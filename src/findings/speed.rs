@@ -5,20 +5,22 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::text::{change, moment, printable};
-use crate::record::{EngineCosts, Record, unix_millis};
+use crate::record::{Batch, CostModel, EngineCosts, Record, unix_millis};
 
 const MOST_ENGINES: usize = 512;
 const MOST_SAMPLES: usize = 128;
+/// An engine is compared with so many of its model's others.
+const COMPARED_ENGINES: usize = 9;
 /// On a real model, the costs of one engine move by about half of this from run to run.
 const NOTABLE: f64 = 1.15;
-/// An engine's first costs rest on little traffic, and can be off for this long.
-const LEARNING_MS: f64 = 60_000.0;
+const WARMING_UP_MS: f64 = 60_000.0;
 
 /// What some requests ask of any engine.
 #[derive(Clone, Copy, Default)]
 struct Work {
+    requests: f64,
+    /// Their prompts' tokens that were not cached, and the same with each counted once for every token before it.
     prompt_tokens: f64,
-    /// Each prompt token, times those before it.
     attention: f64,
     steps: f64,
     /// Each step, times its context.
@@ -30,72 +32,103 @@ impl Work {
         let whole = record.prompt_tokens().unwrap_or(0) as f64;
         let cached = (record.cached_tokens() as f64).min(whole);
         let steps = record.total_output_tokens().unwrap_or(0) as f64;
+        self.requests += 1.0;
         self.prompt_tokens += whole - cached;
         self.attention += (whole - cached) * (whole + cached) / 2.0;
         self.steps += steps;
         self.context += steps * (whole + steps / 2.0);
     }
 
-    /// What it adds to the engine's steps.
-    fn added_ms(self, costs: &EngineCosts) -> f64 {
-        (self.prompt_tokens * costs.prompt_token_us.unwrap_or(0.0) + self.steps * costs.sequence_us)
-            / 1e3
-            + (self.attention * costs.attention_ns.unwrap_or(0.0)
-                + self.context * costs.context_token_ns)
-                / 1e6
+    fn prefill_ms(self, costs: &CostModel) -> Option<f64> {
+        let new = self.prompt_tokens / self.requests;
+        let cached = (self.attention / self.prompt_tokens.max(1.0) - new / 2.0).max(0.0);
+        Some(self.requests * costs.prompt_ms(cached + new, cached, 0.0)?)
     }
 
-    /// How many times as long it takes with the `later` costs, one request at a time.
-    fn ratio(self, earlier: EngineCosts, later: EngineCosts) -> f64 {
-        let are_prompts_known = earlier.prompt_token_us.and(later.prompt_token_us).is_some();
-        let work = if are_prompts_known {
-            self
-        } else {
-            Self { prompt_tokens: 0.0, attention: 0.0, ..self }
-        };
-        let alone = |costs: EngineCosts| {
-            work.added_ms(&costs) + work.steps.max(1.0) * (costs.step_ms - costs.sequence_us / 1e3)
-        };
-        alone(later) / alone(earlier).max(1e-9)
+    /// In batches of so many `sequences`.
+    fn decode_ms(self, costs: &CostModel, sequences: f64) -> f64 {
+        let steps = self.steps.max(1.0);
+        steps / sequences
+            * costs.decode_ms(Batch { sequences, context: sequences * self.context / steps })
+    }
+
+    /// What it adds to the engine's steps, beyond their fixed cost.
+    fn added_ms(self, costs: &EngineCosts) -> f64 {
+        self.prefill_ms(&costs.model()).unwrap_or(0.0)
+            + self.steps * costs.sequence_us / 1e3
+            + self.context * costs.context_token_ns / 1e6
+    }
+
+    /// How many times as long it takes with the `later` costs. They are compared at a batch size that both have seen,
+    /// or else between their ranges, since a curve is only a guess far from those.
+    fn ratio(self, earlier: &EngineCosts, later: &EngineCosts) -> f64 {
+        let [earlier, later] = [earlier, later].map(EngineCosts::model);
+        let ([low, high], [other_low, other_high]) = (earlier.sequences_seen, later.sequences_seen);
+        let sequences = (low.max(other_low) * high.min(other_high)).sqrt().max(1.0);
+        let (before, after) =
+            self.prefill_ms(&earlier).zip(self.prefill_ms(&later)).unwrap_or_default();
+        (after + self.decode_ms(&later, sequences))
+            / (before + self.decode_ms(&earlier, sequences)).max(1e-9)
     }
 }
 
 #[derive(Default)]
 struct Engine {
     busy_ms: f64,
+    /// The sum of the saturations in its records, and their number.
+    saturation: [f64; 2],
     /// Each with its time. One of every `2 ^ thinnings` is kept.
     samples: Vec<(f64, EngineCosts)>,
     seen: u64,
     thinnings: u32,
+    latest_curves: Option<(f64, EngineCosts)>,
+}
+
+impl Engine {
+    fn all_costs(&self) -> impl Iterator<Item = &EngineCosts> {
+        self.samples.iter().chain(&self.latest_curves).map(|(_, costs)| costs)
+    }
 }
 
 #[derive(Default)]
 struct Model {
     work: Work,
-    requests: f64,
     /// By instance and name.
     engines: BTreeMap<(String, String), Engine>,
 }
 
 impl Model {
     fn costs(&self) -> Option<EngineCosts> {
-        typical_costs(
-            self.engines.values().flat_map(|engine| &engine.samples).map(|(_, costs)| *costs),
-        )
+        typical_costs(self.engines.values().flat_map(Engine::all_costs))
     }
 }
 
-/// The median of each cost, over the samples that know prompts if any do.
-pub fn typical_costs(samples: impl Iterator<Item = EngineCosts>) -> Option<EngineCosts> {
+/// The curves that rest on the most traffic, at the median speed. In a log without curves, the median of each
+/// cost. Samples that know no prompts count only if none do.
+pub fn typical_costs<'a>(samples: impl Iterator<Item = &'a EngineCosts>) -> Option<EngineCosts> {
     let mut samples: Vec<_> = samples.collect();
     if samples.iter().any(|costs| costs.prompt_token_us.is_some()) {
         samples.retain(|costs| costs.prompt_token_us.is_some());
     }
     let median = |cost: fn(&EngineCosts) -> Option<f64>| {
-        let mut values: Vec<_> = samples.iter().filter_map(cost).collect();
+        let mut values: Vec<_> = samples.iter().filter_map(|it| cost(it)).collect();
         values.sort_by(f64::total_cmp);
         values.get(values.len() / 2).copied()
     };
+    let speed = median(|it| it.speed);
+    let rows = |costs: &EngineCosts| costs.curves.as_ref().map(|curves| curves.rows);
+    if let Some(best) = samples.iter().max_by_key(|it| rows(it)).filter(|it| it.curves.is_some()) {
+        let change = speed.zip(best.speed).map_or(1.0, |(usual, then)| usual / then.max(1e-3));
+        let (curves, prefill_elsewhere) =
+            (best.model().scaled(change, change, 1.0), best.prefill_elsewhere);
+        let stated = curves.stated();
+        return Some(EngineCosts {
+            speed,
+            prefill_elsewhere,
+            curves: Some(curves.into()),
+            ..stated
+        });
+    }
     Some(EngineCosts {
         step_ms: median(|it| Some(it.step_ms))?,
         context_token_ns: median(|it| Some(it.context_token_ns))?,
@@ -103,6 +136,9 @@ pub fn typical_costs(samples: impl Iterator<Item = EngineCosts>) -> Option<Engin
         prompt_token_us: median(|it| it.prompt_token_us),
         attention_ns: median(|it| it.attention_ns),
         prompt_step_ms: median(|it| it.prompt_step_ms),
+        prefill_elsewhere: samples.last()?.prefill_elsewhere,
+        curves: None,
+        speed,
     })
 }
 
@@ -155,17 +191,27 @@ impl Speeds {
         }
         let model = self.models.entry(family.into()).or_default();
         model.work.add(record);
-        model.requests += 1.0;
         let engine = model.engines.entry(key).or_default();
         engine.busy_ms += record.engine_ms.map_or(0.0, |work| work.total());
-        let Some(costs) = record.engine_costs.filter(|costs| costs.step_ms > 0.0) else { return };
+        if let Some(saturation) = record.engine_saturation {
+            engine.saturation = [engine.saturation[0] + saturation, engine.saturation[1] + 1.0];
+        }
+        let Some(costs) = record.engine_costs.as_ref().filter(|it| it.step_ms > 0.0) else {
+            return;
+        };
+        let at = unix_millis(record.ended());
+        if costs.curves.is_some()
+            && engine.latest_curves.as_ref().is_none_or(|(then, _)| *then <= at)
+        {
+            engine.latest_curves = Some((at, costs.clone()));
+        }
         if engine.seen.trailing_zeros() >= engine.thinnings {
-            engine.samples.push((unix_millis(record.ended()), costs));
+            engine.samples.push((at, EngineCosts { curves: None, ..*costs }));
         }
         engine.seen += 1;
         if engine.samples.len() > MOST_SAMPLES {
             engine.thinnings += 1;
-            engine.samples = engine.samples.iter().copied().step_by(2).collect();
+            engine.samples = engine.samples.iter().step_by(2).cloned().collect();
         }
     }
 
@@ -186,6 +232,14 @@ impl Speeds {
         (seconds >= 1.0).then(|| (busiest / 1e3 / seconds).min(1.0))
     }
 
+    /// The mean saturation that the requests of the fullest engine met.
+    pub fn saturation(&self) -> Option<f64> {
+        let engines = self.models.values().flat_map(|model| model.engines.values());
+        let sums = engines.map(|engine| engine.saturation).filter(|[_, count]| *count > 0.0);
+        let means = sums.map(|[sum, count]| sum / count);
+        means.reduce(f64::max).map(|share| (share * 1e3).round() / 1e3)
+    }
+
     /// By model. `seconds` are those over which each run's requests arrived.
     pub fn changes(
         &self,
@@ -200,9 +254,9 @@ impl Speeds {
                 (before > 0.0 && after > 0.0).then(|| after / before - 1.0)
             };
             let change = SpeedChange {
-                engine_time: base.work.ratio(costs, other.costs()?) - 1.0,
+                engine_time: base.work.ratio(&costs, &other.costs()?) - 1.0,
                 traffic: growth(&|model| model.work.added_ms(&costs)),
-                requests: growth(&|model| model.requests),
+                requests: growth(&|model| model.work.requests),
             };
             Some((name.clone(), change))
         };
@@ -215,19 +269,20 @@ impl Speeds {
         for model in self.models.values() {
             let known = || model.engines.iter().filter(|(_, engine)| engine.samples.len() >= 20);
             for (key @ (instance, name), engine) in known() {
+                let Some(own) = typical_costs(engine.all_costs()) else { continue };
                 let place = if instance.is_empty() {
                     String::new()
                 } else {
                     format!(" on {}", printable(instance))
                 };
                 let name = format!("The engine {}{place}", printable(name));
-                let costs =
-                    |engine: &Engine| typical_costs(engine.samples.iter().map(|(_, costs)| *costs));
-                let others = typical_costs(
-                    known().filter(|(other, _)| *other != key).filter_map(|(_, it)| costs(it)),
-                );
-                if let Some((others, own)) = others.zip(costs(engine)) {
-                    let ratio = model.work.ratio(others, own);
+                let ratio_to = |other: &Engine| {
+                    Some(model.work.ratio(&typical_costs(other.all_costs())?, &own))
+                };
+                let others = known().filter(|(other, _)| *other != key).take(COMPARED_ENGINES);
+                let mut ratios: Vec<_> = others.filter_map(|(_, other)| ratio_to(other)).collect();
+                ratios.sort_by(f64::total_cmp);
+                if let Some(&ratio) = ratios.get(ratios.len().saturating_sub(1) / 2) {
                     found.push((
                         ratio,
                         format!(
@@ -255,11 +310,10 @@ impl Speeds {
 
 /// Its slowest eighth over its fastest, and when it was nearer the former. An end is `None` if it lies outside the log.
 fn slow_spell(work: Work, engine: &Engine) -> Option<(f64, [Option<f64>; 2])> {
-    let usual = typical_costs(engine.samples.iter().map(|(_, costs)| *costs))?;
-    let mut speeds: Vec<_> =
-        engine.samples.iter().map(|(at, costs)| (*at, work.ratio(usual, *costs))).collect();
-    let settled = speeds.first()?.0 + LEARNING_MS / 4.0;
-    speeds.retain(|(at, _)| *at >= settled);
+    let usual = typical_costs(engine.samples.iter().map(|(_, costs)| costs))?;
+    // A log of format 1 may have no speed, and the change of its costs then stands for that.
+    let speed = |costs: &EngineCosts| costs.speed.unwrap_or_else(|| work.ratio(&usual, costs));
+    let mut speeds: Vec<_> = engine.samples.iter().map(|(at, costs)| (*at, speed(costs))).collect();
     if speeds.len() < 10 {
         return None;
     }
@@ -268,8 +322,9 @@ fn slow_spell(work: Work, engine: &Engine) -> Option<(f64, [Option<f64>; 2])> {
     speeds.sort_by(|a, b| a.0.total_cmp(&b.0));
     let is_slow = |(_, speed): &(f64, f64)| *speed > fast.midpoint(slow);
     let [first, last] = [speeds.iter().position(is_slow)?, speeds.iter().rposition(is_slow)?];
-    let is_learning = first == 0 && speeds[last].0 - speeds[0].0 < LEARNING_MS;
-    (!is_learning).then_some((
+    // An engine warms up, and the first costs that are fitted rest on little traffic.
+    let is_warming_up = first == 0 && speeds[last].0 - speeds[0].0 < WARMING_UP_MS;
+    (!is_warming_up).then_some((
         slow / fast,
         [(first > 0).then(|| speeds[first].0), (last + 1 < speeds.len()).then(|| speeds[last].0)],
     ))

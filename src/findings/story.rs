@@ -90,7 +90,7 @@ fn first_wait(record: &Record, is_open: bool) -> Option<String> {
             record.queue_for.map(|reason| format!(" {}", reason.in_words())).unwrap_or_default();
         let known = [
             Some(format!("{} in the queue{reason} ({source})", span(parts.queue_ms?))),
-            parts.prefill_ms.map(|ms| format!("{} in its own prefill", span(ms))),
+            parts.prefill_ms.map(|ms| format!("{} in the steps that read its prompt", span(ms))),
             parts.other_ms.filter(|ms| *ms >= 1.0).map(|ms| format!("{} otherwise", span(ms))),
             parts.proxy_ms.map(|ms| format!("{} in tokenclock", span(ms))),
         ];
@@ -152,15 +152,18 @@ fn stall(stall: &Stall) -> Sentence {
         (Cause::Alone, None) => {
             "while other streams flowed: it was preempted, or its output was held back"
         }
+        (Cause::Unknown, None) if stall.lost_ms.is_some_and(|lost| 2.0 * lost < stall.ms) => {
+            "and then caught up, so its output was held on the way and the engine had kept working"
+        }
         (Cause::Unknown, None) => "for a reason that the wire does not show",
     };
     plain(format!("{opening} {reason}."))
 }
 
 fn other_stalls(record: &Record) -> Option<String> {
-    let rest = record
-        .stalled_ms
-        .map(|all| all.total() - record.stalls.iter().map(|stall| stall.ms).sum::<f64>());
+    let rest = record.stalled_ms.map(|all| {
+        all.total() - record.stalls.iter().map(|it| it.lost_ms.unwrap_or(it.ms)).sum::<f64>()
+    });
     let gap = record
         .sequences
         .iter()

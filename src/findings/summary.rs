@@ -39,6 +39,8 @@ pub struct Report {
     pub engine_costs: BTreeMap<String, EngineCosts>,
     /// Of the fullest engine, from 0 to 1. `None` if its costs are unknown or some of its traffic was left out.
     pub engine_fullness: Option<f64>,
+    /// Near one if more traffic would mostly have queued, whether for work, slots or memory.
+    pub engine_saturation: Option<f64>,
     #[serde(skip)]
     pub backdrop: Backdrop,
 }

@@ -125,6 +125,7 @@ impl Tally {
                 .collect(),
             engine_costs: self.backdrop.speeds.costs(),
             engine_fullness: seconds.and_then(|seconds| self.backdrop.speeds.fullness(seconds)),
+            engine_saturation: self.backdrop.speeds.saturation(),
             backdrop: self.backdrop,
             all,
             selection,

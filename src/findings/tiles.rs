@@ -40,10 +40,10 @@ pub fn tiles(report: &Report) -> Vec<Tile> {
     };
     let gave_up = all.abandoned_wait_ms.map(|waits| format!("; {} gave up first", waits.count));
     let per_chunk = (all.tpots_per_chunk() > 0).then(|| "; some are per chunk".into());
-    let fullness = match report.engine_fullness {
+    let fullness = match report.engine_saturation.or(report.engine_fullness) {
         Some(share) => Tile {
             is_bad: share > 0.8,
-            ..Tile::new("Engine full", percent(share), "it saturates near 100%")
+            ..Tile::new("Engine full", percent(share), "near 100%, more traffic queues")
         },
         None => Tile::new("Engine full", "–", "its costs are not known"),
     };

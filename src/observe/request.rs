@@ -79,6 +79,7 @@ impl Request {
                 .unwrap_or_else(|| ask.prompt.as_ref().map_or(ask.bytes, Prompt::size) as f64),
             prompt: ask.prompt.filter(|_| is_counted),
             digest: ask.digest,
+            sequences: ask.sequences,
         };
         self.reporter.tell(Progress::Asked(at.latest, Box::new(asked)));
         self.pass_on_id();

@@ -21,7 +21,7 @@ pub struct Completed {
 }
 
 /// Enough to name a request's span.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct TraceLink {
     pub key: Key,
     /// If its client was tracing.

@@ -90,6 +90,7 @@ pub struct Asked {
     pub digest: Option<Digest>,
     /// Bytes of text, for a prompt without a digest.
     pub rough_size: f64,
+    pub sequences: u32,
 }
 
 #[derive(Clone)]

@@ -18,9 +18,10 @@ use crate::record::Outcome;
 const MEMORY_FOR_HASHES: usize = 32;
 
 /// How a request is named, in its own record and in those of the requests that it delayed. It outlives the request.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Name(Arc<Named>);
 
+#[derive(Default)]
 pub struct Named {
     pub link: TraceLink,
     /// Whichever is needed or known first: the client's, the server's, or ours.
@@ -121,7 +122,12 @@ impl Explaining {
             self.history.note_unread(prompt.size, at.as_millis());
         }
         case.shows_steps = is_observable && description.stream && operation.streams_tokens();
-        let asked = engine::Asked { model: model.into(), prompt, streams: case.shows_steps };
+        let asked = engine::Asked {
+            model: model.into(),
+            prompt,
+            sequences: asked.sequences,
+            streams: case.shows_steps,
+        };
         self.tell(case, at, engine::Event::Asked(Box::new(asked)));
     }
 
@@ -155,13 +161,8 @@ impl Explaining {
             Some(Outcome::Rejected | Outcome::Overloaded) => Fate::Refused,
             _ => Fate::Cut,
         };
-        let usage = end.and_then(|end| end.usage).unwrap_or_default();
-        let ended = engine::Ended {
-            fate,
-            input_tokens: usage.input_tokens,
-            cached_tokens: usage.cached_tokens,
-        };
-        self.tell(case, at, engine::Event::Ended(Box::new(ended)));
+        let input_tokens = end.and_then(|end| end.usage?.input_tokens);
+        self.tell(case, at, engine::Event::Ended(engine::Ended { fate, input_tokens }));
     }
 
     pub fn write_into(&mut self, case: &Case, completed: &mut Completed, start: Stamp) {

@@ -9,8 +9,7 @@ use slab::Slab;
 
 use super::explaining::Name;
 use crate::base::threads::lock;
-use crate::engine::{self, Explainer, Statement, Ticket};
-use crate::record::EngineCosts;
+use crate::engine::{self, EngineState, Explainer, Statement, Ticket};
 
 /// Some seconds of a saturated process. If the explainer is further behind, its requests go unexplained.
 const MOST_UNTOLD: usize = 1 << 18;
@@ -38,8 +37,8 @@ pub struct Inference {
     worked: Arc<Mutex<Worked>>,
     slots: Slab<()>,
     untold: Vec<Message>,
-    /// Of each engine whose costs are known, as of the last job.
-    pub costs: Vec<(String, EngineCosts)>,
+    /// Those whose costs are known, as of the last job.
+    pub engines: Vec<EngineState>,
 }
 
 pub struct Job {
@@ -52,7 +51,7 @@ pub struct Job {
 pub struct Results {
     worked: Arc<Mutex<Worked>>,
     statements: Vec<Statement<Name>>,
-    costs: Vec<(String, EngineCosts)>,
+    engines: Vec<EngineState>,
 }
 
 /// Reads what has been explained of open requests so far. It waits for a job that is running.
@@ -90,7 +89,7 @@ impl Inference {
         if !Arc::ptr_eq(&results.worked, &self.worked) {
             return Vec::new();
         }
-        self.costs = results.costs;
+        self.engines = results.engines;
         results.statements
     }
 
@@ -117,9 +116,9 @@ impl Job {
             }
         }
         let statements = explainer.advance(self.until_ms, self.is_final, rest);
-        let costs = explainer.costs().map(|(name, costs)| (name.into(), costs)).collect();
+        let engines = explainer.engines();
         drop(worked);
-        Results { worked: self.worked, statements, costs }
+        Results { worked: self.worked, statements, engines }
     }
 }
 
@@ -166,8 +165,7 @@ mod tests {
             Description { dialect, model: None, stream: true, request_bytes: 0, max_tokens: None };
         let _open = driver.feed(0).open(&Arc::default(), description, Stamp::now());
         driver.flush(Duration::from_millis(200));
-        let seen =
-            driver.look(|it| (it.open_requests().len(), it.engine_costs().len(), it.unexplained));
+        let seen = driver.look(|it| (it.open_requests().len(), it.engines().len(), it.unexplained));
         assert_eq!(seen, (1, 0, 1));
     }
 }

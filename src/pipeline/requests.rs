@@ -15,8 +15,7 @@ use super::sink::Sink;
 use crate::base::clock::Stamp;
 use crate::base::diagnostics::warn_rarely;
 use crate::config::Config;
-use crate::engine;
-use crate::record::EngineCosts;
+use crate::engine::{self, EngineState};
 
 /// Arrivals are explained in the order of their stamps, once every thread has had this long to send its own.
 const LAG: Duration = Duration::from_millis(40);
@@ -210,9 +209,9 @@ impl<S: Sink> Pipeline<S> {
         }
     }
 
-    /// Of each engine whose costs are known, by its name.
-    pub fn engine_costs(&self) -> Vec<(String, EngineCosts)> {
-        self.explaining.inference.costs.clone()
+    /// Those whose costs are known.
+    pub fn engines(&self) -> Vec<EngineState> {
+        self.explaining.inference.engines.clone()
     }
 
     /// The turns of conversations that were forgotten early, for lack of memory.

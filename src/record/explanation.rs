@@ -49,6 +49,8 @@ pub struct Stall {
     /// From the request's start.
     pub at_ms: f64,
     pub ms: f64,
+    /// What the ledger books as lost of that. It is far less if the stream then caught up.
+    pub lost_ms: Option<f64>,
     pub cause: Cause,
     /// The id of the request whose prefill it was.
     pub by: Option<String>,

@@ -192,35 +192,3 @@ impl EngineWork {
         self.prefill + self.decode.unwrap_or(0.0)
     }
 }
-
-/// What an engine's steps cost, whatever its load.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct EngineCosts {
-    /// A step for one sequence with no context.
-    pub step_ms: f64,
-    pub context_token_ns: f64,
-    /// For each further sequence in a step.
-    pub sequence_us: f64,
-    /// This and the next two are `None` until prompts have pinned them down.
-    pub prompt_token_us: Option<f64>,
-    /// For each prompt token and each token before it.
-    pub attention_ns: Option<f64>,
-    /// What a step with prompts adds to those two. It is negative where some work hides in the fixed cost.
-    pub prompt_step_ms: Option<f64>,
-}
-
-impl EngineCosts {
-    pub fn decode_step_ms(&self, sequences: f64, context_tokens: f64) -> f64 {
-        self.step_ms
-            + (sequences - 1.0).max(0.0) * self.sequence_us / 1e3
-            + context_tokens * self.context_token_ns / 1e6
-    }
-
-    /// What one step gains from `tokens` of a prompt that follow `earlier` ones.
-    pub fn prefill_ms(&self, tokens: f64, earlier: f64) -> Option<f64> {
-        let each =
-            self.prompt_token_us? / 1e3 + self.attention_ns? / 1e6 * (earlier + tokens / 2.0);
-        Some((tokens * each + self.prompt_step_ms?).max(0.0))
-    }
-}

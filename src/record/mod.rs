@@ -2,6 +2,7 @@
 //! `report` reads them.
 
 mod cache;
+mod costs;
 mod explanation;
 mod figures;
 
@@ -18,7 +19,8 @@ pub use cache::{Cache, Miss};
 pub use explanation::{ByCause, Cause, PartsSource, ServerTiming, Stall, TtftParts};
 pub use figures::{ByFigure, Doubt, Figure, from_millis, millis, to_the_microsecond};
 
-pub use ledger::{Delay, EngineCosts, EngineWork, Ledger, Part, QueueFor, Unexplained};
+pub use costs::{Batch, CostModel, Curve, EngineCosts, PrefillCosts, PromptWork};
+pub use ledger::{Delay, EngineWork, Ledger, Part, QueueFor, Unexplained};
 pub use outcome::Outcome;
 pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
 pub use time::{Time, unix_millis};

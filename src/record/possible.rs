@@ -32,11 +32,12 @@ impl Record {
             .flat_map(|it| [it.queue_ms, it.prefill_ms, it.decode_ms, it.load_ms]);
         let costs = self.engine_costs.iter().flat_map(|it| {
             let always = [it.step_ms, it.context_token_ns, it.sequence_us].map(Some);
-            always.into_iter().chain([
-                it.prompt_token_us,
-                it.attention_ns,
-                it.prompt_step_ms.map(f64::abs),
-            ])
+            let optional =
+                [it.prompt_token_us, it.attention_ns, it.prompt_step_ms.map(f64::abs), it.speed];
+            let mut curves = it.curves.clone();
+            let curves: Vec<_> =
+                curves.iter_mut().flat_map(|it| it.numbers()).map(|it| Some(*it)).collect();
+            always.into_iter().chain(optional).chain(curves)
         });
         let sure = (self.duration_bounds_ms.into_iter().flatten())
             .chain(self.stalls.iter().flat_map(|stall| [stall.at_ms, stall.ms]))
@@ -50,11 +51,13 @@ impl Record {
             self.schedule_delay_ms,
             self.stalled_others_ms,
             self.delay_caused_ms,
+            self.engine_saturation,
         ]
         .into_iter()
         .chain(self.sequences.iter().flat_map(SequenceRecord::figures))
         .chain(self.engine_ms.iter().flat_map(|work| [Some(work.prefill), work.decode]))
         .chain(self.cache.iter().flat_map(|cache| [cache.idle_ms, cache.lost_ms]))
+        .chain(self.stalls.iter().map(|stall| stall.lost_ms))
         .chain(parts)
         .chain(stated)
         .chain(costs)

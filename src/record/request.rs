@@ -7,9 +7,10 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
+use super::costs::EngineCosts;
 use super::explanation::{ByCause, ServerTiming, Stall, TtftParts};
 use super::figures::{ByFigure, Doubt, Figure, from_millis};
-use super::ledger::{Delay, EngineCosts, EngineWork, Ledger, Part, QueueFor, Unexplained};
+use super::ledger::{Delay, EngineWork, Ledger, Part, QueueFor, Unexplained};
 use super::outcome::Outcome;
 use super::time::Time;
 use super::unmeasured::Unmeasured;
@@ -82,6 +83,8 @@ pub struct Record {
     pub delay_caused_ms: Option<f64>,
     pub engine_ms: Option<EngineWork>,
     pub engine_costs: Option<EngineCosts>,
+    /// Near one if more traffic would mostly have queued, whether for work, slots or memory.
+    pub engine_saturation: Option<f64>,
     pub session: Option<String>,
     /// From one.
     pub turn: Option<u32>,

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod demo;
 mod flags;
+pub mod import;
 mod input;
 mod output;
 pub mod plan;

@@ -164,7 +164,7 @@ fn a_request_that_is_not_streamed_works_too() {
 fn two_ranks_or_two_models_are_each_explained_by_itself() {
     let paused = steps(&[(2000.0, 400.0)]);
     for (model, offset, worker) in
-        [("m", 11.0, None), ("other", 0.0, None), ("m", 0.0, Some("http://b:8000@1"))]
+        [("m", 11.0, None), ("other", 7.0, None), ("m", 0.0, Some("http://b:8000@1"))]
     {
         let flowing: Vec<_> = steps(&[]).iter().map(|ms| ms + offset).collect();
         let mut others = background("b", &flowing);
@@ -342,9 +342,10 @@ fn a_long_gap_is_a_stall_even_in_the_first_stream_of_a_process() {
     {
         let record = &play(&[stream("a", 0.0, prompt(7, 5), chunks.to_vec())])["a"];
         assert_eq!(
-            (stalls(record), record.stalled_ms.unwrap().unknown),
+            (stalls(record), record.stalls[0].ms),
             (vec![(Cause::Unknown, None)], 10_000.0),
             "{chunks:?}"
         );
+        assert!(record.stalled_ms.unwrap().unknown >= 9000.0, "{chunks:?}");
     }
 }

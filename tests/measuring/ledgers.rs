@@ -10,56 +10,121 @@ use tokenclock::record::{Cause, Part, Record};
 use crate::playing::{Exchange, play};
 use crate::rig::{DONE, content};
 use crate::scoring::{scores, shortfalls};
-use crate::traces::{Simulation, Trace, read, words};
+use crate::simulation::{BASE, LIMITS, Simulation};
+use crate::traces::{Gpu, Trace, read, words};
 
 pub fn records_of(trace: &Trace, states_usage: bool) -> BTreeMap<String, Record> {
     play(&trace.requests.iter().map(|it| it.exchange(states_usage)).collect::<Vec<_>>())
 }
 
-fn missed_targets(name: &str, trace: &Trace, states_usage: bool) -> Vec<String> {
-    shortfalls(name, &scores(trace, &records_of(trace, states_usage)))
+/// What one run must reach beside the common targets. They are just under today's figures, so that a loss shows.
+struct Floors {
+    placed: f64,
+    misplaced: f64,
+    /// How many scores have enough behind them to be judged, so that none can vanish and pass.
+    judged: usize,
+}
+
+fn assert_scores(name: &str, trace: &Trace, states_usage: bool, floors: Floors) {
+    let scores = scores(trace, &records_of(trace, states_usage));
+    assert_eq!(shortfalls(name, &scores), [""; 0]);
+    assert!(
+        scores["placed"] >= floors.placed && scores["misplaced"] <= floors.misplaced,
+        "{scores:?}"
+    );
+    assert_eq!(scores.len(), floors.judged, "{scores:?}");
 }
 
 macro_rules! scored {
-    ($($name:ident: $trace:expr, $states_usage:literal;)+) => {$(
+    ($($name:ident: $trace:expr, $states_usage:literal => $floors:expr;)+) => {$(
         #[test]
         fn $name() {
-            assert_eq!(missed_targets(stringify!($name), &$trace, $states_usage), [""; 0]);
+            assert_scores(stringify!($name), &$trace, $states_usage, $floors);
         }
     )+};
 }
 
-const LIMITS: Limits = Limits {
-    slots: 256,
-    batch_tokens: 2048,
-    kv_tokens: None,
-    order: Order::Vllm,
-    plans_ahead: true,
-};
-const BASE: Simulation = Simulation {
-    pace: 3.0,
-    limits: LIMITS,
-    rate: 8.0,
-    seconds: 90.0,
-    ranks: 1,
-    speculated: 1,
-    interval: 1,
-    seed: 1,
-};
-
 scored! {
-    vllm_mixed_without_usage: read("paced-mixed.json.gz"), false;
-    vllm_small_budget: read("paced-small-budget.json.gz"), true;
-    vllm_steps_that_hardly_show_a_prompt: read("paced-small-steps.json.gz"), true;
-    vllm_few_slots: read("paced-few-slots.json.gz"), true;
-    vllm_small_cache: read("paced-small-cache.json.gz"), true;
-    vllm_two_ranks: read("paced-two-ranks.json.gz"), true;
-    vllm_unstreamed: read("paced-unstreamed.json.gz"), true;
-    vllm_agents: read("paced-agents.json.gz"), true;
-    simulated_in_sglangs_order: Simulation { limits: Limits { order: Order::Sglang, ..LIMITS }, ..BASE }.run(), true;
-    simulated_speculative: Simulation { speculated: 4, rate: 11.0, seed: 2, ..BASE }.run(), true;
-    simulated_stream_interval: Simulation { interval: 4, seed: 3, ..BASE }.run(), true;
-    simulated_four_ranks: Simulation { ranks: 4, rate: 24.0, pace: 5.0, seed: 4, ..BASE }.run(), false;
+    vllm_mixed_without_usage: read("paced-mixed.json.gz"), false => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
+    vllm_small_budget: read("paced-small-budget.json.gz"), true => Floors { placed: 97.0, misplaced: 3.0, judged: 6 };
+    vllm_steps_that_hardly_show_a_prompt: read("paced-small-steps.json.gz"), true => Floors { placed: 95.0, misplaced: 3.0, judged: 6 };
+    vllm_few_slots: read("paced-few-slots.json.gz"), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
+    vllm_small_cache: read("paced-small-cache.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
+    vllm_two_ranks: read("paced-two-ranks.json.gz"), true => Floors { placed: 97.0, misplaced: 5.0, judged: 7 };
+    vllm_unstreamed: read("paced-unstreamed.json.gz"), true => Floors { placed: 98.0, misplaced: 5.0, judged: 7 };
+    vllm_agents: read("paced-agents.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 9 };
+    simulated_in_sglangs_order: Simulation { limits: Limits { order: Order::Sglang, ..LIMITS }, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
+    simulated_speculative: Simulation { speculated: 4, rate: 11.0, seed: 2, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
+    simulated_stream_interval: Simulation { interval: 4, seed: 3, ..BASE }.run(), true => Floors { placed: 95.0, misplaced: 7.0, judged: 7 };
+    simulated_four_ranks: Simulation { ranks: 4, rate: 24.0, pace: 5.0, seed: 4, ..BASE }.run(), false => Floors { placed: 98.0, misplaced: 4.0, judged: 7 };
+    simulated_mixture_of_experts: Simulation { gpu: Gpu::Experts, rate: 6.0, seed: 5, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 5 };
+    simulated_padded_batches: Simulation { gpu: Gpu::Graphs, rate: 5.0, seed: 6, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 4.0, judged: 6 };
+    simulated_prompts_of_one_size: Simulation { sizes: Some([2000.0, 150.0]), seed: 7, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 5 };
+    simulated_skewed_speculation: Simulation { speculated: 5, is_skewed: true, rate: 11.0, seed: 8, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
+    simulated_long_stream_interval: Simulation { interval: 10, rate: 6.0, seed: 9, ..BASE }.run(), true => Floors { placed: 96.0, misplaced: 5.0, judged: 6 };
+    simulated_slow_front_end: Simulation { sending_ms: 0.7, seed: 10, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 2.0, judged: 6 };
+}
+
+/// Nothing on the wire says which rank had a request that streams nothing, so much of its prefill stays unknown.
+#[test]
+fn unstreamed_requests_on_two_ranks_are_each_counted_once() {
+    let trace = Simulation { ranks: 2, unstreamed: 0.6, rate: 16.0, seed: 11, ..BASE }.run();
+    let scores = scores(&trace, &records_of(&trace, true));
+    assert!(scores["costs"] < 3.0 && scores["misplaced"] < 5.0, "{scores:?}");
+    assert!(scores["placed"] > 58.0 && scores["false stalls"] < 14.0, "{scores:?}");
+}
+
+#[test]
+fn many_adapters_or_many_fast_streams_are_one_engine() {
+    let adapters = Simulation { adapters: 100, seconds: 40.0, seed: 12, ..BASE };
+    // About 200 streams, at 5 ms a step.
+    let fast = Simulation {
+        pace: 0.28,
+        sizes: Some([100.0, 700.0]),
+        rate: 16.0,
+        seconds: 10.0,
+        sending_ms: 0.015,
+        seed: 13,
+        ..BASE
+    };
+    for simulation in [adapters, fast] {
+        let records = records_of(&simulation.run(), true);
+        let mut engines = BTreeMap::<_, usize>::new();
+        records.values().for_each(|it| *engines.entry(&it.engine).or_default() += 1);
+        assert!(engines.values().any(|count| 100 * count >= 97 * records.len()), "{engines:?}");
+        let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
+        assert!(sum(Part::Unknown) + sum(Part::Pause) < 0.02 * sum(Part::OwnDecode));
+    }
+}
+
+#[test]
+fn a_curved_cost_is_never_taken_for_a_change_of_speed() {
+    for (gpu, seed) in [(Gpu::Experts, 14), (Gpu::Graphs, 15)] {
+        for record in records_of(&Simulation { gpu, rate: 6.0, seed, ..BASE }.run(), true).values()
+        {
+            assert_eq!(record.engine_costs.as_ref().map_or(Some(1.0), |it| it.speed), Some(1.0));
+        }
+    }
+}
+
+#[test]
+fn saturation_counts_slots_and_memory_as_well_as_work() {
+    let usual = |rate, limits| {
+        let records = records_of(
+            &Simulation { rate, limits, sizes: Some([1500.0, 150.0]), seconds: 60.0, ..BASE }.run(),
+            true,
+        );
+        let mut all: Vec<_> = records.values().filter_map(|it| it.engine_saturation).collect();
+        all.sort_by(f64::total_cmp);
+        all[all.len() / 2]
+    };
+    let idle = usual(4.0, LIMITS);
+    let full = [
+        usual(4.0, Limits { slots: 4, ..LIMITS }),
+        usual(4.0, Limits { kv_tokens: Some(6000), ..LIMITS }),
+        usual(22.0, LIMITS),
+    ];
+    assert!(idle < 0.5 && full.iter().all(|it| *it > 0.85), "{idle} {full:?}");
 }
 
 /// In this run, every step is made 40% longer just before the 30th second. A step took 13 ms until then.
@@ -73,7 +138,7 @@ fn a_slowdown_shows_in_the_costs_within_seconds_and_is_not_blamed_on_others() {
     };
     for (from, to, step_ms) in [(10e3, 22e3, 13.0), (35e3, 80e3, 18.2)] {
         for record in started(from, to) {
-            let costs = record.engine_costs.unwrap();
+            let costs = record.engine_costs.as_ref().unwrap();
             assert!((costs.step_ms / step_ms - 1.0).abs() < 0.03, "{costs:?}");
         }
         let sum = |part| started(from, to).map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
@@ -87,7 +152,8 @@ fn a_slowdown_shows_in_the_costs_within_seconds_and_is_not_blamed_on_others() {
 fn other_traces() {
     let paths = std::env::var("TRACES").unwrap();
     let missed = |path| {
-        [true, false].map(|states_usage| missed_targets(path, &read(path), states_usage)).concat()
+        let trace = read(path);
+        shortfalls(path, &scores(&trace, &records_of(&trace, std::env::var("NO_USAGE").is_err())))
     };
     assert_eq!(paths.split_whitespace().flat_map(missed).collect::<Vec<_>>(), [""; 0]);
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use clap::Parser;
 use serde_json::Value;
+use tokenclock::engine::scheduler::{Limits, Order};
 use tokenclock::record::Record;
 use tokenclock::tools::plan;
 
 use crate::playing::play;
+use crate::simulation::{BASE, LIMITS, Simulation};
 use crate::traces::{Trace, read};
 
 #[derive(Parser)]
@@ -23,7 +25,10 @@ struct Log {
 }
 
 fn log(name: &str) -> Log {
-    let trace: Trace = read(format!("paced-{name}.json.gz"));
+    log_of(&read(format!("paced-{name}.json.gz")))
+}
+
+fn log_of(trace: &Trace) -> Log {
     let records = play(&trace.requests.iter().map(|it| it.exchange(true)).collect::<Vec<_>>());
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(
@@ -113,6 +118,35 @@ fn a_bad_setting_is_inferred_and_is_the_first_advice() {
             "{name}: {first}"
         );
     }
+}
+
+#[test]
+fn sglangs_order_and_a_full_cache_are_not_taken_for_other_settings() {
+    for kv_tokens in [None, Some(40_000)] {
+        let limits = Limits { order: Order::Sglang, batch_tokens: 8192, kv_tokens, ..LIMITS };
+        let settings = &ask(&log_of(&Simulation { limits, ..BASE }.run()), "")["settings"];
+        assert_eq!(
+            [&settings["order"]["value"], &settings["slots"]["source"]],
+            ["sglang", "assumed"]
+        );
+        let ratio = settings["kv_tokens"]["value"].as_f64().map(|tokens| tokens / 40_000.0);
+        assert_eq!(ratio.map(|it| (it - 1.0).abs() < 0.15), kv_tokens.map(|_| true), "{settings}");
+    }
+}
+
+#[test]
+fn the_range_covers_slots_that_the_log_barely_reached() {
+    let sizes = Some([500.0, 150.0]);
+    let at =
+        |rate| Simulation { limits: Limits { slots: 12, ..LIMITS }, sizes, rate, ..BASE }.run();
+    let answer = ask(&log_of(&at(4.5)), "--load 2.5");
+    let mean = &answer["predicted"]["ttft_ms"]["mean"];
+    let truth = Some(log_of(&at(11.25)).truth[0]);
+    assert_eq!(answer["settings"]["slots"]["source"], "assumed");
+    assert!(
+        truth > mean["value"].as_f64().map(|ms| 3.0 * ms) && truth <= mean["high"].as_f64(),
+        "{truth:?}: {mean}"
+    );
 }
 
 #[test]

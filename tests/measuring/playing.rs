@@ -100,6 +100,8 @@ pub fn play(exchanges: &[Exchange]) -> BTreeMap<String, Record> {
     let mut steps: Vec<_> = exchanges.iter().enumerate().flat_map(steps).collect();
     steps.sort_by(|a, b| a.0.total_cmp(&b.0));
     let (mut steps, mut observers, mut now) = (steps.into_iter().peekable(), HashMap::new(), 0.0);
+    // When the pipeline last ran, which it cannot while the process is frozen.
+    let mut last_chance = 0.0;
     while pipeline.sink.records.len() < exchanges.len() {
         now += 80.0;
         while let Some((ms, number, step)) = steps.next_if(|(ms, ..)| *ms <= now) {
@@ -141,15 +143,17 @@ pub fn play(exchanges: &[Exchange]) -> BTreeMap<String, Record> {
         let known = pipeline.sink.records.len();
         pipeline.set_time(at(now), UNIX_EPOCH + Duration::from_secs_f64(1.8e9 + now / 1e3));
         feed.take(Vec::new()).into_iter().for_each(|event| pipeline.handle(event));
-        if !exchanges[0].freezes.iter().any(|freeze| freeze.contains(&now)) {
+        let is_frozen = exchanges[0].freezes.iter().any(|freeze| freeze.contains(&now));
+        if !is_frozen {
             pipeline.explain(false);
         }
         for record in &pipeline.sink.records[known..] {
             let ended = millis(record.ended().duration_since(UNIX_EPOCH).unwrap()) - 1.8e12;
-            let frozen = exchanges[0].freezes.first().map_or(0.0, |it| it.end - it.start);
-            assert!(now - ended < 6500.0 + 2.0 * frozen, "a record came {} ms late", now - ended);
+            let waited = last_chance - ended;
+            assert!(waited < 5000.0, "a record was still held {waited} ms after its end");
             crate::properties::assert_possible(record);
         }
+        last_chance = if is_frozen { last_chance } else { now };
         assert!(
             steps.peek().is_some() || exchanges.iter().any(|it| now < it.end() + 8000.0),
             "a record is missing"

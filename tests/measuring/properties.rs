@@ -3,7 +3,7 @@
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use tokenclock::record::{Figure, Record};
+use tokenclock::record::{Figure, Part, Record};
 
 use crate::playing::{Exchange, play};
 use crate::rig::{DONE, content, delta, usage};
@@ -30,9 +30,16 @@ pub fn assert_possible(record: &Record) {
     holds(delayed <= duration + ROUNDING, "nobody is delayed for longer than they ran");
     let stalled = record.stalled_ms.map_or(0.0, |stalled| stalled.total());
     let listed: f64 = record.stalls.iter().map(|stall| stall.ms).sum();
+    holds(listed.max(stalled) <= duration + ROUNDING, "stalls fit into the request");
+    let by_cause = record.stalled_ms.unwrap_or_default();
+    let parts = [
+        (by_cause.prefill, Part::OthersPrefill),
+        (by_cause.pause, Part::Pause),
+        (by_cause.unknown, Part::Unknown),
+    ];
     holds(
-        listed <= stalled + ROUNDING && stalled <= duration + ROUNDING,
-        "stalls fit into the request",
+        parts.iter().all(|(ms, part)| *ms <= ledger[*part] + ROUNDING),
+        "stalled time is part of the ledger",
     );
     holds(
         record.stalls.iter().all(|it| it.at_ms + it.ms <= duration + ROUNDING),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use tokenclock::record::{Cause, Ledger, Miss, Part, QueueFor, Record};
 
-use crate::traces::{Request, Step, Trace};
+use crate::traces::{Engine, Request, Step, Trace};
 
 /// The costs are learnt until then.
 const SETTLED_MS: f64 = 30_000.0;
@@ -31,8 +31,11 @@ struct Truth<'a> {
 }
 
 /// What each prompt added to a step.
-fn prefill_shares(step: &Step, pace: f64) -> Shares<'_> {
-    let decoding = pace * (6.5 + 55e-6 * step.context + 0.004 * step.decoding);
+fn prefill_shares<'a>(step: &'a Step, engine: &Engine) -> Shares<'a> {
+    // In SGLang's steps of prompts alone no stream moves, so all of the step is lost to them.
+    let is_prompts_alone = engine.server == "sglang" && step.decoding == 0.0;
+    let decoding =
+        if is_prompts_alone { 0.0 } else { engine.decoding_ms(step.decoding, step.context) };
     let weight = |[new, old]: &[f64; 2]| new * (24.0 + 1.3e-3 * (old + new / 2.0));
     let each = (step.to_ms - step.from_ms - decoding).max(0.0)
         / step.prefill.values().map(weight).sum::<f64>();
@@ -76,7 +79,9 @@ fn truth<'a>(trace: &Trace, shares: &[Shares<'a>], it: &Request) -> Truth<'a> {
                 if is_left_out { length } else { others().map(|(_, ms)| ms).sum() };
             let others_context = (step.context - if is_own { 0.0 } else { context }).max(0.0);
             truth.parts[Part::OthersDecode] +=
-                engine.pace * (55e-6 * others_context + 0.004 * step.decoding);
+                engine.decoding_ms(step.decoding, others_context) - engine.decoding_ms(0.0, 0.0);
+            let shared = engine.gpu.step_ms(step.decoding.max(1.0)) - engine.gpu.step_ms(1.0);
+            truth.work += engine.pace * shared / step.decoding.max(1.0);
         }
     }
     truth
@@ -116,7 +121,7 @@ fn is_true(
 /// In percent. A score that the trace gives too little to judge is left out.
 pub fn scores(trace: &Trace, records: &BTreeMap<String, Record>) -> BTreeMap<&'static str, f64> {
     let shares: Vec<_> =
-        trace.steps.iter().map(|step| prefill_shares(step, trace.engine.pace)).collect();
+        trace.steps.iter().map(|step| prefill_shares(step, &trace.engine)).collect();
     let mut tallies = BTreeMap::<_, [f64; 2]>::new();
     let mut note = |name, part: f64, whole: f64| {
         let tally = tallies.entry(name).or_default();
@@ -151,7 +156,7 @@ pub fn scores(trace: &Trace, records: &BTreeMap<String, Record>) -> BTreeMap<&'s
         let tenant = work.entry(&it.tenant).or_default();
         *tenant =
             [tenant[0] + record.engine_ms.map_or(0.0, |it| it.total()), tenant[1] + truth.work];
-        step_costs.push(record.engine_costs.map_or(0.0, |costs| costs.step_ms));
+        step_costs.push(record.engine_costs.as_ref().map_or(0.0, |costs| costs.step_ms));
         if !it.stream {
             continue;
         }
@@ -179,7 +184,11 @@ pub fn scores(trace: &Trace, records: &BTreeMap<String, Record>) -> BTreeMap<&'s
     work.values().for_each(|[ours, truth]| note("tenants", (ours - truth).abs(), *truth));
     let mut later = step_costs.split_off(step_costs.len() / 2);
     later.sort_by(f64::total_cmp);
-    note("costs", (later[later.len() / 2] / (6.5 * trace.engine.pace) - 1.0).abs() * 10.0, 10.0);
+    note(
+        "costs",
+        (later[later.len() / 2] / trace.engine.decoding_ms(0.0, 0.0) - 1.0).abs() * 10.0,
+        10.0,
+    );
     let judged = tallies.into_iter().filter(|(_, [_, whole])| *whole >= 10.0);
     judged.map(|(name, [part, whole])| (name, 100.0 * part / whole)).collect()
 }

@@ -5,10 +5,8 @@ use std::path::Path;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use rand_distr::{Distribution, Exp1, LogNormal};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenclock::engine::scheduler::{self, Limits, Scheduler, Sequence};
 
 use crate::playing::Exchange;
 use crate::rig::{DONE, content, delta, usage};
@@ -29,6 +27,40 @@ pub struct Engine {
     pub batch_tokens: u32,
     #[serde(default)]
     pub is_speculative: bool,
+    #[serde(default)]
+    pub server: String,
+    #[serde(skip)]
+    pub gpu: Gpu,
+}
+
+/// How a step's time grows with its tokens.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Gpu {
+    /// Flat while reading the weights hides the arithmetic, and then straight. The paced engines use this.
+    #[default]
+    Dense,
+    /// A mixture of experts: each token loads a few more of them, until all are loaded.
+    Experts,
+    /// A batch is padded to the size of a CUDA graph, so its cost is a staircase.
+    Graphs,
+}
+
+impl Gpu {
+    /// A step of so many tokens, without attention, at a pace of one.
+    pub fn step_ms(self, tokens: f64) -> f64 {
+        match self {
+            Self::Dense => 1.0 + (5.5f64.powi(3) + (0.024 * tokens).powi(3)).cbrt(),
+            Self::Experts => 1.5 + 14.0 * (1.0 - 0.94f64.powf(tokens)) + 0.008 * tokens,
+            Self::Graphs => 5.0 + 0.2 * (8.0 * (tokens / 8.0).ceil()).min(64.0) + 0.02 * tokens,
+        }
+    }
+}
+
+impl Engine {
+    /// A step that only decodes.
+    pub fn decoding_ms(&self, sequences: f64, context: f64) -> f64 {
+        self.pace * (self.gpu.step_ms(sequences.max(1.0)) + 55e-6 * context + 0.004 * sequences)
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -38,6 +70,8 @@ pub struct Request {
     pub tenant: String,
     pub session: Option<String>,
     pub stream: bool,
+    /// The name of an adapter, if it is not for the base model.
+    pub adapter: Option<String>,
     /// Each is a role, and then pairs of a seed and a number of words.
     pub messages: Vec<Vec<Value>>,
     pub start_ms: f64,
@@ -93,7 +127,8 @@ impl Request {
         };
         let messages: Vec<_> = self.messages.iter().map(message).collect();
         let body = format!(
-            r#"{{"model":"paced","messages":[{}],"stream":{}}}"#,
+            r#"{{"model":"{}","messages":[{}],"stream":{}}}"#,
+            self.adapter.as_deref().unwrap_or("paced"),
             messages.join(","),
             self.stream
         );
@@ -123,138 +158,5 @@ impl Request {
         }
         exchange.event(*last, DONE);
         exchange
-    }
-}
-
-/// A run of our own scheduler, with the costs of the paced vLLM and a frontend that jitters.
-#[derive(Clone, Copy)]
-pub struct Simulation {
-    pub pace: f64,
-    pub limits: Limits,
-    /// Requests a second at a pace of one.
-    pub rate: f64,
-    pub seconds: f64,
-    pub ranks: usize,
-    /// The most tokens that a step gives a sequence, and how many are gathered before they are sent.
-    pub speculated: u32,
-    pub interval: u32,
-    pub seed: u64,
-}
-
-impl Simulation {
-    pub fn run(self) -> Trace {
-        let Self { pace, limits, .. } = self;
-        let mut random = StdRng::seed_from_u64(self.seed);
-        let engine = Engine {
-            pace,
-            slots: limits.slots,
-            batch_tokens: limits.batch_tokens,
-            is_speculative: self.speculated > 1,
-        };
-        let (mut trace, mut due) = (Trace { engine, ..Trace::default() }, 0.0);
-        while due < self.seconds * 1e3 {
-            let (tenant, input, output) = match random.random::<f64>() {
-                ..0.03 => ("documents", 14_000.0, 90.0),
-                ..0.3 => ("search", 2500.0, 110.0),
-                _ => ("chat", 500.0, 180.0),
-            };
-            let mut around = |median: f64| {
-                (median * LogNormal::new(0.0f64, 0.6).unwrap().sample(&mut random).min(3.0))
-                    .max(8.0)
-            };
-            let (input, output) = (around(input), around(output));
-            // Texts differ in how many bytes a token has.
-            let words = (input * random.random_range(0.85..1.15)) as u64;
-            trace.requests.push(Request {
-                id: format!("r{}", trace.requests.len()),
-                tenant: tenant.into(),
-                stream: true,
-                messages: vec![vec!["user".into(), json!([random.random::<u32>(), words])]],
-                start_ms: due,
-                input_tokens: input as u32,
-                output_tokens: output as u32,
-                scheduled_ms: f64::MAX,
-                engine: random.random_range(0..self.ranks),
-                ..Request::default()
-            });
-            due += random.sample::<f64, _>(Exp1) * 1e3 * pace / self.rate;
-        }
-        (0..self.ranks).for_each(|rank| self.run_rank(rank, &mut trace, &mut random));
-        trace.steps.sort_by(|a, b| a.to_ms.total_cmp(&b.to_ms));
-        trace
-    }
-
-    fn run_rank(self, rank: usize, trace: &mut Trace, random: &mut StdRng) {
-        // The frontend tokenizes a prompt first.
-        let arrival = |(number, it): (u64, &Request)| {
-            (it.start_ms + 1.5 + f64::from(it.input_tokens) * 0.002, number)
-        };
-        let mut arrivals: Vec<_> =
-            (0..).zip(&trace.requests).filter(|(_, it)| it.engine == rank).map(arrival).collect();
-        arrivals.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let (mut scheduler, mut step, mut now) =
-            (Scheduler::new(self.limits), scheduler::Step::default(), 0.0f64);
-        let mut sent = vec![0; trace.requests.len()];
-        while scheduler.load() > 0
-            || arrivals.last().inspect(|(next, _)| now = now.max(*next)).is_some()
-        {
-            while let Some((_, number)) = arrivals.pop_if(|(ms, _)| *ms <= now) {
-                let it = &trace.requests[number as usize];
-                scheduler.add(Sequence::new(
-                    number,
-                    it.input_tokens.into(),
-                    it.output_tokens,
-                    Vec::new(),
-                ));
-            }
-            scheduler.step(&mut step, || random.random_range(1..=self.speculated));
-            let (decoding, context, from_ms) = (f64::from(step.decoding), step.context as f64, now);
-            let pieces = || {
-                step.prefill
-                    .iter()
-                    .map(|it| (it.number as usize, it.tokens as f64, it.earlier as f64))
-            };
-            let tokens = decoding + pieces().map(|(_, new, _)| new).sum::<f64>();
-            let attention = 55e-6 * context
-                + pieces()
-                    .map(|(_, new, old)| 55e-6 * (old + new) + 1.3e-6 * new * (old + new / 2.0))
-                    .sum::<f64>();
-            let matmul = (5.5f64.powi(3) + (0.024 * tokens).powi(3)).cbrt();
-            now += self.pace
-                * (1.0 + matmul + attention + 0.004 * decoding)
-                * LogNormal::new(0.0, 0.03).unwrap().sample(random);
-            let mut written = now + 0.3 + random.sample::<f64, _>(Exp1) * 0.5;
-            for (number, made) in step.output.iter().map(|(number, made)| (*number as usize, *made))
-            {
-                let request = &mut trace.requests[number];
-                if sent[number] == 0
-                    || made - sent[number] >= self.interval
-                    || made == request.output_tokens
-                {
-                    written = (written + random.random_range(0.02..0.12)).max(request.end_ms);
-                    request.chunks_ms.push((written, (made - sent[number]) as usize));
-                    (request.end_ms, sent[number]) = (written, made);
-                }
-            }
-            step.preempted
-                .iter()
-                .for_each(|number| trace.requests[*number as usize].preempted_ms.push(from_ms));
-            let mut prefill = BTreeMap::new();
-            for (number, new, old) in pieces() {
-                let request = &mut trace.requests[number];
-                request.scheduled_ms = request.scheduled_ms.min(from_ms);
-                prefill.insert(request.id.clone(), [new, old]);
-            }
-            let running_waiting_kv = [step.running as f64, step.waiting as f64, 0.0];
-            trace.steps.push(Step {
-                engine: rank,
-                from_ms,
-                to_ms: now,
-                decoding,
-                context,
-                running_waiting_kv,
-                prefill,
-            });
-        }
     }
 }

@@ -212,11 +212,11 @@ fn figures_in(value: &Value, path: String) -> Vec<String> {
 
 #[test]
 fn a_record_with_any_impossible_figure_is_skipped() {
-    let sound: Vec<Value> = std::fs::read_to_string(LOG)
-        .unwrap()
-        .lines()
-        .map(|it| serde_json::from_str(it).unwrap())
-        .collect();
+    let sound: Vec<Value> = (std::fs::read_to_string(LOG).unwrap()
+        + include_str!("../samples/requests-v1-curves.jsonl"))
+    .lines()
+    .map(|it| serde_json::from_str(it).unwrap())
+    .collect();
     let mut damaged = std::collections::BTreeMap::new();
     for record in &sound {
         for path in figures_in(record, String::new()) {

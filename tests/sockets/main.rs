@@ -13,6 +13,7 @@ mod findings;
 mod frames;
 mod http1;
 mod http2;
+mod import;
 mod incident;
 #[cfg(target_os = "linux")]
 mod late;

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::mix;
 use super::sessions::{Comparison, Earlier, Place, Served};
-use crate::engine::statement::Statement;
+use crate::engine::statement::{PrefillRange, Statement};
 use crate::framing::Section;
 use crate::record::{Cache, Miss, Outcome, PartsSource, Record, to_the_microsecond};
 
@@ -157,7 +157,8 @@ impl MissJudge {
                 Some(_) => before.is_some_and(|it| it.misses_without_reason),
                 None => false,
             };
-            let (ended_ms, engine) = (statement.request.ended_at(), record.engine.clone());
+            let (ended_ms, engine) =
+                (statement.request.ended_at.unwrap_or(start_ms), record.engine.clone());
             _ = turn.served.set(Served {
                 ended_ms,
                 engine,
@@ -171,8 +172,8 @@ impl MissJudge {
 /// From how long the prefill took, if that tells a hit from a miss.
 fn inferred_hit<Tag>(record: &Record, statement: &Statement<Tag>, shared: f64) -> Option<f64> {
     let account = &statement.request.account;
-    let [hit, miss, doubt] =
-        account.prefill_range_ms.filter(|_| record.engine.is_some())?.map(f64::from);
+    let PrefillRange { hit, miss, doubt } =
+        account.prefill_range.filter(|_| record.engine.is_some())?;
     let extra = account.prefill_work_ms - hit;
     let lost = extra / (miss - hit).max(1e-9);
     (shared == 0.0 || miss - hit > 2.0 * doubt)
@@ -202,6 +203,7 @@ fn cache<Tag>(
             cached,
             is_stated: stated.is_some(),
             has_moved,
+            met_full_cache: statement.request.account.met_full_cache,
             start_ms,
         };
         case.verdict(evidence)
@@ -209,8 +211,9 @@ fn cache<Tag>(
 
     let reusable = sizes.earlier.max(sizes.shared);
     let cost = |from: f64| {
-        let new = (sizes.whole - from).max(0.0);
-        statement.costs.and_then(|costs| costs.prefill_ms(new, from)).unwrap_or(new)
+        let modelled =
+            statement.costs.as_ref().and_then(|it| it.model().prompt_ms(sizes.whole, from, 0.0));
+        modelled.unwrap_or((sizes.whole - from).max(0.0))
     };
     let lost_share =
         (1.0 - cost(reusable) / cost(cached.unwrap_or(sizes.shared)).max(1e-9)).max(0.0);
@@ -238,6 +241,7 @@ struct Case<'a> {
     /// `cached` is the server's own count.
     is_stated: bool,
     has_moved: bool,
+    met_full_cache: bool,
     start_ms: f64,
 }
 
@@ -268,8 +272,9 @@ impl Case<'_> {
             Some(_) => lost,
             None => 0.0,
         };
-        let may_be_evicted = !self.served.misses_without_reason
-            && evidence.may_have_displaced(self.earlier, lost / sizes.earlier, self.start_ms);
+        let may_be_evicted = self.met_full_cache
+            || !self.served.misses_without_reason
+                && evidence.may_have_displaced(self.earlier, lost / sizes.earlier, self.start_ms);
         let rewritten = rewritten.filter(|it| {
             let share = 1.0 - it.intact_bytes / self.earlier.turn.text_bytes.max(1.0);
             2.0 * (share * sizes.earlier + rounding) >= lost
@@ -283,6 +288,8 @@ impl Case<'_> {
             _ if self.has_moved => (Miss::OtherEngine, None),
             (_, Some(it)) => (Miss::Rewritten, Some(Place::Section(it.section))),
             _ if may_be_evicted => (Miss::Evicted, None),
+            // A prefill that ran a little long, with nothing to suggest a miss, is more likely the noise in its timing.
+            _ if !self.is_stated && 2.0 * lost < sizes.earlier => return None,
             _ => (Miss::Unknown, None),
         })
     }

@@ -234,6 +234,7 @@ impl History {
         let prompt = Prompt {
             size: digest.text_bytes as f64,
             shared: shared.bytes,
+            age: bytes_since,
             has_more: digest.has_more,
         };
         let mut comparison = Comparison {

@@ -6,19 +6,20 @@ use super::family::{Family, FamilyType, SeriesId, Value};
 use super::own::{self, Health};
 use super::process;
 use crate::config::Config;
+use crate::engine::EngineState;
 use crate::metrics::store::Snapshot;
 use crate::metrics::store::histogram::Histogram;
 use crate::metrics::store::labels::OTHER;
 use crate::metrics::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
 use crate::pipeline::{OpenRequest, Phase, UNKNOWN_MODEL};
-use crate::record::{EngineCosts, Miss, Outcome, PartsSource, TokenSource, slo};
+use crate::record::{Miss, Outcome, PartsSource, TokenSource, slo};
 
 const MODEL: &str = "gen_ai_request_model";
 
 pub fn gather(
     snapshot: &Snapshot,
     open: &[OpenRequest],
-    engines: &[(String, EngineCosts)],
+    engines: &[EngineState],
     health: &Health,
 ) -> Vec<Family> {
     let mut per_request = PerRequest::new(&snapshot.config);
@@ -28,7 +29,7 @@ pub fn gather(
     }
     let mut families = per_request.into_families();
     families.extend(in_flight(snapshot, open));
-    families.push(engine_costs(engines));
+    families.extend([engine_costs(engines), engine_saturation(engines)]);
     families.extend(own::families(snapshot, health));
     families.extend(process::families());
     families
@@ -38,11 +39,23 @@ fn seconds(ms: f64) -> Value {
     Value::Number(ms / 1e3)
 }
 
-fn engine_costs(engines: &[(String, EngineCosts)]) -> Family {
+fn engine_saturation(engines: &[EngineState]) -> Family {
+    let help = "Near 1 when more traffic would mostly queue, whether for work, slots or memory.";
+    let mut family = Family::new("tokenclock_engine_saturation_ratio", FamilyType::Gauge, help);
+    for engine in engines {
+        family.add(
+            SeriesId::default().with("engine", &engine.name),
+            Value::Number(engine.saturation),
+        );
+    }
+    family
+}
+
+fn engine_costs(engines: &[EngineState]) -> Family {
     let help =
         "What a step, a prompt token and a token of context cost each engine, whatever its load.";
     let mut family = Family::new("tokenclock_engine_cost_seconds", FamilyType::Gauge, help);
-    for (name, costs) in engines {
+    for EngineState { name, costs, .. } in engines {
         let prompt_ms = costs.prompt_token_us.map(|micros| micros / 1e3);
         for (per, ms) in [
             ("step", Some(costs.step_ms)),

@@ -193,7 +193,7 @@ impl Ended {
             ("delay_caused", seconds(record.delay_caused_ms)),
             ("engine_work.prefill", seconds(record.engine_ms.map(|work| work.prefill))),
             ("engine_work.decode", seconds(record.engine_ms.and_then(|work| work.decode))),
-            ("engine_cost.step", seconds(record.engine_costs.map(|costs| costs.step_ms))),
+            ("engine_cost.step", seconds(record.engine_costs.as_ref().map(|costs| costs.step_ms))),
             ("session", json!(record.session)),
             ("turn", json!(record.turn)),
             ("cache.miss", json!(cache.and_then(|cache| cache.miss))),

@@ -93,6 +93,7 @@ pub fn advise(
             .into_iter()
             // vLLM refuses more slots than its budget, so that has to be raised first.
             .filter(|to| knob != Knob::Slots || *to < from || *to <= now.limits.batch_tokens.into())
+            .filter(|to| forecaster.can_predict(with(now, knob, *to)))
             .map(|to| (score(with(now, knob, to)), to))
             .fold((base, from), better);
         changes.extend((to != from).then_some((best, knob, from, to)));

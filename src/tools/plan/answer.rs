@@ -55,6 +55,8 @@ pub struct Check {
     pub ttft_mean: f64,
     pub ttft_p99: f64,
     pub tpot_mean: f64,
+    /// The mean of each stream's longest gap.
+    pub max_gap_mean: f64,
 }
 
 #[derive(Clone, Copy, Serialize)]

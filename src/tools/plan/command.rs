@@ -12,7 +12,7 @@ use super::forecast::{self, Forecaster, LOADS, Scenario};
 use super::inference::{Inferred, Source, infer};
 use super::outcomes::statistics;
 use super::sample::{Census, Sampler, never_ran};
-use super::twin::Load;
+use super::twin::{Load, Twin};
 use crate::engine::scheduler::{Limits, Order};
 use crate::findings::text::{counted, percent, printable, thousands};
 use crate::findings::typical_costs;
@@ -25,11 +25,11 @@ use crate::tools::{flags, input};
 
 const LEAST_REQUESTS: usize = 30;
 /// The most that the twin may err on the log itself.
-const TOLERATED: Check = Check { ttft_mean: 0.4, ttft_p99: 1.0, tpot_mean: 0.2 };
+const TOLERATED: Check = Check { ttft_mean: 0.4, ttft_p99: 1.0, tpot_mean: 0.2, max_gap_mean: 3.0 };
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Request logs from `serve`, plain or gzipped, of one replica or of a fleet
+    /// Request logs from `serve`, plain or gzipped, of one replica or of a fleet; or what `import` takes
     #[arg(required = true, value_name = "LOG")]
     files: Vec<PathBuf>,
     /// What if there were X times as many users like these?
@@ -134,7 +134,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         record.engine_family().or(record.model.as_deref()).is_none_or(|name| name == model)
     };
     let ours = || log.records().filter(|record| is_ours(record));
-    let costs = typical_costs(ours().filter_map(|record| record.engine_costs))
+    let costs = typical_costs(ours().filter_map(|record| record.engine_costs.as_ref()))
         .context("the log holds no engine costs")?;
     let recorded = log.traffic(is_ours)?;
     let sampled = recorded.requests().count();
@@ -142,14 +142,10 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         sampled >= LEAST_REQUESTS,
         "the log has {sampled} requests to go by, and a plan needs {LEAST_REQUESTS}"
     );
-    if costs.prompt_token_us.is_none() {
-        let lengths = statistics(recorded.requests().map(|request| request.tokens() as f64));
-        ensure!(
-            lengths.is_some_and(|[_, median, p90, _]| p90 >= 1.5 * median),
-            "the log does not show what a prompt costs the engine; that takes a few minutes in which prompts of various lengths arrive while others stream"
-        );
-        notes.push("The log states no cost for a prompt's tokens, so the one that best matches its waits is used.".into());
-    }
+    ensure!(
+        costs.model().prefill.is_some(),
+        "the log does not show what a prompt costs the engine; that takes a minute in which prompts arrive while others stream"
+    );
 
     bar.set_message("simulations");
     bar.set_position(0);
@@ -160,7 +156,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         .filter_map(|it| it.tokens_per_chunk);
     let inferred = infer(
         &recorded,
-        costs,
+        &|limits| Twin::new(costs.model(), costs.prefill_elsewhere, limits),
         statistics(chunks).map_or(1.0, |[mean, ..]| mean.min(64.0)),
         &progress,
     );
@@ -169,11 +165,13 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     ensure!(
         check.ttft_mean.abs() <= TOLERATED.ttft_mean
             && check.ttft_p99.abs() <= TOLERATED.ttft_p99
-            && check.tpot_mean.abs() <= TOLERATED.tpot_mean,
-        "the model cannot predict even this log: it errs by {} in mean TTFT, {} in p99 TTFT and {} in mean TPOT. Choose a time in which the engine's speed and settings stayed the same, with --since and --until, and in which all its traffic passed through tokenclock",
+            && check.tpot_mean.abs() <= TOLERATED.tpot_mean
+            && (1.0 + check.max_gap_mean).ln().abs() <= TOLERATED.max_gap_mean.ln_1p(),
+        "the model cannot predict even this log: it errs by {} in mean TTFT, {} in p99 TTFT, {} in mean TPOT and {} in the longest gaps. Choose a time in which the engine's speed and settings stayed the same, with --since and --until, and in which all its traffic passed through tokenclock",
         percent(check.ttft_mean),
         percent(check.ttft_p99),
-        percent(check.tpot_mean)
+        percent(check.tpot_mean),
+        percent(check.max_gap_mean)
     );
 
     let replicas = census.engines(&model);
@@ -211,8 +209,11 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let scenario =
         Scenario { limits, replicas: options.replicas.unwrap_or(replicas), load: options.load };
     let seen_tokens = seen.most_tokens;
+    let are_slots_assumed = options.slots.is_none() && inferred.slots == Source::Assumed;
+    let fewest_slots = are_slots_assumed.then_some(seen.most_running.max(1) as u32);
     let forecaster = Forecaster {
-        twin: inferred.twin,
+        twin: inferred.twin.clone(),
+        fewest_slots,
         seen,
         check,
         traffic: &traffic,
@@ -223,7 +224,6 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     };
     let predicted = forecaster.predict(scenario);
     let headroom = slo.as_ref().map(|slo| forecaster.headroom(scenario, slo));
-    let are_slots_assumed = options.slots.is_none() && inferred.sources[0] == Source::Assumed;
     let advice = slo.as_ref().zip(headroom).map(|(slo, headroom)| {
         super::advice::advise(&forecaster, scenario, slo, &predicted, headroom, !are_slots_assumed)
     });
@@ -245,8 +245,11 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         "At this load the queue grows without end, so longer traffic would wait longer still."
             .into()
     }));
-    notes.extend(are_slots_assumed.then(|| {
-        format!("The log shows no limit on the slots, so {} are assumed. With fewer, the headroom can be far less; give their number with --slots.", limits.slots)
+    notes.extend(fewest_slots.map(|fewest| {
+        format!("The log shows no limit on the slots, so {} are assumed, and the ranges allow for as few as {fewest}. Give their number with --slots.", limits.slots)
+    }));
+    notes.extend(costs.prefill_elsewhere.then(|| {
+        "Prompts are read on other GPUs, which are taken to work as one, in order.".into()
     }));
     notes.extend(limits.kv_tokens.is_none().then(|| {
         let [needed, seen] = [predicted.kv_tokens_needed, seen_tokens].map(thousands);
@@ -303,13 +306,14 @@ fn other_traffic(path: &Path, unit: Option<Unit>) -> Result<(Sampler, Census)> {
     Ok((sampler, census))
 }
 
-fn settings(Inferred { twin, sources }: &Inferred, replicas: u32) -> Settings {
+fn settings(inferred: &Inferred, replicas: u32) -> Settings {
+    let limits = inferred.twin.limits;
     Settings {
         replicas: Setting { value: replicas, source: Source::Inferred },
-        slots: Setting { value: twin.limits.slots, source: sources[0] },
-        batch_tokens: Setting { value: twin.limits.batch_tokens, source: sources[1] },
-        kv_tokens: Setting { value: twin.limits.kv_tokens, source: sources[2] },
-        order: Setting { value: twin.limits.order, source: sources[3] },
+        slots: Setting { value: limits.slots, source: inferred.slots },
+        batch_tokens: Setting { value: limits.batch_tokens, source: inferred.batch_tokens },
+        kv_tokens: Setting { value: limits.kv_tokens, source: inferred.kv_tokens },
+        order: Setting { value: limits.order, source: inferred.order },
     }
 }
 

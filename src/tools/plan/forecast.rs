@@ -7,7 +7,7 @@ use super::sample::Traffic;
 use super::twin::{Load, Twin};
 use crate::config::Slo;
 use crate::engine::scheduler::Limits;
-use crate::record::{EngineCosts, QueueFor};
+use crate::record::{CostModel, Curve, QueueFor};
 
 /// How wrong the costs of decoding and of prefill may be for steps like those seen, and how much more for each
 /// factor of e between those and the scenario's.
@@ -33,6 +33,8 @@ pub struct Forecaster<'a> {
     pub traffic: &'a Traffic,
     /// The engines that the traffic was spread over.
     pub engines: u32,
+    /// The fewest slots that the engine can have, if their number was assumed.
+    pub fewest_slots: Option<u32>,
     pub slo: Option<Slo>,
     pub goal: f64,
     pub progress: &'a dyn Fn(),
@@ -50,6 +52,7 @@ pub fn check(seen: &Outcomes) -> Check {
         ttft_mean: error(|it| it.ttft, 0),
         ttft_p99: error(|it| it.ttft, 3),
         tpot_mean: error(|it| it.tpot, 0),
+        max_gap_mean: error(|it| it.max_gap, 0),
     }
 }
 
@@ -58,22 +61,69 @@ pub fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
 }
 
+/// A step is bound by memory or by arithmetic, and a little prefill hides in the former. So beyond the steps that were
+/// seen, a token costs at least what the last ones added, and at most its share of the whole step. `dearness` chooses
+/// between those, from zero to one.
+fn extend_prefill(costs: &mut CostModel, dearness: f64, budget: f64) {
+    let step_ms = costs.decode.at(1.0);
+    let Some(prefill) = &mut costs.prefill else { return };
+    let Some(seen) = prefill.step_tokens_seen.filter(|seen| *seen > 0.0) else { return };
+    // Where a step's tokens are shared out by their times, some come out above the log's budget.
+    let seen = seen.min(budget);
+    let ms = prefill.tokens.at(seen);
+    let least = 2.0 * (ms - prefill.tokens.at(seen / 2.0)) / seen;
+    let most = least.max((step_ms + ms) / seen);
+    prefill.tokens.0.retain(|[tokens, _]| *tokens < seen);
+    prefill
+        .tokens
+        .0
+        .extend([[seen, ms], [2.0 * seen, ms + seen * (least + dearness * (most - least))]]);
+}
+
+/// Beyond the batches that were seen, a sequence costs what one more token costs a step, which prompts have shown, and
+/// something of its own. For a mixture of experts that is far below a straight line, since a large batch has already
+/// loaded every expert. At a `dearness` of one, the curve is no lower than that line.
+fn extend_decode(costs: &mut CostModel, dearness: f64) {
+    let (seen, Some(prefill)) = (costs.sequences_seen[1], &costs.prefill) else { return };
+    let slope = |curve: &Curve| 2.0 * (curve.at(seen) - curve.at(seen / 2.0)) / seen;
+    let (ms, last_slope) = (costs.decode.at(seen), slope(&costs.decode).max(0.0));
+    let own = (last_slope - slope(&prefill.tokens)).max(0.0);
+    let point = |sequences: f64| {
+        let (more, as_tokens) =
+            (sequences - seen, prefill.tokens.at(sequences) - prefill.tokens.at(seen));
+        let rises = [as_tokens.min(more * last_slope), as_tokens + more * own, more * last_slope];
+        let rise = if dearness > 0.5 {
+            rises[1].max(rises[2])
+        } else {
+            rises[usize::from(dearness > 0.0)]
+        };
+        [sequences, ms + rise]
+    };
+    if seen >= 2.0 {
+        costs.decode.0.retain(|[sequences, _]| *sequences < seen);
+        costs.decode.0.extend((0..8).map(|doublings| point(seen * f64::from(1 << doublings))));
+    }
+}
+
 impl Forecaster<'_> {
+    /// The scenario at its worst, given what was only assumed about the engine.
+    fn at_worst(&self, mut scenario: Scenario) -> Scenario {
+        if scenario.limits.slots == self.twin.limits.slots {
+            scenario.limits.slots = self.fewest_slots.unwrap_or(scenario.limits.slots);
+        }
+        scenario
+    }
+
     /// `doubt` is added to the costs of decoding and of prefill, as shares of them.
     pub fn run(&self, scenario: Scenario, doubt: [f64; 2]) -> Outcomes {
         (self.progress)();
-        let ([decode, prefill], costs) =
-            (doubt.map(|share| (1.0 + share).max(0.3)), self.twin.costs);
-        let costs = EngineCosts {
-            step_ms: costs.step_ms * decode,
-            context_token_ns: costs.context_token_ns * decode.powi(2),
-            sequence_us: costs.sequence_us * decode.powi(2),
-            prompt_token_us: costs.prompt_token_us.map(|cost| cost * prefill),
-            attention_ns: costs.attention_ns.map(|cost| cost * prefill),
-            ..costs
-        };
+        let [decode, prefill] = doubt.map(|share| (1.0 + share).max(0.3));
+        let mut costs = self.twin.costs.scaled(decode, prefill, 1.0);
+        let dearness = doubt.map(|share| if share == 0.0 { 0.5 } else { f64::from(share > 0.0) });
+        extend_prefill(&mut costs, dearness[1], self.twin.limits.batch_tokens.into());
+        extend_decode(&mut costs, dearness[0]);
         let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);
-        Twin { costs, limits: scenario.limits, ..self.twin }
+        Twin { costs, limits: scenario.limits, ..self.twin.clone() }
             .run(&self.traffic.segments, Load::Times(load))
     }
 
@@ -94,13 +144,7 @@ impl Forecaster<'_> {
             )),
             () => None,
         };
-        // Steps of one size cannot tell what a token costs from what hides in the fixed part. Larger ones would.
-        let seen_ms =
-            self.twin.costs.prefill_ms(self.seen.typical_prompt_step(), 0.0).unwrap_or(0.0);
-        let hidden = (1.0 - 1.0 / prompts).max(0.0) * self.twin.costs.step_ms
-            / (self.twin.costs.step_ms + seen_ms)
-            / 2.0;
-        let own_error = [self.check.tpot_mean.abs() / 2.0, self.check.tpot_mean.abs() + hidden];
+        let own_error = [self.check.tpot_mean.abs() / 2.0, self.check.tpot_mean.abs()];
         (
             [0, 1].map(|cost| {
                 DOUBT[cost] + own_error[cost] + DOUBT_WITH_DISTANCE[cost] * distance[cost]
@@ -109,12 +153,20 @@ impl Forecaster<'_> {
         )
     }
 
+    pub fn can_predict(&self, scenario: Scenario) -> bool {
+        self.doubt(&self.run(scenario, [0.0; 2])).1.is_none()
+    }
+
     pub fn predict(&self, scenario: Scenario) -> Prediction {
         let run = |doubt| self.run(scenario, doubt);
         let middle = run([0.0; 2]);
         let (doubt, refusal) = self.doubt(&middle);
-        let runs = [&middle, &run(doubt.map(|share| -share)), &run(doubt)];
-        let estimate = |values: [f64; 3], slack: f64| Estimate {
+        let (best, worst) = (run(doubt.map(|share| -share)), run(doubt));
+        let is_near_limit =
+            self.fewest_slots.is_some_and(|slots| worst.most_running > slots as usize);
+        let limited = is_near_limit.then(|| self.run(self.at_worst(scenario), doubt));
+        let runs = [&middle, &best, &worst, limited.as_ref().unwrap_or(&worst)];
+        let estimate = |values: [f64; 4], slack: f64| Estimate {
             value: refusal.is_none().then_some(rounded(values[0])),
             low: rounded(values.into_iter().fold(f64::MAX, f64::min) / (1.0 + slack)),
             high: rounded(values.into_iter().fold(0.0, f64::max) * (1.0 + slack)),
@@ -125,6 +177,7 @@ impl Forecaster<'_> {
                 runs[0].statistics(figure)?,
                 runs[1].statistics(figure)?,
                 runs[2].statistics(figure)?,
+                runs[3].statistics(figure)?,
             ];
             let [mean, p50, p90, p99] = [0, 1, 2, 3].map(|which| {
                 estimate(all.map(|it| it[which]), slack + [0.0, 0.02, 0.02, 0.04][which])
@@ -135,7 +188,10 @@ impl Forecaster<'_> {
         Prediction {
             ttft_ms: figure(|it| it.ttft, 0.03 + self.check.ttft_mean.abs()),
             tpot_ms: figure(|it| it.tpot, 0.005),
-            max_gap_ms: figure(|it| it.max_gap, 0.08),
+            max_gap_ms: figure(
+                |it| it.max_gap,
+                0.08 + self.check.max_gap_mean.ln_1p().abs().exp_m1(),
+            ),
             duration_ms: figure(|it| Some(it.duration), 0.01),
             met: met.map(|met| Estimate { high: met.high.min(1.0), ..met }),
             queue_grows: middle.queue_grows(),
@@ -176,8 +232,8 @@ impl Forecaster<'_> {
         let (load, beyond) = self.capacity(scenario, slo, [0.0; 2], 1.0, 1.5);
         let (doubt, refusal) =
             self.doubt(&self.run(Scenario { load: load.max(LOADS[0]), ..scenario }, [0.0; 2]));
-        let [low, high] = [1.0, -1.0]
-            .map(|sign| self.capacity(scenario, slo, doubt.map(|share| sign * share), load, 1.1).0);
+        let [low, high] = [(1.0, self.at_worst(scenario)), (-1.0, scenario)]
+            .map(|(sign, it)| self.capacity(it, slo, doubt.map(|share| sign * share), load, 1.1).0);
         let slack = 1.04 + self.check.ttft_mean.abs() / 2.0;
         Headroom {
             load: refusal.is_none().then_some(rounded(load)),

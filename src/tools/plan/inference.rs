@@ -4,10 +4,9 @@ use std::ops::RangeInclusive;
 
 use super::outcomes::{Figures, Outcomes, statistics};
 use super::sample::{Segment, Traffic};
-use super::twin::{Knee, Load, Twin};
+use super::twin::{Load, Twin};
 use crate::base::named_enum;
 use crate::engine::scheduler::{Limits, Order};
-use crate::record::EngineCosts;
 
 /// vLLM's on an H100, but for its slots, which are 1,024 there.
 const USUAL: Limits = Limits {
@@ -22,6 +21,8 @@ const CLEARLY_BETTER: f64 = 0.97;
 /// Powers of two.
 const BUDGETS: RangeInclusive<u32> = 6..=15;
 const ENOUGH_REQUESTS: usize = 3000;
+/// So many requests, and one in so many, must have been kept out before a limit is looked for.
+const TELLING_WAITS: [usize; 2] = [3, 50];
 
 named_enum! {
     pub enum Source {
@@ -30,10 +31,18 @@ named_enum! {
     }
 }
 
+impl Source {
+    fn of(is_shown: bool) -> Self {
+        if is_shown { Self::Inferred } else { Self::Assumed }
+    }
+}
+
 pub struct Inferred {
     pub twin: Twin,
-    /// Of the slots, the budget, the KV cache and the order.
-    pub sources: [Source; 4],
+    pub slots: Source,
+    pub batch_tokens: Source,
+    pub kv_tokens: Source,
+    pub order: Source,
 }
 
 /// The mean distance between each request's figures and the log's, on a logarithmic scale.
@@ -45,15 +54,19 @@ fn error(outcomes: &Outcomes) -> f64 {
             .map_or(0.0, |[mean, ..]| mean)
     };
     distance(|it| it.ttft, 20.0)
-        + distance(|it| it.max_gap, 20.0)
+        // Below a stall, the longest gap is the machine's jitter.
++ distance(|it| Some(it.max_gap?.max(4.0 * it.tpot?)), 20.0)
         + distance(|it| it.tpot, 1.0)
         + distance(|it| Some(it.duration), 20.0)
 }
 
+#[derive(Clone)]
 struct Search<'a> {
     segments: &'a [Segment],
     best: Twin,
     error: f64,
+    /// The errors with the largest budget and with the best one, when they were last compared.
+    budget_errors: [f64; 2],
     progress: &'a dyn Fn(),
 }
 
@@ -63,17 +76,16 @@ impl Search<'_> {
         twin.run(self.segments, Load::AsRecorded)
     }
 
-    /// Takes the best of some values, if it beats the present by `margin`. Returns their errors.
+    /// Takes the best of some values, if it beats the present by `margin`. Returns the error with the last value.
     fn choose<T>(
         &mut self,
         values: impl IntoIterator<Item = T>,
         margin: f64,
         set: impl Fn(&mut Twin, T),
-    ) -> Vec<f64> {
-        let start = self.best;
-        let needed = self.error * margin;
-        let try_value = |value| {
-            let mut twin = start;
+    ) -> f64 {
+        let (start, needed) = (self.best.clone(), self.error * margin);
+        let try_value = |_, value| {
+            let mut twin = start.clone();
             set(&mut twin, value);
             let error = error(&self.run(&twin));
             if error < self.error.min(needed) {
@@ -81,61 +93,85 @@ impl Search<'_> {
             }
             error
         };
-        values.into_iter().map(try_value).collect()
+        values.into_iter().fold(f64::MAX, try_value)
     }
 
-    /// Under a small budget a prompt's work hides in the steps' fixed cost, so the log states no cost for it. The
-    /// waits still show it, though only together with the budget.
-    fn fit_hidden_prompts(&mut self) {
-        let step_ms = self.best.costs.step_ms;
-        // `per_step` tokens take as long as a step, and a token costs double after `doubling` others.
-        let set_cost = |twin: &mut Twin, per_step: f64, doubling: f64| {
-            twin.costs.prompt_token_us = Some(1e3 * step_ms / per_step);
-            twin.costs.attention_ns = Some(1e6 * step_ms / per_step / doubling);
-            twin.knee = Some(Knee { hiding_ms: 0.8 * step_ms, sharpness: 2.0 });
+    /// The same search, from this change to the best twin.
+    fn with(&self, change: impl Fn(&mut Twin)) -> Self {
+        let mut other = self.clone();
+        change(&mut other.best);
+        other.error = error(&other.run(&other.best));
+        other
+    }
+
+    fn fit_budget(&mut self) {
+        let budgets = BUDGETS.map(|power| 1 << power);
+        let largest =
+            self.choose(budgets, CLEARLY_BETTER, |twin, it| twin.limits.batch_tokens = it);
+        self.budget_errors = [largest, self.error];
+    }
+
+    /// A full cache also holds the batch at a nearly constant size, so slots are a limit only if the log shows that, or
+    /// if they explain it clearly better than memory does. Requests that stream nothing may hold some more of them.
+    fn fit_room(&mut self, room: Room, unlimited: u32) {
+        let slots = if room.is_by_slots { room.most_streaming } else { unlimited };
+        *self = self.with(|twin| (twin.limits.slots, twin.limits.kv_tokens) = (slots, None));
+        let more = (room.most_streaming..=room.most_streaming + 2)
+            .chain([room.most_streaming.next_power_of_two()]);
+        if !room.is_by_slots {
+            let mut by_slots = self.clone();
+            by_slots.choose(more, CLEARLY_BETTER, |twin, it| twin.limits.slots = it);
+            self.fit_memory();
+            // Being whole numbers, slots can match the queue of a few requests by luck.
+            if by_slots.error < self.error * CLEARLY_BETTER.powi(8) {
+                *self = by_slots;
+            }
+        }
+    }
+
+    fn fit_memory(&mut self) {
+        let set = |twin: &mut Twin, tokens: f64| {
+            twin.limits.kv_tokens = Some((tokens / 1e3).ceil() as u64 * 1000)
         };
-        let pairs = BUDGETS.flat_map(|budget| (0..=11).map(move |power| (budget, power)));
-        self.choose(pairs, 1.0, |twin, (budget, power)| {
-            twin.limits.batch_tokens = 1 << budget;
-            set_cost(twin, 2f64.powi(power), 16e3);
-        });
-        let roughly = 1e3 * step_ms / self.best.costs.prompt_token_us.unwrap_or(1.0);
-        let pairs = (-4..=4).flat_map(|step| [8e3, 16e3, 32e3, 128e3].map(|far| (step, far)));
-        self.choose(pairs, 1.0, |twin, (step, doubling)| {
-            set_cost(twin, roughly * 1.1f64.powi(step), doubling);
-        });
+        let peak = self.run(&self.best).most_tokens as f64;
+        let near_peak = (1..4).map(|step| peak * 0.95f64.powi(step));
+        self.choose(
+            (-8..=10).map(|step| peak * 1.25f64.powi(step)).chain(near_peak),
+            CLEARLY_BETTER,
+            set,
+        );
+        if let Some(near) = self.best.limits.kv_tokens {
+            self.choose((-4..=4).map(|step| near as f64 * 1.03f64.powi(step)), 1.0, set);
+        }
     }
 
-    /// Where most prompts take one step, the log can hardly tell a cost of each prompt from one of each step, though
-    /// under a smaller budget the two differ much. So the usual knee stands unless another is clearly better.
-    fn fit_knee(&mut self) {
-        let step_ms = self.best.costs.step_ms;
-        let knee = |share: f64, sharpness| Some(Knee { hiding_ms: share * step_ms, sharpness });
-        self.error = f64::MAX;
-        self.choose([0.0, 0.1, 0.2, 0.3, 0.45], 1.0, |twin, share| {
-            (twin.knee, twin.admitting_ms) = (knee(0.8, 3.0), share * step_ms);
+    /// What lies outside the steps, and what the robust fit of the costs left out as wild.
+    fn fit_the_rest(&mut self) {
+        self.choose([!self.best.limits.plans_ahead], 1.0, |twin, it| twin.limits.plans_ahead = it);
+        self.choose([0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0], 1.0, |twin, micros| {
+            twin.tokenizing_ms = micros / 1e3
         });
-        let others =
-            [0.4, 0.6, 0.8, 1.0].into_iter().flat_map(|share| [knee(share, 2.0), knee(share, 5.0)]);
-        self.choose(others.chain([None]), CLEARLY_BETTER, |twin, knee| twin.knee = knee);
-    }
-
-    fn fit_frontend(&mut self) {
+        self.choose([0.98, 1.02], CLEARLY_BETTER, |twin, it| {
+            twin.costs = twin.costs.scaled(it, 1.0, 1.0)
+        });
+        self.choose([0.96, 1.04], CLEARLY_BETTER, |twin, it| {
+            twin.costs = twin.costs.scaled(1.0, it, 1.0)
+        });
         let outcomes = self.run(&self.best);
         let late = statistics(
             outcomes.served.iter().filter_map(|it| Some(it.seen?.ttft? - it.figures.ttft?)),
         );
         // More than a few steps would hide a wrong setting.
         let ms = (self.best.frontend_ms + late.map_or(0.0, |[_, median, ..]| median))
-            .clamp(0.0, 20.0 + 2.0 * self.best.costs.step_ms);
+            .clamp(0.0, 20.0 + 2.0 * self.best.costs.decode.at(1.0));
         self.choose([ms], 1.0, |twin, ms| twin.frontend_ms = ms);
     }
 }
 
-/// `tokens_per_chunk` is the log's mean.
+/// `start` has the log's costs, and `tokens_per_chunk` is its mean.
 pub fn infer(
     traffic: &Traffic,
-    costs: EngineCosts,
+    start: &dyn Fn(Limits) -> Twin,
     tokens_per_chunk: f64,
     progress: &dyn Fn(),
 ) -> Inferred {
@@ -144,89 +180,83 @@ pub fn infer(
     });
     let segments =
         &traffic.segments[..sizes.take_while(|before| *before < ENOUGH_REQUESTS).count()];
-    let requests = || segments.iter().flat_map(|segment| segment.chains.iter().flatten());
-    let most_streaming = segments.iter().map(most_streaming).max().unwrap_or(1);
-    let limits =
-        Limits { slots: USUAL.slots.max((2 * most_streaming).next_power_of_two()), ..USUAL };
-    let mut search = Search {
-        segments,
-        best: Twin {
-            costs,
-            limits,
-            tokens_per_step: 1.0,
-            frontend_ms: 0.0,
-            tokenizing_ms: 0.0,
-            admitting_ms: 0.0,
-            knee: None,
-        },
-        error: f64::MAX,
-        progress,
-    };
-    // Several tokens in a chunk are several steps' or, with speculative decoding, one step's.
-    search.choose([1.0, tokens_per_chunk.max(1.0)], 1.0, |twin, tokens| {
-        twin.tokens_per_step = tokens
+    let requests = segments.iter().flat_map(|segment| segment.chains.iter().flatten());
+    let telling = TELLING_WAITS[0].max(requests.clone().count() / TELLING_WAITS[1]);
+    let has_limit = requests.filter(|it| it.lacked_room).count() >= telling;
+    let room = Room::shown_by(segments);
+    let unlimited = USUAL.slots.max((2 * room.most_streaming).next_power_of_two());
+    let best = start(Limits { slots: unlimited, ..USUAL });
+    let mut search = Search { segments, best, error: f64::MAX, budget_errors: [0.0; 2], progress };
+    // Several tokens in a chunk are one step's with speculative decoding, and several steps' with a stream interval.
+    let tokens = tokens_per_chunk.max(1.0);
+    search.choose([(1.0, 1.0), (tokens, 1.0), (1.0, tokens.round())], 1.0, |twin, it| {
+        (twin.tokens_per_step, twin.steps_per_chunk) = it;
     });
-    if costs.prompt_token_us.is_none() {
-        search.fit_hidden_prompts();
-    }
-    let mut shown = [false; 4];
-    for _ in 0..2 {
-        if requests().filter(|it| it.lacked_a_slot).count() >= 3 {
-            let near = (most_streaming.saturating_sub(2).max(1)..=most_streaming + 2)
-                .chain([most_streaming.next_power_of_two()]);
-            search.choose(near, 1.0, |twin, slots| twin.limits.slots = slots);
-        }
-        let budgets =
-            search.choose(BUDGETS.map(|power| 1 << power), CLEARLY_BETTER, |twin, tokens| {
-                twin.limits.batch_tokens = tokens
-            });
-        // A budget that no step ever filled shows only that it is no smaller.
-        shown[1] = budgets.last().is_some_and(|largest| largest * CLEARLY_BETTER > search.error);
-        if requests().filter(|it| it.lacked_memory).count() >= 3 {
-            let peak = search.run(&search.best).most_tokens as f64;
-            let set = |twin: &mut Twin, tokens: f64| {
-                twin.limits.kv_tokens = Some((tokens / 1e3).ceil() as u64 * 1000)
-            };
-            if search.best.limits.kv_tokens.is_none() {
-                search.choose((-8..=10).map(|step| peak * 1.25f64.powi(step)), CLEARLY_BETTER, set);
+    // Under one order a wrong budget can pass for the other order, so each has a search of its own.
+    let [vllm, sglang] = [Order::Vllm, Order::Sglang].map(|order| {
+        let mut search = search.with(|twin| twin.limits.order = order);
+        for _ in 0..2 {
+            if has_limit {
+                search.fit_room(room, unlimited);
             }
-            let around = search
-                .best
-                .limits
-                .kv_tokens
-                .into_iter()
-                .flat_map(|near| (-4..=4).map(move |step| near as f64 * 1.03f64.powi(step)));
-            search.choose(around, 1.0, set);
+            search.fit_budget();
+            search.fit_the_rest();
         }
-        let orders = search.choose([Order::Vllm, Order::Sglang], CLEARLY_BETTER, |twin, order| {
-            twin.limits.order = order
-        });
-        shown[3] = orders.iter().any(|error| error * CLEARLY_BETTER > search.error);
         search
-            .choose([true, false], 1.0, |twin, plans_ahead| twin.limits.plans_ahead = plans_ahead);
-        search.choose([0.0, 1.0, 2.0, 4.0, 8.0], 1.0, |twin, micros| {
-            twin.tokenizing_ms = micros / 1e3
-        });
-        search.fit_frontend();
-        search.fit_knee();
-    }
-    (shown[0], shown[2]) =
-        (search.best.limits.slots != limits.slots, search.best.limits.kv_tokens.is_some());
+    });
+    let is_order_shown =
+        vllm.error.min(sglang.error) < CLEARLY_BETTER * vllm.error.max(sglang.error);
+    let search = if is_order_shown && sglang.error < vllm.error { sglang } else { vllm };
+    // vLLM with a budget that holds any prompt stalls its streams just as SGLang does.
+    let limits = search.best.limits;
+    let is_order_shown = is_order_shown
+        && (limits.order == Order::Sglang || limits.batch_tokens < 1 << BUDGETS.end());
+    let [largest_budget, best_budget] = search.budget_errors;
     Inferred {
+        slots: Source::of(search.best.limits.slots != unlimited),
+        // A budget that no step ever filled shows only that it is no smaller.
+        batch_tokens: Source::of(largest_budget * CLEARLY_BETTER > best_budget),
+        kv_tokens: Source::of(search.best.limits.kv_tokens.is_some()),
+        order: Source::of(is_order_shown),
         twin: search.best,
-        sources: shown.map(|is_shown| if is_shown { Source::Inferred } else { Source::Assumed }),
     }
 }
 
-/// The most sequences that the log shows between their first token and their last.
-fn most_streaming(segment: &Segment) -> u32 {
-    let ends = segment.chains.iter().flatten().filter_map(|it| {
-        let seen = it.seen?;
-        let count = i64::from(it.sequences);
-        Some([(it.start + seen.ttft?, count), (it.start + seen.duration, -count)])
-    });
-    let mut ends: Vec<_> = ends.flatten().collect();
-    ends.sort_by(|a, b| a.0.total_cmp(&b.0));
-    ends.iter().fold((0, 1), |(open, most), (_, change)| (open + change, most.max(open + change))).1
-        as u32
+/// What the log shows of an engine's room for requests.
+#[derive(Clone, Copy)]
+struct Room {
+    /// The most sequences between their first token and their last.
+    most_streaming: u32,
+    /// Most requests that had been kept out were let in when that many streamed.
+    is_by_slots: bool,
+}
+
+impl Room {
+    fn shown_by(segments: &[Segment]) -> Self {
+        let (mut most, mut when_let_in) = (1, Vec::new());
+        for segment in segments {
+            let mut changes = Vec::new();
+            for it in segment.chains.iter().flatten() {
+                let Some((seen, ttft)) = it.seen.zip(it.seen.and_then(|seen| seen.ttft)) else {
+                    continue;
+                };
+                let count = i64::from(it.sequences);
+                changes.extend([
+                    (it.start + ttft, count, it.lacked_room),
+                    (it.start + seen.duration, -count, false),
+                ]);
+            }
+            changes.sort_by(|a, b| a.0.total_cmp(&b.0));
+            let mut streaming = 0;
+            for (_, change, lacked_room) in changes {
+                streaming += change;
+                most = most.max(streaming);
+                when_let_in.extend(lacked_room.then_some(streaming));
+            }
+        }
+        // Others leave while its prompt is read, and several may be let in together.
+        let at_the_limit =
+            when_let_in.iter().filter(|streaming| **streaming >= most - 1 - most / 16).count();
+        Self { most_streaming: most as u32, is_by_slots: 3 * at_the_limit > 2 * when_let_in.len() }
+    }
 }

@@ -169,7 +169,9 @@ pub struct Request {
     pub start: f64,
     pub pause: Option<f64>,
     pub prompt: Vec<Piece>,
-    /// What the engine had cached of a session that began before the sample did.
+    /// What the engine had cached of it, and the part of that which the twin's own cache cannot know of: that of a
+    /// session which began before the sample did, or of a benchmark's request, whose text is unknown.
+    pub cached_tokens: u64,
     pub warm_tokens: u64,
     pub limit: u32,
     pub sequences: u32,
@@ -177,8 +179,8 @@ pub struct Request {
     pub gives_up_after: Option<f64>,
     /// What the log says of it, if it succeeded.
     pub seen: Option<Figures>,
-    pub lacked_a_slot: bool,
-    pub lacked_memory: bool,
+    /// It shows that the engine ran out of slots or of memory.
+    pub lacked_room: bool,
 }
 
 impl Request {
@@ -193,7 +195,10 @@ impl Request {
         Self {
             start: millis(turn.start),
             pause: turn.pause.map(millis),
-            warm_tokens: if position == 0 && record.session.is_some() && record.turn != Some(1) {
+            cached_tokens: record.cached_tokens(),
+            warm_tokens: if record.cache.is_none()
+                || position == 0 && record.session.is_some() && record.turn != Some(1)
+            {
                 record.cached_tokens()
             } else {
                 0
@@ -203,8 +208,7 @@ impl Request {
             stream: record.stream,
             gives_up_after: turn.gives_up_after().map(millis),
             seen: Figures::of(record).filter(|_| record.outcome == Outcome::Ok),
-            lacked_a_slot: record.queue_for == Some(QueueFor::Slots),
-            lacked_memory: record.queue_for == Some(QueueFor::Memory)
+            lacked_room: matches!(record.queue_for, Some(QueueFor::Slots | QueueFor::Memory))
                 || aside > 200.0
                 || miss == Some(Miss::Evicted),
             prompt: turn.prompt,

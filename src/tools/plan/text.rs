@@ -111,10 +111,15 @@ impl Answer {
     }
 
     fn closing(&self) -> Vec<String> {
-        let [ttft, tail, tpot] = [self.check.ttft_mean, self.check.ttft_p99, self.check.tpot_mean]
-            .map(|error| format!("{:+}%", (error * 100.0).round() + 0.0));
+        let [ttft, tail, tpot, gap] = [
+            self.check.ttft_mean,
+            self.check.ttft_p99,
+            self.check.tpot_mean,
+            self.check.max_gap_mean,
+        ]
+        .map(|error| format!("{:+}%", (error * 100.0).round() + 0.0));
         let check = format!(
-            "Predicting the log itself, on {} of its {} requests, the error was {ttft} in mean TTFT, {tail} in p99 TTFT and {tpot} in mean TPOT.",
+            "Predicting the log itself, on {} of its {} requests, the error was {ttft} in mean TTFT, {tail} in p99 TTFT, {tpot} in mean TPOT and {gap} in the longest gaps.",
             thousands(self.sampled as u64),
             thousands(self.requests)
         );

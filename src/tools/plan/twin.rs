@@ -1,7 +1,7 @@
 //! Runs traffic through the scheduler in virtual time. Times are milliseconds.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
@@ -9,7 +9,7 @@ use rustc_hash::FxBuildHasher;
 use super::outcomes::{Figures, Outcomes, Served};
 use super::sample::{Request, Segment};
 use crate::engine::scheduler::{Block, Limits, Scheduler, Sequence, Step};
-use crate::record::{EngineCosts, QueueFor};
+use crate::record::{CostModel, QueueFor};
 use crate::tools::traffic::{Piece, Text};
 
 /// Shifts by multiples of this share never come close to each other.
@@ -19,37 +19,19 @@ const MOST_CHAINS: usize = 200_000;
 /// A run with so many users shows whether a queue grows, and repeating them would only cost time.
 const ENOUGH_CHAINS: f64 = 4000.0;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Twin {
-    pub costs: EngineCosts,
+    pub costs: CostModel,
+    /// One other GPU reads all prompts, in order.
+    pub prefill_elsewhere: bool,
     pub limits: Limits,
-    /// Above one with speculative decoding.
+    /// Above one with speculative decoding, and with a stream interval.
     pub tokens_per_step: f64,
+    pub steps_per_chunk: f64,
     /// What a first token takes outside the steps.
     pub frontend_ms: f64,
     /// What each token of a prompt takes before it reaches the scheduler.
     pub tokenizing_ms: f64,
-    /// What it adds to a step to let a prompt in, however many steps that prompt then takes.
-    pub admitting_ms: f64,
-    /// Without one, the costs hold as they were fitted.
-    pub knee: Option<Knee>,
-}
-
-/// How a step turns from being bound by memory to being bound by its prompts' arithmetic.
-#[derive(Clone, Copy)]
-pub struct Knee {
-    /// The part of a step that is bound by memory, in which prefill hides.
-    pub hiding_ms: f64,
-    /// The higher, the nearer the two come to overlapping in full.
-    pub sharpness: f64,
-}
-
-impl Knee {
-    /// What so much prefill adds to a step.
-    fn added_ms(self, prefill: f64) -> f64 {
-        let both = 1.0 + (prefill / self.hiding_ms).powf(self.sharpness);
-        self.hiding_ms * (both.powf(self.sharpness.recip()) - 1.0)
-    }
 }
 
 /// How much traffic an engine gets.
@@ -69,12 +51,25 @@ struct User<'a> {
     shift: f64,
     turn: usize,
     arrived: f64,
-    /// When its first and its latest tokens came, and how many it has.
+    /// When its first and its latest chunks came, and how many tokens those hold.
     tokens: Option<([f64; 2], u32)>,
     max_gap: f64,
 }
 
 impl Twin {
+    pub fn new(costs: CostModel, prefill_elsewhere: bool, limits: Limits) -> Self {
+        let (tokens_per_step, steps_per_chunk, frontend_ms, tokenizing_ms) = (1.0, 1.0, 0.0, 0.0);
+        Self {
+            costs,
+            prefill_elsewhere,
+            limits,
+            tokens_per_step,
+            steps_per_chunk,
+            frontend_ms,
+            tokenizing_ms,
+        }
+    }
+
     pub fn run(&self, segments: &[Segment], load: Load) -> Outcomes {
         let mut outcomes = Outcomes::default();
         let chains: usize = segments.iter().map(|segment| segment.chains.len()).sum();
@@ -97,6 +92,7 @@ impl Twin {
                 arrivals,
                 scheduler,
                 leaving,
+                being_read: VecDeque::new(),
                 now: 0.0,
                 outcomes: &mut outcomes,
             }
@@ -107,35 +103,6 @@ impl Twin {
 
     fn tokenizing(&self, request: &Request) -> f64 {
         self.tokenizing_ms * request.tokens() as f64
-    }
-
-    /// The step's length, and the part of it that is prefill.
-    fn time_of(&self, step: &Step) -> [f64; 2] {
-        let decode = self.costs.decode_step_ms(step.decoding.into(), step.context as f64);
-        let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();
-        // As one piece with the same attention.
-        let before = step
-            .prefill
-            .iter()
-            .map(|it| (it.tokens * (2 * it.earlier + it.tokens)) as f64)
-            .sum::<f64>()
-            / (2 * tokens) as f64;
-        let costs = self
-            .knee
-            .map_or(self.costs, |_| EngineCosts { prompt_step_ms: Some(0.0), ..self.costs });
-        let prefill = costs
-            .prefill_ms(tokens as f64, before - tokens as f64 / 2.0)
-            .filter(|_| tokens > 0)
-            .unwrap_or(0.0);
-        let prefill =
-            self.knee.filter(|_| prefill > 0.0).map_or(prefill, |knee| knee.added_ms(prefill));
-        let admitted = step.output.iter().filter(|(_, made)| *made == 1).count();
-        // Each piece also reads its prompt so far, as a stream does its context. That tells under a small budget.
-        let reread: u64 = step.prefill.iter().map(|piece| piece.earlier).sum();
-        let prefill = prefill
-            + self.admitting_ms * admitted as f64
-            + reread as f64 * costs.context_token_ns / 1e6;
-        [(decode + prefill).max(0.01), prefill]
     }
 }
 
@@ -195,6 +162,8 @@ struct Run<'a> {
     scheduler: Scheduler,
     /// The users who will give up, and when.
     leaving: Vec<(f64, usize)>,
+    /// The users whose prompts another GPU has, and when it will have read each.
+    being_read: VecDeque<(f64, usize)>,
     now: f64,
     outcomes: &'a mut Outcomes,
 }
@@ -205,16 +174,22 @@ impl Run<'_> {
         let mut owed = 0.0;
         loop {
             while let Some(Reverse((due, number))) = self.arrivals.peek().copied()
-                && (f64::from_bits(due) <= self.now || self.scheduler.load() == 0)
+                && f64::from_bits(due) <= self.next_step_at()
             {
                 self.arrivals.pop();
                 self.arrive(number, f64::from_bits(due));
+            }
+            while let Some(&(read, number)) = self.being_read.front()
+                && read <= self.next_step_at()
+            {
+                self.being_read.pop_front();
+                self.submit(number, read);
             }
             while let Some(position) = self.leaving.iter().position(|(at, _)| *at <= self.now) {
                 let (at, number) = self.leaving[position];
                 self.end(number, at, true);
             }
-            if self.scheduler.load() == 0 && self.arrivals.is_empty() {
+            if self.next_step_at() == f64::MAX && self.arrivals.is_empty() {
                 return;
             }
             self.scheduler.step(&mut step, || {
@@ -225,11 +200,35 @@ impl Run<'_> {
         }
     }
 
+    /// If no further request arrives.
+    fn next_step_at(&self) -> f64 {
+        match self.scheduler.load() {
+            0 => self.being_read.front().map_or(f64::MAX, |(read, _)| read.max(self.now)),
+            _ => self.now,
+        }
+    }
+
     fn arrive(&mut self, number: usize, due: f64) {
         let user = &mut self.users[number];
         let request = &user.chain[user.turn];
-        (self.now, user.arrived, user.tokens, user.max_gap) =
-            (self.now.max(due), due - self.twin.tokenizing(request), None, 0.0);
+        (user.arrived, user.tokens, user.max_gap) =
+            (due - self.twin.tokenizing(request), None, 0.0);
+        if !self.twin.prefill_elsewhere {
+            return self.submit(number, due);
+        }
+        let begins = self.being_read.back().map_or(due, |(read, _)| read.max(due));
+        let ms =
+            self.twin.costs.prompt_ms(request.tokens() as f64, request.cached_tokens as f64, 0.0);
+        self.outcomes.queued_ms[QueueFor::Prefill as usize] += begins - due;
+        self.being_read.push_back((begins + ms.unwrap_or(0.0), number));
+    }
+
+    fn submit(&mut self, number: usize, at: f64) {
+        let user = &mut self.users[number];
+        let request = &user.chain[user.turn];
+        self.now = self.now.max(at);
+        // The costs of a prefill elsewhere were fitted on whole waits for a first token.
+        user.tokens = self.twin.prefill_elsewhere.then_some(([at; 2], 1));
         let tokens = request.tokens();
         let blocks = blocks(&request.prompt, user.copy);
         for sequence in 0..u64::from(request.sequences) {
@@ -239,15 +238,18 @@ impl Run<'_> {
                 request.limit,
                 blocks.clone(),
             );
-            self.scheduler.add(sequence.with_cached(request.warm_tokens));
+            let cached = if self.twin.prefill_elsewhere { tokens } else { request.warm_tokens };
+            self.scheduler.add(sequence.with_cached(cached));
         }
-        self.leaving.extend(request.gives_up_after.map(|ms| (due + ms, number)));
+        self.leaving.extend(request.gives_up_after.map(|ms| (user.arrived + ms, number)));
     }
 
     fn pass(&mut self, step: &Step) {
-        let ([ms, prefill], limits, outcomes) =
-            (self.twin.time_of(step), self.twin.limits, &mut *self.outcomes);
-        self.now += ms;
+        let (twin, outcomes) = (self.twin, &mut *self.outcomes);
+        let (limits, [ms, prefill]) = (twin.limits, step.time_ms(&twin.costs));
+        let [ms, prefill] =
+            if twin.prefill_elsewhere { [ms - prefill, 0.0] } else { [ms, prefill] };
+        self.now += ms.max(0.01);
         let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();
         let reason = match () {
             () if tokens + u64::from(step.decoding) >= limits.batch_tokens.into() => {
@@ -271,10 +273,14 @@ impl Run<'_> {
         for &(number, made) in &step.output {
             // A request's further sequences only load the engine.
             let Some(user) = self.users.get_mut(number as usize) else { continue };
-            let ([first, latest], _) = user.tokens.unwrap_or(([self.now; 2], 0));
-            (user.tokens, user.max_gap) =
-                (Some(([first, self.now], made)), user.max_gap.max(self.now - latest));
-            if made >= user.chain[user.turn].limit {
+            let ([first, latest], sent) = user.tokens.unwrap_or(([self.now; 2], 0));
+            let is_last = made >= user.chain[user.turn].limit;
+            if sent == 0 || is_last || f64::from(made.saturating_sub(sent)) >= twin.steps_per_chunk
+            {
+                user.tokens = Some(([first, self.now], made));
+                user.max_gap = user.max_gap.max(self.now - latest);
+            }
+            if is_last {
                 self.end(number as usize, self.now, false);
             }
         }

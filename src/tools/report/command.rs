@@ -21,7 +21,7 @@ use crate::tools::{flags, input};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Request logs from `serve` or `bench`, plain or gzipped [default: standard input]
+    /// Request logs from `serve` or `bench`, or what `import` takes; plain or gzipped [default: standard input]
     files: Vec<PathBuf>,
     /// Tells the story of the request with this id
     #[arg(long, value_name = "ID", conflicts_with_all = ["compare", "split", "by", "by_model", "html"])]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::engine::cache::LEAST_MISS_TOKENS;
-use crate::record::{Miss, Record, to_the_microsecond, unix_millis};
+use crate::record::{EngineCosts, Miss, Record, to_the_microsecond, unix_millis};
 use crate::tools::traffic::hash;
 
 /// About 40 MB. Moves among later turns are not found.
@@ -67,7 +67,7 @@ impl Moves {
     pub fn apply(&self, record: &mut Record) {
         let Some(turn) = Turn::of(record) else { return };
         let cached = record.cached_tokens();
-        let costs = record.engine_costs;
+        let costs = record.engine_costs.as_ref().map(EngineCosts::model);
         let found = self.0.get(&(turn.session, turn.start.to_bits()));
         let Some((&(reusable, idle_ms), cache)) = found.zip(record.cache.as_mut()) else { return };
         // What its own replica explains is not the move's doing.
@@ -75,9 +75,8 @@ impl Moves {
         if reusable.saturating_sub(cached + explained) > LEAST_MISS_TOKENS.max(explained)
             && !matches!(cache.miss, Some(Miss::PrefixChanged | Miss::Rewritten))
         {
-            let cost = |from: u64| {
-                costs?.prefill_ms(turn.prompt_tokens.saturating_sub(from) as f64, from as f64)
-            };
+            let cost =
+                |from: u64| costs.as_ref()?.prompt_ms(turn.prompt_tokens as f64, from as f64, 0.0);
             cache.lost_ms = cost(cached)
                 .zip(cost(reusable))
                 .map(|(miss, hit)| to_the_microsecond((miss - hit).max(0.0)));

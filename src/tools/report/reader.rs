@@ -1,4 +1,4 @@
-//! Reads a request log line by line, and skips what is damaged.
+//! Reads a request log line by line, and skips what is damaged. A benchmark's saved results are imported first.
 
 use std::io::{BufRead, Read};
 use std::path::Path;
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::base::diagnostics::tell;
 use crate::record::{LOG_VERSION, Record};
-use crate::tools::input;
+use crate::tools::{import, input};
 
 /// More than a record with the most sequences that can be configured.
 const LONGEST_LINE: u64 = 32 << 20;
@@ -20,7 +20,10 @@ pub fn read(path: &Path, warns: bool, mut take: impl FnMut(Record) -> Result<()>
             tell!("warning: {words}")
         }
     };
-    let (mut input, name) = (input::open(path)?, input::name(path));
+    let ((mut input, benchmark), name) = (import::open(path)?, input::name(path));
+    if let Some(format) = benchmark {
+        return import::records(input, format, &name)?.into_iter().try_for_each(take).map(|()| 0);
+    }
     let mut line = Vec::new();
     let mut taken = 0u64;
     let mut skipped = 0;

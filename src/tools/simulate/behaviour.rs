@@ -6,7 +6,8 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 
 use crate::config::Period;
-use crate::engine::scheduler::{Limits, Order, Piece, Step};
+use crate::engine::scheduler::{Limits, Order, Step};
+use crate::record::{CostModel, Curve, PrefillCosts, from_millis, millis};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Behaviour {
@@ -124,17 +125,28 @@ impl Behaviour {
                 running,
             );
         }
-        let span = batching.attention_tokens.map_or(f64::INFINITY, f64::from);
-        let work =
-            |it: &Piece| it.tokens as f64 * (1.0 + (it.earlier + it.tokens / 2) as f64 / span);
-        let prefill = step.prefill.iter().map(work).fold(0.0, |sum, work| sum + work)
-            / f64::from(batching.prefill_rate);
+        let [ms, _] = step.time_ms(&self.costs());
+        varied(self.token_gap, step.decoding as usize) + from_millis(ms - millis(self.token_gap.0))
+    }
+
+    /// What the flags for a batching engine come to.
+    fn costs(&self) -> CostModel {
+        let (batching, step_ms) = (&self.batching, millis(self.token_gap.0));
+        let context_token_ms = step_ms / f64::from(batching.context_tokens);
         // A GPU spends about this many tokens of context on a sequence, whatever its own.
-        let context = (step.context + 70 * u64::from(step.decoding)) as f64
-            / f64::from(batching.context_tokens);
-        varied(self.token_gap, step.decoding as usize)
-            + self.token_gap.0.mul_f64(context)
-            + Duration::from_secs_f64(prefill)
+        let sequence_ms = 70.0 * context_token_ms;
+        let prompt_token_ms = 1e3 / f64::from(batching.prefill_rate);
+        let doubling = batching.attention_tokens.map_or(f64::INFINITY, f64::from);
+        CostModel {
+            decode: Curve::line([0.0, step_ms], sequence_ms),
+            context_token_ns: 1e6 * context_token_ms,
+            prefill: Some(PrefillCosts {
+                tokens: Curve::line([0.0; 2], prompt_token_ms),
+                attention_ns: 1e6 * prompt_token_ms / doubling,
+                ..PrefillCosts::default()
+            }),
+            ..CostModel::default()
+        }
     }
 
     /// As if these were on the command line.

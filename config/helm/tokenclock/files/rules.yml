@@ -138,9 +138,7 @@ groups:
           runbook: docs/runbook.md#a-slower-engine
           summary: "A step of {{ $labels.engine }} on {{ $labels.instance }} takes over 20% longer than is usual, whatever the load"
       - alert: TokenclockNearSaturation
-        expr: |
-          sum by (job, instance) (rate(tokenclock_engine_work_seconds_total[5m]))
-            / count by (job, instance) (tokenclock_engine_cost_seconds{per="step"}) > 0.8
+        expr: max by (job, instance) (avg_over_time(tokenclock_engine_saturation_ratio[5m])) > 0.8
         for: 5m
         labels: {severity: warning}
         annotations:

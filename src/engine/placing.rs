@@ -1,0 +1,261 @@
+//! Shares out the excess of some steps among the prompts that were read in them.
+//!
+//! A first token ends a prompt's prefill, so the prefill lies in the slow steps just before it. Prompts whose first
+//! tokens end the same step form a group, which shares what lies between that step and the group before. The step in
+//! which a group ends may also hold the start of the next, and the prompts' expected costs decide how much.
+
+use std::ops::Range;
+
+use super::steps::{Step, View};
+use super::tuning::*;
+
+/// A step, beside what it should have taken.
+pub struct Slot {
+    pub step: Step,
+    /// What one step and one round of this batch take to decode.
+    pub step_ms: f64,
+    pub round_ms: f64,
+    /// Its length less its decoding. Unless the streams were in step, this is only the most that there can be.
+    pub excess: f64,
+}
+
+impl Slot {
+    pub fn is_slow(&self) -> bool {
+        self.excess > SLOW * self.step_ms
+    }
+
+    /// A step is planned before it begins, so a prompt that comes during it is not read in it.
+    pub fn began_after(&self, asked: f64) -> bool {
+        asked <= self.step.from + STEP_SLACK * self.step_ms
+    }
+
+    fn room_for(&self, asked: f64, is_last: bool) -> f64 {
+        let may_be_several = is_last || self.step.view != View::InStep;
+        let before = (asked - self.step.from).max(0.0);
+        if may_be_several {
+            (self.excess - before).max(0.0)
+        } else if self.began_after(asked) {
+            self.excess
+        } else {
+            0.0
+        }
+    }
+}
+
+/// What a prompt should add to the steps if its shared start is cached, and if nothing is, and the most that it could.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub hit: f64,
+    pub miss: f64,
+    pub most: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Claim {
+    pub asked: f64,
+    /// The step in which its prefill ended.
+    pub last_step: usize,
+    pub work: Work,
+    /// How long its shared start has lain in the cache, in any unit.
+    pub age: f64,
+}
+
+impl Claim {
+    /// Of the prompts in a group, the one whose start is `oldest` is the likeliest to have lost it.
+    fn variance(&self, oldest: f64) -> f64 {
+        let likelihood = ((self.age + 1.0) / (oldest + 1.0)).powi(2).max(PROMPT_ERROR);
+        (PROMPT_ERROR * self.work.hit + likelihood * (self.work.miss - self.work.hit)).powi(2)
+            + 1e-6
+    }
+}
+
+/// What one claim added to one step.
+pub struct Piece {
+    pub step: usize,
+    pub claim: usize,
+    pub ms: f64,
+    /// Its share of the tokens that the claim has in these steps.
+    pub share: f64,
+}
+
+struct Group {
+    claims: Range<usize>,
+    steps: Range<usize>,
+    excess: f64,
+    expected: f64,
+    variance: f64,
+    oldest: f64,
+    /// The most that it can have had of the last step of the group before it, and what it is taken to have had.
+    most_overlap: f64,
+    overlap: f64,
+}
+
+/// `claims` are in the order of their last steps, and then of their arrival. Unless their costs `are_known`, only the
+/// ratios between them count. The pieces are in the order of their steps.
+pub fn place(slots: &[Slot], claims: &[Claim], are_known: bool) -> Vec<Piece> {
+    let mut groups = groups(slots, claims);
+    let sum = |of: fn(&Group) -> f64| groups.iter().map(of).sum::<f64>();
+    let scale = if are_known { 1.0 } else { sum(|it| it.excess) / sum(|it| it.expected).max(1e-9) };
+    settle_overlaps(&mut groups, slots, scale);
+    let mut free: Vec<_> = slots.iter().map(|slot| slot.excess).collect();
+    let (mut pieces, mut given) = (Vec::new(), vec![0.0; claims.len()]);
+    let mut take = |claim: usize, step: usize, wanted: f64| {
+        let room = slots[step].room_for(claims[claim].asked, step == claims[claim].last_step);
+        let ms = wanted.min(room).min(free[step]).max(0.0);
+        free[step] -= ms;
+        pieces.extend((ms > 1e-6).then_some(Piece { step, claim, ms, share: 0.0 }));
+        ms
+    };
+    let mut next_overlap = 0.0;
+    for group in groups.iter().rev() {
+        let (members, last) = (&claims[group.claims.clone()], &slots[group.steps.end - 1]);
+        let sum = |of: fn(&Work) -> f64| members.iter().map(|it| of(&it.work)).sum::<f64>();
+        let mut total = group.excess + group.overlap - next_overlap;
+        // If part of it cannot be theirs, something else was going on, and they get only what they should cost.
+        let before_they_came = last.excess - last.room_for(members[0].asked, true);
+        let is_pause =
+            last.step.view == View::InStep && before_they_came > PAUSE_STEPS * last.step_ms;
+        if are_known && (is_pause || total > sum(|it| it.most)) {
+            total = total.min(sum(|it| it.miss)).min(sum(|it| it.most));
+        }
+        total = total.min(sum(|it| it.most));
+        let scale =
+            if are_known { (total / group.expected).min(1.0) } else { total / group.expected };
+        let surplus = total - scale * group.expected;
+        let first = group.steps.start - usize::from(group.overlap > 0.0);
+        // Prompts are read in the order of their arrival. What a later one had no room for goes to an earlier one.
+        let mut owed = 0.0;
+        for claim in group.claims.clone().rev() {
+            let share = claims[claim].variance(group.oldest) / group.variance;
+            owed += scale * claims[claim].work.hit + surplus * share;
+            for step in (first..group.steps.end).rev() {
+                let ms = take(claim, step, owed);
+                (owed, given[claim]) = (owed - ms, given[claim] + ms);
+            }
+        }
+        next_overlap = group.overlap;
+    }
+    // Some schedulers let a short prompt pass a long one, whose steps then reach back beyond that of the short one.
+    for (number, claim) in claims.iter().enumerate() {
+        let mut owed =
+            if are_known { claim.work.miss.min(claim.work.most) } else { claim.work.most }
+                - given[number];
+        let is_in_run =
+            |step: &usize| slots[*step].is_slow() && slots[*step].began_after(claim.asked);
+        let was_passed = number > 0 && claims[number - 1].asked > claim.asked;
+        for step in (0..claim.last_step).rev().take_while(|step| was_passed && is_in_run(step)) {
+            owed -= take(number, step, owed);
+        }
+    }
+    pieces.sort_by_key(|piece| (piece.step, piece.claim));
+    share_tokens(&mut pieces, slots, claims);
+    pieces
+}
+
+/// Chunked prefill fills each step but a prompt's last with as many tokens, although later ones take longer. Where
+/// the steps cannot be counted, tokens go by time.
+fn share_tokens(pieces: &mut [Piece], slots: &[Slot], claims: &[Claim]) {
+    let (mut step_ms, mut are_counted) = (vec![0.0; slots.len()], vec![true; claims.len()]);
+    for piece in &*pieces {
+        step_ms[piece.step] += piece.ms;
+        are_counted[piece.claim] &= slots[piece.step].step.is_one_step();
+    }
+    let mut sums = vec![0.0; claims.len()];
+    for Piece { step, claim, ms, share } in &mut *pieces {
+        let is_last = *step == claims[*claim].last_step && sums[*claim] > 0.0;
+        let full_ms = if is_last {
+            step_ms[*step].max(step_ms[step.saturating_sub(1)])
+        } else {
+            step_ms[*step]
+        };
+        *share = if are_counted[*claim] { *ms / full_ms } else { *ms };
+        sums[*claim] += *share;
+    }
+    pieces.iter_mut().for_each(|piece| piece.share /= sums[piece.claim]);
+}
+
+fn groups(slots: &[Slot], claims: &[Claim]) -> Vec<Group> {
+    let mut groups = Vec::<Group>::new();
+    for members in claims.chunk_by(|a, b| a.last_step == b.last_step) {
+        let (first_claim, earliest) =
+            groups.last().map_or((0, 0), |it| (it.claims.end, it.steps.end));
+        let Claim { asked, last_step, .. } = members[0];
+        let first = earliest + first_step(&slots[earliest..=last_step], asked);
+        let room = |step: usize| slots[step].room_for(asked, step == last_step);
+        let oldest = members.iter().map(|it| it.age).fold(0.0, f64::max);
+        groups.push(Group {
+            claims: first_claim..first_claim + members.len(),
+            steps: first..last_step + 1,
+            excess: (first..=last_step).map(room).sum(),
+            expected: members.iter().map(|it| it.work.hit).sum::<f64>().max(1e-9),
+            variance: members.iter().map(|it| it.variance(oldest)).sum(),
+            oldest,
+            most_overlap: if first == earliest && first > 0 { room(first - 1) } else { 0.0 },
+            overlap: 0.0,
+        });
+    }
+    groups
+}
+
+/// Where a prefill began that ended in the last of these steps: where the evidence for slow steps, summed backwards,
+/// is greatest. Jitter can hide a slow step, so the first that looks normal does not end the search.
+fn first_step(slots: &[Slot], asked: f64) -> usize {
+    let last = slots.len() - 1;
+    let (mut first, mut evidence, mut usual) = (last, 0.0, slots[last].excess);
+    for (step, slot) in slots[..last].iter().enumerate().rev() {
+        let is_possible = slot.began_after(asked) || slot.room_for(asked, false) > 0.0;
+        if !is_possible || first - step > HOLE_STEPS {
+            break;
+        }
+        let least = (SLOW * slot.step_ms).max(LIKE_NEXT_STEP * usual);
+        evidence += (slot.excess - least).min(least.max(slot.step_ms));
+        if evidence > 0.0 || slot.step.view != View::InStep {
+            (first, evidence, usual) = (step, 0.0, usual.midpoint(slot.excess));
+        }
+    }
+    first
+}
+
+/// Moves the border between each two groups to where both are nearest to their expected work. That is a
+/// least-squares problem along the chain of groups, and a few passes solve it well enough.
+fn settle_overlaps(groups: &mut [Group], slots: &[Slot], scale: f64) {
+    for later in (0..8).flat_map(|_| 1..groups.len()).collect::<Vec<_>>() {
+        let next_overlap = groups.get(later + 1).map_or(0.0, |next| next.overlap);
+        let (before, group) = (&groups[later - 1], &groups[later]);
+        let surplus = before.excess + before.overlap - scale * before.expected;
+        let shortfall = scale * group.expected - (group.excess - next_overlap);
+        let share = group.variance / (group.variance + before.variance);
+        let overlap = (share * surplus + (1.0 - share) * shortfall)
+            .min(group.most_overlap)
+            .min(before.excess);
+        let noise = (PROMPT_ERROR * scale * group.expected).min(slots[group.steps.start].step_ms);
+        groups[later].overlap = if overlap > noise { overlap } else { 0.0 };
+    }
+}
+
+/// The last step of a prefill that no first token shows: the end of the first run of slow steps that begins `within`
+/// these, and whose excess fits its work. `unclaimed` is each step's excess, less the work of the prompts that are
+/// known to end in it, and this prompt's is taken from it.
+pub fn find_unseen(
+    slots: &[Slot],
+    unclaimed: &mut [f64],
+    within: Range<usize>,
+    least: f64,
+    work: Work,
+) -> Option<usize> {
+    let is_slow = |step: usize| {
+        slots.get(step).is_some_and(|it| it.step.view == View::InStep && it.is_slow())
+    };
+    let starts = within
+        .clone()
+        .filter(|step| is_slow(*step) && (*step == within.start || !is_slow(step - 1)));
+    for first in starts {
+        let last = (first..).take_while(|step| is_slow(*step)).last()?;
+        let excess: f64 = unclaimed[first..=last].iter().sum();
+        if excess > least.max(slots[first].step_ms / 2.0) && excess < work.most {
+            unclaimed[last] -= work.hit.min(excess);
+            return Some(last);
+        }
+    }
+    None
+}

@@ -1,0 +1,105 @@
+//! The numbers that were chosen by experiment, each with its unit and the case that needs it. Engines differ a
+//! hundredfold in speed, so most are counted in steps. `cargo test --test measuring ledgers` scores a change.
+
+// Telling engines apart.
+
+/// Milliseconds. Chunks that are closer than this left the server in one write, or one pass of its event loop.
+pub const TOGETHER_MS: f64 = 0.7;
+/// Chunks. A stream is compared with the engines at the first count, and placed at the second at the latest.
+pub const SORTING_CHUNKS: [usize; 2] = [12, 64];
+/// Milliseconds. A slow stream is placed after this long, since every record waits for it.
+pub const LONGEST_SORTING_MS: f64 = 2000.0;
+/// Mean distances of a stream's chunks from an engine's, where 0.5 is chance. Below the first it surely belongs
+/// there, and below the second it may: real vLLM on a busy CPU needs the difference.
+pub const FITS: [f64; 2] = [0.1, 0.3];
+/// Tokens in a chunk. From the first count, a server may be sending only every few steps. From the second it
+/// surely is, since speculative decoding accepts fewer.
+pub const LARGE_CHUNKS: [f64; 2] = [1.7, 6.0];
+/// Rounds. A stream that falls this far behind its engine is sorted again: two ranks can coincide for a while.
+pub const STRAY_ROUNDS: f64 = 8.0;
+/// Milliseconds. An engine that has been idle for longer is no longer expected to get requests.
+pub const AT_WORK_MS: f64 = 10_000.0;
+
+// Cutting time into steps.
+
+/// A share of a step. A first token that is this near to the end of a step came of that step.
+pub const STEP_SLACK: f64 = 1.0 / 3.0;
+/// A share of a step. Sending its chunks can take most of it, but does not pause for longer than this.
+pub const BURST_PAUSE: f64 = 1.0 / 7.0;
+/// Rounds. A stream without a chunk for so many is left out of them. Fewer may be one character of several tokens.
+pub const MISSED_ROUNDS: u64 = 5;
+/// Rounds. A gap of so many is listed as a stall, and a wait of so many has a reason worth naming.
+pub const STALL_ROUNDS: f64 = 4.0;
+/// Tokens. A first chunk with more was held back after the prefill, as by a parser for reasoning.
+pub const HELD_BACK_TOKENS: u16 = 16;
+/// Milliseconds between counts of the open requests. Starts and ends of streams are counted at once.
+pub const CENSUS_MS: f64 = 100.0;
+
+// Fitting the curves.
+
+/// Steps in a row of the fit, so that the jitter of their ends cancels.
+pub const ROW_STEPS: f64 = 8.0;
+/// Rows that are kept for each load, so that hours at one load do not outweigh the minutes at another.
+pub const ROWS_PER_LOAD: usize = 6;
+/// Rows that a fit needs before it is published, and that make up the recent speed.
+pub const TELLING_ROWS: usize = 12;
+/// Rows with prompts that a fit needs before it says what a prompt costs.
+pub const TELLING_PROMPTS: usize = 4;
+/// How much less exactly a prefill is known than as much decoding, since bytes stand for its tokens.
+pub const PREFILL_SPREAD: f64 = 4.0;
+/// The weights, against one row, of the belief that neighbouring slopes are alike. The first is for decoding, where a
+/// busy engine seldom shows one stream alone. The second is for prefill, where prompts of one size need it.
+pub const SMOOTHNESS: [f64; 2] = [0.45, 0.15];
+/// The same for the belief that a term beside the curves is zero. It only settles what the rows cannot tell apart.
+pub const SIDE_TERMS: f64 = 0.02;
+/// A factor. A smaller change of speed is noise: on an A40, the same batch varies by 6%.
+pub const SPEED_CHANGE: f64 = 1.08;
+
+// Placing prefill.
+
+/// Steps without prompts, before and after a step, that say how long it should have taken.
+pub const NEARBY_STEPS: usize = 5;
+/// Milliseconds. A slow engine is not awaited for all of those.
+pub const LOOKAHEAD_MS: f64 = 500.0;
+/// Milliseconds that a record may wait for what would explain it.
+pub const LONGEST_WAIT_MS: f64 = 4000.0;
+/// A share of a step. One with more excess is slow. Under a budget of 256 tokens, a prompt adds about a quarter.
+pub const SLOW: f64 = 0.1;
+/// A share. Chunked prefill fills its steps alike, so a step with less excess than this of the next is not one.
+pub const LIKE_NEXT_STEP: f64 = 0.35;
+/// Steps in a row that may look idle inside one prompt's prefill, through jitter or tokens without text.
+pub const HOLE_STEPS: usize = 3;
+/// A share. So far a prompt's work is usually off its modelled cost.
+pub const PROMPT_ERROR: f64 = 0.12;
+/// A factor. No prompt is blamed for more than this times its cost without a cache, nor is a cost trusted for a
+/// prompt that is this much larger than any so far.
+pub const MOST_OVER_MODEL: f64 = 3.0;
+/// Tokens that take as long as a step, on a GPU. It only ranks prompts, until their cost is known.
+pub const TOKENS_PER_STEP: f64 = 250.0;
+/// Tokens in a step full of prompts, under SGLang's default on large GPUs.
+pub const USUAL_BUDGET: f64 = 8192.0;
+/// Steps of decoding that one step full of prompts usually takes: a budget of 2,048 tokens on a GPU.
+pub const SHARED_STEPS: f64 = 6.0;
+/// Steps that must be left over in one before it is called a pause.
+pub const PAUSE_STEPS: f64 = 2.0;
+
+// Queues.
+
+/// Steps that a prompt can wait with nothing in its way: the one that runs, and the one that is already planned.
+pub const PLANNED_STEPS: f64 = 2.25;
+/// A share of a prompt's work, which tokenizing it may add to its wait.
+pub const TOKENIZING: f64 = 0.15;
+/// Steps. A prompt that is let in within so many of a departure was waiting for that room.
+pub const ROOM_STEPS: f64 = 4.0;
+/// A share of the most that an engine has held. From there on it may be at its limit.
+pub const NEAR_PEAK: f64 = 0.93;
+/// Milliseconds in which a peak fades by half, in case the engine has been restarted with other limits.
+pub const PEAK_HALF_LIFE_MS: f64 = 600_000.0;
+/// Observations that a running verdict remembers, such as whether waits end when a request leaves.
+pub const VERDICT_MEMORY: u8 = 8;
+/// The same, for what lasts as long as a deployment: where prompts are read, and which limit comes first.
+pub const LASTING_MEMORY: u8 = 64;
+/// A share of the time that a request waited behind prompts. If the engine kept it out for longer, it lacked room.
+pub const SPARE_STEPS: f64 = 0.125;
+/// Milliseconds over which saturation is averaged.
+pub const SATURATION_MS: f64 = 15_000.0;

@@ -1,0 +1,122 @@
+//! `import`: turns a benchmark's saved results into a request log, with ledgers.
+//!
+//! `vllm` and `aiperf` read the times of each request's chunks. `explain` plays those through the same explainer
+//! that `serve` uses, in virtual time. `report` and `plan` take such files too, by way of [`records`].
+
+mod aiperf;
+mod explain;
+mod vllm;
+
+use std::io::{BufRead, BufWriter, Cursor, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::record::{Outcome, Record, Usage};
+use crate::tools::input;
+
+/// So much of a file's start shows its format.
+const TELLING_BYTES: u64 = 1 << 20;
+/// About a year. A larger time is damage, and would overflow a timestamp.
+const LONGEST_MS: f64 = 3e10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What `vllm bench serve --save-detailed` saved, or AIPerf's profile_export.jsonl; plain or gzipped
+    file: PathBuf,
+}
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Vllm,
+    Aiperf,
+}
+
+/// One request of a benchmark. Times are milliseconds.
+struct Timed {
+    id: Option<String>,
+    model: Option<String>,
+    /// Since 1970.
+    start: f64,
+    /// From its start. Empty if it was not streamed, or failed before any output.
+    chunks: Vec<f64>,
+    duration: Option<f64>,
+    usage: Usage,
+    outcome: Outcome,
+    status: Option<u16>,
+}
+
+impl Timed {
+    fn chunks(first: Option<f64>, gaps: impl IntoIterator<Item = f64>) -> Vec<f64> {
+        let mut gaps = gaps.into_iter();
+        std::iter::successors(first, |at| Some(at + gaps.next()?)).collect()
+    }
+
+    fn check(&self) -> Result<()> {
+        let is_time = |ms: &f64| (0.0..LONGEST_MS).contains(ms);
+        ensure!((0.0..100.0 * LONGEST_MS).contains(&self.start), "its start is not a time");
+        ensure!(
+            self.chunks.is_sorted() && self.chunks.iter().chain(&self.duration).all(is_time),
+            "it has a latency that is negative or impossibly long"
+        );
+        Ok(())
+    }
+}
+
+/// What an HTTP status means, or else whether a failed request had begun its reply.
+fn failure(status: Option<u16>, has_output: bool) -> Outcome {
+    match status {
+        Some(429 | 503) => Outcome::Overloaded,
+        Some(400..500) => Outcome::Rejected,
+        _ if has_output => Outcome::Truncated,
+        _ => Outcome::UpstreamError,
+    }
+}
+
+/// Opens a file, and says which benchmark wrote it, if one did.
+pub fn open(path: &Path) -> Result<(Box<dyn BufRead>, Option<Format>)> {
+    let (mut input, mut start) = (input::open(path)?, Vec::new());
+    // An error comes again when the file is read on, and the reader then knows the line.
+    _ = input.by_ref().take(TELLING_BYTES).read_to_end(&mut start);
+    let text = String::from_utf8_lossy(&start);
+    let has_key = |key: &&str| text.contains(&format!("\"{key}\":"));
+    let format = match () {
+        () if ["protocol", "outcome"].iter().all(has_key) => None,
+        () if has_key(&"request_start_ns") => Some(Format::Aiperf),
+        () if ["start_times", "ttfts", "input_lens", "num_prompts"].iter().any(has_key) => {
+            Some(Format::Vllm)
+        }
+        () => None,
+    };
+    Ok((Box::new(Cursor::new(start).chain(input)), format))
+}
+
+/// In the order of their ends, as in a log.
+pub fn records(input: impl BufRead, format: Format, name: &str) -> Result<Vec<Record>> {
+    let read = || {
+        let requests = match format {
+            Format::Vllm => vllm::read(input)?,
+            Format::Aiperf => aiperf::read(input, name)?,
+        };
+        ensure!(!requests.is_empty(), "it holds no request");
+        Ok(explain::records(&requests))
+    };
+    read().with_context(|| format!("cannot import {name}"))
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let name = input::name(&options.file);
+    let (input, Some(format)) = open(&options.file)? else {
+        bail!(
+            "{name} is neither a result of `vllm bench serve --save-detailed` nor AIPerf's profile_export.jsonl"
+        );
+    };
+    let records = records(input, format, &name)?;
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    let write = |record| writeln!(out, "{}", serde_json::to_string(record)?);
+    match records.iter().try_for_each(write).and_then(|()| out.flush()) {
+        // Whoever reads our output, such as `head`, has seen enough.
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write the log"),
+    }
+}
