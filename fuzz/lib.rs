@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Request, StatusCode};
-use tokenclock::base::budget::Budget;
-use tokenclock::base::clock::{Arrival, Stamp};
-use tokenclock::config::Config;
-use tokenclock::meter::Sample;
-use tokenclock::observe::{Observer, Settings};
-use tokenclock::pipeline::{self, Completed, Event, Feed, Identity, Pipeline, Progress, Sink};
-use tokenclock::record::Record;
+use base::budget::Budget;
+use base::time::{Arrival, Stamp};
+use base::config::Config;
+use tokenclock_core::meter::Sample;
+use tokenclock_core::observe::{Observer, Settings};
+use tokenclock_core::pipeline::{self, Completed, Event, Feed, Identity, Pipeline, Progress, Sink};
+use record::Record;
 
 pub const LIMIT: usize = 600;
 

@@ -1,26 +1,29 @@
-//! The internals of the `tokenclock` binary.
+//! The `tokenclock` binary: its command line, and all that joins the other crates into a running process.
+//!
+//! `cli` parses the command. For `serve`, `server` starts the forwarding threads, each with a `tap` into the measuring
+//! core. `driver` runs the core's pipeline on a thread of its own, into the `sinks`: the `metrics`, the request log,
+//! OTLP and the live page. `admin` serves those through `telemetry`. The other commands are in `tools`.
 //!
 //! This API is not public: it may change in any release. What is stable is the command line, the
 //! configuration, the metrics and the request log.
 
-pub mod admin;
-pub mod base;
-pub mod cli;
-pub mod config;
-pub mod dialect;
-pub mod engine;
-pub mod findings;
-pub mod framing;
-pub mod meter;
-pub mod metrics;
-pub mod net;
-pub mod observe;
-pub mod page;
-pub mod pipeline;
-pub mod proxy;
-pub mod record;
-pub mod server;
-pub mod sinks;
-pub mod telemetry;
-pub mod tokenizer;
-pub mod tools;
+mod admin;
+mod cli;
+mod driver;
+mod files;
+mod metrics;
+mod server;
+mod sinks;
+mod tap;
+mod telemetry;
+mod tokenizer;
+mod tools;
+
+pub use cli::main;
+
+/// What the tests and benchmarks reach for, beside the binary itself.
+pub mod for_tests {
+    pub use crate::metrics::prometheus::Format;
+    pub use crate::tap::Tap;
+    pub use crate::tools::{plan, ppl};
+}

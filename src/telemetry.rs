@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::base::clock::Stamp;
-use crate::base::threads::lock;
-use crate::config::InForce;
+use crate::driver::Driver;
 use crate::metrics::prometheus::{self, Family, Health};
-use crate::pipeline::{Driver, EngineSilence, Feed, Identity, Pipeline};
-use crate::proxy::Shared;
 use crate::sinks::live::{History, Overview, Present, RequestsNow, Timeline};
 use crate::sinks::otlp::Otlp;
 use crate::sinks::{RequestLog, Sinks};
 use crate::tokenizer::TokenizerQueues;
+use base::config::InForce;
+use base::lock;
+use proxy::Shared;
+use proxy::runtime::clock;
+use tokenclock_core::pipeline::{EngineSilence, Feed, Identity, Pipeline};
 
 /// At exit, the last explanations may take this long, and the log and the OTLP receiver may take nothing for as long.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -33,8 +34,8 @@ pub struct Telemetry {
 impl Telemetry {
     /// Loads the tokenizers, opens the log, and starts the threads.
     pub fn start(in_force: &InForce<Shared>, workers: usize) -> Result<Arc<Self>> {
-        let Shared { config, settings, .. } = &*in_force.get();
-        let tokenizers = TokenizerQueues::for_config(config, &settings.budget)?;
+        let Shared { config, budget, .. } = &*in_force.get();
+        let tokenizers = TokenizerQueues::for_config(config, budget)?;
         let open_log = |path| RequestLog::open(path, config.limits.log_queue).map(Arc::new);
         let log = config.request_log.as_deref().map(open_log).transpose()?;
         let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -77,11 +78,11 @@ impl Telemetry {
             load: &shared.load,
             intake: &self.driver.intake,
             reloads: self.in_force.reloads(),
-            held_bytes: shared.settings.budget.held(),
+            held_bytes: shared.budget.held(),
             lost_records: self.log.as_ref().map_or(0, |log| log.lost()),
             skipped_texts: self.driver.tokenizers.as_ref().map_or(0, TokenizerQueues::skipped),
             otlp_items: self.otlp.items(),
-            clock: crate::net::clock_name(),
+            clock: proxy::net::clock_name(),
             unexplained,
             forgotten_turns,
         };
@@ -96,12 +97,12 @@ impl Telemetry {
     pub fn add_point(&self) {
         let (snapshot, open) =
             self.driver.look(|it| (it.sink.metrics.snapshot(), it.open_requests()));
-        lock(&self.history).tick(&snapshot, &open, Stamp::now());
+        lock(&self.history).tick(&snapshot, &open, clock::now());
     }
 
     pub fn overview(&self) -> Overview {
         let snapshot = self.driver.look(|it| it.sink.metrics.snapshot());
-        lock(&self.history).overview(snapshot, Stamp::now())
+        lock(&self.history).overview(snapshot, clock::now())
     }
 
     pub fn present(&self) -> Result<Present> {
@@ -111,7 +112,7 @@ impl Telemetry {
                     &it.sink.recent,
                     it.open_requests(),
                     it.engine_silence(),
-                    Stamp::now(),
+                    clock::now(),
                 )
             })
             .into_present()
@@ -121,7 +122,7 @@ impl Telemetry {
         let (timeline, mut open, interim) = self
             .driver
             .look(|it| (Timeline::after(seen, &it.sink.recent), it.open_requests(), it.interim()));
-        interim.add_to(&mut open);
+        open.iter_mut().for_each(interim.reader());
         timeline.with_open(open)
     }
 

@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokenclock::base::clock::Stamp;
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
@@ -13,6 +12,7 @@ use crate::support::Sidecar;
 use crate::support::raw::{End, Server, TOKEN, chat, chunk, post};
 use crate::table::{Bench, heading, number};
 use crate::trial::ms;
+use proxy::runtime::clock;
 
 const CHAT: &str = "/v1/chat/completions";
 /// Freed memory is given back within this time.
@@ -171,9 +171,9 @@ async fn bystander_ms(settings: &str) -> f64 {
     let mut longest = 0.0f64;
     let stream = async {
         loop {
-            let sent = Stamp::now();
+            let sent = clock::now();
             writer.pass(&mut reader, &chunk(TOKEN)).await;
-            longest = longest.max(ms(sent, Stamp::now()));
+            longest = longest.max(ms(sent, clock::now()));
             sleep(Duration::from_millis(2)).await;
         }
     };

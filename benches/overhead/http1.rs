@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use tokenclock::base::clock::Stamp;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::load::{Opening, Run, connect};
 use crate::support::raw::{End, LAST_CHUNK, post};
+use proxy::runtime::clock;
 
 pub fn request_body(run: &Run, number: usize) -> String {
     let (model, prompt) = (number % run.load.models, run.prompt(number));
@@ -38,15 +38,15 @@ pub async fn serve(stream: TcpStream, run: Rc<Run>) {
         if let Some(opening) = with_first_token.take() {
             stream.write_all(opening.as_bytes()).await.ok()?;
         }
-        let (bytes, at) = (batches.next()?.as_bytes(), Stamp::now());
+        let (bytes, at) = (batches.next()?.as_bytes(), clock::now());
         if run.load.event_padding == 0 {
             return stream.write_all(bytes).await.ok().map(|()| at);
         }
         for piece in bytes.chunks(1024) {
             stream.write_all(piece).await.ok()?;
             // Gives the proxy time to read each piece by itself.
-            let resume = Stamp::now() + std::time::Duration::from_micros(50);
-            while Stamp::now() < resume {
+            let resume = clock::now() + std::time::Duration::from_micros(50);
+            while clock::now() < resume {
                 tokio::task::yield_now().await;
             }
         }
@@ -59,7 +59,7 @@ pub async fn serve(stream: TcpStream, run: Rc<Run>) {
 }
 
 pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
-    let (start, mut clients) = (Stamp::now(), tokio::task::JoinSet::new());
+    let (start, mut clients) = (clock::now(), tokio::task::JoinSet::new());
     for number in 0..run.load.streams {
         run.await_turn(number, start).await;
         clients.spawn_local(client(address, Rc::clone(run), number));
@@ -76,10 +76,10 @@ async fn client(address: SocketAddr, run: Rc<Run>, number: usize) {
     let mut connection = connect(address, run.tls.as_ref()).await;
     let (wire, mut buffer, mut tail) =
         (connection.clone(), Vec::with_capacity(16 * 1024), Vec::new());
-    run.streams[number].requested.set(Stamp::now());
+    run.streams[number].requested.set(clock::now());
     _ = connection.write_all(request.as_bytes()).await;
     _ = connection.flush().await;
-    run.streams[number].request_written.set(Stamp::now());
+    run.streams[number].request_written.set(clock::now());
     drop(request);
     while connection.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
         run.deliver(number, &buffer, wire.end_arrival().latest);

@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokenclock::base::clock::Stamp;
-use tokenclock::tools::ppl;
+use base::time::Stamp;
+use tokenclock::for_tests::ppl;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 use crate::http1;
 use crate::load::{Run, Transport, connect};
 use crate::support::raw::framed;
+use proxy::runtime::clock;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const DATA: u8 = 0;
@@ -57,7 +58,7 @@ struct Writer<W>(Mutex<W>);
 
 impl<W: AsyncWrite + Unpin> Writer<W> {
     async fn write(&self, bytes: &[u8]) -> Option<Stamp> {
-        let (mut socket, at) = (self.0.lock().await, Stamp::now());
+        let (mut socket, at) = (self.0.lock().await, clock::now());
         socket.write_all(bytes).await.ok()?;
         socket.flush().await.ok().map(|()| at)
     }
@@ -149,7 +150,7 @@ pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
         (BufReader::with_capacity(1 << 16, reader), Writer(Mutex::new(writer)));
     writer.write(&[PREFACE, &opening(if withholds { 0 } else { WINDOW })].concat()).await;
     let (start, send_window, id_of) =
-        (Stamp::now(), Cell::new(65_535), |number: usize| 2 * number as u32 + 1);
+        (clock::now(), Cell::new(65_535), |number: usize| 2 * number as u32 + 1);
 
     let send = async {
         for number in 0..run.load.streams {
@@ -160,7 +161,7 @@ pub async fn clients(address: SocketAddr, run: &Rc<Run>) {
             }
             send_window.update(|window| window - request.len());
             run.streams[number].requested.set(writer.write(&request).await.unwrap());
-            run.streams[number].request_written.set(Stamp::now());
+            run.streams[number].request_written.set(clock::now());
         }
     };
     let grant = async {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use tokenclock::config::{Period, Slo};
-use tokenclock::record::{Figure, Record, slo};
+use base::config::{Period, Slo};
+use record::{Figure, Record, slo};
 
 use crate::events::Events;
 use crate::load::{Load, Opening, PACED, Transport};

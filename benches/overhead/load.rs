@@ -8,12 +8,13 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokenclock::base::clock::Stamp;
-use tokenclock::net::tls::ClientTls;
+use base::time::Stamp;
+use proxy::net::tls::ClientTls;
 use tokio::sync::Notify;
 
 use crate::events::{Events, WORDS};
 use crate::support::raw::chunk;
+use proxy::runtime::clock;
 
 /// Stands once in each token event, and nowhere else.
 pub const MARK: u8 = b'~';
@@ -129,14 +130,14 @@ impl Run {
     /// `write` returns the instant just before its system call.
     pub async fn generate(&self, number: usize, mut write: impl AsyncFnMut(bool) -> Option<Stamp>) {
         let (load, stream) = (self.load, &self.streams[number]);
-        stream.received.set(Stamp::now());
-        let (mut due, batches) = (Stamp::now() + FIRST_TOKEN, load.chunks / load.chunks_per_write);
+        stream.received.set(clock::now());
+        let (mut due, batches) = (clock::now() + FIRST_TOKEN, load.chunks / load.chunks_per_write);
         if load.is_in_step {
             due = Stamp::from_nanos(due.as_nanos().next_multiple_of(load.gap.as_nanos() as u64));
         }
         for batch in 0..batches {
             if batch == 0 || !load.gap.is_zero() {
-                tokio::time::sleep_until(due.deadline()).await;
+                tokio::time::sleep_until(clock::deadline(due)).await;
                 // Each stream stalls at a step of its own, while the others go on.
                 let place = (number * batches + batch) as f64;
                 let stalls = ((place + 1.0) * load.stalls).floor() > (place * load.stalls).floor();
@@ -151,14 +152,14 @@ impl Run {
             stream
                 .written
                 .borrow_mut()
-                .extend(std::iter::repeat_n(Stamp::now(), load.chunks_per_write));
+                .extend(std::iter::repeat_n(clock::now(), load.chunks_per_write));
             stream.writes.borrow_mut().extend(std::iter::repeat_n(at, load.chunks_per_write));
         }
     }
 
     pub async fn await_turn(&self, number: usize, start: Stamp) {
         let offset = self.load.ramp.mul_f64(number as f64 / self.load.streams as f64);
-        tokio::time::sleep_until((start + offset).deadline()).await;
+        tokio::time::sleep_until(clock::deadline(start + offset)).await;
     }
 
     pub fn lost(&self) -> usize {
@@ -171,8 +172,8 @@ impl Run {
 
 /// A client's socket, with the kernel's receive stamps. They keep this thread's own lag out of the
 /// delays that we attribute to a proxy.
-pub async fn connect(address: SocketAddr, tls: Option<&ClientTls>) -> tokenclock::net::Connection {
-    tokenclock::net::dial(&address.to_string().parse().unwrap(), tls).await.unwrap()
+pub async fn connect(address: SocketAddr, tls: Option<&ClientTls>) -> proxy::net::Connection {
+    proxy::net::dial(&address.to_string().parse().unwrap(), tls).await.unwrap()
 }
 
 pub const PACED: Load = Load {

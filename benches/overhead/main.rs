@@ -58,7 +58,7 @@ fn main() -> std::process::ExitCode {
         chosen.into_iter().cloned().partition(|name| SECTIONS.contains(&name.as_str()));
     assert!(rows.is_empty() || !chosen.is_empty(), "the sections are {SECTIONS:?}");
     assert!(
-        tokenclock::net::descriptors::raise_limit().unwrap() > 18_100,
+        proxy::net::descriptors::raise_limit().unwrap() > 18_100,
         "raise the hard limit on open files to 20,000"
     );
 
@@ -75,7 +75,7 @@ fn main() -> std::process::ExitCode {
     let cores = peers::Cores::choose();
     let mut bench =
         table::Bench { cores, rounds, peers, rows, offered: Vec::new(), missed: Vec::new() };
-    tokenclock::base::threads::runtime().unwrap().block_on(async {
+    proxy::runtime::threads::runtime().unwrap().block_on(async {
         for section in SECTIONS
             .into_iter()
             .filter(|name| chosen.is_empty() || chosen.iter().any(|one| one == name))

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use base::config::UpstreamTls;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
-use tokenclock::config::UpstreamTls;
-use tokenclock::net::tls::ClientTls;
+use proxy::net::tls::ClientTls;
 
 use crate::load::{Load, Transport};
 use crate::support::{ANY_PORT, Process, Sidecar, eventually};

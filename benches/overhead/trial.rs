@@ -5,9 +5,9 @@ use std::rc::Rc;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use base::time::Stamp;
 use nix::sys::signal::{Signal, kill};
-use tokenclock::base::clock::Stamp;
-use tokenclock::record::Record;
+use record::Record;
 use tokio::task::JoinSet;
 
 use crate::load::{Load, Run, Stream, Transport};
@@ -15,6 +15,7 @@ use crate::peers::{Certificate, Cores, Peer, Running};
 use crate::support::raw::Server;
 use crate::support::{Scrape, Sidecar};
 use crate::{http1, http2};
+use proxy::runtime::clock;
 
 const NATIVE: &str = "accept: application/vnd.google.protobuf;encoding=delimited\r\n";
 
@@ -66,7 +67,7 @@ impl Trial {
         let proxy = Running::start(peer, cores, server.address, load, certificate.as_ref()).await;
         tokio::time::sleep(Duration::from_millis(100)).await;
         let read = || Reading {
-            at: Stamp::now(),
+            at: clock::now(),
             cpu: proxy.cpu(),
             delivered: run.delivered.get(),
             resident_kib: proxy.resident_kib(),

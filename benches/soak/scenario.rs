@@ -18,7 +18,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use tokenclock::tools::ppl;
+use tokenclock::for_tests::ppl;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 

@@ -5,7 +5,7 @@
 
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
-use tokenclock::proxy::ChunkTracker;
+use proxy::ChunkTracker;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// The payload, and whether the body ended cleanly.

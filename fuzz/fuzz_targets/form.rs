@@ -1,6 +1,6 @@
 #![no_main]
 
-use tokenclock::framing::FormFields;
+use tokenclock_core::framing::FormFields;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     tokenclock_fuzz::however_cut(data, |mut pieces| {

@@ -1,7 +1,7 @@
 #![no_main]
 
-use tokenclock::base::budget::Budget;
-use tokenclock::framing::{Encoding, GrpcMessages};
+use base::budget::Budget;
+use tokenclock_core::framing::{Encoding, GrpcMessages};
 use tokenclock_fuzz::{LIMIT, however_cut};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

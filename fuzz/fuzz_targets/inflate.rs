@@ -1,7 +1,7 @@
 #![no_main]
 
-use tokenclock::base::budget::Budget;
-use tokenclock::framing::{Encoding, GrpcMessages, Inflater};
+use base::budget::Budget;
+use tokenclock_core::framing::{Encoding, GrpcMessages, Inflater};
 
 const LIMIT: usize = 100_000;
 

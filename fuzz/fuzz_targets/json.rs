@@ -1,8 +1,8 @@
 #![no_main]
 
 use serde_json::{Map, Value};
-use tokenclock::base::budget::Budget;
-use tokenclock::framing::{JsonLimits, JsonValues, Keep};
+use base::budget::Budget;
+use tokenclock_core::framing::{JsonLimits, JsonValues, Keep};
 use tokenclock_fuzz::{LIMIT, however_cut};
 
 fn policy(name: &[u8]) -> Keep {

@@ -2,9 +2,9 @@
 
 #![no_main]
 
-use tokenclock::config::{ListenAddress, Period, Size, UpstreamUrl};
-use tokenclock::metrics::prometheus::Format;
-use tokenclock::pipeline::Origin;
+use base::config::{ListenAddress, Period, Size, UpstreamUrl};
+use tokenclock::for_tests::Format;
+use tokenclock_core::pipeline::Origin;
 
 /// Layering the configuration prints each value and reads it again, which must change nothing.
 fn round_trips<T: std::str::FromStr + ToString + PartialEq>(text: &str) {

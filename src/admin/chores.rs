@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::state::{Admin, in_background};
 
-use crate::base::memory;
 use crate::sinks::live::History;
+use proxy::runtime::memory;
 
 pub async fn run(admin: Arc<Admin>) {
     let mut ticks = tokio::time::interval(History::TICK);

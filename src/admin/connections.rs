@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
 use super::routes::{DRAINED, Router};
-use crate::net;
+use proxy::net;
 
 const MOST_CONNECTIONS: usize = 64;
 /// Longer than common scrape intervals, so that Prometheus keeps its connection.

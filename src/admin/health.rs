@@ -9,9 +9,9 @@ use http::{StatusCode, request};
 use super::reply::{Reply, text};
 use super::state::{Admin, in_background};
 
-use crate::base::gauge::Entered;
-use crate::config::Period;
-use crate::proxy::Stage;
+use base::config::Period;
+use base::gauge::Entered;
+use proxy::Stage;
 
 pub async fn readiness(admin: Arc<Admin>) -> Result<Reply> {
     if *admin.stage.borrow() >= Stage::Leaving {

@@ -10,9 +10,9 @@ use tokio::sync::Semaphore;
 
 use super::reply::{Reply, reply};
 use super::state::{Admin, in_background};
-use crate::findings::{Finding, Topic};
-use crate::proxy::Stage;
 use crate::sinks::live::{Overview, Present};
+use findings::{Finding, Topic};
+use proxy::Stage;
 
 const UPSTREAM_PATIENCE: Duration = Duration::from_secs(1);
 

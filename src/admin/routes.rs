@@ -77,7 +77,7 @@ impl Router {
         if !matches!(head.method, Method::GET | Method::HEAD) {
             return text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served");
         }
-        if let Some((content_type, content)) = crate::page::file(head.uri.path()) {
+        if let Some((content_type, content)) = findings::page::file(head.uri.path()) {
             return reply(StatusCode::OK, content_type, content);
         }
         let (route, on_timeout) = match head.uri.path() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::routes::Router;
 use super::state::Admin;
 use super::{chores, connections};
-use crate::base::threads;
+use proxy::runtime::threads;
 
 /// Serves on a thread of its own, until the process ends.
 pub fn start(listener: TcpListener, admin: Arc<Admin>) -> io::Result<()> {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::base::gauge::Gauge;
-use crate::base::threads;
-use crate::config::InForce;
-use crate::proxy::{Shared, Stage};
 use crate::telemetry::Telemetry;
+use base::config::InForce;
+use base::gauge::Gauge;
+use proxy::runtime::threads;
+use proxy::{Shared, Stage};
 
 pub struct Admin {
     pub(super) in_force: InForce<Shared>,

@@ -7,12 +7,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use crate::base::diagnostics::tell;
-use crate::base::{diagnostics, threads};
-use crate::config::ListenAddress;
-use crate::net;
 use crate::server::Signals;
 use crate::tools::{bench, demo, import, plan, report, simulate};
+use base::config::ListenAddress;
+use base::tell;
+use proxy::net;
+use proxy::runtime::{diagnostics, threads};
 
 #[derive(Parser)]
 #[command(name = "tokenclock", version, about)]

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use crate::base::diagnostics::tell;
-use crate::config::{self, Config, Override};
 use crate::server::{Reloader, Server, Signals, preflight};
+use base::config::{self, Config, Override};
+use base::tell;
 
 #[derive(Clone, clap::Args)]
 #[command(

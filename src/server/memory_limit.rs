@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::config::{Limits, Size};
+use base::config::{Limits, Size};
 
 /// The process with no traffic, and the records and events that may be queued.
 const RESERVED_BYTES: usize = 32 << 20;

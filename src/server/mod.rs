@@ -17,11 +17,11 @@ pub use reload::Reloader;
 pub use signals::Signals;
 
 use crate::admin::Admin;
-use crate::config::{Config, InForce};
-use crate::net;
-use crate::observe::Helper;
-use crate::proxy::{Shared, Stage};
 use crate::telemetry::Telemetry;
+use base::config::{Config, InForce};
+use proxy::net;
+use proxy::{Shared, Stage};
+use tokenclock_core::observe::{Helper, Settings};
 
 pub struct Server {
     pub address: SocketAddr,
@@ -43,15 +43,16 @@ impl Server {
         let allowance = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = config.workers.unwrap_or_else(allowance);
         let in_force = InForce::new(Shared::new(config)?);
-        let Shared { config, settings, .. } = &*in_force.get();
+        let Shared { config, budget, .. } = &*in_force.get();
+        let settings = Arc::new(Settings::new(config, budget)?);
         let telemetry = Telemetry::start(&in_force, workers)?;
         let (listener, admin_listener) = listen(config.listen.0, config.admin_listen.0)?;
         let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
 
         // Accepted sockets inherit this, so that the parts of a request keep their own stamps.
         net::delay_acknowledgements(&listener, true);
-        crate::base::memory::take_charge();
-        let helper = Helper::start(&settings.budget)?;
+        proxy::runtime::memory::take_charge();
+        let helper = crate::tap::start_helper(budget)?;
         let (stage, _) = watch::channel(Stage::Serving);
         crate::admin::start(
             admin_listener,
@@ -59,6 +60,8 @@ impl Server {
         )?;
         let setup = worker::Setup {
             in_force: in_force.clone(),
+            settings,
+            config: Arc::clone(config),
             helper: Arc::clone(&helper),
             most_connections,
         };

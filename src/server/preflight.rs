@@ -7,19 +7,20 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::listen;
-use crate::base::files::check_writable;
-use crate::config::Config;
-use crate::proxy::Shared;
+use crate::files::check_writable;
 use crate::sinks::otlp::Otlp;
 use crate::tokenizer::TokenizerQueues;
+use base::config::Config;
+use proxy::Shared;
 
 /// All but the ports. It creates no file. Tokenizers that are `running` already are not loaded again.
 pub fn try_settings(config: Config, running: Option<&Config>) -> Result<Shared> {
     let shared = Shared::new(config)?;
     let config = &shared.config;
+    tokenclock_core::observe::Settings::new(config, &shared.budget)?;
     let tokenizers = |it: &Config| (it.measure, it.tokenizer.clone(), it.tokenizers.clone());
     if running.is_none_or(|running| tokenizers(running) != tokenizers(config)) {
-        TokenizerQueues::for_config(config, &shared.settings.budget)?;
+        TokenizerQueues::for_config(config, &shared.budget)?;
     }
     Otlp::check(&config.otlp)?;
     if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {

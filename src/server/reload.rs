@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{Server, memory_limit, preflight};
-use crate::config::Config;
+use base::config::Config;
 
 pub struct Reloader {
     file: Option<PathBuf>,

@@ -12,16 +12,17 @@ use anyhow::Result;
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 
-use crate::base::diagnostics::warn_rarely;
-use crate::base::gauge::{Entered, Gauge};
-use crate::base::threads;
-use crate::base::{memory, wakeups};
-use crate::config::InForce;
-use crate::net;
-use crate::net::descriptors::{self, Scarcity};
-use crate::observe::Helper;
-use crate::pipeline::Feed;
-use crate::proxy::{self, Shared, Stage, Worker};
+use crate::tap::Tap;
+use base::config::{Config, InForce};
+use base::gauge::{Entered, Gauge};
+use proxy::net;
+use proxy::net::descriptors::{self, Scarcity};
+use proxy::runtime::diagnostics::warn_rarely;
+use proxy::runtime::threads;
+use proxy::runtime::{memory, wakeups};
+use proxy::{self, Shared, Stage, Worker};
+use tokenclock_core::observe::{Helper, Settings};
+use tokenclock_core::pipeline::Feed;
 
 /// Connections past the limit that are kept long enough to be told so. Any more are closed unread.
 const MOST_REFUSALS: usize = 64;
@@ -29,6 +30,9 @@ const MOST_REFUSALS: usize = 64;
 #[derive(Clone)]
 pub struct Setup {
     pub in_force: InForce<Shared>,
+    /// The observers' first settings, and the configuration that they were made from.
+    pub settings: Arc<Settings>,
+    pub config: Arc<Config>,
     pub helper: Arc<Helper>,
     pub most_connections: usize,
 }
@@ -104,7 +108,10 @@ async fn work(
     connections: Gauge,
     mut stage: watch::Receiver<Stage>,
 ) {
-    let worker = Worker::new(&setup.in_force, feed, Some(setup.helper));
+    let worker = Worker::new(
+        &setup.in_force,
+        Tap::new(setup.settings, setup.config, feed, Some(setup.helper)),
+    );
     let mut heartbeat: Option<tokio::task::JoinHandle<()>> = None;
     let mut outages = setup.in_force.get().outages.subscribe();
     let mut tidying = tokio::time::interval(memory::TIDY_EVERY);

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::base::diagnostics::warn_rarely;
-use crate::record::Record;
+use proxy::runtime::diagnostics::warn_rarely;
+use record::Record;
 
 /// A batch is written once it reaches this size, or as soon as no record is waiting.
 const BATCH_BYTES: usize = 64 * 1024;
@@ -149,7 +149,7 @@ struct Writer {
 
 impl Writer {
     fn run(mut self, receiver: Receiver<Message>) {
-        crate::base::threads::yield_to_traffic();
+        proxy::runtime::threads::yield_to_traffic();
         while let Ok(first) = receiver.recv() {
             std::thread::sleep(GATHER);
             for message in [first].into_iter().chain(receiver.try_iter()) {
@@ -166,7 +166,7 @@ impl Writer {
     }
 
     fn add(&mut self, record: &Record) {
-        crate::base::threads::breathe();
+        proxy::runtime::threads::breathe();
         // Nothing in a record can fail to be written as JSON.
         _ = serde_json::to_writer(&mut self.batch, record);
         self.batch.push(b'\n');

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use self::live::Recent;
 pub use self::log::RequestLog;
 use self::otlp::SpanQueue;
-use crate::base::clock::Stamp;
-use crate::config::Config;
-use crate::meter::Sample;
 use crate::metrics::store::{Filed, Store};
-use crate::pipeline::{Completed, Event, Request, Sink};
-use crate::record::Outcome;
+use base::config::Config;
+use base::time::Stamp;
+use record::Outcome;
+use tokenclock_core::meter::Sample;
+use tokenclock_core::pipeline::{Completed, Event, Request, Sink};
 
 pub struct Sinks {
     pub metrics: Store,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::{FILE_NAMES, find_in};
-use crate::net::credentials::Credentials;
+use proxy::net::credentials::Credentials;
 
 const LARGEST_FILE: u64 = 256 << 20;
 

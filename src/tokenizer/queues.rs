@@ -10,12 +10,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Tokenizer;
-use crate::base::budget::{Budget, Lease};
-use crate::base::clock::Stamp;
-use crate::config::Config;
-use crate::dialect::Prompt;
-use crate::meter::Measurement;
-use crate::record::TokenSource;
+use base::budget::{Budget, Lease};
+use base::config::Config;
+use proxy::runtime::clock;
+use record::TokenSource;
+use tokenclock_core::dialect::Prompt;
+use tokenclock_core::meter::Measurement;
 
 /// Is told whether it runs on its queue's thread. If not, the queue was full and it must be quick.
 type Task = Box<dyn FnOnce(bool) + Send>;
@@ -134,10 +134,10 @@ impl TokenizerQueues {
         mut measurement: Measurement,
         publish: impl FnOnce(Measurement) + Send + 'static,
     ) {
-        let deadline = Stamp::now() + self.patience;
+        let deadline = clock::now() + self.patience;
         let skipped = Arc::clone(&self.skipped);
         let task = move |is_queued: bool| {
-            let has_time = is_queued && Stamp::now() < deadline;
+            let has_time = is_queued && clock::now() < deadline;
             let skip = || _ = skipped.fetch_add(1, Relaxed);
             measurement.tokenize(|text| {
                 let count = has_time.then(|| count_safely(&counting.tokenizer, text)).flatten();
@@ -150,7 +150,7 @@ impl TokenizerQueues {
             if let Some((input, _)) =
                 counting.input.as_ref().filter(|_| figures.input_tokens.is_none())
             {
-                let wait = if has_time { deadline.since(Stamp::now()) } else { Duration::ZERO };
+                let wait = if has_time { deadline.since(clock::now()) } else { Duration::ZERO };
                 let count = input.recv_timeout(wait).inspect_err(|_| skip());
                 let count = count.ok().flatten().and_then(|count| count.try_into().ok());
                 figures.input_tokens = count.map(|count| (count, TokenSource::Tokenizer));
@@ -175,7 +175,7 @@ fn count_safely(tokenizer: &Tokenizer, text: &str) -> Option<u64> {
 
 fn queue(name: &str, capacity: usize) -> Result<SyncSender<Task>> {
     let (sender, receiver) = mpsc::sync_channel::<Task>(capacity);
-    crate::base::threads::spawn_background(name, receiver, |task| task(true))?;
+    proxy::runtime::threads::spawn_background(name, receiver, |task| task(true))?;
     Ok(sender)
 }
 
@@ -188,14 +188,14 @@ fn submit(queue: &SyncSender<Task>, task: Task) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::dialect::{Ask, Content, Fact, Sort, Text, TextSize, Tokens};
-    use crate::meter::{Ending, Meter, Tolerance};
+    use tokenclock_core::dialect::{Ask, Content, Fact, Sort, Text, TextSize, Tokens};
+    use tokenclock_core::meter::{Ending, Meter, Tolerance};
 
     const WORDS: &str = r#"{"pre_tokenizer":{"type":"Whitespace"},
         "model":{"type":"WordLevel","vocab":{"?":0},"unk_token":"?"}}"#;
 
     fn one_chunk_of_three_words(budget: &Arc<Budget>) -> Measurement {
-        let at = Stamp::default().into();
+        let at = base::time::Stamp::default().into();
         let index = 0;
         let mut meter = Meter::new(at, 1, Tolerance::default());
         meter.asked(&Ask { stream: true, ..Ask::default() });

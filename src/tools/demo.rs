@@ -15,16 +15,17 @@ use http::{HeaderValue, Request};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::base::threads;
-use crate::config::{Config, ListenAddress, Period, Slo};
-use crate::net;
-use crate::proxy::{Proxy, Shared};
-use crate::record::Outcome;
 use crate::server::{Server, Signals};
+use crate::tap::Tap;
 use crate::telemetry::Telemetry;
 use crate::tools::bench::{Generation, Protocol};
 use crate::tools::simulate::{self, Behaviour, Engine, FORCE_HEADER};
 use crate::tools::traffic::{Piece, Text, Writer};
+use base::config::{Config, ListenAddress, Period, Slo};
+use proxy::net;
+use proxy::runtime::threads;
+use proxy::{Proxy, Shared};
+use record::Outcome;
 
 const MODELS: [&str; 3] = ["demo-small", "demo-medium", "demo-large"];
 const TENANTS: [&str; 3] = ["acme", "globex", "initech"];
@@ -119,7 +120,8 @@ fn reachable(address: SocketAddr) -> SocketAddr {
 /// The demo's own client, which measures nothing.
 fn client_of(proxy: SocketAddr) -> Result<Rc<Proxy>> {
     let shared = Shared::new(Config { measure: false, ..in_front_of(proxy)? })?;
-    Ok(Proxy::new(Arc::new(shared), Arc::default(), None))
+    let tap = Tap::unmeasured(&shared)?;
+    Ok(Proxy::new(Arc::new(shared), tap))
 }
 
 async fn send_traffic(client: Rc<Proxy>) {
@@ -135,7 +137,7 @@ async fn send_traffic(client: Rc<Proxy>) {
         if let Ok(request) = request(number, &mut random) {
             open.spawn_local(tokio::time::timeout(
                 patience,
-                crate::proxy::originate(Rc::clone(&client), request, None),
+                proxy::originate(Rc::clone(&client), request, None),
             ));
         }
         while open.try_join_next().is_some() {}
@@ -175,7 +177,7 @@ async fn run_agent(client: Rc<Proxy>) -> Result<()> {
         ] {
             request.headers_mut().insert(name, value.try_into()?);
         }
-        crate::proxy::originate(Rc::clone(&client), request, None).await;
+        proxy::originate(Rc::clone(&client), request, None).await;
         tokio::time::sleep(Duration::from_millis(if turn == 3 { 15_000 } else { 300 })).await;
     }
     Ok(())
@@ -263,8 +265,7 @@ async fn print_summaries(telemetry: Arc<Telemetry>) {
             );
         }
         for record in timeline.ended.iter().map(|lane| &lane.record) {
-            if let Some((id, miss)) =
-                record.request_id.as_ref().zip(crate::findings::story::miss(record))
+            if let Some((id, miss)) = record.request_id.as_ref().zip(findings::story::miss(record))
             {
                 _ = writeln!(std::io::stdout(), "  {id:?}: {miss}");
             }

@@ -1,5 +1,8 @@
 //! Values on the command line that several commands take.
 
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use tokenclock_core::scheduler::Order;
+
 pub fn share(text: &str) -> Result<f64, &'static str> {
     let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
     let share = number.parse::<f64>().ok().map(|number| number / whole);
@@ -16,4 +19,15 @@ pub fn goal(text: &str) -> Result<f64, &'static str> {
 /// As one word of a command that we print for the user to run.
 pub fn quoted(word: &str) -> String {
     shlex::try_quote(word).unwrap_or_default().into()
+}
+
+pub fn order() -> impl TypedValueParser<Value = Order> {
+    let help = [
+        "Running requests first; prompts fill the rest of each step",
+        "Prompts first, in steps of their own",
+    ];
+    let values =
+        Order::ALL.map(|order| PossibleValue::new(order.name()).help(help[order as usize]));
+    PossibleValuesParser::new(values)
+        .map(|name| if name == Order::Vllm.name() { Order::Vllm } else { Order::Sglang })
 }

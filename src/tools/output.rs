@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::base::files::check_writable;
+use crate::files::check_writable;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -34,7 +34,7 @@ impl Kind {
             Self::Page => {
                 let mut start = Vec::new();
                 file.take(1024).read_to_end(&mut start)?;
-                return Ok(crate::page::is_own_document(&start));
+                return Ok(findings::page::is_own_document(&start));
             }
             // A proxy that was under such a load has logged the same ids, but names its instance.
             Self::BenchLog => |line| {

@@ -50,7 +50,7 @@ async fn every_protocol_runs_a_dataset_and_agrees_with_the_proxy() {
         );
         // However slow the machine, the proxy's clock runs inside the client's, and the server's inside that.
         for line in std::fs::read_to_string(&log).unwrap().lines() {
-            let outer: tokenclock::record::Record = serde_json::from_str(line).unwrap();
+            let outer: record::Record = serde_json::from_str(line).unwrap();
             let inner =
                 proxied.iter().find(|record| record.request_id == outer.request_id).unwrap();
             let [[low, high], [_, outer_high]] =

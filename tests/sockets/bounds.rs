@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use tokenclock::record::Outcome;
+use record::Outcome;
 
 use crate::frames::*;
 use crate::support::raw::*;

@@ -3,8 +3,8 @@
 use std::future::poll_fn;
 
 use h2::Reason;
-use tokenclock::record::Outcome;
-use tokenclock::record::Unmeasured;
+use record::Outcome;
+use record::Unmeasured;
 
 use crate::frames::*;
 use crate::support::Sidecar;
@@ -191,7 +191,7 @@ async fn an_unreachable_upstream_is_a_502_or_unavailable_that_names_the_cause() 
 
 #[tokio::test]
 async fn by_default_neither_silence_nor_length_ends_a_stream() {
-    let defaults = tokenclock::config::Timeouts::default();
+    let defaults = base::config::Timeouts::default();
     assert_eq!([defaults.response_head, defaults.silence, defaults.total], [None; 3]);
     // Every timer that is on by default is scaled down far below the waits.
     let timers = ["connect", "header_read", "client_idle", "upstream_idle", "flush", "evict"];

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use h2::Reason;
-use tokenclock::record::Outcome;
+use record::Outcome;
 
 use self::Frame::*;
 use self::Side::*;
@@ -231,16 +231,18 @@ async fn thousands_of_calls_on_one_channel_run_side_by_side_and_can_all_be_cance
 /// The proxy runs in this process, so that its timers can be moved on by a day.
 #[tokio::test(flavor = "local")]
 async fn a_quiet_call_gets_no_pings() {
-    use tokenclock::config::{Config, InForce};
-    use tokenclock::proxy::{Shared, Worker};
+    use base::config::{Config, InForce};
+    use proxy::{Shared, Worker};
     let (server, listener) = (Server::new().await, Server::new().await);
     let upstream = Some(server.address.to_string().parse().unwrap());
     let config = Config { upstream, measure: false, ..Config::default() };
-    let worker = Worker::new(&InForce::new(Shared::new(config).unwrap()), Default::default(), None);
+    let shared = Shared::new(config).unwrap();
+    let tap = tokenclock::for_tests::Tap::unmeasured(&shared).unwrap();
+    let worker = Worker::new(&InForce::new(shared), tap);
     let address = listener.address;
     tokio::task::spawn_local(async move {
-        let connection = tokenclock::net::Connection::new(listener.accept_stream().await);
-        tokenclock::proxy::serve(worker, connection, false).await
+        let connection = proxy::net::Connection::new(listener.accept_stream().await);
+        proxy::serve(worker, connection, false).await
     });
 
     let reply = Channel::connect(address).await.call(PPL, PPL_REQUEST).await;

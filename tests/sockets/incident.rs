@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
+use record::PartsSource;
 use serde_json::json;
-use tokenclock::record::PartsSource;
 
 use crate::report::json_of;
 use crate::support::raw::*;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use tokenclock::record::{Doubt, Outcome};
+use record::{Doubt, Outcome};
 
 use crate::support::raw::*;
 use crate::support::{Sidecar, eventually};

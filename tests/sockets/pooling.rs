@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use base::config::Timeouts;
 use h2::Reason;
-use tokenclock::config::Timeouts;
 
 use crate::frames::*;
 use crate::support::Sidecar;

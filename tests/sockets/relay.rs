@@ -1,6 +1,6 @@
 //! A reply's body passes as the bytes that it is, and no wait on a peer lasts for ever.
 
-use tokenclock::record::Outcome;
+use record::Outcome;
 
 use crate::frames::*;
 use crate::support::raw::*;

@@ -1,7 +1,7 @@
 //! New settings without a restart, a drain that ends under kept-alive traffic, and `/flowing`.
 
 use nix::sys::signal::Signal;
-use tokenclock::record::Outcome;
+use record::Outcome;
 
 use crate::frames::*;
 use crate::support::raw::*;

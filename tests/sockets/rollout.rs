@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tokenclock::record::Outcome;
+use record::Outcome;
 use tokio::io::AsyncBufReadExt;
 
 use crate::frames::*;

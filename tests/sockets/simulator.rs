@@ -1,7 +1,7 @@
 //! The simulator's endings, seen through the proxy.
 
+use record::{Doubt, SequenceRecord};
 use serde_json::json;
-use tokenclock::record::{Doubt, SequenceRecord};
 
 use crate::support::raw::{End, post};
 use crate::support::{Sidecar, simulator};

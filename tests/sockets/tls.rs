@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use proxy::net::credentials::provider;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokenclock::net::credentials::provider;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::frames::{self, *};
@@ -204,5 +204,5 @@ async fn a_reply_that_ends_by_closing_without_close_notify_is_whole() {
     drop(upstream);
     let body = chunk(DONE) + LAST_CHUNK;
     assert_eq!(client.take(body.len()).await, body.as_bytes());
-    assert_eq!(sidecar.record().await.outcome, tokenclock::record::Outcome::Ok);
+    assert_eq!(sidecar.record().await.outcome, record::Outcome::Ok);
 }

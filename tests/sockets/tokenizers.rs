@@ -1,6 +1,6 @@
 //! Tokenizers in the running proxy. `tests/peers/tokenizer_counts.py` compares real ones with Python's.
 
-use tokenclock::record::TokenSource;
+use record::TokenSource;
 
 use crate::support::raw::*;
 use crate::support::{Sidecar, command, run, text};

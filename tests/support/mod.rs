@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use record::Record;
 use tempfile::TempDir;
-use tokenclock::record::Record;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_tokenclock");
 pub const ANY_PORT: &str = "127.0.0.1:0";

@@ -56,7 +56,7 @@ impl Server {
     }
 
     pub fn at(address: SocketAddr) -> io::Result<Self> {
-        let listener = TcpListener::from_std(tokenclock::net::listen(address)?)?;
+        let listener = TcpListener::from_std(proxy::net::listen(address)?)?;
         Ok(Self { address: listener.local_addr()?, listener })
     }
 

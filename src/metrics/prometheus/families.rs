@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use super::family::{Family, FamilyType, SeriesId, Value};
 use super::own::{self, Health};
 use super::process;
-use crate::config::Config;
-use crate::engine::EngineState;
 use crate::metrics::store::Snapshot;
 use crate::metrics::store::histogram::Histogram;
 use crate::metrics::store::labels::OTHER;
 use crate::metrics::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS};
-use crate::pipeline::{OpenRequest, Phase, UNKNOWN_MODEL};
-use crate::record::{Miss, Outcome, PartsSource, TokenSource, slo};
+use base::config::Config;
+use record::{Miss, Outcome, PartsSource, TokenSource, slo};
+use tokenclock_core::engine::EngineState;
+use tokenclock_core::pipeline::{OpenRequest, Phase, UNKNOWN_MODEL};
 
 const MODEL: &str = "gen_ai_request_model";
 
@@ -24,7 +24,7 @@ pub fn gather(
 ) -> Vec<Family> {
     let mut per_request = PerRequest::new(&snapshot.config);
     for set in &snapshot.sets {
-        crate::base::threads::breathe();
+        proxy::runtime::threads::breathe();
         per_request.add(&snapshot.config, set);
     }
     let mut families = per_request.into_families();

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::family::Family;
 use super::{openmetrics, protobuf, text};
-use crate::base::threads::breathe;
+use proxy::runtime::threads::breathe;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::family::{Family, FamilyType, SeriesId, Value};
-use crate::base::gauge::Load;
-use crate::config::Reloads;
 use crate::metrics::store::histogram::Histogram;
 use crate::metrics::store::{DELAY_BUCKETS, SAMPLED_FIGURES, Snapshot};
-use crate::pipeline::Intake;
-use crate::record::{Doubt, Figure, Outcome, Unmeasured};
+use base::config::Reloads;
+use proxy::Load;
+use record::{Doubt, Figure, Outcome, Unmeasured};
+use tokenclock_core::pipeline::Intake;
 
 /// What other parts of the process count for themselves.
 pub struct Health<'a> {
@@ -168,7 +168,7 @@ pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
         counter(
             "tokenclock_diagnostics_dropped_total",
             "Messages for the operator that standard error did not take.",
-            crate::base::diagnostics::dropped(),
+            proxy::runtime::diagnostics::dropped(),
         ),
         counter(
             "tokenclock_tokenizer_skipped_total",

@@ -7,8 +7,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use prost::Message;
 
 use super::family::{Family, FamilyType, SeriesId, Value};
-use crate::base::threads::breathe;
 use crate::metrics::store::histogram::{Exemplar, Histogram, SCHEMA, ZERO_THRESHOLD};
+use proxy::runtime::threads::breathe;
 
 mod scrape {
     include!(concat!(env!("OUT_DIR"), "/scrape.rs"));

@@ -6,7 +6,7 @@ use prometheus::proto::{self, MetricFamily, MetricType};
 use prometheus::{Encoder, TextEncoder};
 
 use super::family::{Family, FamilyType, SeriesId, Value};
-use crate::base::threads::breathe;
+use proxy::runtime::threads::breathe;
 
 pub fn write(family: &Family, out: &mut impl Write) -> prometheus::Result<()> {
     let mut converted = MetricFamily::default();

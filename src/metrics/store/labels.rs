@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::series::{SeriesSet, SetLabels};
-use crate::base::clock::Stamp;
-use crate::config::{Config, LabelSettings};
-use crate::dialect::Dialect;
-use crate::pipeline::UNKNOWN_MODEL;
+use base::config::{Config, LabelSettings};
+use base::time::Stamp;
+use tokenclock_core::dialect::Dialect;
+use tokenclock_core::pipeline::UNKNOWN_MODEL;
 
 /// Stands for every value that has no slot.
 pub const OTHER: &str = "other";
@@ -164,7 +164,7 @@ mod tests {
 
     fn model(sets: &mut LabelSets, name: &str, claim: Claim, minute: u64) -> String {
         let now = Stamp::default() + Duration::from_secs(minute * 60);
-        let chat = crate::dialect::by_name("openai_chat").unwrap();
+        let chat = tokenclock_core::dialect::by_name("openai_chat").unwrap();
         sets.resolve(chat, &[name], claim, now).labels.model().to_owned()
     }
 
@@ -203,7 +203,7 @@ mod tests {
         config.labels.headers.insert("tenant".into(), "x-tenant".into());
         config.labels.max_sets = 10;
         let mut sets = LabelSets::new(&config);
-        let chat = crate::dialect::by_name("openai_chat").unwrap();
+        let chat = tokenclock_core::dialect::by_name("openai_chat").unwrap();
         let open = sets.resolve(chat, &["m", "t"], Claim::Served, Stamp::default());
         for n in 0..400 {
             let (model, tenant) = ((n % 20).to_string(), (n / 20).to_string());

@@ -13,11 +13,11 @@ use self::histogram::Histogram;
 use self::labels::{Claim, LabelSets};
 use self::routes::ForwardedRoutes;
 use self::series::{Filing, SeriesSet};
-use crate::base::clock::{Span, Stamp};
-use crate::config::Config;
-use crate::meter::{Latency, Sample};
-use crate::pipeline::{Completed, Event, Request};
-use crate::record::{Doubt, Figure, Outcome, Record, Unmeasured};
+use base::config::Config;
+use base::time::{Span, Stamp};
+use record::{Doubt, Figure, Outcome, Record, Unmeasured};
+use tokenclock_core::meter::{Latency, Sample};
+use tokenclock_core::pipeline::{Completed, Event, Request};
 
 pub const DELAY_BUCKETS: [f64; 13] =
     [25e-6, 50e-6, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 1.0, 10.0];

@@ -5,12 +5,12 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::SystemTime;
 
 use super::histogram::{Exemplar, Histogram, just_before_now};
-use crate::base::clock::Stamp;
-use crate::base::threads::lock;
-use crate::config::Config;
-use crate::dialect::{Dialect, Operation};
-use crate::meter::{Latency, Sample};
-use crate::record::{ByCause, Figure, Ledger, Miss, Outcome, PartsSource, Record, TokenSource};
+use base::config::Config;
+use base::lock;
+use base::time::Stamp;
+use record::{ByCause, Figure, Ledger, Miss, Outcome, PartsSource, Record, TokenSource};
+use tokenclock_core::dialect::{Dialect, Operation};
+use tokenclock_core::meter::{Latency, Sample};
 
 pub const TOKENS_PER_CHUNK_BUCKETS: [f64; 6] = [1.0, 1.5, 2.0, 4.0, 8.0, 16.0];
 

@@ -7,12 +7,13 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde::Serialize;
 
 use super::recent::KEPT;
-use crate::base::clock::Stamp;
 use crate::metrics::store::Snapshot;
 use crate::metrics::store::histogram::Histogram;
-use crate::pipeline::{OpenRequest, Phase};
+use base::time::Stamp;
+use tokenclock_core::pipeline::{OpenRequest, Phase};
 
-use crate::record::{Ledger, Outcome, Part, TokenSource};
+use proxy::runtime::clock;
+use record::{Ledger, Outcome, Part, TokenSource};
 
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
 const WINDOW_TICKS: usize = 5;
@@ -89,7 +90,7 @@ impl History {
         }
         let mut totals = Totals { at: now, ..Totals::default() };
         for set in &snapshot.sets {
-            crate::base::threads::breathe();
+            proxy::runtime::threads::breathe();
             let series = set.series();
             series.first_token.iter().for_each(|class| totals.first_token.merge(class));
             series.token_gap.iter().for_each(|source| totals.token_gap.merge(source));
@@ -186,5 +187,5 @@ impl History {
 }
 
 fn unix_seconds(at: Stamp) -> f64 {
-    at.wall_time().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+    clock::wall_time(at).duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }

@@ -8,12 +8,13 @@ use serde::Serialize;
 
 use super::recent::{KEPT, ROWS, Recent};
 use super::timeline::so_far;
-use crate::base::clock::Stamp;
-use crate::findings::tables::{self, Table};
-use crate::findings::text::{counted, moment, printable, span};
-use crate::findings::{Brief, Finding, Lane, Report, Slow, Tally, Tile, Topic, remedies, tiles};
-use crate::pipeline::{EngineSilence, OpenRequest, Phase};
-use crate::record::{Record, millis, unix_millis};
+use base::time::Stamp;
+use findings::tables::{self, Table};
+use findings::text::{counted, moment, printable, span};
+use findings::{Brief, Finding, Lane, Report, Slow, Tally, Tile, Topic, remedies, tiles};
+use proxy::runtime::clock;
+use record::{Record, millis, unix_millis};
+use tokenclock_core::pipeline::{EngineSilence, OpenRequest, Phase};
 
 const NOW: Duration = Duration::from_secs(60);
 /// An engine's silence is shown from this length on, before it counts as a hang.
@@ -102,7 +103,7 @@ impl RequestsNow {
             .ended
             .iter()
             .find(|(at, _)| self.now.since(*at) < KEPT)
-            .map(|(at, _)| moment(unix_millis(at.wall_time())));
+            .map(|(at, _)| moment(unix_millis(clock::wall_time(*at))));
         let dated = |table: Table| Table {
             title: format!("{}, since {}", table.title, since.as_deref().unwrap_or("the start")),
             ..table

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::clock::Stamp;
-use crate::base::ranking;
-use crate::record::Record;
+use base::ranking;
+use base::time::Stamp;
+use record::Record;
 
 /// How far back the live page looks, and how many requests each of its tables lists.
 pub const KEPT: Duration = Duration::from_secs(300);

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::recent::Recent;
-use crate::findings::Lane;
-use crate::pipeline::OpenRequest;
-use crate::record::{PartsSource, Record, Time, TtftParts, millis};
+use findings::Lane;
+use proxy::runtime::clock;
+use record::{PartsSource, Record, Time, TtftParts, millis};
+use tokenclock_core::pipeline::OpenRequest;
 
 const MOST_OPEN_LANES: usize = 2000;
 
@@ -47,7 +48,7 @@ pub fn so_far(request: &OpenRequest) -> Record {
         request_id: Some(request.id.clone()),
         model: request.description.model.clone(),
         labels: request.origin.labels.clone(),
-        start: Time(request.start.wall_time()),
+        start: Time(clock::wall_time(request.start)),
         duration_ms: Some(millis(request.age)),
         stream: request.description.stream,
         ttft_ms: request.first_chunk.map(|at| millis(at.since(request.start))),

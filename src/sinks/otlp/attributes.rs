@@ -10,7 +10,7 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use serde_json::Value;
 
 use super::settings::pairs;
-use crate::config::Otlp;
+use base::config::Otlp;
 
 /// Nulls are left out.
 pub fn attributes<K: Into<String>>(members: impl IntoIterator<Item = (K, Value)>) -> Vec<KeyValue> {

@@ -9,9 +9,9 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::transport::{Failure, Transport};
-use crate::base::diagnostics::warn_rarely;
-use crate::base::named_enum;
-use crate::record::clip;
+use base::named_enum;
+use proxy::runtime::diagnostics::warn_rarely;
+use record::clip;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 /// No retry begins later than this after the first attempt.

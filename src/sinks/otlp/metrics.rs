@@ -7,9 +7,9 @@ use opentelemetry_proto::tonic::metrics::v1::{
 };
 
 use super::attributes::{attributes, nanos};
-use crate::base::threads::breathe;
 use crate::metrics::prometheus::{Family, FamilyType, SeriesId, Value};
 use crate::metrics::store::histogram::{Histogram, SCHEMA, ZERO_THRESHOLD};
+use proxy::runtime::threads::breathe;
 
 /// Keeps a request within the 4 MiB that gRPC servers take.
 pub const MOST_POINTS: usize = 1000;

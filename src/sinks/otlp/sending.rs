@@ -19,12 +19,13 @@ use super::metrics::{self, MOST_POINTS};
 use super::settings::{self, Settings, Signal};
 use super::span::{Ended, Ids, SpanContext};
 use super::transport::Transport;
-use crate::base::clock::Stamp;
-use crate::base::threads;
-use crate::config::{self, Config};
-use crate::dialect::{Dialect, RequestFormat};
 use crate::metrics::prometheus::Family;
-use crate::pipeline::{Completed, TraceParent};
+use base::config::{self, Config};
+use base::time::Stamp;
+use proxy::runtime::clock;
+use proxy::runtime::threads;
+use tokenclock_core::dialect::{Dialect, RequestFormat};
+use tokenclock_core::pipeline::{Completed, TraceParent};
 
 pub struct Otlp {
     config: Arc<Config>,
@@ -159,8 +160,8 @@ impl Otlp {
     /// Returns whether everything had its last attempt in time.
     pub fn flush(&self, patience: Duration) -> bool {
         self.stopping.send_replace(true);
-        let deadline = Stamp::now() + patience;
-        while !self.stopping.is_closed() && Stamp::now() < deadline {
+        let deadline = clock::now() + patience;
+        while !self.stopping.is_closed() && clock::now() < deadline {
             std::thread::sleep(Duration::from_millis(5));
         }
         self.stopping.is_closed()
@@ -222,7 +223,7 @@ async fn send_metrics(
         let mut families = scrape()?;
         // Those follow Prometheus's conventions, which differ from OpenTelemetry's.
         families.retain(|family| !family.name.starts_with("process_"));
-        let started = nanos(Stamp::default().wall_time());
+        let started = nanos(clock::wall_time(Stamp::default()));
         let now = nanos(SystemTime::now());
         let mut converted =
             families.iter().flat_map(|family| metrics::convert(family, started, now)).peekable();

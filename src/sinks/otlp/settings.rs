@@ -9,8 +9,8 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
-use crate::base::named_enum;
-use crate::config::{Otlp, OtlpProtocol, Period};
+use base::config::{Otlp, OtlpProtocol, Period};
+use base::named_enum;
 
 named_enum! {
     pub enum Signal {

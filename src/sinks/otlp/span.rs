@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::attributes::{attributes, nanos};
 
-use crate::config::{Config, Otlp, Sampler};
-use crate::pipeline::{TraceLink, TraceParent};
-use crate::record::{Figure, Ledger, Outcome, Record};
+use base::config::{Config, Otlp, Sampler};
+use record::{Figure, Ledger, Outcome, Record};
+use tokenclock_core::pipeline::{TraceLink, TraceParent};
 
 const SAMPLED: u32 = 1;
 const REMOTENESS_KNOWN: u32 = 0x100;

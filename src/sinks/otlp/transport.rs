@@ -15,8 +15,8 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 use super::settings::{Settings, Signal, pairs};
-use crate::config::{Otlp, OtlpCompression, OtlpProtocol};
-use crate::net::credentials::{Credentials, Identity};
+use base::config::{Otlp, OtlpCompression, OtlpProtocol};
+use proxy::net::credentials::{Credentials, Identity};
 
 const LONGEST_REPLY: u64 = 4 << 20;
 
@@ -139,11 +139,7 @@ fn refused(status: Status) -> Failure {
     ) || (status.code() == ResourceExhausted && wait.is_some())
         || is_broken_connection;
     Failure {
-        cause: format!(
-            "gRPC status {:?}: {:?}",
-            status.code(),
-            crate::record::clip(status.message())
-        ),
+        cause: format!("gRPC status {:?}: {:?}", status.code(), record::clip(status.message())),
         may_retry,
         wait,
     }
@@ -192,7 +188,7 @@ fn agent(url: &Uri, otlp: &Otlp, credentials: Credentials) -> Result<ureq::Agent
         .timeout_global(Some(otlp.timeout.0))
         .http_status_as_error(false)
         .max_redirects(0)
-        .proxy(crate::net::proxy_for(url));
+        .proxy(proxy::net::proxy_for(url));
     Ok(config.build().into())
 }
 

@@ -5,9 +5,9 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use super::job::Facts;
-use crate::meter::{Latency, Sample};
-use crate::pipeline::{Completed, Request, Sink};
-use crate::record::{Record, TokenSource, millis};
+use record::{Record, TokenSource, millis};
+use tokenclock_core::meter::{Latency, Sample};
+use tokenclock_core::pipeline::{Completed, Request, Sink};
 
 /// To the thread that adds up, so that no file disturbs a timing.
 pub enum Message {

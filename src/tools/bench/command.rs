@@ -13,12 +13,12 @@ use super::level::{Level, Runner};
 use super::results::cache_warning;
 use super::search::Search;
 use super::sweep::{Point, Sweep};
-use crate::base::diagnostics::tell;
-use crate::findings::tables;
-use crate::page::{self, Document};
 use crate::tokenizer::Tokenizer;
 use crate::tools::output::{Kind, Output};
 use crate::tools::report::compare::Comparison;
+use base::tell;
+use findings::page::{self, Document};
+use findings::tables;
 
 /// The shell's convention for a process that was interrupted.
 const INTERRUPTED: u8 = 130;
@@ -40,7 +40,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     });
     let tokenizer = options.tokenizer.as_deref().map(Tokenizer::load).transpose()?.map(Arc::new);
     let mut runner = Runner::new(options, tokenizer.as_ref())?;
-    crate::net::descriptors::raise_limit()?;
+    proxy::net::descriptors::raise_limit()?;
 
     let first = options
         .loads()

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::meter::Sample;
-use crate::record::{Record, millis};
+use record::{Record, millis};
+use tokenclock_core::meter::Sample;
 
 /// Sums over the successful requests.
 #[derive(Default)]
@@ -129,7 +129,7 @@ impl fmt::Display for Legacy {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::{SequenceRecord, TokenSource};
+    use record::{SequenceRecord, TokenSource};
 
     #[test]
     fn the_lines_are_the_originals() {
@@ -154,9 +154,9 @@ mod tests {
                 sequences: vec![sequence],
                 ..Record::default()
             };
-            let mut samples = crate::meter::Samples::default();
+            let mut samples = tokenclock_core::meter::Samples::default();
             for (ms, tokens) in gaps {
-                let of = crate::meter::Latency::TokenGap(TokenSource::Server);
+                let of = tokenclock_core::meter::Latency::TokenGap(TokenSource::Server);
                 samples.add(of, Duration::from_millis(ms * tokens).into(), tokens, false);
             }
             legacy.add(&record, Some(input), 5, &samples);

@@ -18,9 +18,9 @@ use super::sender::{Sender, Sending};
 use super::verdict::{Judge, Verdict};
 use super::workload::Workload;
 use super::{Options, schedule};
-use crate::base::diagnostics::tell;
 use crate::tokenizer::Tokenizer;
 use crate::tools::traffic::Writer;
+use base::tell;
 
 const SEARCH_LEVEL: Duration = Duration::from_secs(30);
 /// Bytes of prompts that are ready before the clock starts, and the most jobs that ever are.
@@ -54,7 +54,7 @@ impl<'a> Runner<'a> {
     pub fn new(options: &'a Options, shared: Option<&'a Arc<Tokenizer>>) -> Result<Self> {
         let ((results, messages), tokenizer) = (mpsc::channel(), shared.map(Arc::as_ref));
         let workload = Workload::new(options, tokenizer)?;
-        let runtime = crate::base::threads::runtime()?;
+        let runtime = proxy::runtime::threads::runtime()?;
         let sender = runtime.block_on(async { Sender::new(options, shared.cloned(), results) })?;
         let seed = options
             .seed

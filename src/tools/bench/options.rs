@@ -8,13 +8,13 @@ use http::{HeaderName, HeaderValue};
 use serde_json::{Map, Value};
 
 use super::Protocol;
-use crate::config::Period;
-use crate::findings::tables::Table;
-use crate::findings::text::{moment, printable};
-use crate::record::unix_millis;
 use crate::tools::flags::{goal, share};
 use crate::tools::report::{Filters, Presentation};
 use crate::tools::traffic::{DEFAULT_TOKENS, Unit};
+use base::config::Period;
+use findings::tables::Table;
+use findings::text::{moment, printable};
+use record::unix_millis;
 
 #[derive(clap::Args)]
 pub struct Options {

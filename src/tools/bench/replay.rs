@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::Options;
 use super::job::{Facts, FollowUp, Job};
-use crate::findings::Tally;
 use crate::tools::input;
 use crate::tools::report::Selection;
 use crate::tools::traffic::{self, Chain, Chains, Turn, Writer};
+use findings::Tally;
 
 pub struct Replay<'a> {
     options: &'a Options,

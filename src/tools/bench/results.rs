@@ -8,10 +8,10 @@ use super::Options;
 use super::collector::Finished;
 use super::legacy::Legacy;
 use super::sender::Sending;
-use crate::findings::text::printable;
-use crate::findings::{Summary, Tally};
-use crate::record::Outcome;
 use crate::tools::report::{Counts, Incident};
+use findings::text::printable;
+use findings::{Summary, Tally};
+use record::Outcome;
 
 /// Templates put a little that is cached before every prompt.
 const NOTABLE_CACHED_SHARE: f64 = 0.3;

@@ -16,17 +16,19 @@ use super::collector::{self, Collector, Message};
 use super::job::{self, FollowUp, Job};
 use super::schedule::Lateness;
 use super::{Generation, Options, Protocol};
-use crate::base::budget::Budget;
-use crate::base::clock::Stamp;
-use crate::base::diagnostics::tell;
-use crate::config::{Config, UpstreamUrl};
-use crate::observe::Settings;
-use crate::pipeline::{Driver, Identity, Pipeline};
-use crate::proxy::{Proxy, Shared};
+use crate::driver::Driver;
 use crate::server::Signals;
+use crate::tap::Tap;
 use crate::tokenizer::{Tokenizer, TokenizerQueues};
 use crate::tools::report::Counts;
 use crate::tools::traffic::MOST_SEQUENCES;
+use base::budget::Budget;
+use base::config::{Config, UpstreamUrl};
+use base::tell;
+use proxy::runtime::clock;
+use proxy::{Proxy, Shared};
+use tokenclock_core::observe::Settings;
+use tokenclock_core::pipeline::{Identity, Pipeline};
 
 pub struct Sender<'a> {
     options: &'a Options,
@@ -107,12 +109,13 @@ impl<'a> Sender<'a> {
             )
         };
         let tokenizers = tokenizer.map(count_all).transpose()?;
-        let shared = Arc::new(Shared::with_settings(config, settings)?);
+        let shared = Arc::new(Shared::new(config)?);
         let config = Arc::clone(&shared.config);
+        let for_tap = Arc::clone(&config);
         let pipeline =
             Pipeline::new(Arc::clone(&config), Identity::default(), Collector(results.clone()));
         let driver = Driver::start(pipeline, 1, tokenizers, move || Arc::clone(&config))?;
-        let proxy = Proxy::new(shared, driver.feed(0), None);
+        let proxy = Proxy::new(shared, Tap::new(Arc::new(settings), for_tap, driver.feed(0), None));
         let path = protocol.path(&path).parse()?;
         let signals = Some(Signals::listen()?);
         Ok(Self { options, protocol, path, authorization, proxy, driver, results, signals })
@@ -128,11 +131,11 @@ impl<'a> Sender<'a> {
     ) -> Sending {
         let mut sending = Sending::default();
         let mut open = JoinSet::new();
-        let mut start = Stamp::now();
+        let mut start = clock::now();
         let mut signals = self.signals.take();
         let send_all = async {
             prepared.await;
-            start = Stamp::now();
+            start = clock::now();
             self.send(jobs, first_number, has_enough, &mut open, &mut sending).await;
         };
         let was_interrupted = tokio::select! {
@@ -140,7 +143,7 @@ impl<'a> Sender<'a> {
             Some(()) = async { signals.as_mut()?.stop().await; Some(()) } => true,
         };
         self.signals = signals;
-        let elapsed = Stamp::now().since(start);
+        let elapsed = clock::now().since(start);
         // Before the open requests are dropped, which would record them as our own failures.
         self.driver.flush(Duration::MAX);
         _ = self.results.send(Message::EndOfLevel);
@@ -155,7 +158,7 @@ impl<'a> Sender<'a> {
         open: &mut JoinSet<(Option<String>, Vec<FollowUp>)>,
         sending: &mut Sending,
     ) {
-        let start = Stamp::now();
+        let start = clock::now();
         let most_open = self.options.concurrency.map_or(usize::MAX, |most| most.get() as usize);
         // By when they are due: the next job from outside, and the turns whose earlier reply has come.
         let (mut ready, mut next, mut is_dry, mut serial) =
@@ -171,8 +174,8 @@ impl<'a> Sender<'a> {
                 ready.keys().next().map(|(due, _)| start + *due).filter(|_| open.len() < most_open);
             // A timer would round a moment that has passed up to the next millisecond.
             let until_due = async {
-                if let Some(due) = first.filter(|due| Stamp::now() < *due) {
-                    tokio::time::sleep_until(due.deadline()).await;
+                if let Some(due) = first.filter(|due| clock::now() < *due) {
+                    tokio::time::sleep_until(clock::deadline(due)).await;
                 }
             };
             tokio::select! {
@@ -180,7 +183,7 @@ impl<'a> Sender<'a> {
                 Some(ended) = open.join_next() => {
                     let (refusal, then) = ended.unwrap_or_default();
                     sending.refusal = sending.refusal.take().or(refusal);
-                    if let Some(job) = job::follow(then, Stamp::now().since(start)).filter(|_| !has_enough.load(Relaxed)) {
+                    if let Some(job) = job::follow(then, clock::now().since(start)).filter(|_| !has_enough.load(Relaxed)) {
                         make_ready(&mut ready, job);
                     }
                 }
@@ -191,15 +194,15 @@ impl<'a> Sender<'a> {
                 () = until_due, if first.is_some() => {
                     let Some((key, mut job)) = ready.pop_first() else { continue };
                     next.take_if(|next| *next == key);
-                    let time_is_up = job.facts.due.is_none() && self.options.duration.is_some_and(|most| Stamp::now() >= start + most.0);
+                    let time_is_up = job.facts.due.is_none() && self.options.duration.is_some_and(|most| clock::now() >= start + most.0);
                     if time_is_up || has_enough.load(Relaxed) {
                         jobs.close();
                         (is_dry, ready) = (true, BTreeMap::new());
                         continue;
                     }
                     let number = first_number + sending.sent;
-                    let reply = crate::proxy::originate(Rc::clone(&self.proxy), self.request(&job, number), job.facts.gives_up_after);
-                    let delay = job.facts.due.map(|due| Stamp::now().since(start + due));
+                    let reply = proxy::originate(Rc::clone(&self.proxy), self.request(&job, number), job.facts.gives_up_after);
+                    let delay = job.facts.due.map(|due| clock::now().since(start + due));
                     let then = std::mem::take(&mut job.then);
                     if let Some(delay) = delay { sending.lateness.note(delay); }
                     sending.sent += 1;

@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use super::Options;
 use super::verdict::{Limit, Verdict};
-use crate::findings::tables::Table;
-use crate::findings::text::number;
-use crate::findings::{Percentiles, Summary};
+use findings::tables::Table;
+use findings::text::number;
+use findings::{Percentiles, Summary};
 
 #[derive(Serialize)]
 pub struct Point {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::config::{Period, Slo};
-use crate::findings::Z_95;
-use crate::record::{Outcome, Record, millis, slo};
+use base::config::{Period, Slo};
+use findings::Z_95;
+use record::{Outcome, Record, millis, slo};
 
 /// A load that is 4% more than the server can take makes waits grow by this much each second.
 pub const ENDLESS_GROWTH: f64 = 0.04;
@@ -152,7 +152,7 @@ fn wilson(part: u64, whole: u64) -> [f64; 2] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::{ByCause, SequenceRecord};
+    use record::{ByCause, SequenceRecord};
 
     /// A hundred requests, one a second. Each has a TTFT, a TPOT, prefill stalls and a delay in ms.
     fn judge(figures: impl Fn(f64) -> [f64; 4]) -> (bool, bool, Option<Limit>) {

@@ -10,10 +10,10 @@ use rand::{RngExt, SeedableRng};
 use super::Options;
 use super::dataset::{self, Exchange};
 use super::job::{Facts, Job};
-use crate::base::diagnostics::tell;
 use crate::tokenizer::Tokenizer;
 use crate::tools::input;
 use crate::tools::traffic::{DEFAULT_TOKENS, Piece, Text, Writer};
+use base::tell;
 
 const DEFAULT_REQUESTS: usize = 100;
 

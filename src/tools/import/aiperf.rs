@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Timed, failure};
-use crate::base::diagnostics::tell;
-use crate::record::{Outcome, Usage, clip};
+use base::tell;
+use record::{Outcome, Usage, clip};
 
 #[derive(Deserialize)]
 struct Line {

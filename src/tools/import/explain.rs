@@ -3,14 +3,14 @@
 use std::time::UNIX_EPOCH;
 
 use super::Timed;
-use crate::engine::{
-    Asked, BYTES_PER_TOKEN, Chunk, Ended, Event, Explainer, Fate, Prompt, Statement,
-};
-use crate::pipeline::UNKNOWN_MODEL;
-use crate::record::{
+use record::{
     LOG_VERSION, Outcome, Record, SequenceRecord, Time, TokenSource, from_millis,
     to_the_microsecond,
 };
+use tokenclock_core::engine::{
+    Asked, BYTES_PER_TOKEN, Chunk, Ended, Event, Explainer, Fate, Prompt, Statement,
+};
+use tokenclock_core::pipeline::UNKNOWN_MODEL;
 
 /// As often as `serve` explains.
 const TICK_MS: f64 = 80.0;

@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::record::{Outcome, Record, Usage};
 use crate::tools::input;
+use record::{Outcome, Record, Usage};
 
 /// So much of a file's start shows its format.
 const TELLING_BYTES: u64 = 1 << 20;

@@ -8,7 +8,7 @@ use jiff::tz::Offset;
 use serde::Deserialize;
 
 use super::{Timed, failure};
-use crate::record::{Outcome, Usage, clip};
+use record::{Outcome, Usage, clip};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

@@ -2,10 +2,10 @@
 
 use super::answer::{Advice, Headroom, Knob, Prediction, Statistics};
 use super::forecast::{Forecaster, LOADS, Scenario, rounded};
-use crate::config::Slo;
-use crate::engine::scheduler::Order;
-use crate::findings::remedies::{Flags, LEAST_BUDGET};
-use crate::findings::text::{listed, span, thousands};
+use base::config::Slo;
+use findings::remedies::{Flags, LEAST_BUDGET};
+use findings::text::{listed, span, thousands};
+use tokenclock_core::scheduler::Order;
 
 /// A change must raise the share that meets the targets by this much, around the present limit.
 const WORTHWHILE: f64 = 0.01;

@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::inference::Source;
-use crate::base::named_enum;
-use crate::engine::scheduler::Order;
-use crate::record::EngineCosts;
+use base::named_enum;
+use record::EngineCosts;
+use tokenclock_core::scheduler::Order;
 
 #[derive(Serialize)]
 pub struct Answer {

@@ -13,15 +13,15 @@ use super::inference::{Inferred, Source, infer};
 use super::outcomes::statistics;
 use super::sample::{Census, Sampler, never_ran};
 use super::twin::{Load, Twin};
-use crate::engine::scheduler::{Limits, Order};
-use crate::findings::text::{counted, percent, printable, thousands};
-use crate::findings::typical_costs;
-use crate::page::{self, Document};
-use crate::record::{Outcome, Record};
 use crate::tools::output::{Kind, Output};
 use crate::tools::report::{Condition, Filters, Presentation, Selection, reader};
 use crate::tools::traffic::{self, Row, Unit};
 use crate::tools::{flags, input};
+use findings::page::{self, Document};
+use findings::text::{counted, percent, printable, thousands};
+use findings::typical_costs;
+use record::{Outcome, Record};
+use tokenclock_core::scheduler::{Limits, Order};
 
 const LEAST_REQUESTS: usize = 30;
 /// The most that the twin may err on the log itself.
@@ -57,7 +57,7 @@ pub struct Options {
     #[arg(long, value_parser = value_parser!(u64).range(1..), value_name = "N")]
     kv_tokens: Option<u64>,
     /// What if the engine followed this order of work?
-    #[arg(long)]
+    #[arg(long, value_parser = flags::order())]
     order: Option<Order>,
     /// The share of requests that must meet the --slo-* targets
     #[arg(long, default_value = "99%", value_parser = flags::goal, value_name = "SHARE")]

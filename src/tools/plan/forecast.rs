@@ -5,9 +5,9 @@ use super::answer::{Check, Estimate, Headroom, Limit, Prediction, Statistics};
 use super::outcomes::{Figures, Outcomes, Target, statistics};
 use super::sample::Traffic;
 use super::twin::{Load, Twin};
-use crate::config::Slo;
-use crate::engine::scheduler::Limits;
-use crate::record::{CostModel, Curve, QueueFor};
+use base::config::Slo;
+use record::{CostModel, Curve, QueueFor};
+use tokenclock_core::scheduler::Limits;
 
 /// How wrong the costs of decoding and of prefill may be for steps like those seen, and how much more for each
 /// factor of e between those and the scenario's.

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use super::outcomes::{Figures, Outcomes, statistics};
 use super::sample::{Segment, Traffic};
 use super::twin::{Load, Twin};
-use crate::base::named_enum;
-use crate::engine::scheduler::{Limits, Order};
+use base::named_enum;
+use tokenclock_core::scheduler::{Limits, Order};
 
 /// vLLM's on an H100, but for its slots, which are 1,024 there.
 const USUAL: Limits = Limits {

@@ -1,8 +1,8 @@
 //! What became of some requests, in the log or in the twin.
 
-use crate::config::{Period, Slo};
-use crate::record::{Figure, QueueFor, Record, millis};
 use crate::tools::bench::ENDLESS_GROWTH;
+use base::config::{Period, Slo};
+use record::{Figure, QueueFor, Record, millis};
 
 /// Milliseconds. Only a stream has the first three.
 #[derive(Clone, Copy, Default)]

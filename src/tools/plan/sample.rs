@@ -6,8 +6,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use anyhow::Result;
 
 use super::outcomes::Figures;
-use crate::record::{Miss, Outcome, Part, QueueFor, Record, millis, unix_millis};
 use crate::tools::traffic::{Chains, Piece, Row, Turn};
+use record::{Miss, Outcome, Part, QueueFor, Record, millis, unix_millis};
 
 const MOST_ROWS: usize = 24_000;
 /// Traffic is kept in whole stretches of this length, so that its bursts and sessions stay as they were.

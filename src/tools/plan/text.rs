@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::answer::{Advice, Answer, Estimate, Headroom, Knob, Limit, Prediction};
 use super::forecast::LOADS;
 use super::inference::Source;
-use crate::findings::tables::{Table, joined};
-use crate::findings::text::{percent, printable, span, thousands, wrapped};
+use findings::tables::{Table, joined};
+use findings::text::{percent, printable, span, thousands, wrapped};
 
 fn ranged(Estimate { value, low, high }: Estimate, show: fn(f64) -> String) -> String {
     format!("{} ({} to {})", value.map_or("?".into(), show), show(low), show(high))

@@ -8,9 +8,9 @@ use rustc_hash::FxBuildHasher;
 
 use super::outcomes::{Figures, Outcomes, Served};
 use super::sample::{Request, Segment};
-use crate::engine::scheduler::{Block, Limits, Scheduler, Sequence, Step};
-use crate::record::{CostModel, QueueFor};
 use crate::tools::traffic::{Piece, Text};
+use record::{CostModel, QueueFor};
+use tokenclock_core::scheduler::{Block, Limits, Scheduler, Sequence, Step};
 
 /// Shifts by multiples of this share never come close to each other.
 const GOLDEN: f64 = 0.618_033_988_749_895;

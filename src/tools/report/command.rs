@@ -14,10 +14,10 @@ use super::presentation::Presentation;
 use super::selection::{Filters, Selection};
 use super::session::Session;
 use super::story::Story;
-use crate::base::diagnostics::tell;
-use crate::findings::{Report, Tally, tables};
 use crate::tools::output::{Kind, Output};
 use crate::tools::{flags, input};
+use base::tell;
+use findings::{Report, Tally, tables};
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use crate::findings::tables::{Table, emptiness, joined, selection};
-use crate::findings::text::{number, printable, wrapped};
-use crate::findings::{Interval, Report, Summary};
-use crate::record::Outcome;
+use findings::tables::{Table, emptiness, joined, selection};
+use findings::text::{number, printable, wrapped};
+use findings::{Interval, Report, Summary};
+use record::Outcome;
 
 pub struct Comparison<'a> {
     /// They head the two columns.

@@ -8,11 +8,11 @@ use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
 use super::compare::Comparison;
-use crate::base::ranking;
-use crate::findings::{Lane, Merge, Period, Periods, Report, Tally, tables, tiles};
-use crate::page::{self, Document};
-use crate::record::{Figure, Outcome, Record};
 use crate::tools::output::Output;
+use base::ranking;
+use findings::page::{self, Document};
+use findings::{Lane, Merge, Period, Periods, Report, Tally, tables, tiles};
+use record::{Figure, Outcome, Record};
 
 const MOST_LANES: usize = 10_000;
 /// For each period and measure. It is as many as a table lists, so that each of its rows has a lane.

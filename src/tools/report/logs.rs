@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::moves::{Moves, Turns};
 use super::reader;
-use crate::base::diagnostics::tell;
-use crate::record::Record;
+use base::tell;
+use record::Record;
 
 pub struct Logs<'a> {
     files: &'a [PathBuf],

@@ -13,6 +13,6 @@ mod session;
 mod story;
 
 pub use command::{Options, run};
-pub use incident::{Incident, Page};
+pub use incident::Incident;
 pub use presentation::{Counts, Presentation};
 pub use selection::{Condition, Filters, Selection};

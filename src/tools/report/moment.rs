@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use jiff::tz::Offset;
 use jiff::{Timestamp, civil};
 
-use crate::config::Period;
-use crate::record::Time;
+use base::config::Period;
+use record::Time;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Moment {

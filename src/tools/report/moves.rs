@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::engine::cache::LEAST_MISS_TOKENS;
-use crate::record::{EngineCosts, Miss, Record, to_the_microsecond, unix_millis};
 use crate::tools::traffic::hash;
+use record::{EngineCosts, Miss, Record, to_the_microsecond, unix_millis};
+use tokenclock_core::engine::cache::LEAST_MISS_TOKENS;
 
 /// About 40 MB. Moves among later turns are not found.
 const MOST_TURNS: usize = 1 << 20;

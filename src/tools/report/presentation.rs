@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use crate::config::{Period, Slo};
-use crate::record::{Record, TokenSource};
+use base::config::{Period, Slo};
+use record::{Record, TokenSource};
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Presentation {
@@ -79,7 +79,7 @@ impl Presentation {
         targets
             .into_iter()
             .filter_map(|(name, target)| {
-                Some(format!("--slo-{name} {}ms", crate::record::millis(target?.0)))
+                Some(format!("--slo-{name} {}ms", record::millis(target?.0)))
             })
             .collect()
     }

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::base::diagnostics::tell;
-use crate::record::{LOG_VERSION, Record};
 use crate::tools::{import, input};
+use base::tell;
+use record::{LOG_VERSION, Record};
 
 /// More than a record with the most sequences that can be configured.
 const LONGEST_LINE: u64 = 32 << 20;

@@ -5,8 +5,8 @@ use std::str::FromStr;
 use std::time::SystemTime;
 
 use super::moment::{Moment, utc};
-use crate::base::diagnostics::tell;
-use crate::record::Record;
+use base::tell;
+use record::Record;
 
 const BUILT_IN_KEYS: [&str; 5] = ["model", "outcome", "protocol", "instance", "engine"];
 

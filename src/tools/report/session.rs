@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use crate::findings::tables::Table;
-use crate::findings::text::{printable, span, thousands, wrapped};
-use crate::findings::{Brief, story};
-use crate::record::Record;
+use findings::tables::Table;
+use findings::text::{printable, span, thousands, wrapped};
+use findings::{Brief, story};
+use record::Record;
 
 const MOST_TURNS: usize = 5000;
 

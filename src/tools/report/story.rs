@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use crate::base::ranking;
-use crate::findings::Brief;
-use crate::findings::story::{self, Piece};
-use crate::findings::text::{printable, span};
-use crate::record::Record;
+use base::ranking;
+use findings::Brief;
+use findings::story::{self, Piece};
+use findings::text::{printable, span};
+use record::Record;
 
 /// A culprit's record lies near its victim's, so this many before it are enough.
 const MOST_SUSPECTS: usize = 20_000;
@@ -127,7 +127,7 @@ impl Story {
 
     /// Of the requests with this id, the culprit is the last that began before the victim ended.
     fn introduce(&self, id: &str, victim: &Record) -> String {
-        let end = Some(crate::record::Time(victim.ended()).to_string());
+        let end = Some(record::Time(victim.ended()).to_string());
         let namesakes = self
             .culprits
             .iter()

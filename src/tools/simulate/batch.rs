@@ -12,11 +12,11 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::behaviour::Behaviour;
-use crate::base::gauge::Gauge;
-use crate::base::threads::lock;
-use crate::engine::scheduler::{Block, Scheduler, Sequence, Step};
-use crate::record::unix_millis;
 use crate::tools::output::Output;
+use base::gauge::Gauge;
+use base::lock;
+use record::unix_millis;
+use tokenclock_core::scheduler::{Block, Scheduler, Sequence, Step};
 
 pub type Truth = Option<Arc<Mutex<LineWriter<Output>>>>;
 
@@ -105,7 +105,7 @@ impl Batch {
         }
         line["engine"] = self.rank.into();
         if let Err(error) = writeln!(lock(truth), "{line}") {
-            crate::base::diagnostics::warn_rarely("cannot write the truth", &error);
+            proxy::runtime::diagnostics::warn_rarely("cannot write the truth", &error);
         }
     }
 }

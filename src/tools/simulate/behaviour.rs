@@ -5,9 +5,9 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::rngs::StdRng;
 
-use crate::config::Period;
-use crate::engine::scheduler::{Limits, Order, Step};
-use crate::record::{CostModel, Curve, PrefillCosts, from_millis, millis};
+use base::config::Period;
+use record::{CostModel, Curve, PrefillCosts, from_millis, millis};
+use tokenclock_core::scheduler::{Limits, Order, Step};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Behaviour {
@@ -67,7 +67,7 @@ pub struct Batching {
     #[arg(long, requires = "slots", value_name = "N")]
     pub kv_tokens: Option<u64>,
     /// Whose order of work to follow
-    #[arg(long, default_value = "vllm", requires = "slots")]
+    #[arg(long, default_value = "vllm", value_parser = crate::tools::flags::order(), requires = "slots")]
     pub order: Order,
     /// A step takes --token-gap longer for each so many tokens of context that it decodes
     #[arg(long, default_value_t = 120_000, requires = "slots", value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]

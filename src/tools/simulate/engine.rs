@@ -14,9 +14,9 @@ use tokio::time::Instant;
 
 use super::batch::{Batch, Submission};
 use super::behaviour::Behaviour;
-use crate::base::gauge::Gauge;
-use crate::engine::scheduler::Block;
 use crate::tools::output::{Kind, Output};
+use base::gauge::Gauge;
+use tokenclock_core::scheduler::Block;
 
 /// A request with this header gets what it names: the fault `refuse`, `fail` or `stall`, or the
 /// ending `eos` or `tool`.

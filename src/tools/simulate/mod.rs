@@ -19,9 +19,9 @@ use tower::ServiceExt;
 pub use behaviour::Behaviour;
 pub use engine::{Engine, FORCE_HEADER};
 
-use crate::net;
-use crate::observe::is_grpc;
 use crate::tools::ppl::llm_service_server::LlmServiceServer;
+use base::media::is_grpc;
+use proxy::net;
 
 /// Serves until its runtime ends.
 pub fn serve(listener: TcpListener, engine: Engine) -> std::io::Result<impl Future<Output = ()>> {

@@ -18,7 +18,7 @@ use tonic::body::Body;
 
 use super::engine::{Emitted, Engine, Fault, Plan, ToolWish, Wish};
 use super::wording::Wording;
-use crate::engine::scheduler::Block;
+use tokenclock_core::scheduler::Block;
 
 pub const LARGEST_BODY: usize = 64 << 20;
 const BLOCK_TOKENS: usize = 64;

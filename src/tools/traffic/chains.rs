@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::prompts::{self, Piece, Prompts};
 use super::rows::{MOST_TOKENS, Row};
 use super::{DEFAULT_TOKENS, MOST_SEQUENCES};
-use crate::record::{Outcome, Record};
+use record::{Outcome, Record};
 
 /// A log is in the order of its requests' ends. This many rows are held to sort it by their starts.
 const SORTED_ROWS: usize = 32_768;
@@ -50,7 +50,7 @@ impl Turn {
         self.record
             .duration_ms
             .filter(|_| self.record.outcome == Outcome::Cancelled)
-            .map(crate::record::from_millis)
+            .map(record::from_millis)
     }
 }
 
@@ -231,7 +231,7 @@ impl<R: Iterator<Item = Result<Row>>> Chains<R> {
 }
 
 fn is_generation(record: &Record) -> bool {
-    let dialect = crate::dialect::by_name(&record.protocol);
+    let dialect = tokenclock_core::dialect::by_name(&record.protocol);
     record.outcome != Outcome::Rejected && dialect.is_none_or(|it| it.operation.continues_text())
 }
 

@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::prompts::Piece;
-use crate::base::diagnostics::tell;
-use crate::record::{LOG_VERSION, Outcome, Record, SequenceRecord, Time, TokenSource, Usage};
 use crate::tools::report::reader;
+use base::tell;
+use record::{LOG_VERSION, Outcome, Record, SequenceRecord, Time, TokenSource, Usage};
 
 /// Beyond any model's context. A larger count is a slip, and would take all our memory.
 pub const MOST_TOKENS: u32 = 20_000_000;

@@ -1,0 +1,51 @@
+//! With `echo`, a sequence starts with the prompt, which is not generated output.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::dialect::json::Text;
+use crate::dialect::prompt::Prompt;
+use record::Unmeasured;
+
+/// Longer prompts would have to be parsed in one go on a forwarding thread.
+const LONGEST_PROMPT: usize = 64 * 1024;
+
+/// Recognises prompts by length and hash, since prompts are not kept and some servers ignore `echo`.
+pub struct Echo {
+    prompts: Vec<(usize, u64)>,
+    per_prompt: u32,
+    /// Sequences whose first text has been seen.
+    started: Vec<u32>,
+}
+
+impl Echo {
+    pub fn new(
+        prompt: Option<&Prompt>,
+        is_chat: bool,
+        per_prompt: u32,
+    ) -> Result<Self, Unmeasured> {
+        let prompt = prompt.filter(|prompt| prompt.size() <= LONGEST_PROMPT);
+        let mut texts = prompt.and_then(Prompt::texts).ok_or(Unmeasured::EchoedPrompt)?;
+        if is_chat {
+            // Only the last message is repeated.
+            texts.drain(..texts.len() - 1);
+        }
+        let prompts = texts.iter().map(|text| (text.len(), hash(text.as_bytes()))).collect();
+        Ok(Self { prompts, per_prompt, started: Vec::new() })
+    }
+
+    /// If this is the sequence's first text and it starts with the prompt, returns the rest.
+    pub fn strip(&mut self, index: u32, text: Option<Text>) -> Option<Vec<u8>> {
+        let text = text.filter(|text| !text.is_empty() && !self.started.contains(&index))?;
+        let (length, expected) = *self.prompts.get((index / self.per_prompt) as usize)?;
+        self.started.push(index);
+        let bytes = text.bytes();
+        let (start, rest) = bytes.split_at_checked(length)?;
+        (hash(start) == expected).then(|| rest.to_vec())
+    }
+}
+
+fn hash(bytes: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    bytes.hash(&mut hasher);
+    hasher.finish()
+}

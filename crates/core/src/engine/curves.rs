@@ -1,0 +1,290 @@
+//! Fits an engine's [`CostModel`]. The curves' shape lasts, so that what one stream showed at night still holds at
+//! noon. Only the speed, a factor on all of it, follows the latest steps.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::fit::{LeastSquares, dot, median};
+use super::tuning::*;
+use record::{Batch, CostModel, Curve, PrefillCosts, PromptWork};
+
+const SEQUENCES: [f64; 11] = [1., 2., 4., 8., 16., 32., 64., 128., 256., 512., 1024.];
+const TOKENS: [f64; 12] = [0., 4., 16., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384.];
+/// When more loads than this have been seen, the one that was seen longest ago is forgotten.
+const MOST_LOADS: usize = 160;
+
+// The places of the terms in a row. A curve has a term for its slope between each two knots.
+const FIXED: usize = 0;
+const CONTEXT: usize = 1;
+const DECODE_SLOPES: usize = 2;
+const PROMPT_STEP: usize = DECODE_SLOPES + SEQUENCES.len() - 1;
+const PROMPT: usize = PROMPT_STEP + 1;
+const ATTENTION: usize = PROMPT + 1;
+const PREFILL_SLOPES: usize = ATTENTION + 1;
+const TERMS: usize = PREFILL_SLOPES + TOKENS.len() - 1;
+
+/// A stretch of an engine's time, and all that it did in it.
+#[derive(Clone, Default)]
+pub struct Row {
+    terms: [f64; TERMS],
+    pub ms: f64,
+    /// The part of that which was taken for prefill.
+    pub prefill_ms: f64,
+    /// The sum of its steps' prompt tokens, and of their squares.
+    tokens: [f64; 2],
+    /// The engine's speed at the time.
+    speed: f64,
+}
+
+impl Row {
+    pub fn rounds(&self) -> f64 {
+        self.terms[FIXED]
+    }
+
+    pub fn add_decoding(&mut self, rounds: f64, batch: Batch) {
+        self.terms[FIXED] += rounds;
+        self.terms[CONTEXT] += rounds * batch.context;
+        self.add_rise(DECODE_SLOPES, &SEQUENCES, 1.0..batch.sequences, rounds);
+    }
+
+    /// The prompts of one step, which also decoded so many `sequences`.
+    pub fn add_prefill(&mut self, work: PromptWork, sequences: f64) {
+        self.terms[PROMPT_STEP] += 1.0;
+        self.terms[PROMPT] += work.prompts;
+        self.terms[CONTEXT] += work.context;
+        self.terms[ATTENTION] += work.attention;
+        self.add_rise(PREFILL_SLOPES, &TOKENS, sequences..sequences + work.tokens, 1.0);
+        self.tokens = [self.tokens[0] + work.tokens, self.tokens[1] + work.tokens.powi(2)];
+    }
+
+    /// The size of the step that its typical prompt token was read in.
+    fn step_tokens(&self) -> f64 {
+        self.tokens[1] / self.tokens[0].max(1e-9)
+    }
+
+    fn add_rise(&mut self, slopes: usize, knots: &[f64], over: std::ops::Range<f64>, times: f64) {
+        for (number, pair) in knots.windows(2).enumerate() {
+            let end = if number + 2 == knots.len() { f64::MAX } else { pair[1] };
+            self.terms[slopes + number] +=
+                times * (over.end.min(end) - over.start.max(pair[0])).max(0.0);
+        }
+    }
+
+    fn sequences(&self) -> f64 {
+        1.0 + self.terms[DECODE_SLOPES..PROMPT_STEP].iter().sum::<f64>() / self.rounds().max(1.0)
+    }
+
+    /// A step's time jumps just past a power of two, so no class of batch sizes spans one.
+    fn load(&self) -> Load {
+        let class = |size: f64, each_doubling: f64| (size.log2() * each_doubling).ceil() as i16;
+        // By its work and not by its time, or rows that ran long by chance would be kept in a class of their own.
+        match self.tokens[0] > TOKENS_PER_STEP * self.rounds() / 8.0 {
+            true => Load::Prompts(class(self.sequences(), 0.5), class(self.step_tokens(), 2.0)),
+            false => Load::Decoding(
+                class(self.sequences() - 0.25, 4.0),
+                class(self.terms[CONTEXT] / self.rounds() + 256.0, 1.5),
+                self.step_tokens() > 0.0,
+            ),
+        }
+    }
+
+    /// What it took, over what the curves say.
+    fn slowness(&self, factors: &[f64; TERMS]) -> f64 {
+        self.ms / dot(&self.terms, factors).max(1e-6)
+    }
+}
+
+/// A class of like rows: by sequences and prompt tokens, or by sequences, context and whether there was any prompt.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Load {
+    Prompts(i16, i16),
+    Decoding(i16, i16, bool),
+}
+
+#[derive(Clone, Default)]
+struct LikeRows {
+    /// Each with its number among all rows.
+    kept: VecDeque<(u64, Row)>,
+    offered: u64,
+    latest: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Curves {
+    loads: BTreeMap<Load, LikeRows>,
+    rows: u64,
+    unfitted: usize,
+    factors: [f64; TERMS],
+    /// The numbers of the latest rows whose load had been seen before, and the speed that each shows.
+    recent: VecDeque<(u64, f64)>,
+    speed: Option<f64>,
+    /// At the present speed, and for a round of chunks, which may be several steps.
+    pub model: Option<CostModel>,
+    /// In tokens.
+    pub largest_prompt: f64,
+}
+
+impl Curves {
+    pub fn speed(&self) -> f64 {
+        self.speed.unwrap_or(1.0)
+    }
+
+    pub fn knows_prefill(&self) -> bool {
+        self.model.as_ref().is_some_and(|it| it.prefill.is_some())
+    }
+
+    pub fn is_telling(&self) -> bool {
+        self.rows >= TELLING_ROWS as u64
+    }
+
+    /// For a second pass over the same traffic, which begins at the first speed again.
+    pub fn rewind(&mut self) {
+        self.speed = None;
+        self.recent.clear();
+        self.model = self.read_off();
+    }
+
+    pub fn learn(&mut self, mut row: Row) {
+        self.rows += 1;
+        self.follow_speed(&row);
+        row.speed = self.speed();
+        let like = self.loads.entry(row.load()).or_default();
+        (like.offered, like.latest) = (like.offered + 1, self.rows);
+        // Rows are replaced ever more rarely, so that a slow drift shows as speed and is not learnt as shape.
+        if like.kept.len() < ROWS_PER_LOAD || like.offered.is_power_of_two() {
+            self.unfitted += if like.kept.is_empty() { ROWS_PER_LOAD } else { 1 };
+            like.kept.push_back((self.rows, row));
+            like.kept.drain(..like.kept.len().saturating_sub(ROWS_PER_LOAD));
+        }
+        if self.loads.len() > MOST_LOADS {
+            let oldest = self.loads.values().map(|like| like.latest).min();
+            self.loads.retain(|_, like| Some(like.latest) != oldest);
+        }
+        if self.unfitted * 3 >= self.loads.len() {
+            self.unfitted = 0;
+            self.refit();
+            self.model = self.read_off();
+        }
+    }
+
+    /// A row is compared only with older ones of its own load, so that the cost of a new load is never a slowdown.
+    fn follow_speed(&mut self, row: &Row) {
+        let kept = self.loads.get(&row.load()).into_iter().flat_map(|like| &like.kept);
+        let older = kept.filter(|(number, _)| number + TELLING_ROWS as u64 <= self.rows);
+        let usual: Vec<_> = older.map(|(_, it)| it.slowness(&self.factors) / it.speed).collect();
+        let is_comparable = 2 * usual.len() >= ROWS_PER_LOAD && row.prefill_ms < row.ms / 2.0;
+        let Some(usual) = median(usual).filter(|_| is_comparable) else { return };
+        self.recent.push_back((self.rows, row.slowness(&self.factors) / usual));
+        self.recent.drain(..self.recent.len().saturating_sub(TELLING_ROWS));
+        let changes = || self.recent.iter().map(|(_, speed)| speed / self.speed());
+        let slower = changes().filter(|change| *change > SPEED_CHANGE).count();
+        let faster = changes().filter(|change| 1.0 / change > SPEED_CHANGE).count();
+        if 6 * slower.max(faster) < 5 * TELLING_ROWS {
+            return;
+        }
+        let since = self.recent[0].0;
+        let speed = median(self.recent.drain(..).map(|(_, speed)| speed)).unwrap_or(1.0);
+        for like in self.loads.values_mut() {
+            let since_the_change = like.kept.iter_mut().filter(|(number, _)| *number >= since);
+            since_the_change.for_each(|(_, row)| row.speed = speed);
+            // If another model is being served now, no speed fits, and new rows have to replace the shape.
+            like.offered = like.offered.min(ROWS_PER_LOAD as u64);
+        }
+        (self.speed, self.unfitted) = (Some(speed), MOST_LOADS);
+    }
+
+    fn kept(&self) -> impl Iterator<Item = &Row> {
+        self.loads.values().flat_map(|like| &like.kept).map(|(_, row)| row)
+    }
+
+    /// Iteratively reweighted, so that a minority of wild rows does not bend the curves.
+    fn refit(&mut self) {
+        let spread = |row: &Row| (row.ms + (PREFILL_SPREAD - 1.0) * row.prefill_ms) / row.speed;
+        let mut weights: Vec<_> = self.kept().map(|row| spread(row).powi(-2)).collect();
+        let prior = self.prior();
+        for _ in 0..4 {
+            let mut sums = prior.clone();
+            for (row, weight) in self.kept().zip(&weights) {
+                sums.add(&row.terms, row.ms / row.speed, *weight);
+            }
+            self.factors = sums.solve(self.factors);
+            let misses = self.kept().map(|row| {
+                let (modelled, observed) = (dot(&row.terms, &self.factors), row.ms / row.speed);
+                let spread = spread(row) * (modelled / observed).max(0.5);
+                ((observed - modelled).abs() / spread, spread)
+            });
+            let misses: Vec<_> = misses.collect();
+            let usual = median(misses.iter().map(|(miss, _)| *miss)).unwrap_or(0.0).max(0.005);
+            let trust = |miss: f64| 1.0 / (1.0 + (miss / (3.0 * usual)).powi(2));
+            weights = misses.iter().map(|(miss, spread)| trust(*miss) / spread.powi(2)).collect();
+        }
+    }
+
+    /// Where the rows cannot tell, a curve is straight, and the terms beside the curves are zero.
+    fn prior(&self) -> LeastSquares<TERMS> {
+        let sum = |of: &dyn Fn(&Row) -> f64| self.kept().map(of).sum::<f64>();
+        let round_ms = median(self.kept().map(|it| (it.ms - it.prefill_ms) / it.rounds().max(1.0)));
+        let round_ms = round_ms.unwrap_or(0.0).max(1.0);
+        let token_ms = sum(&|row| row.prefill_ms) / sum(&|row| row.tokens[0]).max(1.0);
+        let mut prior = LeastSquares::EMPTY;
+        let mut believe = |parts: &[(usize, f64)], weight: f64| {
+            let mut terms = [0.0; TERMS];
+            parts.iter().for_each(|(term, size)| terms[*term] = *size);
+            prior.add(&terms, 0.0, weight.powi(2));
+        };
+        let curves = [(DECODE_SLOPES, &SEQUENCES[..], 0.0), (PREFILL_SLOPES, &TOKENS, token_ms)];
+        for ((slopes, knots, each_ms), smoothness) in curves.into_iter().zip(SMOOTHNESS) {
+            for (term, pair) in (slopes..).zip(knots[..knots.len() - 1].windows(2)) {
+                let width = pair[1] - pair[0];
+                let scale_ms = round_ms + PREFILL_SPREAD * each_ms * pair[1];
+                believe(&[(term, width), (term + 1, -width)], smoothness / scale_ms);
+            }
+        }
+        for term in [CONTEXT, PROMPT_STEP, PROMPT, ATTENTION] {
+            let usual = sum(&|row| row.terms[term]) / sum(&|row| row.ms);
+            believe(&[(term, usual)], SIDE_TERMS);
+        }
+        prior
+    }
+
+    /// The 90th percentile of the steps' prompt tokens, weighted by those. The very largest is
+    /// no guide, since a step's tokens are inferred.
+    fn largest_usual_step(&self) -> f64 {
+        let mut rows: Vec<_> = self.kept().collect();
+        rows.sort_by(|a, b| b.step_tokens().total_cmp(&a.step_tokens()));
+        let mut above = rows.iter().map(|row| row.tokens[0]).sum::<f64>() / 10.0;
+        let reaches = |row: &&Row| {
+            above -= row.tokens[0];
+            above <= 0.0
+        };
+        rows.into_iter().find(reaches).map_or(0.0, Row::step_tokens)
+    }
+
+    fn read_off(&self) -> Option<CostModel> {
+        let curve = |start: f64, slopes: usize, knots: &[f64], seen: f64| {
+            let rise = |ms: &mut f64, (pair, slope): (&[f64], &f64)| {
+                *ms += slope * (pair[1] - pair[0]);
+                (pair[0] <= seen).then_some([pair[1], *ms])
+            };
+            let points = knots.windows(2).zip(&self.factors[slopes..]).scan(start, rise);
+            Curve([[knots[0], start]].into_iter().chain(points).collect())
+        };
+        let sequences = || self.kept().map(Row::sequences);
+        let seen = [sequences().reduce(f64::min)?, sequences().reduce(f64::max)?];
+        let step_tokens = self.largest_usual_step();
+        let prompts = self.kept().filter(|row| row.step_tokens() > 0.0).count();
+        let model = CostModel {
+            decode: curve(self.factors[FIXED], DECODE_SLOPES, &SEQUENCES, seen[1]),
+            context_token_ns: self.factors[CONTEXT] * 1e6,
+            sequences_seen: seen,
+            rows: self.rows,
+            prefill: (prompts >= TELLING_PROMPTS).then(|| PrefillCosts {
+                tokens: curve(0.0, PREFILL_SLOPES, &TOKENS, step_tokens),
+                step_ms: self.factors[PROMPT_STEP],
+                prompt_ms: self.factors[PROMPT],
+                attention_ns: self.factors[ATTENTION] * 1e6,
+                step_tokens_seen: Some(step_tokens),
+            }),
+        };
+        Some(model.scaled(self.speed(), self.speed(), 1.0))
+    }
+}

@@ -1,0 +1,305 @@
+//! What has been booked to one request, and how that is written into its record, together with what the server stated.
+
+use super::events::Followed;
+use super::tuning::STALL_ROUNDS;
+use record::{
+    ByCause, Cause, Delay, EngineCosts, EngineWork, Ledger, Part, PartsSource, QueueFor, Record,
+    TtftParts, Unexplained, to_the_microsecond,
+};
+
+const LISTED_CULPRITS: usize = 5;
+const KEPT_CULPRITS: usize = 12;
+const MOST_STALLS: usize = 16;
+
+pub struct Stall<Tag> {
+    pub from: f64,
+    pub to: f64,
+    pub lost_ms: f64,
+    pub cause: Cause,
+    pub by: Option<Tag>,
+}
+
+/// The rounds that a stream missed while others flowed.
+#[derive(Default)]
+pub struct Missed {
+    pub rounds: f64,
+    pub ms: f64,
+    /// As they would be booked if its output was only held back.
+    pub ledger: Ledger,
+}
+
+/// What a prefill should have added if its shared start was cached, and if nothing was, and by how much what it was
+/// booked may be off.
+#[derive(Clone, Copy)]
+pub struct PrefillRange {
+    pub hit: f64,
+    pub miss: f64,
+    pub doubt: f64,
+}
+
+#[derive(Default)]
+pub struct Account<Tag> {
+    pub ledger: Ledger,
+    pub missed: Option<Box<Missed>>,
+    /// Time before its first chunk, which only hidden tokens would prove to be its own decoding.
+    pub unshown_ms: f64,
+    /// The rounds in which it was taken to decode.
+    pub rounds: f64,
+    /// The whole of the steps that worked on its prompt.
+    pub prefill_steps_ms: Option<f64>,
+    pub queued_for: Option<QueueFor>,
+    /// Those who cost it most.
+    culprits: Vec<(Tag, f64)>,
+    pub delay_caused_ms: f64,
+    pub prefill_work_ms: f64,
+    pub decode_work_ms: f64,
+    /// `None` unless the engine's costs are known, and all its steps were explained.
+    pub prefill_range: Option<PrefillRange>,
+    /// Its prompt was read when running requests had most of the KV cache.
+    pub met_full_cache: bool,
+    stalls: Vec<Stall<Tag>>,
+    stalled_ms: ByCause,
+    pub stalled_others_ms: f64,
+    /// The time for which its engine could not be told from others.
+    pub unsorted_ms: f64,
+}
+
+impl<Tag: Clone + PartialEq> Account<Tag> {
+    pub(super) fn charge(&mut self, culprit: &Tag, ms: f64) {
+        let is_full = self.culprits.len() == KEPT_CULPRITS;
+        if let Some((_, sum)) = self.culprits.iter_mut().find(|(known, _)| known == culprit) {
+            *sum += ms;
+        } else if !is_full {
+            self.culprits.extend((ms > 0.0).then(|| (culprit.clone(), ms)));
+        } else if let Some(least) =
+            self.culprits.iter_mut().min_by(|a, b| a.1.total_cmp(&b.1)).filter(|it| it.1 < ms)
+        {
+            *least = (culprit.clone(), ms);
+        }
+    }
+
+    /// `lost` is the ledger's own division of the gap. Gaps in a row with one cause are one stall, and the longest
+    /// are kept.
+    pub(super) fn add_stall(&mut self, stall: Stall<Tag>, lost: ByCause) {
+        self.stalled_ms.add(lost);
+        match self.stalls.last_mut() {
+            Some(last)
+                if (last.to, last.cause, &last.by) == (stall.from, stall.cause, &stall.by) =>
+            {
+                (last.to, last.lost_ms) = (stall.to, last.lost_ms + stall.lost_ms)
+            }
+            _ => self.stalls.push(stall),
+        }
+        let length = |position: &usize| self.stalls[*position].to - self.stalls[*position].from;
+        let shortest = (0..self.stalls.len()).min_by(|a, b| length(a).total_cmp(&length(b)));
+        if let Some(shortest) = shortest.filter(|_| self.stalls.len() > MOST_STALLS) {
+            self.stalls.remove(shortest);
+        }
+    }
+}
+
+impl<Tag> Account<Tag> {
+    pub fn stalls_since(&self, start: f64, id_of: impl Fn(&Tag) -> String) -> Vec<record::Stall> {
+        let stored = |stall: &Stall<Tag>| record::Stall {
+            at_ms: to_the_microsecond(stall.from - start),
+            ms: to_the_microsecond(stall.to - stall.from),
+            lost_ms: Some(to_the_microsecond(stall.lost_ms.max(0.0))),
+            cause: stall.cause,
+            by: stall.by.as_ref().map(&id_of),
+        };
+        self.stalls.iter().map(stored).collect()
+    }
+}
+
+/// All that is known of a request once it has left its engine.
+pub struct Statement<Tag> {
+    pub request: Followed<Tag>,
+    pub engine: Option<String>,
+    pub costs: Option<EngineCosts>,
+    pub saturation: Option<f64>,
+    pub unexplained: Option<Unexplained>,
+    pub round_ms: f64,
+    pub step_ms: f64,
+    pub tokens_per_chunk: f64,
+    pub bytes_per_token: f64,
+}
+
+impl<Tag> Statement<Tag> {
+    /// The culprits that a record names, those who cost it most first.
+    pub fn culprits(&self) -> Vec<&(Tag, f64)> {
+        let is_notable =
+            |(_, ms): &&(Tag, f64)| self.engine.is_some() && *ms >= self.step_ms.max(1.0);
+        let mut culprits: Vec<_> =
+            self.request.account.culprits.iter().filter(is_notable).collect();
+        culprits.sort_by(|a, b| b.1.total_cmp(&a.1));
+        culprits.truncate(LISTED_CULPRITS);
+        culprits
+    }
+
+    /// `start` is the request's, on the explainer's clock.
+    pub fn write_into(&self, record: &mut Record, start: f64, id_of: impl Fn(&Tag) -> String) {
+        let (request, account) = (&self.request, &self.request.account);
+        let is_explained = self.engine.is_some();
+        let rounded = |ms: f64| to_the_microsecond(ms.max(0.0));
+        (record.engine, record.engine_costs) = (self.engine.clone(), self.costs.clone());
+        (record.engine_saturation, record.unexplained) = (self.saturation, self.unexplained);
+        // Culprits are charged by the steps, whose ends jitter against the request's own.
+        let charged: f64 = self.culprits().iter().map(|(_, ms)| ms).sum();
+        let share = record.duration_ms.map_or(1.0, |ms| ((ms - 0.005) / charged).min(1.0));
+        let delay =
+            |(tag, ms): &(Tag, f64)| Delay { request_id: id_of(tag), ms: rounded(ms * share) };
+        record.delayed_by = self.culprits().into_iter().map(delay).collect();
+        record.delay_caused_ms = is_explained.then(|| rounded(account.delay_caused_ms));
+        let decode = self
+            .costs
+            .as_ref()
+            .map(|_| rounded(account.decode_work_ms * self.share_decoded(record)));
+        record.engine_ms = is_explained
+            .then_some(EngineWork { prefill: rounded(account.prefill_work_ms), decode });
+
+        record.stalls = account.stalls_since(start, &id_of);
+        record.stalled_others_ms =
+            Some(if is_explained { rounded(account.stalled_others_ms) } else { 0.0 });
+        let mut stalled = account.stalled_ms;
+        if !is_explained {
+            record
+                .stalls
+                .iter_mut()
+                .for_each(|stall| (stall.cause, stall.by) = (Cause::Unknown, None));
+            stalled = ByCause { unknown: stalled.total(), ..ByCause::default() };
+        }
+        let was_watched = (request.asked.streams && request.engine.is_some())
+            || request.chunks == 0 && !record.has_output();
+        record.stalled_ms = (was_watched || !record.stalls.is_empty()).then(|| stalled.rounded());
+
+        let Some(duration) = record.duration_ms else {
+            record.ttft_parts = stated_parts(record);
+            return;
+        };
+        let mut ledger = if is_explained {
+            self.booked(record).map(|ms| ms.max(0.0))
+        } else {
+            Ledger::default()
+        };
+        let sent = record.upstream_wait_ms.unwrap_or(0.0).min(duration);
+        ledger[Part::Upload] =
+            request.asked_at.map_or(0.0, |asked| (asked - start).clamp(0.0, duration));
+        let held = (sent - ledger[Part::Upload]).max(0.0);
+        ledger.shift(held, &[Part::Queue], Part::Unknown);
+        ledger[Part::Proxy] = held;
+        balance(&mut ledger, duration);
+        record.queue_for = account
+            .queued_for
+            .filter(|_| is_explained && ledger[Part::Queue] >= STALL_ROUNDS * self.step_ms);
+
+        let inferred = ledger;
+        believe_the_server(&mut ledger, record);
+        balance(&mut ledger, duration);
+        record.time_ms = Some(ledger);
+        if let Some(stalled) = &mut record.stalled_ms {
+            stalled.prefill = stalled.prefill.min(ledger[Part::OthersPrefill]);
+            stalled.pause = stalled.pause.min(ledger[Part::Pause]);
+            stalled.unknown = stalled.unknown.min(ledger[Part::Unknown]);
+        }
+        let taken = inferred[Part::OwnPrefill] - ledger[Part::OwnPrefill];
+        let prefill = account.prefill_steps_ms.filter(|_| is_explained).map(|ms| ms - taken);
+        let is_told = prefill.is_some() || (is_explained && !record.has_output());
+        record.ttft_parts = parts(
+            record,
+            is_told.then_some(ledger[Part::Queue]),
+            prefill.or(is_told.then_some(0.0)),
+        );
+    }
+
+    /// Of the rounds that a request without chunks was taken to decode in, the share that its tokens bear out.
+    fn share_decoded(&self, record: &Record) -> f64 {
+        let tokens = record.total_output_tokens().filter(|_| !self.request.asked.streams);
+        let rounds = self.request.account.rounds.max(1.0) * self.request.sequences();
+        tokens
+            .map_or(1.0, |tokens| ((tokens as f64 / self.tokens_per_chunk + 2.0) / rounds).min(1.0))
+    }
+
+    /// The account, with what only the count of its tokens can settle.
+    fn booked(&self, record: &Record) -> Ledger {
+        let (request, account) = (&self.request, &self.request.account);
+        let mut ledger = account.ledger;
+        for part in [Part::OwnDecode, Part::OthersDecode] {
+            ledger[part] *= self.share_decoded(record);
+        }
+        let stated = record.usage.and_then(|usage| usage.output_tokens).map_or(0.0, f64::from);
+        let tokens = (stated / request.sequences()).max(request.tokens);
+        let mut unseen_rounds =
+            (tokens / self.tokens_per_chunk - f64::from(request.chunks)).max(0.0);
+        // A few tokens of markup come before any answer.
+        let explained = account.unshown_ms.min((unseen_rounds + 5.0) * self.round_ms);
+        if request.first_chunk.is_some() && (request.opened_at.is_some() || unseen_rounds >= 2.0) {
+            ledger[Part::OwnDecode] += explained;
+            unseen_rounds -= explained / self.round_ms.max(1e-3);
+        }
+        // Tokens that were billed and never shown were made in the rounds that it seemed to miss.
+        match &account.missed {
+            Some(missed)
+                if unseen_rounds > 0.6 * missed.rounds + 0.1 * f64::from(request.chunks) =>
+            {
+                ledger.add(&missed.ledger)
+            }
+            Some(missed) => ledger[Part::PutAside] += missed.ms,
+            None => {}
+        }
+        ledger
+    }
+}
+
+/// Makes it add up, to the microsecond. What is missing is unknown. A surplus comes of the jitter of rounds' ends.
+fn balance(ledger: &mut Ledger, duration: f64) {
+    ledger[Part::Unknown] = 0.0;
+    let mut order = Part::ALL;
+    order.sort_by_key(|part| !matches!(part, Part::OwnDecode | Part::OwnPrefill));
+    *ledger = ledger.rounded();
+    ledger.shift(ledger.total() - duration, &order[..order.len() - 1], Part::Unknown);
+    ledger[Part::Unknown] = 0.0;
+    *ledger = ledger.rounded();
+    ledger[Part::Unknown] = to_the_microsecond(duration - ledger.total()).max(0.0);
+}
+
+/// A time that the server states is the least that its part can be, since its clock starts later than ours.
+fn believe_the_server(ledger: &mut Ledger, record: &Record) {
+    use Part::*;
+    let stated = record.server_timing.unwrap_or_default();
+    if let Some(prefill) = stated.prefill_ms {
+        // It is the whole of the steps that worked on the prompt, so its own part is no more.
+        ledger.shift(ledger[OwnPrefill] - prefill * 1.1, &[OwnPrefill], Unknown);
+    }
+    // Ollama's load holds its wait for a free slot too, and the wire has shown that.
+    let load = stated.load_ms.unwrap_or(0.0);
+    ledger.shift(load, &[Unknown, OwnPrefill], Load);
+    if record.queue_for.is_none() {
+        ledger.shift(load - ledger[Load], &[Queue], Load);
+    }
+    ledger.shift(stated.queue_ms.unwrap_or(0.0) - ledger[Queue], &[Unknown, OwnPrefill], Queue);
+}
+
+/// The split of the wait for a first token, from nothing but what the server states.
+pub fn stated_parts(record: &Record) -> Option<TtftParts> {
+    parts(record, None, None)
+}
+
+fn parts(record: &Record, queue: Option<f64>, prefill: Option<f64>) -> Option<TtftParts> {
+    let wait = record.first_wait_ms()?;
+    let proxy = record.upstream_wait_ms.map_or(wait, |sent| sent.min(wait));
+    let stated = record.server_timing.unwrap_or_default();
+    let is_stated = stated
+        .queue_ms
+        .is_some_and(|stated| queue.is_none_or(|inferred| inferred <= stated + 0.001));
+    let queue = if is_stated { stated.queue_ms } else { queue }
+        .map(|ms| to_the_microsecond(ms.min(wait - proxy)));
+    let left = wait - proxy - queue.unwrap_or(0.0);
+    let prefill = stated.prefill_ms.or(prefill).map(|ms| to_the_microsecond(ms.min(left).max(0.0)));
+    Some(TtftParts {
+        proxy_ms: Some(proxy),
+        queue_ms: queue,
+        prefill_ms: prefill,
+        other_ms: Some(to_the_microsecond(left - prefill.unwrap_or(0.0)).max(0.0)),
+        source: if is_stated { PartsSource::Server } else { PartsSource::Inferred },
+    })
+}

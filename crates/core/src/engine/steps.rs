@@ -1,0 +1,224 @@
+//! Cuts an engine's time into steps, at the moments when its streams get chunks.
+//!
+//! A round is the time in which each running stream gets one chunk. Usually that is one step. It is several if first
+//! tokens come in between, as from SGLang's steps of prompts alone, or if the server has a stream interval.
+
+use std::collections::VecDeque;
+
+use super::events::Chunk;
+use super::fit::Verdict;
+use super::tuning::*;
+use record::Batch;
+
+/// The requests that an engine has. One that may be on any of several engines counts as a share of one.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub streams: f64,
+    /// With the requests that are not streamed.
+    pub batch: Batch,
+    pub waiting: f64,
+}
+
+impl Load {
+    pub fn add(&mut self, more: Self, times: f64) {
+        self.streams += more.streams * times;
+        self.batch.sequences += more.batch.sequences * times;
+        self.batch.context += more.batch.context * times;
+        self.waiting += more.waiting * times;
+    }
+}
+
+/// How much the streams show of a step.
+#[derive(Clone, Copy, PartialEq)]
+pub enum View {
+    /// They all got a chunk at its end, so its length is known.
+    InStep,
+    /// Each gets a chunk only every so many steps, at its own moment. This stands for an unknown number of steps.
+    InTurns,
+    /// No stream ran.
+    Blind,
+}
+
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub from: f64,
+    pub to: f64,
+    /// The rounds that end with it: none for a step of prompts alone, and several if their chunks came at once.
+    pub rounds: f64,
+    pub load: Load,
+    pub view: View,
+    /// It is part of a round whose two ends were both seen.
+    pub is_whole: bool,
+    /// We read too late to know when it ended.
+    pub is_late: bool,
+}
+
+impl Step {
+    pub fn length(&self) -> f64 {
+        self.to - self.from
+    }
+
+    /// Otherwise it may be any number of the engine's steps.
+    pub fn is_one_step(&self) -> bool {
+        self.view == View::InStep && self.rounds == 1.0
+    }
+}
+
+#[derive(Default)]
+pub struct Steps {
+    /// Those that have yet to be booked.
+    pub ended: VecDeque<Step>,
+    pub rounds: u64,
+    /// A round's usual length. It follows shorter ones quickly, and longer ones slowly.
+    pub pace: Option<f64>,
+    /// The mean, and how many chunks it is over.
+    chunk_tokens: (f64, f64),
+    /// Whether rounds have their chunks in several bursts, and whether the open one has.
+    scattered: (Verdict, bool),
+    /// When the open round began, the first tokens in it, and the latest chunk that came with one of those.
+    round_began: f64,
+    first_tokens: Vec<f64>,
+    burst_end: f64,
+    last_chunk: f64,
+    /// Steps have been made up to here.
+    pub cut_at: f64,
+    pub load: Load,
+    /// The integral of the load since `cut_at`, and the time that it reaches.
+    load_sum: (Load, f64),
+}
+
+impl Steps {
+    pub fn starting_at(cut_at: f64) -> Self {
+        Self { cut_at, round_began: cut_at, burst_end: f64::MIN, ..Self::default() }
+    }
+
+    pub fn tokens_per_chunk(&self) -> f64 {
+        self.chunk_tokens.0.max(1.0)
+    }
+
+    fn takes_turns(&self) -> bool {
+        self.tokens_per_chunk() >= LARGE_CHUNKS[usize::from(!self.scattered.0.holds())]
+    }
+
+    pub fn steps_per_round(&self) -> f64 {
+        if self.takes_turns() { self.tokens_per_chunk().round() } else { 1.0 }
+    }
+
+    fn slack(&self) -> f64 {
+        self.pace.map_or(2.0 * TOGETHER_MS, |pace| STEP_SLACK * pace / self.steps_per_round())
+    }
+
+    /// Call this before the load is changed.
+    pub fn count_load_until(&mut self, at: f64) {
+        let since = std::mem::replace(&mut self.load_sum.1, at).max(self.cut_at);
+        self.load_sum.0.add(self.load, (at - since).max(0.0));
+    }
+
+    /// A stream's first chunk, or its first after it was left out. Returns the end of the step that made it.
+    pub fn first_token(&mut self, at: f64) -> f64 {
+        let step_ended = self.first_tokens.last().copied().unwrap_or(self.round_began);
+        let is_in_burst = self.burst_end > f64::MIN
+            && (at - step_ended < self.slack()
+                || at - self.burst_end < self.slack() * BURST_PAUSE / STEP_SLACK);
+        self.burst_end = at;
+        if self.load.streams < 0.5 && !is_in_burst {
+            self.cut(at);
+            self.round_began = at;
+        } else if !is_in_burst {
+            self.first_tokens.push(at);
+        }
+        self.first_tokens.last().copied().unwrap_or(self.round_began)
+    }
+
+    /// The end of the step that made a recent chunk. Sending a step's chunks takes a moment.
+    pub fn end_of_step_with(&self, chunk: f64) -> f64 {
+        let latest = self.first_tokens.last().copied().unwrap_or(self.round_began);
+        if self.takes_turns() { chunk } else { chunk.min(latest) }
+    }
+
+    /// Any other chunk. `previous` is when its stream had the one before. A stream's last chunk comes out of turn.
+    #[inline]
+    pub fn chunk(&mut self, at: f64, previous: f64, chunk: Chunk, is_last: bool) {
+        let (tokens, usual) = (f64::from(chunk.tokens), self.tokens_per_chunk());
+        if !chunk.is_structured && !is_last {
+            let (mean, count) = &mut self.chunk_tokens;
+            *count = (*count + 1.0).min(256.0);
+            *mean += (if *count > 4.0 { tokens.min(3.0 * usual) } else { tokens } - *mean) / *count;
+        }
+        let silence = at - std::mem::replace(&mut self.last_chunk, at);
+        if previous < self.round_began || (is_last && self.takes_turns()) {
+            let is_own_burst = silence > BURST_PAUSE * self.pace.unwrap_or(f64::MAX);
+            self.scattered.1 |= is_own_burst;
+            if self.first_tokens.is_empty() && !self.takes_turns() {
+                self.burst_end = at;
+            }
+            return;
+        }
+        // A server that has fallen behind sends several rounds at once, in one chunk or in a quick series.
+        let is_merged = usual < LARGE_CHUNKS[0] || tokens > 3.0 * usual;
+        let rounds = if is_merged { (tokens / usual).round().max(1.0) } else { 1.0 };
+        let pace = self.pace.unwrap_or(0.0);
+        let is_quick = at - self.round_began < TOGETHER_MS.max(pace / 2.0);
+        match self.ended.back_mut().filter(|last| is_quick && last.to == self.round_began) {
+            Some(last) if last.rounds > 0.0 && last.length() > (last.rounds + 0.5) * pace => {
+                (last.to, last.rounds, self.cut_at) = (at, last.rounds + rounds, at);
+                self.first_tokens.clear();
+                self.load_sum.0 = Load::default();
+            }
+            _ if at - previous < TOGETHER_MS => return,
+            _ => self.end_round(at, previous, rounds, chunk.doubt_ms.into()),
+        }
+        (self.round_began, self.burst_end, self.rounds) = (at, at, self.rounds + 1);
+    }
+
+    fn end_round(&mut self, at: f64, previous: f64, rounds: f64, doubt_ms: f64) {
+        let slack = self.slack();
+        // If the stream that began the round has left, another only shows a round from its own previous chunk.
+        let began = if self.takes_turns() && previous > self.round_began + slack {
+            previous
+        } else {
+            self.round_began
+        };
+        let whole_from = if self.cut_at <= began { began } else { f64::MAX };
+        self.first_tokens.retain(|first| at - first > slack);
+        self.first_tokens.insert(self.first_tokens.partition_point(|it| *it < began), began);
+        let (length, pace) = ((at - began) / rounds, self.pace.unwrap_or((at - began) / rounds));
+        self.pace =
+            Some(length.clamp(pace * if length * 8.0 < pace { 0.5 } else { 0.9 }, pace * 1.04));
+        let is_scattered = std::mem::take(&mut self.scattered.1);
+        if self.load.streams > 1.5 {
+            self.scattered.0.note(is_scattered);
+        }
+        self.make_steps(at, rounds, whole_from, doubt_ms > pace / 2.0);
+    }
+
+    /// Makes steps up to this instant, although no round ends there.
+    pub fn cut(&mut self, at: f64) {
+        self.make_steps(at, 0.0, f64::MAX, false);
+    }
+
+    fn make_steps(&mut self, until: f64, rounds: f64, whole_from: f64, is_late: bool) {
+        if until <= self.cut_at {
+            return;
+        }
+        let counted_until = self.load_sum.1.max(until);
+        self.count_load_until(counted_until);
+        let mut load = Load::default();
+        load.add(std::mem::take(&mut self.load_sum.0), 1.0 / (counted_until - self.cut_at));
+        self.load_sum.0.add(load, counted_until - until);
+        let view = match self.takes_turns() {
+            _ if self.load.streams < 0.5 => View::Blind,
+            true => View::InTurns,
+            false => View::InStep,
+        };
+        let inside = self.first_tokens.partition_point(|first| *first <= until);
+        for to in self.first_tokens.drain(..inside).chain([until]) {
+            if to > self.cut_at {
+                let from = std::mem::replace(&mut self.cut_at, to);
+                let (rounds, is_whole) =
+                    (if to == until { rounds } else { 0.0 }, from >= whole_from);
+                self.ended.push_back(Step { from, to, rounds, load, view, is_whole, is_late });
+            }
+        }
+    }
+}

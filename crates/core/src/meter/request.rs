@@ -1,0 +1,430 @@
+//! Follows the sequences of one request, and decides its outcome.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::bounds::{Bounds, Tolerance};
+use super::ending::Ending;
+use super::measurement::{Figures, Measurement};
+use super::samples::Samples;
+use super::sequence::{self, Sequence};
+use super::trace::Chunk;
+use super::transcript::Transcript;
+use crate::dialect::{Ask, Fact, Repeats, Sort, Wants};
+use base::budget::Budget;
+use base::time::{Arrival, Stamp};
+use record::{Outcome, ServerTiming, TokenSource, Unmeasured, Usage, clip};
+
+/// What a fact led to.
+pub enum Effect {
+    Nothing,
+    /// The server has given the request an id.
+    Named,
+    /// The reply has named its worker.
+    Placed(String),
+    /// The first event that is about the output, and holds none.
+    Opened,
+    /// With its size, if it is of the first sequence, which stands for the others in an engine's steps.
+    Chunk(Samples, Option<ChunkSize>),
+    Ended(Ending),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct ChunkSize {
+    /// As stated, or else as its text suggests.
+    pub tokens: u16,
+    pub is_structured: bool,
+}
+
+impl ChunkSize {
+    fn of(chunk: Chunk) -> Self {
+        let is_structured = chunk.sort == Some(Sort::Structured);
+        let by_text = if is_structured { chunk.size.bytes / 4 } else { chunk.size.words };
+        let tokens = if chunk.is_stated { chunk.tokens } else { by_text.into() };
+        Self { tokens: tokens.clamp(1, u16::MAX.into()) as u16, is_structured }
+    }
+}
+
+/// What the request asked for.
+struct Asked {
+    sequences: u32,
+    hidden_candidates: bool,
+    longest_stop: u32,
+    repeats: Repeats,
+    input_ids: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Timing {
+    Trusted,
+    /// Arrival times no longer show the server's pace.
+    Lost,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Output {
+    Followed,
+    /// So far there may have been only events that the dialect does not know.
+    PartlyForeign,
+    /// Totals and end markers still count.
+    Lost,
+}
+
+/// Measures one request.
+pub struct Meter {
+    start: Arrival,
+    tolerance: Tolerance,
+    stream: bool,
+    timing: Timing,
+    output: Output,
+    asked: Asked,
+    max_sequences: usize,
+    /// The limit and budget for each sequence's text, if a tokenizer wants it.
+    transcripts: Option<(usize, Arc<Budget>)>,
+    /// Ordered by index.
+    sequences: SmallVec<[Sequence; 1]>,
+    id: Option<Box<str>>,
+    response_id: Option<Box<str>>,
+    server_timing: Option<Box<ServerTiming>>,
+    usage: Usage,
+    usage_is_partial: bool,
+    is_placed: bool,
+    unmeasured: Option<Unmeasured>,
+}
+
+impl Asked {
+    fn of(ask: &Ask) -> Self {
+        let Ask { sequences, hidden_candidates, longest_stop, repeats, input_ids, .. } = *ask;
+        Self { sequences, hidden_candidates, longest_stop, repeats, input_ids }
+    }
+}
+
+impl Meter {
+    pub fn new(start: Arrival, max_sequences: usize, tolerance: Tolerance) -> Self {
+        Self {
+            start,
+            tolerance,
+            stream: false,
+            timing: Timing::Trusted,
+            output: Output::Followed,
+            asked: Asked::of(&Ask::default()),
+            max_sequences,
+            transcripts: None,
+            sequences: SmallVec::new(),
+            id: None,
+            response_id: None,
+            server_timing: None,
+            usage: Usage::default(),
+            usage_is_partial: false,
+            is_placed: false,
+            unmeasured: None,
+        }
+    }
+
+    pub fn set_stream(&mut self, stream: bool) {
+        self.stream = stream;
+    }
+
+    fn follows_output(&self) -> bool {
+        self.output != Output::Lost
+    }
+
+    /// `at`, unless times have been lost.
+    fn timed(&self, at: Arrival) -> Option<Arrival> {
+        (self.timing == Timing::Trusted).then_some(at)
+    }
+
+    pub fn asked(&mut self, ask: &Ask) {
+        self.stream = ask.stream;
+        self.asked = Asked::of(ask);
+        self.id = ask.id.as_deref().map(|id| clip(id).into());
+        if let Some(reason) = ask.unmeasured {
+            self.lose_track(reason);
+        } else if ask.sequences as usize > self.max_sequences {
+            self.lose_track(Unmeasured::TooManySequences);
+        }
+    }
+
+    pub fn keep_text(&mut self, limit: usize, budget: &Arc<Budget>) {
+        if self.asked.repeats == Repeats::Nothing {
+            self.transcripts = Some((limit, Arc::clone(budget)));
+        }
+    }
+
+    /// The client's, or else the server's.
+    pub fn id(&self) -> Option<&str> {
+        self.id.as_deref().or(self.response_id.as_deref())
+    }
+
+    pub fn wants(&self) -> Wants {
+        Wants { id: self.response_id.is_none(), text: self.transcripts.is_some() }
+    }
+
+    pub fn unmeasured(&self) -> Option<Unmeasured> {
+        self.unmeasured
+    }
+
+    /// An opening event, such as a role, does not end this wait.
+    pub fn awaits_first_token(&self) -> bool {
+        self.unmeasured.is_none() && !self.sequences.iter().any(Sequence::has_chunks)
+    }
+
+    /// From here on, times are left out. Counts and the outcome still hold.
+    pub fn lose_timing(&mut self, reason: Unmeasured) {
+        self.unmeasured.get_or_insert(reason);
+        self.timing = Timing::Lost;
+    }
+
+    /// From here on, output is not followed. Samples that were taken stay.
+    pub fn lose_track(&mut self, reason: Unmeasured) {
+        self.unmeasured.get_or_insert(reason);
+        self.output = Output::Lost;
+        // A running total that stops here is no total.
+        self.usage.output_tokens = None;
+        self.sequences.iter_mut().for_each(|sequence| sequence.transcript = None);
+    }
+
+    /// No part of a reply comes before its request. A socket that was read late cannot know that.
+    pub fn within_request(&self, at: Arrival) -> Arrival {
+        let floor = self.start.latest;
+        Arrival { earliest: at.earliest.max(floor), latest: at.latest.max(floor) }
+    }
+
+    /// `arrival` has been through `within_request`.
+    pub fn apply(&mut self, fact: Fact, arrival: Arrival) -> Effect {
+        let at = arrival.latest;
+        match fact {
+            Fact::Output { index, content, tokens } => {
+                let Self { start, stream, tolerance, .. } = *self;
+                let timed = self.timed(arrival);
+                let counts_prompt = self.asked.repeats == Repeats::TextAndTokens;
+                let lead = self.sequences.first().map(Sequence::index);
+                let Some(sequence) = self.sequence(index, at) else { return Effect::Nothing };
+                let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
+                    sequence.counts_prompt = counts_prompt;
+                    return if lead.is_none() { Effect::Opened } else { Effect::Nothing };
+                };
+                let size = lead.is_none_or(|lead| lead == index).then(|| ChunkSize::of(chunk));
+                return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), size);
+            }
+            Fact::Audio => {
+                let Self { start, stream, tolerance, .. } = *self;
+                let timed = self.timed(arrival);
+                let chunk = self.sequence(0, at).and_then(|sequence| sequence.audio(at, stream));
+                if let Some((chunk, sequence)) = chunk.zip(self.sequences.first_mut()) {
+                    return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), None);
+                }
+            }
+            Fact::Text { index, text } => {
+                self.transcribe(index, at, |transcript| transcript.append(&text.bytes()));
+            }
+            Fact::Snapshot { index, text } => {
+                self.transcribe(index, at, |transcript| transcript.snapshot(&text.bytes()));
+            }
+            Fact::Worker(name) if !std::mem::replace(&mut self.is_placed, true) => {
+                return Effect::Placed(clip(name));
+            }
+            Fact::Worker(_) => {}
+            Fact::Sequence { index } => {
+                let is_first = self.sequences.is_empty();
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.open(at);
+                    return if is_first { Effect::Opened } else { Effect::Nothing };
+                }
+            }
+            Fact::Reasons { index } => {
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.reasons();
+                }
+            }
+            Fact::SequenceTokens { index, tokens } => {
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.final_tokens = Some(tokens);
+                }
+            }
+            Fact::Finished { index, finish } => {
+                if let Some(sequence) = self.sequence(index, at) {
+                    sequence.finish(finish, at);
+                }
+            }
+            Fact::Unindexed { listed } if listed < self.asked.sequences as usize => {
+                self.lose_track(Unmeasured::AmbiguousSequence);
+            }
+            Fact::Tangled => self.lose_track(Unmeasured::AmbiguousSequence),
+            Fact::Id(id) if self.response_id.is_none() => {
+                self.response_id = Some(clip(id).into());
+                return Effect::Named;
+            }
+            Fact::Timing(timing) => {
+                let stated = self.server_timing.get_or_insert_default();
+                **stated = timing.or(**stated);
+            }
+            Fact::EndIfFinished if self.all_finished_at().is_some() => {
+                return Effect::Ended(Ending::Marked);
+            }
+            Fact::Id(_)
+            | Fact::IsStream(_)
+            | Fact::Unindexed { .. }
+            | Fact::EndIsMarked
+            | Fact::EndIfFinished => {}
+            Fact::Usage(usage) => self.usage = usage.or(self.usage),
+            Fact::UsageIsPartial => self.usage_is_partial = true,
+            Fact::PromptWasText => self.asked.input_ids = None,
+            Fact::Foreign if self.follows_output() => self.output = Output::PartlyForeign,
+            Fact::Foreign => {}
+            Fact::Acknowledged => return Effect::Ended(Ending::Acknowledged),
+            Fact::Failed(fault) => {
+                return Effect::Ended(Ending::Reported(fault, "the reply reported an error"));
+            }
+            Fact::End => return Effect::Ended(Ending::Marked),
+        }
+        Effect::Nothing
+    }
+
+    fn transcribe(
+        &mut self,
+        index: u32,
+        at: Stamp,
+        write: impl FnOnce(&mut Transcript) -> Option<()>,
+    ) {
+        if self.transcripts.is_some()
+            && let Some(sequence) = self.sequence(index, at)
+            && sequence.transcript.as_deref_mut().and_then(write).is_none()
+        {
+            // Part of a text would give a wrong count, so the count falls back.
+            sequence.transcript = None;
+        }
+    }
+
+    fn sequence(&mut self, index: u32, at: Stamp) -> Option<&mut Sequence> {
+        if !self.follows_output() {
+            return None;
+        }
+        let position = match self.sequences.binary_search_by_key(&index, Sequence::index) {
+            Ok(position) => position,
+            Err(_) if self.sequences.len() >= self.max_sequences => {
+                self.lose_track(Unmeasured::TooManySequences);
+                return None;
+            }
+            Err(position) => {
+                let text = self.transcripts.as_ref();
+                let transcript =
+                    text.map(|(limit, budget)| Box::new(Transcript::new(*limit, budget)));
+                self.sequences.insert(position, Sequence::new(index, at, transcript));
+                position
+            }
+        };
+        self.sequences.get_mut(position)
+    }
+
+    /// When the last sequence finished, if all that were asked for did.
+    pub fn all_finished_at(&self) -> Option<Stamp> {
+        let mut finishes = self.sequences.iter().map(Sequence::finished_at);
+        let last = finishes.try_fold(Stamp::default(), |last, at| Some(last.max(at?)))?;
+        let has_all = self.sequences.len() >= self.asked.sequences.max(1) as usize;
+        (has_all && self.follows_output()).then_some(last)
+    }
+
+    fn did_nothing(&self) -> bool {
+        let did_something =
+            |sequence: &Sequence| sequence.has_chunks() || sequence.finished_at().is_some();
+        !self.sequences.iter().any(did_something)
+    }
+
+    /// Decides the outcome and when the request ended.
+    fn conclude(
+        &mut self,
+        ending: Ending,
+        at: Arrival,
+    ) -> (Outcome, Option<&'static str>, Arrival) {
+        let understood_nothing = self.sequences.is_empty() && self.usage == Usage::default();
+        let has_failed = matches!(ending, Ending::Failed(..) | Ending::Reported(..));
+        if self.output == Output::PartlyForeign && understood_nothing && !has_failed {
+            self.lose_track(Unmeasured::MalformedReply);
+        }
+        let has_chunks = self.sequences.iter().any(Sequence::has_chunks);
+        match (ending, self.all_finished_at()) {
+            // A request that has had output was accepted, whatever the error calls itself.
+            (Ending::Reported(_, cause), _) if has_chunks => {
+                (Outcome::UpstreamError, Some(cause), at)
+            }
+            (Ending::Reported(_, cause), _) => (ending.outcome(), Some(cause), at),
+            (Ending::Acknowledged, _) => {
+                (Outcome::Rejected, Some("the upstream only acknowledged the request"), at)
+            }
+            (Ending::Marked, None)
+                if self.stream && self.follows_output() && self.did_nothing() =>
+            {
+                (Outcome::Truncated, Some("the reply ended without output"), at)
+            }
+            (Ending::Failed(outcome, cause), _) => (outcome, Some(cause), at),
+            (Ending::ClientLeft, Some(finished)) => (Outcome::Ok, None, finished.into()),
+            (Ending::ClientLeft, None) => (Outcome::Cancelled, Some("the client left"), at),
+            (Ending::BodyEnded, None) if self.follows_output() => {
+                (Outcome::Truncated, Some("the reply ended without finishing"), at)
+            }
+            (Ending::BodyEnded | Ending::Marked, _) => (Outcome::Ok, None, at),
+            (Ending::Evicted, _) => {
+                self.lose_timing(Unmeasured::NoFinalMessage);
+                (Outcome::Ok, None, at)
+            }
+            (Ending::Unfollowed(reason), _) => {
+                self.lose_timing(reason);
+                (Outcome::Unknown, None, at)
+            }
+        }
+    }
+
+    /// Ends the request. `accepted` if the reply had a status of success.
+    pub fn finish(mut self, ending: Ending, at: Arrival, accepted: bool) -> Measurement {
+        let (outcome, cause, end) = self.conclude(ending, self.within_request(at));
+
+        if !accepted && self.unmeasured == Some(Unmeasured::MalformedRequest) {
+            // The server could not read it either, so no figure is missing.
+            self.unmeasured = None;
+        }
+        let lower_bound: u64 = self.sequences.iter().map(Sequence::lower_bound).sum();
+        let several = self.asked.sequences > 1 || self.sequences.iter().any(|s| s.index() > 0);
+        let is_below_bound = self.usage.output_tokens.is_some_and(|n| u64::from(n) < lower_bound);
+
+        let end = self.timed(end);
+        let tolerance = self.tolerance;
+        let stated = Usage { unlabelled_reasoning: None, ..self.usage };
+        let input_tokens = self.usage.input_tokens.or(self.asked.input_ids);
+        let figures = Figures {
+            outcome,
+            error: cause,
+            stream: self.stream,
+            response_id: self.response_id.take().map(String::from),
+            duration: end
+                .map(|end| (end.latest.after(self.start.latest), Bounds::between(self.start, end))),
+            unmeasured: self.unmeasured,
+            usage: (stated != Usage::default()).then_some(stated),
+            usage_is_partial: self.usage_is_partial || (several && is_below_bound),
+            input_tokens: input_tokens.map(|count| (count, TokenSource::Server)),
+            server_timing: self.server_timing.as_deref().copied(),
+            sequences_requested: self.asked.sequences,
+            sequences: Vec::new(),
+        };
+
+        let whole = sequence::Whole {
+            start: self.start,
+            // A total is a sequence's count only where there can be no other sequence.
+            usage: if several || self.asked.hidden_candidates {
+                Usage::default()
+            } else {
+                self.usage
+            },
+            bills_reasoning: self.usage.thought_tokens() > Some(0),
+            succeeded: outcome == Outcome::Ok,
+            timed_until: end,
+            tolerance,
+            is_followed: self.follows_output(),
+        };
+        // Collecting would leave room for four, which the record then keeps while it waits for its explanation.
+        let mut sequences = Vec::with_capacity(self.sequences.len());
+        sequences.extend(self.sequences.into_iter().map(|sequence| sequence.close(&whole)));
+        Measurement { figures, sequences, longest_stop: self.asked.longest_stop, tolerance }
+    }
+}

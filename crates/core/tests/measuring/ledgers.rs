@@ -1,0 +1,277 @@
+//! Ledgers beside an engine's own account of its steps: real vLLM's, and our scheduler's.
+
+use std::collections::BTreeMap;
+
+use record::{Cause, Part, Record};
+use serde::Deserialize;
+use serde_json::json;
+use tokenclock_core::scheduler::{Limits, Order};
+
+use crate::playing::{Exchange, play};
+use crate::rig::{DONE, content};
+use crate::scoring::{scores, shortfalls};
+use crate::simulation::{BASE, LIMITS, Simulation};
+use crate::traces::{Gpu, Trace, read, words};
+
+pub fn records_of(trace: &Trace, states_usage: bool) -> BTreeMap<String, Record> {
+    play(&trace.requests.iter().map(|it| it.exchange(states_usage)).collect::<Vec<_>>())
+}
+
+/// What one run must reach beside the common targets. They are just under today's figures, so that a loss shows.
+struct Floors {
+    placed: f64,
+    misplaced: f64,
+    /// How many scores have enough behind them to be judged, so that none can vanish and pass.
+    judged: usize,
+}
+
+fn assert_scores(name: &str, trace: &Trace, states_usage: bool, floors: Floors) {
+    let scores = scores(trace, &records_of(trace, states_usage));
+    assert_eq!(shortfalls(name, &scores), [""; 0]);
+    assert!(
+        scores["placed"] >= floors.placed && scores["misplaced"] <= floors.misplaced,
+        "{scores:?}"
+    );
+    assert_eq!(scores.len(), floors.judged, "{scores:?}");
+}
+
+macro_rules! scored {
+    ($($name:ident: $trace:expr, $states_usage:literal => $floors:expr;)+) => {$(
+        #[test]
+        fn $name() {
+            assert_scores(stringify!($name), &$trace, $states_usage, $floors);
+        }
+    )+};
+}
+
+scored! {
+    vllm_mixed_without_usage: read("paced-mixed.json.gz"), false => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
+    vllm_small_budget: read("paced-small-budget.json.gz"), true => Floors { placed: 97.0, misplaced: 3.0, judged: 6 };
+    vllm_steps_that_hardly_show_a_prompt: read("paced-small-steps.json.gz"), true => Floors { placed: 95.0, misplaced: 3.0, judged: 6 };
+    vllm_few_slots: read("paced-few-slots.json.gz"), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
+    vllm_small_cache: read("paced-small-cache.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
+    vllm_two_ranks: read("paced-two-ranks.json.gz"), true => Floors { placed: 97.0, misplaced: 5.0, judged: 7 };
+    vllm_unstreamed: read("paced-unstreamed.json.gz"), true => Floors { placed: 98.0, misplaced: 5.0, judged: 7 };
+    vllm_agents: read("paced-agents.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 9 };
+    simulated_in_sglangs_order: Simulation { limits: Limits { order: Order::Sglang, ..LIMITS }, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
+    simulated_speculative: Simulation { speculated: 4, rate: 11.0, seed: 2, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
+    simulated_stream_interval: Simulation { interval: 4, seed: 3, ..BASE }.run(), true => Floors { placed: 95.0, misplaced: 7.0, judged: 7 };
+    simulated_four_ranks: Simulation { ranks: 4, rate: 24.0, pace: 5.0, seed: 4, ..BASE }.run(), false => Floors { placed: 98.0, misplaced: 4.0, judged: 7 };
+    simulated_mixture_of_experts: Simulation { gpu: Gpu::Experts, rate: 6.0, seed: 5, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 5 };
+    simulated_padded_batches: Simulation { gpu: Gpu::Graphs, rate: 5.0, seed: 6, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 4.0, judged: 6 };
+    simulated_prompts_of_one_size: Simulation { sizes: Some([2000.0, 150.0]), seed: 7, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 5 };
+    simulated_skewed_speculation: Simulation { speculated: 5, is_skewed: true, rate: 11.0, seed: 8, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
+    simulated_long_stream_interval: Simulation { interval: 10, rate: 6.0, seed: 9, ..BASE }.run(), true => Floors { placed: 96.0, misplaced: 5.0, judged: 6 };
+    simulated_slow_front_end: Simulation { sending_ms: 0.7, seed: 10, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 2.0, judged: 6 };
+}
+
+/// Nothing on the wire says which rank had a request that streams nothing, so much of its prefill stays unknown.
+#[test]
+fn unstreamed_requests_on_two_ranks_are_each_counted_once() {
+    let trace = Simulation { ranks: 2, unstreamed: 0.6, rate: 16.0, seed: 11, ..BASE }.run();
+    let scores = scores(&trace, &records_of(&trace, true));
+    assert!(scores["costs"] < 3.0 && scores["misplaced"] < 5.0, "{scores:?}");
+    assert!(scores["placed"] > 58.0 && scores["false stalls"] < 14.0, "{scores:?}");
+}
+
+#[test]
+fn many_adapters_or_many_fast_streams_are_one_engine() {
+    let adapters = Simulation { adapters: 100, seconds: 40.0, seed: 12, ..BASE };
+    // About 200 streams, at 5 ms a step.
+    let fast = Simulation {
+        pace: 0.28,
+        sizes: Some([100.0, 700.0]),
+        rate: 16.0,
+        seconds: 10.0,
+        sending_ms: 0.015,
+        seed: 13,
+        ..BASE
+    };
+    for simulation in [adapters, fast] {
+        let records = records_of(&simulation.run(), true);
+        let mut engines = BTreeMap::<_, usize>::new();
+        records.values().for_each(|it| *engines.entry(&it.engine).or_default() += 1);
+        assert!(engines.values().any(|count| 100 * count >= 97 * records.len()), "{engines:?}");
+        let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
+        assert!(sum(Part::Unknown) + sum(Part::Pause) < 0.02 * sum(Part::OwnDecode));
+    }
+}
+
+#[test]
+fn a_curved_cost_is_never_taken_for_a_change_of_speed() {
+    for (gpu, seed) in [(Gpu::Experts, 14), (Gpu::Graphs, 15)] {
+        for record in records_of(&Simulation { gpu, rate: 6.0, seed, ..BASE }.run(), true).values()
+        {
+            assert_eq!(record.engine_costs.as_ref().map_or(Some(1.0), |it| it.speed), Some(1.0));
+        }
+    }
+}
+
+#[test]
+fn saturation_counts_slots_and_memory_as_well_as_work() {
+    let usual = |rate, limits| {
+        let records = records_of(
+            &Simulation { rate, limits, sizes: Some([1500.0, 150.0]), seconds: 60.0, ..BASE }.run(),
+            true,
+        );
+        let mut all: Vec<_> = records.values().filter_map(|it| it.engine_saturation).collect();
+        all.sort_by(f64::total_cmp);
+        all[all.len() / 2]
+    };
+    let idle = usual(4.0, LIMITS);
+    let full = [
+        usual(4.0, Limits { slots: 4, ..LIMITS }),
+        usual(4.0, Limits { kv_tokens: Some(6000), ..LIMITS }),
+        usual(22.0, LIMITS),
+    ];
+    assert!(idle < 0.5 && full.iter().all(|it| *it > 0.85), "{idle} {full:?}");
+}
+
+/// In this run, every step is made 40% longer just before the 30th second. A step took 13 ms until then.
+#[test]
+fn a_slowdown_shows_in_the_costs_within_seconds_and_is_not_blamed_on_others() {
+    let trace: Trace = read("paced-slowdown.json.gz");
+    let records = records_of(&trace, true);
+    let started = |from: f64, to: f64| {
+        let within = trace.requests.iter().filter(move |it| (from..to).contains(&it.start_ms));
+        within.map(|it| &records[&it.id])
+    };
+    for (from, to, step_ms) in [(10e3, 22e3, 13.0), (35e3, 80e3, 18.2)] {
+        for record in started(from, to) {
+            let costs = record.engine_costs.as_ref().unwrap();
+            assert!((costs.step_ms / step_ms - 1.0).abs() < 0.03, "{costs:?}");
+        }
+        let sum = |part| started(from, to).map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
+        assert!(sum(Part::OthersDecode) < 0.1 * sum(Part::OwnDecode));
+    }
+}
+
+/// `TRACES="a.json.gz b.json.gz" cargo test --test measuring other_traces -- --ignored --nocapture`
+#[test]
+#[ignore = "it needs traces, such as those that tests/peers/paced/load records"]
+fn other_traces() {
+    let paths = std::env::var("TRACES").unwrap();
+    let missed = |path| {
+        let trace = read(path);
+        shortfalls(path, &scores(&trace, &records_of(&trace, std::env::var("NO_USAGE").is_err())))
+    };
+    assert_eq!(paths.split_whitespace().flat_map(missed).collect::<Vec<_>>(), [""; 0]);
+}
+
+/// A run of vLLM with a real model, on a CPU.
+#[derive(Deserialize)]
+struct RealRun {
+    requests: Vec<RealRequest>,
+    steps: Vec<RealStep>,
+    pauses: Vec<[f64; 2]>,
+}
+
+#[derive(Deserialize)]
+struct RealRequest {
+    id: String,
+    input_tokens: usize,
+    start_ms: f64,
+    chunks_ms: Vec<f64>,
+    end_ms: f64,
+    scheduled_ms: Option<f64>,
+    #[serde(default)]
+    preempted_ms: Vec<f64>,
+}
+
+#[derive(Deserialize)]
+struct RealStep {
+    from_ms: f64,
+    to_ms: f64,
+    #[serde(default)]
+    prefill: BTreeMap<String, f64>,
+}
+
+impl RealRun {
+    /// `None` for a gap that is the machine's noise.
+    fn truth(&self, request: &RealRequest, from: f64, to: f64) -> Option<(Cause, Option<&str>)> {
+        let within = |[start, end]: &[f64; 2]| (end.min(to) - start.max(from)).max(0.0);
+        let overlap = |step: &RealStep| within(&[step.from_ms, step.to_ms]);
+        let mut shares = BTreeMap::<&str, f64>::new();
+        for step in self.steps.iter().filter(|step| overlap(step) > 0.0) {
+            for (id, tokens) in &step.prefill {
+                *shares.entry(id).or_default() +=
+                    overlap(step) * tokens / step.prefill.values().sum::<f64>();
+            }
+        }
+        if request.preempted_ms.iter().any(|ms| (from - 1.0..to).contains(ms)) {
+            Some((Cause::Alone, None))
+        } else if self.pauses.iter().map(within).sum::<f64>() * 2.0 >= to - from {
+            Some((Cause::Pause, None))
+        } else {
+            let culprit = shares.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(id, _)| *id);
+            (shares.values().sum::<f64>() * 2.0 >= to - from).then_some((Cause::Prefill, culprit))
+        }
+    }
+
+    /// The percent of stalled time with the right cause, of prefill stalls with the right culprit, of requests with
+    /// the right queue wait, and of paused time that is called so.
+    fn score(&self) -> [f64; 4] {
+        let bare = self.steps.iter().filter(|step| step.prefill.is_empty());
+        let mut bare: Vec<_> = bare.map(|step| step.to_ms - step.from_ms).collect();
+        bare.sort_by(f64::total_cmp);
+        let exchange = |(seed, it): (u64, &RealRequest)| {
+            let text = words(seed, it.input_tokens);
+            let mut exchange = Exchange::new(
+                &it.id,
+                it.start_ms,
+                json!({"stream": true, "messages": [{"role": "user", "content": text}]}),
+            );
+            it.chunks_ms.iter().for_each(|ms| exchange.event(*ms, content(" a")));
+            exchange.event(it.end_ms, DONE);
+            exchange
+        };
+        let (step, records) = (
+            bare[bare.len() / 2],
+            play(&(0..).zip(&self.requests).map(exchange).collect::<Vec<_>>()),
+        );
+        let mut tallies = [[0.0, 1e-9]; 4];
+        let mut note = |which: usize, is_right: bool, weight: f64| {
+            tallies[which][usize::from(is_right)] += weight
+        };
+        for request in &self.requests {
+            let record = &records[&request.id];
+            for gap in request.chunks_ms.windows(2).filter(|gap| gap[1] - gap[0] >= 6.0 * step) {
+                let Some((cause, culprit)) = self.truth(request, gap[0], gap[1]) else { continue };
+                let middle = gap[0].midpoint(gap[1]) - request.start_ms;
+                let ours = record
+                    .stalls
+                    .iter()
+                    .find(|stall| (stall.at_ms..stall.at_ms + stall.ms).contains(&middle));
+                let is_right = ours.is_some_and(|stall| stall.cause == cause);
+                note(0, is_right, gap[1] - gap[0]);
+                match cause {
+                    Cause::Prefill => note(
+                        1,
+                        ours.and_then(|stall| stall.by.as_deref()) == culprit,
+                        gap[1] - gap[0],
+                    ),
+                    Cause::Pause => note(3, is_right, gap[1] - gap[0]),
+                    _ => {}
+                }
+            }
+            if let Some((first, scheduled)) = request.chunks_ms.first().zip(request.scheduled_ms) {
+                let slack = ((first - request.start_ms) / 5.0).max(2.0 * step);
+                let ours = record.ttft_parts.and_then(|parts| parts.queue_ms);
+                note(
+                    2,
+                    ours.is_some_and(|ours| (request.start_ms + ours - scheduled).abs() <= slack),
+                    1.0,
+                );
+            }
+        }
+        tallies.map(|[wrong, right]| 100.0 * right / (right + wrong))
+    }
+}
+
+#[test]
+fn a_real_model_is_explained_as_its_scheduler_tells_it() {
+    let scores = ["vllm-long-prompts.json.gz", "vllm-small-cache.json.gz"]
+        .map(|name| read::<RealRun>(name).score());
+    println!("a real model: {scores:.1?}");
+    assert!(scores.as_flattened().iter().all(|score| *score >= 90.0));
+}

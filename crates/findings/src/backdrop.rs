@@ -1,0 +1,117 @@
+//! What a report's opening sentences rest on, beside its summary: who spent what and when, and what went wrong.
+
+use std::collections::BTreeMap;
+
+use super::periods::Periods;
+use super::speed::Speeds;
+use super::spending::{ByTenant, Spending};
+use record::{Miss, Outcome, Record};
+
+const MOST_KINDS: usize = 256;
+
+/// The requests that started in one period.
+pub type Period = ByTenant<12>;
+pub type Tenants = ByTenant<100>;
+
+#[derive(Default)]
+pub struct Backdrop {
+    pub tenants: Tenants,
+    pub periods: Periods<Period>,
+    pub speeds: Speeds,
+    /// How often each error came, in words.
+    errors: BTreeMap<(Outcome, String), u64>,
+    /// How often each place in a prompt was named in a miss.
+    changes: BTreeMap<(Miss, String), u64>,
+    /// The time for which prompts stalled streams, and the same weighted by each prompt's new tokens.
+    stalling_ms: f64,
+    stalling_token_ms: f64,
+}
+
+/// A stretch of the log that holds most of its lost time.
+pub struct Trouble {
+    /// Milliseconds since 1970.
+    pub span: [f64; 2],
+    pub tenants: Tenants,
+}
+
+fn count<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K) {
+    if counts.len() < MOST_KINDS || counts.contains_key(&key) {
+        *counts.entry(key).or_default() += 1;
+    }
+}
+
+impl Backdrop {
+    pub fn add(&mut self, record: &Record) {
+        let tenant = record.tenant();
+        let spending = Spending::of(record);
+        self.periods.at(record.start.0).add(tenant.clone(), spending.clone());
+        self.tenants.add(tenant, spending);
+        self.speeds.add(record);
+        if let Some(words) = record.error_in_words() {
+            count(&mut self.errors, (record.outcome, words));
+        }
+        if let Some(place) = record.cache.as_ref().and_then(|it| it.miss.zip(it.changed_at.clone()))
+        {
+            count(&mut self.changes, place);
+        }
+        if let Some((ms, tokens)) = record.stalled_others_ms.zip(record.prompt_tokens()) {
+            self.stalling_ms += ms;
+            self.stalling_token_ms += ms * tokens.saturating_sub(record.cached_tokens()) as f64;
+        }
+    }
+
+    /// How many tokens the engine had to read of a typical prompt that stalled streams.
+    pub fn stalling_prompt_tokens(&self) -> Option<u64> {
+        (self.stalling_ms > 0.0).then(|| (self.stalling_token_ms / self.stalling_ms) as u64)
+    }
+
+    pub fn commonest_error(&self, is_meant: impl Fn(Outcome) -> bool) -> Option<&str> {
+        let meant = self.errors.iter().filter(|((outcome, _), _)| is_meant(*outcome));
+        meant.max_by_key(|(_, count)| **count).map(|((_, words), _)| &**words)
+    }
+
+    pub fn commonest_change(&self, reason: Miss) -> Option<&str> {
+        let meant = self.changes.iter().filter(|((miss, _), _)| *miss == reason);
+        meant.max_by_key(|(_, count)| **count).map(|((_, place), _)| &**place)
+    }
+
+    /// The run of periods whose requests lost most beyond twice the usual. `None` if no run stands out.
+    pub fn trouble(&self) -> Option<Trouble> {
+        let periods: Vec<_> = self
+            .periods
+            .each()
+            .filter_map(|(at, period)| Some((at, period?, period?.total())))
+            .collect();
+        let mut each: Vec<_> =
+            periods.iter().map(|(.., it)| it.lost_ms() / it.requests as f64).collect();
+        each.sort_by(f64::total_cmp);
+        let [lost, requests] = periods.iter().fold([0.0; 2], |[lost, count], (.., it)| {
+            [lost + it.lost_ms(), count + it.requests as f64]
+        });
+        // A quiet period must count against a run, even where the usual loss is nothing.
+        let allowed = (2.0 * each.get(each.len() / 4)?).max(0.5 * lost / requests);
+        let (mut best, mut run) = ((0.0, 0..0), (0.0, 0..0));
+        for (position, (.., it)) in periods.iter().enumerate() {
+            let excess = it.lost_ms() - allowed * it.requests as f64;
+            run = if run.0 > 0.0 {
+                (run.0 + excess, run.1.start..position + 1)
+            } else {
+                (excess, position..position + 1)
+            };
+            if run.0 > best.0 {
+                best = run.clone();
+            }
+        }
+        let excess = best.0;
+        let within = &periods[best.1];
+        let mut tenants = Tenants::default();
+        within
+            .iter()
+            .flat_map(|(_, period, _)| period.0.clone())
+            .for_each(|(name, it)| tenants.add(name, it));
+        let span =
+            [within.first()?.0, within.last()?.0 + self.periods.length_ms()].map(|ms| ms as f64);
+        (excess > 0.25 * lost && 4 * within.len() <= 3 * periods.len())
+            .then_some(Trouble { span, tenants })
+    }
+}

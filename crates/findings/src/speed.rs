@@ -1,0 +1,331 @@
+//! How fast and how full the engines were, apart from each other.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::text::{change, moment, printable};
+use record::{Batch, CostModel, EngineCosts, Record, unix_millis};
+
+const MOST_ENGINES: usize = 512;
+const MOST_SAMPLES: usize = 128;
+/// An engine is compared with so many of its model's others.
+const COMPARED_ENGINES: usize = 9;
+/// On a real model, the costs of one engine move by about half of this from run to run.
+const NOTABLE: f64 = 1.15;
+const WARMING_UP_MS: f64 = 60_000.0;
+
+/// What some requests ask of any engine.
+#[derive(Clone, Copy, Default)]
+struct Work {
+    requests: f64,
+    /// Their prompts' tokens that were not cached, and the same with each counted once for every token before it.
+    prompt_tokens: f64,
+    attention: f64,
+    steps: f64,
+    /// Each step, times its context.
+    context: f64,
+}
+
+impl Work {
+    fn add(&mut self, record: &Record) {
+        let whole = record.prompt_tokens().unwrap_or(0) as f64;
+        let cached = (record.cached_tokens() as f64).min(whole);
+        let steps = record.total_output_tokens().unwrap_or(0) as f64;
+        self.requests += 1.0;
+        self.prompt_tokens += whole - cached;
+        self.attention += (whole - cached) * (whole + cached) / 2.0;
+        self.steps += steps;
+        self.context += steps * (whole + steps / 2.0);
+    }
+
+    fn prefill_ms(self, costs: &CostModel) -> Option<f64> {
+        let new = self.prompt_tokens / self.requests;
+        let cached = (self.attention / self.prompt_tokens.max(1.0) - new / 2.0).max(0.0);
+        Some(self.requests * costs.prompt_ms(cached + new, cached, 0.0)?)
+    }
+
+    /// In batches of so many `sequences`.
+    fn decode_ms(self, costs: &CostModel, sequences: f64) -> f64 {
+        let steps = self.steps.max(1.0);
+        steps / sequences
+            * costs.decode_ms(Batch { sequences, context: sequences * self.context / steps })
+    }
+
+    /// What it adds to the engine's steps, beyond their fixed cost.
+    fn added_ms(self, costs: &EngineCosts) -> f64 {
+        self.prefill_ms(&costs.model()).unwrap_or(0.0)
+            + self.steps * costs.sequence_us / 1e3
+            + self.context * costs.context_token_ns / 1e6
+    }
+
+    /// How many times as long it takes with the `later` costs. They are compared at a batch size that both have seen,
+    /// or else between their ranges, since a curve is only a guess far from those.
+    fn ratio(self, earlier: &EngineCosts, later: &EngineCosts) -> f64 {
+        let [earlier, later] = [earlier, later].map(EngineCosts::model);
+        let ([low, high], [other_low, other_high]) = (earlier.sequences_seen, later.sequences_seen);
+        let sequences = (low.max(other_low) * high.min(other_high)).sqrt().max(1.0);
+        let (before, after) =
+            self.prefill_ms(&earlier).zip(self.prefill_ms(&later)).unwrap_or_default();
+        (after + self.decode_ms(&later, sequences))
+            / (before + self.decode_ms(&earlier, sequences)).max(1e-9)
+    }
+}
+
+#[derive(Default)]
+struct Engine {
+    busy_ms: f64,
+    /// The sum of the saturations in its records, and their number.
+    saturation: [f64; 2],
+    /// Each with its time. One of every `2 ^ thinnings` is kept.
+    samples: Vec<(f64, EngineCosts)>,
+    seen: u64,
+    thinnings: u32,
+    latest_curves: Option<(f64, EngineCosts)>,
+}
+
+impl Engine {
+    fn all_costs(&self) -> impl Iterator<Item = &EngineCosts> {
+        self.samples.iter().chain(&self.latest_curves).map(|(_, costs)| costs)
+    }
+}
+
+#[derive(Default)]
+struct Model {
+    work: Work,
+    /// By instance and name.
+    engines: BTreeMap<(String, String), Engine>,
+}
+
+impl Model {
+    fn costs(&self) -> Option<EngineCosts> {
+        typical_costs(self.engines.values().flat_map(Engine::all_costs))
+    }
+}
+
+/// The curves that rest on the most traffic, at the median speed. In a log without curves, the median of each
+/// cost. Samples that know no prompts count only if none do.
+pub fn typical_costs<'a>(samples: impl Iterator<Item = &'a EngineCosts>) -> Option<EngineCosts> {
+    let mut samples: Vec<_> = samples.collect();
+    if samples.iter().any(|costs| costs.prompt_token_us.is_some()) {
+        samples.retain(|costs| costs.prompt_token_us.is_some());
+    }
+    let median = |cost: fn(&EngineCosts) -> Option<f64>| {
+        let mut values: Vec<_> = samples.iter().filter_map(|it| cost(it)).collect();
+        values.sort_by(f64::total_cmp);
+        values.get(values.len() / 2).copied()
+    };
+    let speed = median(|it| it.speed);
+    let rows = |costs: &EngineCosts| costs.curves.as_ref().map(|curves| curves.rows);
+    if let Some(best) = samples.iter().max_by_key(|it| rows(it)).filter(|it| it.curves.is_some()) {
+        let change = speed.zip(best.speed).map_or(1.0, |(usual, then)| usual / then.max(1e-3));
+        let (curves, prefill_elsewhere) =
+            (best.model().scaled(change, change, 1.0), best.prefill_elsewhere);
+        let stated = curves.stated();
+        return Some(EngineCosts {
+            speed,
+            prefill_elsewhere,
+            curves: Some(curves.into()),
+            ..stated
+        });
+    }
+    Some(EngineCosts {
+        step_ms: median(|it| Some(it.step_ms))?,
+        context_token_ns: median(|it| Some(it.context_token_ns))?,
+        sequence_us: median(|it| Some(it.sequence_us))?,
+        prompt_token_us: median(|it| it.prompt_token_us),
+        attention_ns: median(|it| it.attention_ns),
+        prompt_step_ms: median(|it| it.prompt_step_ms),
+        prefill_elsewhere: samples.last()?.prefill_elsewhere,
+        curves: None,
+        speed,
+    })
+}
+
+/// Two runs of one model. Each is a share, where 0.4 is 40% more.
+#[derive(Serialize)]
+pub struct SpeedChange {
+    /// In the time that the same work takes.
+    pub engine_time: f64,
+    /// In the work that arrives each second, at the same speed.
+    pub traffic: Option<f64>,
+    /// In the requests that arrive each second. Short ones can fill the slots and add little work.
+    pub requests: Option<f64>,
+}
+
+impl SpeedChange {
+    pub fn in_words(&self, model: &str) -> String {
+        let engine = match self.engine_time {
+            share if share.abs() < 0.05 => "is as fast on the same work, to within 5%".into(),
+            share => format!("takes {} on the same work", change(share, "longer", "less time")),
+        };
+        let amount = |share: f64, same: &str, less: &str| {
+            if share.abs() < 0.005 { same.into() } else { change(share, "more", less) }
+        };
+        let traffic = self.traffic.zip(self.requests).map(|(work, requests)| {
+            let work = amount(work, "as much", "less");
+            let requests = amount(requests, "as many", "fewer");
+            format!(" The traffic brings {work} work each second, in {requests} requests.")
+        });
+        format!("The engine of {} {engine}.{}", printable(model), traffic.unwrap_or_default())
+    }
+}
+
+#[derive(Default)]
+pub struct Speeds {
+    models: BTreeMap<String, Model>,
+    engines: usize,
+}
+
+impl Speeds {
+    pub fn add(&mut self, record: &Record) {
+        let Some((name, family)) = record.engine.as_ref().zip(record.engine_family()) else {
+            return;
+        };
+        let key = (record.instance.clone().unwrap_or_default(), name.clone());
+        if self.models.get(family).is_none_or(|model| !model.engines.contains_key(&key)) {
+            if self.engines == MOST_ENGINES {
+                return;
+            }
+            self.engines += 1;
+        }
+        let model = self.models.entry(family.into()).or_default();
+        model.work.add(record);
+        let engine = model.engines.entry(key).or_default();
+        engine.busy_ms += record.engine_ms.map_or(0.0, |work| work.total());
+        if let Some(saturation) = record.engine_saturation {
+            engine.saturation = [engine.saturation[0] + saturation, engine.saturation[1] + 1.0];
+        }
+        let Some(costs) = record.engine_costs.as_ref().filter(|it| it.step_ms > 0.0) else {
+            return;
+        };
+        let at = unix_millis(record.ended());
+        if costs.curves.is_some()
+            && engine.latest_curves.as_ref().is_none_or(|(then, _)| *then <= at)
+        {
+            engine.latest_curves = Some((at, costs.clone()));
+        }
+        if engine.seen.trailing_zeros() >= engine.thinnings {
+            engine.samples.push((at, EngineCosts { curves: None, ..*costs }));
+        }
+        engine.seen += 1;
+        if engine.samples.len() > MOST_SAMPLES {
+            engine.thinnings += 1;
+            engine.samples = engine.samples.iter().step_by(2).cloned().collect();
+        }
+    }
+
+    pub fn costs(&self) -> BTreeMap<String, EngineCosts> {
+        self.models
+            .iter()
+            .filter_map(|(name, model)| Some((name.clone(), model.costs()?)))
+            .collect()
+    }
+
+    /// The share of its time that the fullest engine spent on work beyond its steps' fixed cost.
+    pub fn fullness(&self, seconds: f64) -> Option<f64> {
+        let engines = self.models.values().flat_map(|model| model.engines.values());
+        let busiest = engines
+            .filter(|engine| engine.seen > 0)
+            .map(|engine| engine.busy_ms)
+            .reduce(f64::max)?;
+        (seconds >= 1.0).then(|| (busiest / 1e3 / seconds).min(1.0))
+    }
+
+    /// The mean saturation that the requests of the fullest engine met.
+    pub fn saturation(&self) -> Option<f64> {
+        let engines = self.models.values().flat_map(|model| model.engines.values());
+        let sums = engines.map(|engine| engine.saturation).filter(|[_, count]| *count > 0.0);
+        let means = sums.map(|[sum, count]| sum / count);
+        means.reduce(f64::max).map(|share| (share * 1e3).round() / 1e3)
+    }
+
+    /// By model. `seconds` are those over which each run's requests arrived.
+    pub fn changes(
+        &self,
+        later: &Self,
+        seconds: [Option<f64>; 2],
+    ) -> BTreeMap<String, SpeedChange> {
+        let change = |(name, base): (&String, &Model)| {
+            let other = later.models.get(name)?;
+            let costs = base.costs()?;
+            let growth = |amount: &dyn Fn(&Model) -> f64| {
+                let [before, after] = [amount(base) / seconds[0]?, amount(other) / seconds[1]?];
+                (before > 0.0 && after > 0.0).then(|| after / before - 1.0)
+            };
+            let change = SpeedChange {
+                engine_time: base.work.ratio(&costs, &other.costs()?) - 1.0,
+                traffic: growth(&|model| model.work.added_ms(&costs)),
+                requests: growth(&|model| model.work.requests),
+            };
+            Some((name.clone(), change))
+        };
+        self.models.iter().filter_map(change).collect()
+    }
+
+    /// The engine that fell furthest behind its own past, or behind its model's other engines.
+    pub fn slowest(&self) -> Option<String> {
+        let mut found = Vec::new();
+        for model in self.models.values() {
+            let known = || model.engines.iter().filter(|(_, engine)| engine.samples.len() >= 20);
+            for (key @ (instance, name), engine) in known() {
+                let Some(own) = typical_costs(engine.all_costs()) else { continue };
+                let place = if instance.is_empty() {
+                    String::new()
+                } else {
+                    format!(" on {}", printable(instance))
+                };
+                let name = format!("The engine {}{place}", printable(name));
+                let ratio_to = |other: &Engine| {
+                    Some(model.work.ratio(&typical_costs(other.all_costs())?, &own))
+                };
+                let others = known().filter(|(other, _)| *other != key).take(COMPARED_ENGINES);
+                let mut ratios: Vec<_> = others.filter_map(|(_, other)| ratio_to(other)).collect();
+                ratios.sort_by(f64::total_cmp);
+                if let Some(&ratio) = ratios.get(ratios.len().saturating_sub(1) / 2) {
+                    found.push((
+                        ratio,
+                        format!(
+                            "{name} takes {} than the model's others on the same work.",
+                            change(ratio - 1.0, "longer", "less")
+                        ),
+                    ));
+                }
+                if let Some((ratio, [from, to])) = slow_spell(model.work, engine) {
+                    let until =
+                        to.map(|ms| format!(" until about {}", moment(ms))).unwrap_or_default();
+                    let since =
+                        from.map(|ms| format!(" from about {}", moment(ms))).unwrap_or_default();
+                    found.push((ratio, format!("{name} was slower{since}{until}: the same work took {}. That is apart from any load.", change(ratio - 1.0, "longer", "less"))));
+                }
+            }
+        }
+        found
+            .into_iter()
+            .filter(|(ratio, _)| *ratio > NOTABLE)
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+            .map(|(_, words)| words)
+    }
+}
+
+/// Its slowest eighth over its fastest, and when it was nearer the former. An end is `None` if it lies outside the log.
+fn slow_spell(work: Work, engine: &Engine) -> Option<(f64, [Option<f64>; 2])> {
+    let usual = typical_costs(engine.samples.iter().map(|(_, costs)| costs))?;
+    // A log of format 1 may have no speed, and the change of its costs then stands for that.
+    let speed = |costs: &EngineCosts| costs.speed.unwrap_or_else(|| work.ratio(&usual, costs));
+    let mut speeds: Vec<_> = engine.samples.iter().map(|(at, costs)| (*at, speed(costs))).collect();
+    if speeds.len() < 10 {
+        return None;
+    }
+    speeds.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let [fast, slow] = [speeds.len() / 8, speeds.len() * 7 / 8].map(|rank| speeds[rank].1);
+    speeds.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let is_slow = |(_, speed): &(f64, f64)| *speed > fast.midpoint(slow);
+    let [first, last] = [speeds.iter().position(is_slow)?, speeds.iter().rposition(is_slow)?];
+    // An engine warms up, and the first costs that are fitted rest on little traffic.
+    let is_warming_up = first == 0 && speeds[last].0 - speeds[0].0 < WARMING_UP_MS;
+    (!is_warming_up).then_some((
+        slow / fast,
+        [(first > 0).then(|| speeds[first].0), (last + 1 < speeds.len()).then(|| speeds[last].0)],
+    ))
+}

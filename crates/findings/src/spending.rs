@@ -1,0 +1,159 @@
+//! Where some requests' time went, and what they cost others. Its JSON form is public: add keys, and change none.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::periods::Merge;
+use record::{Ledger, Miss, Part, QueueFor, Record, Unexplained, to_the_microsecond};
+
+pub const OTHER: &str = "other";
+
+#[derive(Clone, Default, Serialize)]
+pub struct Spending {
+    #[serde(skip)]
+    pub requests: u64,
+    /// This and the next two are `None` if no record says.
+    pub time_ms: Option<Ledger>,
+    pub delay_caused_ms: Option<f64>,
+    pub engine_ms: Option<f64>,
+    pub queue_ms_for: BTreeMap<QueueFor, f64>,
+    pub unexplained: BTreeMap<Unexplained, u64>,
+    pub cache_misses: BTreeMap<Miss, Misses>,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Misses {
+    pub turns: u64,
+    pub tokens: u64,
+    pub lost_ms: f64,
+}
+
+impl Spending {
+    pub fn of(record: &Record) -> Self {
+        let queued = record.time_ms.map_or(0.0, |ledger| ledger[Part::Queue]);
+        let miss = record.cache.as_ref().and_then(|cache| {
+            let tokens = cache.missed_tokens().into();
+            let lost_ms = cache.lost_ms.unwrap_or(0.0);
+            Some((cache.miss?, Misses { turns: 1, tokens, lost_ms }))
+        });
+        Self {
+            requests: 1,
+            time_ms: record.time_ms,
+            delay_caused_ms: record.delay_caused_ms,
+            engine_ms: record.engine_ms.map(|work| work.total()),
+            queue_ms_for: record.queue_for.map(|reason| (reason, queued)).into_iter().collect(),
+            unexplained: record.unexplained.map(|reason| (reason, 1)).into_iter().collect(),
+            cache_misses: miss.into_iter().collect(),
+        }
+    }
+
+    /// The time beyond what the requests would have taken alone, as far as its cause is known.
+    pub fn waited_ms(&self) -> f64 {
+        self.time_ms.map_or(0.0, |ledger| ledger.waits().map(|(_, ms)| ms).sum())
+    }
+
+    pub fn missed_ms(&self) -> f64 {
+        self.cache_misses.values().fold(0.0, |sum, misses| sum + misses.lost_ms)
+    }
+
+    pub fn lost_ms(&self) -> f64 {
+        self.waited_ms() + self.missed_ms()
+    }
+
+    pub fn caused_ms(&self) -> f64 {
+        self.delay_caused_ms.unwrap_or(0.0)
+    }
+
+    /// The part that took most of `waited_ms`.
+    pub fn main_wait(&self) -> Option<(Part, f64)> {
+        self.time_ms?.waits().filter(|(_, ms)| *ms > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// What most of the queue was for, if that is known.
+    pub fn queue_for(&self) -> Option<QueueFor> {
+        let (reason, ms) = self.queue_ms_for.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
+        (*ms > 0.4 * self.time_ms?[Part::Queue]).then_some(*reason)
+    }
+
+    pub fn rounded(mut self) -> Self {
+        self.time_ms = self.time_ms.map(Ledger::rounded);
+        let sums = self.delay_caused_ms.iter_mut().chain(&mut self.engine_ms);
+        let missed = self.cache_misses.values_mut().map(|misses| &mut misses.lost_ms);
+        sums.chain(self.queue_ms_for.values_mut())
+            .chain(missed)
+            .for_each(|ms| *ms = to_the_microsecond(*ms));
+        self
+    }
+}
+
+impl Merge for Spending {
+    fn merge(&mut self, other: Self) {
+        self.requests += other.requests;
+        if let Some(ledger) = &other.time_ms {
+            self.time_ms.get_or_insert_default().add(ledger);
+        }
+        if let Some(ms) = other.delay_caused_ms {
+            *self.delay_caused_ms.get_or_insert_default() += ms;
+        }
+        if let Some(ms) = other.engine_ms {
+            *self.engine_ms.get_or_insert_default() += ms;
+        }
+        for (reason, ms) in other.queue_ms_for {
+            *self.queue_ms_for.entry(reason).or_default() += ms;
+        }
+        for (reason, count) in other.unexplained {
+            *self.unexplained.entry(reason).or_default() += count;
+        }
+        for (reason, more) in other.cache_misses {
+            let misses = self.cache_misses.entry(reason).or_default();
+            misses.turns += more.turns;
+            misses.tokens += more.tokens;
+            misses.lost_ms += more.lost_ms;
+        }
+    }
+}
+
+/// The `MOST` tenants that lose or cost most time, and the rest as one.
+#[derive(Clone, Default)]
+pub struct ByTenant<const MOST: usize>(pub BTreeMap<String, Spending>);
+
+impl<const MOST: usize> ByTenant<MOST> {
+    pub fn add(&mut self, tenant: String, spending: Spending) {
+        self.0.entry(tenant).or_default().merge(spending);
+        if self.0.len() > 2 * MOST {
+            self.trim();
+        }
+    }
+
+    pub fn trim(&mut self) {
+        let weight = |it: &Spending| it.lost_ms() + it.caused_ms() + it.engine_ms.unwrap_or(0.0);
+        let mut named: Vec<_> = self.0.extract_if(.., |name, _| name != OTHER).collect();
+        named.sort_by(|a, b| weight(&b.1).total_cmp(&weight(&a.1)));
+        for (_, small) in named.drain(MOST.min(named.len())..) {
+            self.0.entry(OTHER.into()).or_default().merge(small);
+        }
+        self.0.extend(named);
+    }
+
+    pub fn total(&self) -> Spending {
+        let mut total = Spending::default();
+        self.0.values().for_each(|spending| total.merge(spending.clone()));
+        total
+    }
+
+    /// Those that have a name and any of the measure, with the most first.
+    pub fn ranked(&self, measure: impl Fn(&Spending) -> f64) -> Vec<(&str, &Spending)> {
+        let is_named = |name: &str| !name.is_empty() && name != OTHER;
+        let mut all: Vec<_> = self.0.iter().map(|(name, it)| (&**name, it)).collect();
+        all.retain(|(name, it)| is_named(name) && measure(it) > 0.0);
+        all.sort_by(|a, b| measure(b.1).total_cmp(&measure(a.1)));
+        all
+    }
+}
+
+impl<const MOST: usize> Merge for ByTenant<MOST> {
+    fn merge(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(tenant, spending)| self.add(tenant, spending));
+    }
+}

@@ -1,0 +1,415 @@
+//! A report as tables, which the terminal prints and the pages show.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::facts::facts;
+use super::spending::{OTHER, Spending};
+use super::summary::{Brief, Percentiles, Report, Slow, Summary};
+use super::text::{columns, number, percent, printable, span, thousands, wrapped};
+use record::Part;
+
+/// With fewer samples, a p99 is just the largest.
+const ENOUGH_FOR_P99: u64 = 100;
+
+#[derive(Default, Serialize)]
+pub struct Table {
+    /// Its section of a page.
+    pub id: &'static str,
+    pub title: String,
+    pub headings: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+    /// So many of the first columns hold names, and the rest numbers.
+    pub names: usize,
+    /// If its rows are requests, the id and start of each.
+    pub requests: Vec<[Option<String>; 2]>,
+    pub note: String,
+}
+
+impl Table {
+    /// Leaves out the columns that say nothing in any row.
+    pub fn new(
+        id: &'static str,
+        title: &str,
+        headings: &[&str],
+        names: usize,
+        rows: Vec<Vec<String>>,
+    ) -> Self {
+        let tells: Vec<_> = (0..headings.len())
+            .map(|column| column == 0 || rows.iter().any(|row| row[column] != "-"))
+            .collect();
+        let kept = |row: Vec<String>| {
+            row.into_iter().zip(&tells).filter(|(_, tells)| **tells).map(|(cell, _)| cell).collect()
+        };
+        Self {
+            id,
+            title: title.into(),
+            headings: kept(headings.iter().map(|heading| printable(heading)).collect()),
+            names: tells[..names].iter().filter(|tells| **tells).count(),
+            rows: rows.into_iter().map(kept).collect(),
+            ..Self::default()
+        }
+    }
+
+    fn about<'a>(self, requests: impl Iterator<Item = &'a Brief>) -> Self {
+        Self {
+            requests: requests.map(|it| [it.request_id.clone(), it.start.clone()]).collect(),
+            ..self
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let headings =
+            Some(&self.headings).filter(|headings| !headings.is_empty() && !self.rows.is_empty());
+        let rows: Vec<_> = headings.into_iter().chain(&self.rows).collect();
+        (columns(&rows, self.names) + &self.note).trim_end().into()
+    }
+}
+
+/// Tables with a line between them.
+pub fn joined(tables: &[Table]) -> String {
+    tables
+        .iter()
+        .map(Table::text)
+        .filter(|text| !text.is_empty())
+        .map(|text| text + "\n\n")
+        .collect()
+}
+
+pub fn render(report: &Report, shows_intervals: bool) -> String {
+    if report.all.requests == 0 {
+        return emptiness(report);
+    }
+    let opening: String = report.findings.iter().map(|finding| wrapped(&finding.text)).collect();
+    let mut text =
+        format!("{}{opening}\n{}", selection(report), joined(&tables(report, shows_intervals)));
+    for (model, own) in &report.models {
+        text +=
+            &format!("Model {}\n\n{}", printable(model), joined(&summary(own, shows_intervals)));
+    }
+    text.trim_start().into()
+}
+
+pub fn tables(report: &Report, shows_intervals: bool) -> Vec<Table> {
+    let all = &report.all;
+    let mut tables = Vec::from(summary(all, shows_intervals));
+    let skipped = (report.skipped_lines > 0)
+        .then(|| format!("Damaged lines skipped: {}", report.skipped_lines));
+    tables[0].note = skipped.unwrap_or_default();
+    tables.extend(report.by.as_deref().map(|key| groups("groups", key, &report.groups)));
+    tables.extend([
+        tenants(report),
+        misses(report),
+        culprits(all),
+        slow("longest", "Slowest", &all.slowest),
+    ]);
+    let is_listed =
+        |wait: &Slow| all.slowest.iter().any(|slow| slow.request.start == wait.request.start);
+    if !all.longest_waits.iter().all(is_listed) {
+        tables.push(slow("slowest", "Longest waits", &all.longest_waits));
+    }
+    tables.retain(|table| !table.rows.is_empty() || !table.note.is_empty());
+    tables
+}
+
+pub fn selection(report: &Report) -> String {
+    if report.selection.is_empty() {
+        String::new()
+    } else {
+        format!("Only {}\n\n", report.selection)
+    }
+}
+
+pub fn emptiness(report: &Report) -> String {
+    match report {
+        Report { filtered_out: 1.., selection, .. } if selection.contains('=') => {
+            format!("No request matches {selection}.")
+        }
+        Report { filtered_out: 1.., .. } => "No request started in that time range.".into(),
+        Report { skipped_lines: 1.., .. } => "The log holds no whole record.".into(),
+        _ => "The log is empty.".into(),
+    }
+}
+
+fn summary(summary: &Summary, shows_intervals: bool) -> [Table; 3] {
+    let rows = facts(summary).into_iter().map(Vec::from).collect();
+    let facts = Table { id: "facts", title: "Summary".into(), rows, names: 2, ..Table::default() };
+    [facts, latencies(summary, shows_intervals), ledger(&summary.spending)]
+}
+
+fn latencies(summary: &Summary, shows_intervals: bool) -> Table {
+    let figures = summary.latencies().into_iter().chain(summary.waits());
+    let rows: Vec<_> = figures
+        .filter_map(|(name, found)| Some(latency(name, found?, shows_intervals)))
+        .flatten()
+        .collect();
+    let is_thin = rows.iter().flatten().any(|cell| cell.starts_with('*'));
+    let thin_note =
+        if is_thin { "* Fewer than 100 samples: this p99 is only the largest.\n" } else { "" };
+    let headings = ["Latency, ms", "count", "mean", "p50", "p90", "p95", "p99", "max"]
+        .map(String::from)
+        .into();
+    let note = format!("{thin_note}{}", chunk_note(summary));
+    Table {
+        id: "latencies",
+        title: "Latency. The first four rows are of successes".into(),
+        headings,
+        rows,
+        names: 1,
+        note,
+        ..Table::default()
+    }
+}
+
+fn latency(name: &str, found: Percentiles, shows_intervals: bool) -> Vec<Vec<String>> {
+    let cell = |(column, value)| {
+        format!(
+            "{}{}",
+            if column == "p99" && found.count < ENOUGH_FOR_P99 { "*" } else { "" },
+            number(Some(value))
+        )
+    };
+    let mut rows = vec![
+        [name.into(), found.count.to_string()]
+            .into_iter()
+            .chain(found.columns().map(cell))
+            .collect(),
+    ];
+    if shows_intervals {
+        let end = |end: Option<f64>| {
+            end.map_or("?".into(), |ms| format!("{ms:.*}", usize::from(ms < 100.0)))
+        };
+        let intervals = found
+            .intervals
+            .columns()
+            .into_iter()
+            .take(5)
+            .map(|[low, high]| format!("{}..{}", end(low), end(high)));
+        rows.push(["  95% interval".into(), String::new()].into_iter().chain(intervals).collect());
+    }
+    rows
+}
+
+/// Says so where a TPOT is the time of a chunk.
+fn chunk_note(summary: &Summary) -> String {
+    match (summary.tpots_per_chunk(), summary.tpot_ms) {
+        (per_chunk @ 1.., Some(all)) => format!(
+            "TPOT is per chunk for {per_chunk} of {} sequences, whose tokens per chunk are unknown.\n",
+            all.count
+        ),
+        _ => String::new(),
+    }
+}
+
+fn ledger(spending: &Spending) -> Table {
+    let ledger = spending.time_ms.unwrap_or_default();
+    let mut parts: Vec<_> = ledger.each().filter(|(_, ms)| *ms > 0.0).collect();
+    parts.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let row = |name: String, ms: f64| {
+        vec![name, span(ms), span(ms / spending.requests as f64), percent(ms / ledger.total())]
+    };
+    let mut rows = Vec::new();
+    for (part, ms) in parts {
+        rows.push(row(part.in_words().into(), ms));
+        let reasons = spending.queue_ms_for.iter().filter(|_| part == Part::Queue);
+        rows.extend(
+            reasons.map(|(reason, ms)| row(format!("  of which {}", reason.in_words()), *ms)),
+        );
+    }
+    let note = if spending.time_ms.is_none() {
+        "Where the time went is unavailable in these records."
+    } else {
+        ""
+    };
+    Table {
+        note: note.into(),
+        ..Table::new(
+            "causes",
+            "Where the time went",
+            &["Time went to", "in all", "each", "share"],
+            1,
+            rows,
+        )
+    }
+}
+
+pub fn groups(id: &'static str, key: &str, groups: &BTreeMap<String, Summary>) -> Table {
+    let headings = [
+        key,
+        "main wait",
+        "requests",
+        "failed",
+        "refused",
+        "gave up",
+        "TTFT p50",
+        "TTFT p99",
+        "TPOT p50",
+        "TPOT p99",
+        "duration p50",
+        "queue p99",
+        "stalled, s",
+        "stalled others, s",
+        "lost, s",
+        "delay caused, s",
+        "met, %",
+    ];
+    let row = |(name, group): (&String, &Summary)| {
+        let counts = [
+            group.requests,
+            group.failures(),
+            group.refusals(),
+            group.abandoned_wait_ms.map_or(0, |waits| waits.count),
+        ];
+        let [ttft, tpot] = [group.ttft_ms, group.tpot_ms]
+            .map(|found| [found.map(|it| it.p50), found.map(|it| it.p99)]);
+        let spending = &group.spending;
+        let stalls = [group.stalled_ms.map(|stalled| stalled.total()), group.stalled_others_ms]
+            .map(|ms| ms.filter(|_| spending.time_ms.is_none()));
+        let seconds = stalls
+            .into_iter()
+            .chain([spending.time_ms.map(|_| spending.lost_ms()), spending.delay_caused_ms])
+            .map(|ms| Some(ms? / 1e3));
+        let met = group.goodput.and_then(|goodput| Some(goodput.share? * 100.0));
+        let others = [group.duration_ms.map(|it| it.p50), group.queue_ms.map(|it| it.p99)];
+        let figures = ttft.into_iter().chain(tpot).chain(others).chain(seconds).chain([met]);
+        [printable(name), main_wait(spending)]
+            .into_iter()
+            .chain(counts.map(|count| count.to_string()))
+            .chain(figures.map(number))
+            .collect()
+    };
+    let rest = if groups.contains_key(OTHER) {
+        "The row `other` holds all that have none of their own."
+    } else {
+        ""
+    };
+    let title = format!("By {}, with times in ms", printable(key));
+    Table {
+        note: rest.into(),
+        ..Table::new(id, &title, &headings, 2, groups.iter().map(row).collect())
+    }
+}
+
+fn main_wait(spending: &Spending) -> String {
+    spending.main_wait().map_or("-", |(part, _)| part.in_words()).into()
+}
+
+fn tenants(report: &Report) -> Table {
+    let all = &report.all.spending;
+    let share = |own: Option<f64>, all: Option<f64>| {
+        own.zip(all.filter(|ms| *ms > 0.0)).map_or("-".into(), |(own, all)| percent(own / all))
+    };
+    let mut tenants: Vec<_> = report
+        .tenants
+        .iter()
+        .filter(|_| report.tenants.len() > 1 && all.time_ms.is_some())
+        .collect();
+    tenants.sort_by(|a, b| b.1.caused_ms().total_cmp(&a.1.caused_ms()));
+    let row = |(name, it): &(&String, &Spending)| {
+        let name = if name.is_empty() { "(none)".into() } else { printable(name) };
+        let shares =
+            [share(it.delay_caused_ms, all.delay_caused_ms), share(it.engine_ms, all.engine_ms)];
+        [name, main_wait(it), it.requests.to_string(), span(it.lost_ms()), span(it.caused_ms())]
+            .into_iter()
+            .chain(shares)
+            .collect()
+    };
+    let headings = [
+        "Tenant",
+        "main wait",
+        "requests",
+        "lost",
+        "delay caused",
+        "of all delay",
+        "of the engine's work",
+    ];
+    let rest = tenants
+        .len()
+        .checked_sub(20)
+        .filter(|rest| *rest > 0)
+        .map(|rest| format!("{rest} more caused less. --by LABEL lists them."));
+    let rows = tenants.iter().take(20).map(row).collect();
+    Table {
+        note: rest.unwrap_or_default(),
+        ..Table::new("tenants", "Who lost time, and who caused it", &headings, 2, rows)
+    }
+}
+
+fn misses(report: &Report) -> Table {
+    let mut misses: Vec<_> = report
+        .tenants
+        .iter()
+        .flat_map(|(name, it)| it.cache_misses.iter().map(move |miss| (name, miss)))
+        .collect();
+    misses.sort_by(|(_, (_, a)), (_, (_, b))| b.lost_ms.total_cmp(&a.lost_ms));
+    let rows = misses.into_iter().map(|(name, (reason, it))| {
+        let name = if name.is_empty() { "-".into() } else { printable(name) };
+        vec![
+            reason.name().into(),
+            name,
+            it.turns.to_string(),
+            thousands(it.tokens),
+            span(it.lost_ms),
+        ]
+    });
+    Table::new(
+        "misses",
+        "Prefix cache misses",
+        &["Cache misses", "tenant", "turns", "tokens", "lost"],
+        2,
+        rows.collect(),
+    )
+}
+
+pub fn culprits(summary: &Summary) -> Table {
+    let rows = summary.culprits.iter().map(|culprit| {
+        let request = &culprit.request;
+        let caused = culprit.delay_caused_ms.map_or("-".into(), span);
+        vec![
+            request.name(),
+            request.started(),
+            request.tenant(),
+            request.input(),
+            caused,
+            span(culprit.stalled_others_ms),
+        ]
+    });
+    let headings = ["Culprits", "start", "tenant", "input", "delay caused", "stalled others"];
+    Table::new("culprits", "The requests that cost others most", &headings, 3, rows.collect())
+        .about(summary.culprits.iter().map(|it| &it.request))
+}
+
+pub fn slow(id: &'static str, title: &str, list: &[Slow]) -> Table {
+    let row = |slow: &Slow| {
+        let Slow { request, outcome, cause, .. } = slow;
+        let model = request.model.as_deref().map_or("-".into(), printable);
+        let names = [
+            request.name(),
+            request.started(),
+            request.tenant(),
+            model,
+            outcome.name().into(),
+            cause.unwrap_or("-").into(),
+            request.input(),
+        ];
+        let tokens = slow.output_tokens.map_or("-".into(), |count| count.to_string());
+        names
+            .into_iter()
+            .chain([Some(slow.duration_ms), slow.ttft_ms, Some(slow.lost_ms)].map(number))
+            .chain([tokens])
+            .collect()
+    };
+    let headings = [
+        title, "start", "tenant", "model", "outcome", "cause", "input", "duration", "TTFT", "lost",
+        "tokens",
+    ];
+    Table::new(
+        id,
+        &format!("{title}, with times in ms"),
+        &headings,
+        6,
+        list.iter().map(row).collect(),
+    )
+    .about(list.iter().map(|it| &it.request))
+}

@@ -1,0 +1,136 @@
+//! Adds records up into a report: all together, and in groups.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::backdrop::Backdrop;
+use super::culprits::Suspects;
+use super::group::Group;
+use super::spending::OTHER;
+use super::summary::{Report, Summary};
+use base::config::Slo;
+use base::tell;
+use record::Record;
+
+const REPORT_VERSION: u32 = 1;
+const MOST_LISTED: usize = 100;
+/// The groups that are followed while it is not yet known which are the largest.
+const MOST_FOLLOWED: usize = 2000;
+
+#[derive(Default)]
+pub struct Tally {
+    pub skipped_lines: u64,
+    pub filtered_out: u64,
+    /// Some of the traffic of its time was left out.
+    pub is_partial: bool,
+    pub suspects: Suspects,
+    pub all: Group,
+    backdrop: Backdrop,
+    targets: Option<Slo>,
+    models: Option<Groups>,
+    groups: Option<Groups>,
+}
+
+struct Groups {
+    key: String,
+    by_value: BTreeMap<String, Group>,
+    has_overflowed: bool,
+}
+
+impl Groups {
+    fn add(&mut self, record: &Record, targets: Option<&Slo>) -> Result<()> {
+        let value = record.value_of(&self.key);
+        self.by_value.entry(value.into()).or_default().add(record, targets)?;
+        if self.by_value.len() > MOST_FOLLOWED {
+            self.has_overflowed = true;
+            self.keep_largest(MOST_FOLLOWED / 2)?;
+        }
+        Ok(())
+    }
+
+    fn keep_largest(&mut self, count: usize) -> Result<()> {
+        let mut named: Vec<_> = self.by_value.extract_if(.., |name, _| name != OTHER).collect();
+        named.sort_by_key(|(_, group)| Reverse(group.weight()));
+        for (_, small) in named.drain(count.min(named.len())..) {
+            self.by_value.entry(OTHER.into()).or_default().merge(small)?;
+        }
+        self.by_value.extend(named);
+        Ok(())
+    }
+
+    fn into_summaries(mut self, suspects: &Suspects) -> BTreeMap<String, Summary> {
+        if let Err(fault) = self.keep_largest(MOST_LISTED) {
+            tell!("warning: `{OTHER}` is incomplete: {fault}");
+        }
+        if self.has_overflowed {
+            tell!(
+                "warning: there are over {MOST_FOLLOWED} values of {}, so `{OTHER}` can hold the first requests of a row; --where gives one value whole",
+                self.key
+            );
+        }
+        self.by_value
+            .into_iter()
+            .map(|(name, group)| (name, group.into_summary(suspects)))
+            .collect()
+    }
+}
+
+impl Tally {
+    pub fn new(targets: Option<Slo>) -> Self {
+        Self { targets, ..Self::default() }
+    }
+
+    pub fn grouped(self, by_model: bool, by: Option<&str>) -> Self {
+        let groups = |key: &str| Groups {
+            key: key.into(),
+            by_value: BTreeMap::new(),
+            has_overflowed: false,
+        };
+        Self { models: by_model.then(|| groups("model")), groups: by.map(groups), ..self }
+    }
+
+    pub fn add(&mut self, record: &Record) -> Result<()> {
+        self.all.add(record, self.targets.as_ref())?;
+        self.backdrop.add(record);
+        for groups in self.models.iter_mut().chain(&mut self.groups) {
+            groups.add(record, self.targets.as_ref())?;
+        }
+        Ok(())
+    }
+
+    pub fn into_report(mut self, selection: String) -> Report {
+        self.backdrop.tenants.trim();
+        let seconds = self.all.working_seconds().filter(|_| !self.is_partial);
+        let all = self.all.into_summary(&self.suspects);
+        let summaries = |groups: Option<Groups>| {
+            groups.map(|groups| groups.into_summaries(&self.suspects)).unwrap_or_default()
+        };
+        let mut report = Report {
+            v: REPORT_VERSION,
+            by: self.groups.as_ref().map(|groups| groups.key.clone()),
+            models: summaries(self.models),
+            groups: summaries(self.groups),
+            skipped_lines: self.skipped_lines,
+            filtered_out: self.filtered_out,
+            is_partial: self.is_partial,
+            findings: Vec::new(),
+            tenants: self
+                .backdrop
+                .tenants
+                .0
+                .iter()
+                .map(|(name, it)| (name.clone(), it.clone().rounded()))
+                .collect(),
+            engine_costs: self.backdrop.speeds.costs(),
+            engine_fullness: seconds.and_then(|seconds| self.backdrop.speeds.fullness(seconds)),
+            engine_saturation: self.backdrop.speeds.saturation(),
+            backdrop: self.backdrop,
+            all,
+            selection,
+        };
+        report.findings = super::headline::findings(&report);
+        report
+    }
+}

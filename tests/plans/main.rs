@@ -1,0 +1,269 @@
+//! Predicts one run of the paced vLLM from the log of another. `docs/plan.md` publishes what this prints.
+
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
+#![expect(dead_code, reason = "the core's tests use the rest of their helpers")]
+
+#[path = "../../crates/core/tests/measuring/playing.rs"]
+mod playing;
+#[path = "../../crates/core/tests/measuring/possible.rs"]
+mod possible;
+#[path = "../../crates/core/tests/measuring/rig.rs"]
+mod rig;
+#[path = "../../crates/core/tests/measuring/simulation.rs"]
+mod simulation;
+#[path = "../../crates/core/tests/measuring/traces.rs"]
+mod traces;
+
+use std::collections::BTreeMap;
+
+use clap::Parser;
+use record::Record;
+use serde_json::Value;
+use tokenclock::for_tests::plan;
+use tokenclock_core::scheduler::{Limits, Order};
+
+use crate::playing::play;
+use crate::simulation::{BASE, LIMITS, Simulation};
+use crate::traces::{Trace, read};
+
+#[derive(Parser)]
+struct Command {
+    #[command(flatten)]
+    options: plan::Options,
+}
+
+struct Log {
+    file: tempfile::NamedTempFile,
+    /// The mean TTFT, its p99, and the mean TPOT.
+    truth: [f64; 3],
+}
+
+fn log(name: &str) -> Log {
+    log_of(&read(format!("paced-{name}.json.gz")))
+}
+
+fn log_of(trace: &Trace) -> Log {
+    let records = play(&trace.requests.iter().map(|it| it.exchange(true)).collect::<Vec<_>>());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &file,
+        records.values().map(|it| serde_json::to_string(it).unwrap() + "\n").collect::<String>(),
+    )
+    .unwrap();
+    let sorted = |figure: fn(&Record) -> Option<f64>| {
+        let mut values: Vec<_> = records.values().filter_map(figure).collect();
+        values.sort_by(f64::total_cmp);
+        values
+    };
+    let (ttft, tpot) = (sorted(|it| it.ttft_ms), sorted(|it| it.sequences[0].tpot_ms));
+    let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
+    Log { file, truth: [mean(&ttft), ttft[(ttft.len() * 99).div_ceil(100) - 1], mean(&tpot)] }
+}
+
+fn answer(log: &Log, flags: &str) -> anyhow::Result<Value> {
+    let line = format!("plan {} {flags}", log.file.path().display());
+    Ok(serde_json::to_value(plan::answer(&Command::parse_from(line.split_whitespace()).options)?)?)
+}
+
+fn ask(log: &Log, flags: &str) -> Value {
+    answer(log, flags).unwrap()
+}
+
+#[test]
+fn one_run_is_predicted_from_another() {
+    // Each with its slots, its budget and its KV cache.
+    let runs = [
+        ("light", 256, 8192, 384_000),
+        ("mixed", 256, 8192, 384_000),
+        ("few-slots", 16, 8192, 384_000),
+        ("small-budget", 256, 512, 384_000),
+        ("tiny-budget", 256, 256, 384_000),
+        ("small-cache", 256, 8192, 48_000),
+    ];
+    let logs: BTreeMap<_, _> = runs.iter().map(|(name, ..)| (*name, log(name))).collect();
+    let (mut worst, mut widest, mut inside) = ([0.0f64; 3], 0.0f64, Vec::new());
+    for from in ["light", "mixed", "small-budget", "tiny-budget"] {
+        for (to, slots, budget, cache) in runs.into_iter().filter(|(to, ..)| *to != from) {
+            let flags = format!(
+                "--traffic {} --slots {slots} --batch-tokens {budget} --kv-tokens {cache}",
+                logs[to].file.path().display()
+            );
+            let answer = ask(&logs[from], &flags);
+            for (which, (place, truth)) in ["ttft_ms/mean", "ttft_ms/p99", "tpot_ms/mean"]
+                .into_iter()
+                .zip(logs[to].truth)
+                .enumerate()
+            {
+                let [value, low, high] = ["value", "low", "high"].map(|key| {
+                    answer.pointer(&format!("/predicted/{place}/{key}")).unwrap().as_f64()
+                });
+                println!(
+                    "{from} to {to}, {place}: {value:?} from {low:?} to {high:?}, and truly {truth:.1}"
+                );
+                inside.push(low <= Some(truth) && Some(truth) <= high);
+                if !from.ends_with("budget") {
+                    worst[which] = worst[which].max((value.unwrap() / truth - 1.0).abs());
+                }
+                if [from, to].iter().all(|name| ["light", "mixed"].contains(name)) {
+                    widest = widest.max((high.unwrap() - low.unwrap()) / 2.0 / value.unwrap());
+                }
+            }
+        }
+    }
+    let share = inside.iter().filter(|is| **is).count() as f64 / inside.len() as f64;
+    println!("worst errors {worst:.3?}, inside {share:.3} of {}, widest {widest:.3}", inside.len());
+    assert!(worst[0] < 0.15 && worst[1] < 0.2 && worst[2] < 0.05 && share >= 0.9 && widest < 0.25);
+}
+
+#[test]
+fn a_bad_setting_is_inferred_and_is_the_first_advice() {
+    for (name, setting, value, targets) in [
+        ("few-slots", "slots", 16.0, "--slo-ttft 2s"),
+        ("small-budget", "batch_tokens", 512.0, "--slo-ttft 1500ms"),
+        ("tiny-budget", "batch_tokens", 256.0, "--slo-ttft 2s"),
+        ("small-cache", "kv_tokens", 48_000.0, "--slo-ttft 2s"),
+    ] {
+        let answer = ask(&log(name), &format!("{targets} --goal 95%"));
+        let (inferred, first) =
+            (answer["settings"][setting]["value"].as_f64().unwrap(), &answer["advice"][0]);
+        assert!((inferred / value - 1.0).abs() < 0.1, "{name}: {}", answer["settings"]);
+        assert!(
+            first["setting"] == setting && first["to"].as_f64() > Some(inferred),
+            "{name}: {first}"
+        );
+    }
+}
+
+#[test]
+fn sglangs_order_and_a_full_cache_are_not_taken_for_other_settings() {
+    for kv_tokens in [None, Some(40_000)] {
+        let limits = Limits { order: Order::Sglang, batch_tokens: 8192, kv_tokens, ..LIMITS };
+        let settings = &ask(&log_of(&Simulation { limits, ..BASE }.run()), "")["settings"];
+        assert_eq!(
+            [&settings["order"]["value"], &settings["slots"]["source"]],
+            ["sglang", "assumed"]
+        );
+        let ratio = settings["kv_tokens"]["value"].as_f64().map(|tokens| tokens / 40_000.0);
+        assert_eq!(ratio.map(|it| (it - 1.0).abs() < 0.15), kv_tokens.map(|_| true), "{settings}");
+    }
+}
+
+#[test]
+fn the_range_covers_slots_that_the_log_barely_reached() {
+    let sizes = Some([500.0, 150.0]);
+    let at =
+        |rate| Simulation { limits: Limits { slots: 12, ..LIMITS }, sizes, rate, ..BASE }.run();
+    let answer = ask(&log_of(&at(4.5)), "--load 2.5");
+    let mean = &answer["predicted"]["ttft_ms"]["mean"];
+    let truth = Some(log_of(&at(11.25)).truth[0]);
+    assert_eq!(answer["settings"]["slots"]["source"], "assumed");
+    assert!(
+        truth > mean["value"].as_f64().map(|ms| 3.0 * ms) && truth <= mean["high"].as_f64(),
+        "{truth:?}: {mean}"
+    );
+}
+
+#[test]
+fn each_what_if_moves_the_wait_its_own_way() {
+    let log = log("mixed");
+    let wait = |flags| ask(&log, flags)["predicted"]["ttft_ms"]["mean"]["value"].as_f64().unwrap();
+    let today = wait("");
+    assert!(wait("--load 1.5") > 1.3 * today);
+    assert!(wait("--without tenant=documents") < 0.7 * today);
+    assert!(wait("--replicas 2") < 0.9 * today);
+    assert_eq!(wait("--replicas 2 --load 2"), today);
+}
+
+#[test]
+fn the_goal_is_met_at_the_load_that_is_given_as_headroom() {
+    let (log, targets) = (log("light"), "--replicas 3 --slo-tpot 60ms --goal 95%");
+    let load = ask(&log, targets)["headroom"]["load"].as_f64().unwrap();
+    let met = |load: f64| {
+        let answer = ask(&log, &format!("{targets} --load {load}"));
+        answer["predicted"]["met"]["value"].as_f64().unwrap()
+    };
+    assert!(load > 3.0 && met(load) >= 0.95 && met(1.1 * load) < 0.95, "{load}: {}", met(load));
+}
+
+#[test]
+fn an_overload_grows_with_the_load_and_does_not_jump() {
+    let log = log("few-slots");
+    let [less, more] = ["--load 1.99", "--load 2"]
+        .map(|flags| ask(&log, flags)["predicted"]["ttft_ms"]["mean"]["value"].as_f64().unwrap());
+    assert!((1.0..1.05).contains(&(more / less)), "{less} and {more}");
+}
+
+#[test]
+fn a_setting_that_is_far_off_is_advised_before_replicas() {
+    let log = log("light");
+    let first = |flags| ask(&log, flags)["advice"][0]["setting"].clone();
+    assert_eq!(first("--slo-ttft 5s --goal 90% --batch-tokens 16"), "batch_tokens");
+    assert_eq!(first("--slo-ttft 5s --goal 90% --slots 4 --load 20"), "slots");
+}
+
+#[test]
+fn slots_that_are_only_assumed_are_called_so() {
+    let log = log("light");
+    let is_told = |flags| ask(&log, flags)["notes"].to_string().contains("with --slots");
+    assert!(is_told("") && !is_told("--slots 64"));
+}
+
+#[test]
+fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
+    let predicted = &ask(&log("small-budget"), "--batch-tokens 16384")["predicted"];
+    let mean = &predicted["ttft_ms"]["mean"];
+    assert!(mean["value"].is_null() && mean["low"].as_f64() < mean["high"].as_f64(), "{mean}");
+    assert!(predicted["refusal"].as_str().unwrap().contains("a larger budget would tell"));
+}
+
+#[test]
+fn a_question_that_has_no_answer_is_refused_with_its_cause() {
+    let log = log("light");
+    for (flags, cause) in [
+        ("--kv-tokens 1000", "too small for the largest prompt"),
+        ("--without tenant=nobody", "no request matches --without"),
+        ("--where tenant=chat", "would hide part of an engine's traffic"),
+        ("--where model=other", "no request in the log matches model=other"),
+    ] {
+        let error = answer(&log, flags).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_fleet_is_proved_on_all_of_its_logs() {
+    let (one, other) = (log("light"), log("mixed"));
+    let (first, second) = (one.file.path().display(), other.file.path().display());
+    let text = std::fs::read_to_string(other.file.path()).unwrap();
+    std::fs::write(&other.file, text.replace(r#""instance":null"#, r#""instance":"other""#))
+        .unwrap();
+    let answer = ask(&one, &second.to_string());
+    assert_eq!(answer["settings"]["replicas"]["value"], 2);
+    assert!(answer["proof"].as_str().unwrap().starts_with(&format!("zcat -f {first} {second} |")));
+}
+
+#[test]
+fn requests_that_were_turned_away_do_not_run_to_their_max_tokens() {
+    let (log, targets) = (log("light"), "--slo-ttft 2s --goal 90%");
+    let before = ask(&log, targets)["headroom"].clone();
+    let text = std::fs::read_to_string(log.file.path()).unwrap();
+    let refusal = |line| {
+        let Record { v, start, model, input_tokens, .. } = serde_json::from_str(line).unwrap();
+        let (outcome, max_tokens) = (record::Outcome::Overloaded, Some(i32::MAX as u32));
+        let record =
+            Record { v, start, model, input_tokens, outcome, max_tokens, ..Record::default() };
+        serde_json::to_string(&record).unwrap() + "\n"
+    };
+    std::fs::write(&log.file, text.lines().step_by(20).map(refusal).collect::<String>() + &text)
+        .unwrap();
+    assert_eq!(ask(&log, targets)["headroom"], before);
+}
+
+#[test]
+fn a_budget_far_below_the_present_one_is_found_with_the_flags_that_it_needs() {
+    let first = &ask(&log("light"), "--slo-max-gap 60ms --goal 90% --slots 1024")["advice"][0];
+    let to = first["to"].as_u64().unwrap();
+    assert!(first["setting"] == "batch_tokens" && to < 1024, "{first}");
+    assert_eq!(first["vllm"], format!("--max-num-batched-tokens {to} --max-num-seqs {to}"));
+    assert_eq!(first["sglang"], format!("--chunked-prefill-size {to} --enable-mixed-chunk"));
+}
