@@ -6,14 +6,14 @@ use std::slice::Chunks;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Request, StatusCode};
 use base::budget::Budget;
-use base::time::{Arrival, Stamp};
 use base::config::Config;
+use base::time::{Arrival, Stamp};
+use http::{Request, StatusCode};
+use record::Record;
 use tokenclock_core::meter::Sample;
 use tokenclock_core::observe::{Observer, Settings};
 use tokenclock_core::pipeline::{self, Completed, Event, Feed, Identity, Pipeline, Progress, Sink};
-use record::Record;
 
 pub const LIMIT: usize = 600;
 
@@ -46,7 +46,7 @@ fn records(config: Config, feed: &Feed) -> Vec<Record> {
     let mut opened = 0;
     for mut event in feed.take(Vec::new()) {
         match &mut event {
-            Event::Request(_, Progress::Opened(_)) => opened += 1,
+            Event::Request(_, Progress::Started(_)) => opened += 1,
             Event::Request(_, Progress::Asked(_, asked)) => {
                 asked.prompt.take().and_then(|prompt| prompt.texts());
             }

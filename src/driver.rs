@@ -245,7 +245,7 @@ mod tests {
     fn a_job_that_never_ends_holds_up_neither_a_scrape_nor_the_exit() {
         let pipeline = Pipeline::new(Arc::default(), Identity::default(), Brittle(1));
         let interim = pipeline.interim();
-        let _job = interim.reader();
+        let _job = interim.lock();
         let driver = Driver::start(pipeline, 1, None, Arc::default).unwrap();
         let _open = open_request(&driver);
         driver.flush(Duration::from_millis(200));

@@ -122,7 +122,8 @@ impl Telemetry {
         let (timeline, mut open, interim) = self
             .driver
             .look(|it| (Timeline::after(seen, &it.sink.recent), it.open_requests(), it.interim()));
-        open.iter_mut().for_each(interim.reader());
+        let explained = interim.lock();
+        open.iter_mut().for_each(|request| request.add_from(&explained));
         timeline.with_open(open)
     }
 

@@ -1,7 +1,7 @@
 #![no_main]
 
-use serde_json::{Map, Value};
 use base::budget::Budget;
+use serde_json::{Map, Value};
 use tokenclock_core::framing::{JsonLimits, JsonValues, Keep};
 use tokenclock_fuzz::{LIMIT, however_cut};
 

@@ -21,13 +21,13 @@ const UNKNOWN: &str = "\u{10ffff}?";
 #[derive(Message)]
 struct ModelFile {
     #[prost(message, repeated, tag = 1)]
-    pieces: Vec<Piece>,
+    pieces: Vec<VocabularyEntry>,
     #[prost(message, optional, tag = 2)]
     trainer: Option<Trainer>,
 }
 
 #[derive(Message)]
-struct Piece {
+struct VocabularyEntry {
     #[prost(string, tag = 1)]
     text: String,
     #[prost(float, tag = 2)]
@@ -104,7 +104,7 @@ mod tests {
             ("b", -9.0, NORMAL),
             ("c", -9.0, NORMAL),
         ];
-        let piece = |(text, score, kind): &(&str, f32, i32)| Piece {
+        let piece = |(text, score, kind): &(&str, f32, i32)| VocabularyEntry {
             text: (*text).into(),
             score: *score,
             kind: Some(*kind),

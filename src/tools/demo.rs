@@ -20,7 +20,7 @@ use crate::tap::Tap;
 use crate::telemetry::Telemetry;
 use crate::tools::bench::{Generation, Protocol};
 use crate::tools::simulate::{self, Behaviour, Engine, FORCE_HEADER};
-use crate::tools::traffic::{Piece, Text, Writer};
+use crate::tools::traffic::{Passage, Text, Writer};
 use base::config::{Config, ListenAddress, Period, Slo};
 use proxy::net;
 use proxy::runtime::threads;
@@ -147,7 +147,7 @@ async fn send_traffic(client: Rc<Proxy>) {
 }
 
 fn words(text: u64, count: u64) -> String {
-    Writer { seed: 1, level: 1, tokenizer: None }.write([Piece::start_of(Text::Own(text), count)])
+    Writer { seed: 1, level: 1, tokenizer: None }.write([Passage::start_of(Text::Own(text), count)])
 }
 
 /// Its prompts grow turn by turn. It loses its cache in two ways: by thinking so long that others need the room, and by

@@ -5,6 +5,8 @@ pub mod demo;
 mod flags;
 pub mod import;
 mod input;
+mod log;
+mod moment;
 mod output;
 pub mod plan;
 pub mod ppl;

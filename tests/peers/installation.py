@@ -67,7 +67,9 @@ def manifests(folder: Path) -> None:
 
 
 def wheel(folder: Path) -> None:
-    subprocess.run(["maturin", "build", "--locked", "--out", folder], cwd=ROOT, check=True)
+    subprocess.run(["cargo", "package", "--workspace", "--locked", "--allow-dirty"], cwd=ROOT, check=True)
+    # With --sdist, the wheel is built from the source distribution, which must therefore hold every crate.
+    subprocess.run(["maturin", "build", "--locked", "--sdist", "--out", folder], cwd=ROOT, check=True)
     output([sys.executable, "-m", "venv", folder / "venv"])
     output([folder / "venv/bin/pip", "install", "--no-index", *folder.glob("*.whl")])
     admin = free_address()

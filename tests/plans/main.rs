@@ -139,10 +139,13 @@ fn sglangs_order_and_a_full_cache_are_not_taken_for_other_settings() {
     for kv_tokens in [None, Some(40_000)] {
         let limits = Limits { order: Order::Sglang, batch_tokens: 8192, kv_tokens, ..LIMITS };
         let settings = &ask(&log_of(&Simulation { limits, ..BASE }.run()), "")["settings"];
-        assert_eq!(
-            [&settings["order"]["value"], &settings["slots"]["source"]],
-            ["sglang", "assumed"]
+        // A full cache makes the queue chaotic, and the order may then be left as assumed.
+        let order = [&settings["order"]["value"], &settings["order"]["source"]];
+        assert!(
+            order == ["sglang", "inferred"] || (kv_tokens.is_some() && order[1] == "assumed"),
+            "{settings}"
         );
+        assert_eq!(settings["slots"]["source"], "assumed");
         let ratio = settings["kv_tokens"]["value"].as_f64().map(|tokens| tokens / 40_000.0);
         assert_eq!(ratio.map(|it| (it - 1.0).abs() < 0.15), kv_tokens.map(|_| true), "{settings}");
     }
@@ -171,7 +174,22 @@ fn each_what_if_moves_the_wait_its_own_way() {
     assert!(wait("--load 1.5") > 1.3 * today);
     assert!(wait("--without tenant=documents") < 0.7 * today);
     assert!(wait("--replicas 2") < 0.9 * today);
-    assert_eq!(wait("--replicas 2 --load 2"), today);
+}
+
+#[test]
+fn another_load_or_size_is_predicted_as_such_a_run_turns_out() {
+    let run = |rate, ranks| {
+        log_of(&Simulation { rate, ranks, sizes: Some([1500.0, 150.0]), ..BASE }.run())
+    };
+    let log = run(8.0, 1);
+    for (flags, truth) in [("--load 1.5", run(12.0, 1)), ("--load 3 --replicas 2", run(24.0, 2))] {
+        let tpot = ask(&log, flags)["predicted"]["tpot_ms"]["mean"]["value"].as_f64().unwrap();
+        assert!(
+            (tpot / truth.truth[2] - 1.0).abs() < 0.1 && tpot > 1.15 * log.truth[2],
+            "{flags}: {tpot}, {:?}",
+            truth.truth
+        );
+    }
 }
 
 #[test]
@@ -212,7 +230,10 @@ fn slots_that_are_only_assumed_are_called_so() {
 fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
     let predicted = &ask(&log("small-budget"), "--batch-tokens 16384")["predicted"];
     let mean = &predicted["ttft_ms"]["mean"];
-    assert!(mean["value"].is_null() && mean["low"].as_f64() < mean["high"].as_f64(), "{mean}");
+    assert!(
+        mean["value"].is_null() && mean["low"].as_f64().map(|ms| 2.0 * ms) < mean["high"].as_f64(),
+        "{mean}"
+    );
     assert!(predicted["refusal"].as_str().unwrap().contains("a larger budget would tell"));
 }
 

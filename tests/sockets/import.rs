@@ -117,6 +117,16 @@ fn aiperfs_export_is_explained_with_its_cached_counts() {
 }
 
 #[test]
+fn a_row_without_chunks_was_not_streamed_and_did_not_queue() {
+    let whole = json!({
+        "metadata": {"x_request_id": "whole", "request_start_ns": 1_767_323_045_100_000_000u64},
+        "metrics": {"request_latency": {"value": 800, "unit": "ms"}, "output_sequence_length": {"value": 30}},
+    });
+    let record = imported(format!("{}{whole}", aiperf_export())).pop().unwrap();
+    assert_eq!((&record["stream"], &record["queue_for"]), (&json!(false), &Value::Null));
+}
+
+#[test]
 fn report_takes_a_benchmarks_file_as_it_does_its_log() {
     for contents in [vllm_result().to_string(), aiperf_export()] {
         let direct = run_on("report --request 0", &contents).unwrap();
@@ -133,6 +143,11 @@ fn a_file_that_cannot_be_explained_is_refused_with_the_reason() {
     for (key, value, reason) in [
         ("start_times", Value::Null, "no start_times"),
         ("ttfts", Value::Null, "--save-detailed"),
+        (
+            "output_lens",
+            json!([4_000_000_000u32, 1, 1, 1, 0, 0]),
+            "more output tokens than its time allows",
+        ),
         ("input_lens", json!([10]), "1 input_lens for 6 ttfts"),
         ("ttfts", json!([0.1, 0.1, -4.0, 0.1, 0.0, 0.1]), "request 2"),
     ] {

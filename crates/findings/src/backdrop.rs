@@ -22,6 +22,8 @@ pub struct Backdrop {
     errors: BTreeMap<(Outcome, String), u64>,
     /// How often each place in a prompt was named in a miss.
     changes: BTreeMap<(Miss, String), u64>,
+    /// How many requests were put aside for some time.
+    pub put_aside: u64,
     /// The time for which prompts stalled streams, and the same weighted by each prompt's new tokens.
     stalling_ms: f64,
     stalling_token_ms: f64,
@@ -30,7 +32,7 @@ pub struct Backdrop {
 /// A stretch of the log that holds most of its lost time.
 pub struct Trouble {
     /// Milliseconds since 1970.
-    pub span: [f64; 2],
+    pub span: std::ops::Range<f64>,
     pub tenants: Tenants,
 }
 
@@ -47,6 +49,8 @@ impl Backdrop {
         self.periods.at(record.start.0).add(tenant.clone(), spending.clone());
         self.tenants.add(tenant, spending);
         self.speeds.add(record);
+        self.put_aside +=
+            u64::from(record.time_ms.is_some_and(|ledger| ledger[record::Part::PutAside] > 0.0));
         if let Some(words) = record.error_in_words() {
             count(&mut self.errors, (record.outcome, words));
         }
@@ -75,7 +79,8 @@ impl Backdrop {
         meant.max_by_key(|(_, count)| **count).map(|((_, place), _)| &**place)
     }
 
-    /// The run of periods whose requests lost most beyond twice the usual. `None` if no run stands out.
+    /// When the trouble was: the run of periods in which requests lost most time, counting only what they lost beyond twice
+    /// the usual. That is the maximum-subarray problem. `None` if no run stands out.
     pub fn trouble(&self) -> Option<Trouble> {
         let periods: Vec<_> = self
             .periods
@@ -88,7 +93,7 @@ impl Backdrop {
         let [lost, requests] = periods.iter().fold([0.0; 2], |[lost, count], (.., it)| {
             [lost + it.lost_ms(), count + it.requests as f64]
         });
-        // A quiet period must count against a run, even where the usual loss is nothing.
+        // If requests usually lose nothing, a quiet period must still count against a run, or it would span the whole log.
         let allowed = (2.0 * each.get(each.len() / 4)?).max(0.5 * lost / requests);
         let (mut best, mut run) = ((0.0, 0..0), (0.0, 0..0));
         for (position, (.., it)) in periods.iter().enumerate() {
@@ -109,8 +114,7 @@ impl Backdrop {
             .iter()
             .flat_map(|(_, period, _)| period.0.clone())
             .for_each(|(name, it)| tenants.add(name, it));
-        let span =
-            [within.first()?.0, within.last()?.0 + self.periods.length_ms()].map(|ms| ms as f64);
+        let span = within.first()?.0 as f64..(within.last()?.0 + self.periods.length_ms()) as f64;
         (excess > 0.25 * lost && 4 * within.len() <= 3 * periods.len())
             .then_some(Trouble { span, tenants })
     }

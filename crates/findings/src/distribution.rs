@@ -1,6 +1,5 @@
 //! Percentiles in memory that does not grow with the number of samples.
 
-use anyhow::Result;
 use hdrhistogram::Histogram;
 
 use super::summary::{Intervals, Percentiles};
@@ -22,43 +21,41 @@ const MOST_UNBINNED: usize = 1024;
 const BANDS_PER_DECADE: f64 = 12.0;
 
 impl Distribution {
-    pub fn add(&mut self, ms: Option<f64>) -> Result<()> {
-        let Some(ms) = ms else { return Ok(()) };
+    pub fn add(&mut self, ms: Option<f64>) {
+        let Some(ms) = ms else { return };
         self.few.push((ms * 1e3).round() as u64);
-        if self.few.len() >= MOST_UNBINNED {
-            self.bin()?;
-        }
-        self.sum += ms;
-        self.sum_of_squares += ms * ms;
-        self.range = Some(self.range.map_or((ms, ms), |(min, max)| (min.min(ms), max.max(ms))));
-        Ok(())
+        self.extend_by(ms, ms * ms, (ms, ms));
     }
 
-    fn bin(&mut self) -> Result<&mut Histogram<u64>> {
-        let micros = match &mut self.micros {
-            Some(micros) => micros,
-            empty => empty.insert(Histogram::new(3)?),
-        };
-        self.few.drain(..).try_for_each(|sample| micros.record(sample))?;
-        Ok(micros)
+    pub fn merge(&mut self, other: Self) {
+        let Some(range) = other.range else { return };
+        self.few.extend(other.few);
+        if let Some((theirs, ours)) = other.micros.zip(self.bin()) {
+            // It grows to fit, so this cannot fail.
+            _ = ours.add(theirs);
+        }
+        self.extend_by(other.sum, other.sum_of_squares, range);
+    }
+
+    fn extend_by(&mut self, sum: f64, sum_of_squares: f64, (low, high): (f64, f64)) {
+        (self.sum, self.sum_of_squares) = (self.sum + sum, self.sum_of_squares + sum_of_squares);
+        self.range =
+            Some(self.range.map_or((low, high), |(min, max)| (min.min(low), max.max(high))));
+        if self.few.len() >= MOST_UNBINNED {
+            self.bin();
+        }
+    }
+
+    /// Moves the samples into the histogram. It takes any latency that a record may hold.
+    fn bin(&mut self) -> Option<&mut Histogram<u64>> {
+        self.micros = self.micros.take().or_else(|| Histogram::new(3).ok());
+        let micros = self.micros.as_mut()?;
+        self.few.drain(..).for_each(|sample| _ = micros.record(sample));
+        Some(micros)
     }
 
     fn histogram(&self) -> Option<Histogram<u64>> {
-        let mut all = self.clone();
-        all.bin().ok()?;
-        all.micros
-    }
-
-    pub fn merge(&mut self, other: Self) -> Result<()> {
-        let Some((low, high)) = other.range else { return Ok(()) };
-        self.few.extend(other.few);
-        let micros = self.bin()?;
-        other.micros.map(|theirs| micros.add(theirs)).transpose()?;
-        self.sum += other.sum;
-        self.sum_of_squares += other.sum_of_squares;
-        self.range =
-            Some(self.range.map_or((low, high), |(min, max)| (min.min(low), max.max(high))));
-        Ok(())
+        self.clone().bin().cloned()
     }
 
     pub fn percentiles(&self) -> Option<Percentiles> {

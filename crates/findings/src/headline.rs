@@ -1,38 +1,16 @@
 //! The few sentences that a report opens with: what went wrong and when, who suffered, where their time went, who
 //! or what caused it, and what to try. Each states figures, and none guesses.
 
-use serde::Serialize;
-
 use super::backdrop::Tenants;
 use super::remedies;
+use super::report::Report;
+use super::report::{Finding, Topic};
 use super::spending::Spending;
-use super::summary::Report;
 use super::text::{listed, moment, percent, place_in_prompt, printable, span, thousands};
-use base::named_enum;
 use record::{Miss, Outcome, Part};
 
 /// Waits matter once requests take this much longer than they would alone.
 const NOTABLE_SLOWDOWN: f64 = 1.25;
-
-named_enum! {
-    pub enum Topic {
-        Health = "health",
-        Errors = "errors",
-        Speed = "speed",
-        Cache = "cache",
-        Time = "time",
-        Victims = "victims",
-        Cause = "cause",
-        Doubt = "doubt",
-        Remedy = "remedy",
-    }
-}
-
-#[derive(Clone, Serialize)]
-pub struct Finding {
-    pub topic: Topic,
-    pub text: String,
-}
 
 pub fn findings(report: &Report) -> Vec<Finding> {
     let mut opening = Opening { report, said: Vec::new(), remedies: Vec::new() };
@@ -194,8 +172,8 @@ impl Opening<'_> {
         let when = trouble.as_ref().map_or("Requests".into(), |it| {
             format!(
                 "The worst was from {} to {}. The {} requests that started then",
-                moment(it.span[0]),
-                moment(it.span[1]),
+                moment(it.span.start),
+                moment(it.span.end),
                 all.requests
             )
         });
@@ -216,6 +194,8 @@ impl Opening<'_> {
         }
         match main {
             Part::OthersPrefill => self.remedy_for_others_prefill(),
+            // A full cache preempts again and again. One stream that stood still has more likely hung.
+            Part::PutAside if report.backdrop.put_aside < 3 => {}
             _ => self
                 .remedies
                 .extend(remedies::for_wait(main, all.queue_for()).map(|it| it.to_string())),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
+use super::brief::Brief;
 use super::story;
-use super::summary::Brief;
 use record::{Figure, Record, millis, unix_millis};
 
 #[derive(Clone)]
@@ -28,7 +28,7 @@ impl Lane {
         [
             ("ttft", first_token_ms(record).or(record.first_wait_ms()).unwrap_or(0.0)),
             ("tpot", tpot.fold(0.0, f64::max)),
-            ("lost", record.lost_ms()),
+            ("lost", record.wait_ms()),
             (
                 "work",
                 record

@@ -1,7 +1,15 @@
-//! What records add up to: summaries, rankings, stories and advice. Each is worked out here, once, so that the
-//! terminal, the HTML report and the live page cannot disagree. Memory does not grow with the number of records.
+//! What request records add up to: summaries, rankings, stories and advice. Each is worked out here, once, so that the
+//! terminal, the HTML report and the live page cannot disagree. This crate does not know how records were measured, and
+//! its memory does not grow with their number.
+//!
+//! 1. Give each record to a [`Tally`]. It keeps a `summary` of all of them and of each `group`, and a `backdrop` of who
+//!    lost what time when, and of each engine's `speed`.
+//! 2. [`Tally::into_report`] finishes that into a [`Report`]. `headline` writes its opening sentences, the [`Finding`]s,
+//!    and takes the advice in them from [`remedies`].
+//! 3. [`tables`] and [`tiles`] lay a report out, for the terminal or for a [`page`]. [`story`] tells one request.
 
 mod backdrop;
+mod brief;
 mod culprits;
 mod distribution;
 mod facts;
@@ -11,6 +19,7 @@ mod lane;
 pub mod page;
 mod periods;
 pub mod remedies;
+mod report;
 mod speed;
 mod spending;
 pub mod story;
@@ -21,12 +30,14 @@ pub mod text;
 mod tiles;
 
 pub use backdrop::Period;
-pub use distribution::{Distribution, Z_95};
-pub use headline::{Finding, Topic};
+pub use brief::Brief;
+pub use distribution::Z_95;
+pub use group::Measure;
 pub use lane::Lane;
 pub use periods::{Merge, Periods};
-pub use speed::{SpeedChange, typical_costs};
-pub use spending::Spending;
-pub use summary::{Brief, Interval, Percentiles, Report, Slow, Summary};
+pub use report::Report;
+pub use report::{Finding, Topic};
+pub use speed::typical_costs;
+pub use summary::{Interval, Percentiles, Slow, Summary};
 pub use tally::Tally;
 pub use tiles::{Tile, tiles};

@@ -19,11 +19,12 @@ const WARMING_UP_MS: f64 = 60_000.0;
 #[derive(Clone, Copy, Default)]
 struct Work {
     requests: f64,
-    /// Their prompts' tokens that were not cached, and the same with each counted once for every token before it.
+    /// Their prompts' tokens that were not cached.
     prompt_tokens: f64,
+    /// The sum, over those tokens, of how many come before each. The cost of attention goes by that.
     attention: f64,
     steps: f64,
-    /// Each step, times its context.
+    /// The sum, over their decoding steps, of the tokens that each had to read.
     context: f64,
 }
 
@@ -75,9 +76,10 @@ impl Work {
 #[derive(Default)]
 struct Engine {
     busy_ms: f64,
-    /// The sum of the saturations in its records, and their number.
-    saturation: [f64; 2],
-    /// Each with its time. One of every `2 ^ thinnings` is kept.
+    /// Over the records that state one.
+    saturation_sum: f64,
+    saturations: f64,
+    /// The costs in its records, each with its time. To bound them, only one of every `2 ^ thinnings` is kept.
     samples: Vec<(f64, EngineCosts)>,
     seen: u64,
     thinnings: u32,
@@ -194,7 +196,8 @@ impl Speeds {
         let engine = model.engines.entry(key).or_default();
         engine.busy_ms += record.engine_ms.map_or(0.0, |work| work.total());
         if let Some(saturation) = record.engine_saturation {
-            engine.saturation = [engine.saturation[0] + saturation, engine.saturation[1] + 1.0];
+            engine.saturation_sum += saturation;
+            engine.saturations += 1.0;
         }
         let Some(costs) = record.engine_costs.as_ref().filter(|it| it.step_ms > 0.0) else {
             return;
@@ -235,8 +238,8 @@ impl Speeds {
     /// The mean saturation that the requests of the fullest engine met.
     pub fn saturation(&self) -> Option<f64> {
         let engines = self.models.values().flat_map(|model| model.engines.values());
-        let sums = engines.map(|engine| engine.saturation).filter(|[_, count]| *count > 0.0);
-        let means = sums.map(|[sum, count]| sum / count);
+        let means =
+            engines.filter(|it| it.saturations > 0.0).map(|it| it.saturation_sum / it.saturations);
         means.reduce(f64::max).map(|share| (share * 1e3).round() / 1e3)
     }
 
@@ -308,7 +311,8 @@ impl Speeds {
     }
 }
 
-/// Its slowest eighth over its fastest, and when it was nearer the former. An end is `None` if it lies outside the log.
+/// How much slower the engine was in the slowest eighth of its records than in the fastest, and when that spell began and
+/// ended. An end is `None` if it lies outside the log.
 fn slow_spell(work: Work, engine: &Engine) -> Option<(f64, [Option<f64>; 2])> {
     let usual = typical_costs(engine.samples.iter().map(|(_, costs)| costs))?;
     // A log of format 1 may have no speed, and the change of its costs then stands for that.

@@ -53,10 +53,12 @@ impl Spending {
         self.time_ms.map_or(0.0, |ledger| ledger.waits().map(|(_, ms)| ms).sum())
     }
 
+    /// The prefill that cache misses cost.
     pub fn missed_ms(&self) -> f64 {
         self.cache_misses.values().fold(0.0, |sum, misses| sum + misses.lost_ms)
     }
 
+    /// The time that these requests lost to waits and to cache misses.
     pub fn lost_ms(&self) -> f64 {
         self.waited_ms() + self.missed_ms()
     }
@@ -114,6 +116,20 @@ impl Merge for Spending {
     }
 }
 
+/// Keeps the `most` weighty names, and merges the rest under [`OTHER`].
+pub fn fold_into_other<V: Default>(
+    map: &mut BTreeMap<String, V>,
+    most: usize,
+    weight: impl Fn(&V) -> f64,
+    merge: fn(&mut V, V),
+) {
+    let other = map.remove(OTHER);
+    let smallest = base::ranking::remove_smallest(map, most, |_, value| weight(value));
+    for value in other.into_iter().chain(smallest.into_iter().map(|(_, value)| value)) {
+        merge(map.entry(OTHER.into()).or_default(), value);
+    }
+}
+
 /// The `MOST` tenants that lose or cost most time, and the rest as one.
 #[derive(Clone, Default)]
 pub struct ByTenant<const MOST: usize>(pub BTreeMap<String, Spending>);
@@ -128,12 +144,7 @@ impl<const MOST: usize> ByTenant<MOST> {
 
     pub fn trim(&mut self) {
         let weight = |it: &Spending| it.lost_ms() + it.caused_ms() + it.engine_ms.unwrap_or(0.0);
-        let mut named: Vec<_> = self.0.extract_if(.., |name, _| name != OTHER).collect();
-        named.sort_by(|a, b| weight(&b.1).total_cmp(&weight(&a.1)));
-        for (_, small) in named.drain(MOST.min(named.len())..) {
-            self.0.entry(OTHER.into()).or_default().merge(small);
-        }
-        self.0.extend(named);
+        fold_into_other(&mut self.0, MOST, weight, Spending::merge);
     }
 
     pub fn total(&self) -> Spending {

@@ -2,22 +2,22 @@
 
 use serde::Serialize;
 
-use super::summary::Brief;
+use super::brief::Brief;
 use super::text::{listed, place_in_prompt, printable, span, thousands};
 use record::{Cause, Miss, Outcome, Part, PartsSource, Record, Stall};
 
 /// Whoever shows a sentence introduces the requests that it names, from those that it knows.
 #[derive(Serialize)]
 #[serde(untagged)]
-pub enum Piece {
+pub enum Phrase {
     Text(String),
     Request { request: String },
 }
 
-pub type Sentence = Vec<Piece>;
+pub type Sentence = Vec<Phrase>;
 
 fn plain(text: String) -> Sentence {
-    vec![Piece::Text(text)]
+    vec![Phrase::Text(text)]
 }
 
 /// `silent_ms` is for how long it has sent nothing, if it is still open.
@@ -140,11 +140,11 @@ fn stall(stall: &Stall) -> Sentence {
     let opening = format!("After {}, it stood still for {}", span(stall.at_ms), span(stall.ms));
     let reason = match (stall.cause, &stall.by) {
         (_, Some(id)) => {
-            let opening = Piece::Text(format!("{opening} while the prompt of "));
+            let opening = Phrase::Text(format!("{opening} while the prompt of "));
             return vec![
                 opening,
-                Piece::Request { request: id.clone() },
-                Piece::Text(" was in prefill.".into()),
+                Phrase::Request { request: id.clone() },
+                Phrase::Text(" was in prefill.".into()),
             ];
         }
         (Cause::Prefill, None) => "during another request's prefill",
@@ -203,8 +203,8 @@ fn delays(record: &Record) -> Option<Sentence> {
     let mut pieces = Vec::new();
     for (position, delay) in record.delayed_by.iter().enumerate() {
         let opening = if position == 0 { "It lost most to others' requests:" } else { ";" };
-        pieces.push(Piece::Text(format!("{opening} {} to ", span(delay.ms))));
-        pieces.push(Piece::Request { request: delay.request_id.clone() });
+        pieces.push(Phrase::Text(format!("{opening} {} to ", span(delay.ms))));
+        pieces.push(Phrase::Request { request: delay.request_id.clone() });
     }
     (!pieces.is_empty()).then(|| pieces.into_iter().chain(plain(".".into())).collect())
 }

@@ -1,56 +1,18 @@
-//! A finished summary. Its JSON form is public: add keys, and change none.
+//! What some records add up to. Its JSON form is public: add keys, and change none.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::backdrop::Backdrop;
-use super::headline::Finding;
+use super::brief::Brief;
 use super::periods::Merge;
-use super::speed::SpeedChange;
 use super::spending::Spending;
-use record::{ByCause, Doubt, EngineCosts, Figure, Outcome, Record, TokenSource, Unmeasured};
+use base::config::Slo;
+use base::ranking;
+use record::{ByCause, Doubt, Figure, Outcome, Record, TokenSource, Unmeasured, slo};
 
-#[derive(Serialize)]
-pub struct Report {
-    pub v: u32,
-    #[serde(flatten)]
-    pub all: Summary,
-    /// Empty unless it was asked for.
-    pub models: BTreeMap<String, Summary>,
-    /// The key of `groups`, if any were asked for.
-    pub by: Option<String>,
-    pub groups: BTreeMap<String, Summary>,
-    /// The filters in words, with their times in UTC.
-    #[serde(skip)]
-    pub selection: String,
-    pub skipped_lines: u64,
-    /// Records that the filters left out.
-    pub filtered_out: u64,
-    /// Some of the traffic of its time was left out, so its tenants need not include the culprit.
-    #[serde(skip)]
-    pub is_partial: bool,
-    pub findings: Vec<Finding>,
-    /// By the values of their labels. Requests with none are under the empty name.
-    pub tenants: BTreeMap<String, Spending>,
-    /// The median, for each model that has engines of its own.
-    pub engine_costs: BTreeMap<String, EngineCosts>,
-    /// Of the fullest engine, from 0 to 1. `None` if its costs are unknown or some of its traffic was left out.
-    pub engine_fullness: Option<f64>,
-    /// Near one if more traffic would mostly have queued, whether for work, slots or memory.
-    pub engine_saturation: Option<f64>,
-    #[serde(skip)]
-    pub backdrop: Backdrop,
-}
-
-impl Report {
-    /// How the engines' speed and the traffic differ in a later run, by model.
-    pub fn speed_changes(&self, later: &Self) -> BTreeMap<String, SpeedChange> {
-        let seconds =
-            [self, later].map(|it| Some(it.all.requests as f64 / it.all.arrivals_per_second?));
-        self.backdrop.speeds.changes(&later.backdrop.speeds, seconds)
-    }
-}
+/// How many of the slowest requests are listed.
+pub const SLOWEST: usize = 5;
 
 #[derive(Default, Serialize)]
 pub struct Summary {
@@ -94,6 +56,10 @@ pub struct Summary {
     pub culprits: Vec<Culprit>,
     /// Over the requests that state their cached tokens.
     pub cached_input_share: Option<f64>,
+    #[serde(skip)]
+    pub(super) cached_tokens: u64,
+    #[serde(skip)]
+    pub(super) cacheable_tokens: u64,
     /// These three are known for a load test that had a schedule.
     pub schedule_delay_ms: Option<Percentiles>,
     pub ttft_from_due_ms: Option<Percentiles>,
@@ -201,30 +167,6 @@ pub struct TokenComparison {
     pub tokenizer_tokens: Option<u64>,
 }
 
-/// Who a request was.
-#[derive(Clone, Default, Serialize)]
-pub struct Brief {
-    pub start: Option<String>,
-    pub request_id: Option<String>,
-    pub model: Option<String>,
-    pub labels: BTreeMap<String, String>,
-    pub input_tokens: Option<u32>,
-    pub request_bytes: Option<u64>,
-}
-
-impl Brief {
-    pub fn of(record: &Record) -> Self {
-        Self {
-            start: Some(record.start.to_string()),
-            request_id: record.request_id.clone(),
-            model: record.model.clone(),
-            labels: record.labels.clone(),
-            input_tokens: record.input_tokens,
-            request_bytes: record.request_bytes,
-        }
-    }
-}
-
 #[derive(Clone, Serialize)]
 pub struct Slow {
     #[serde(flatten)]
@@ -246,7 +188,7 @@ impl Slow {
             duration_ms: record.duration_ms.unwrap_or(0.0),
             ttft_ms: record.ttft_ms,
             output_tokens: record.total_output_tokens(),
-            lost_ms: record.lost_ms(),
+            lost_ms: record.wait_ms(),
             cause: record.main_cause(),
         }
     }
@@ -260,11 +202,11 @@ pub struct Culprit {
     pub delay_caused_ms: Option<f64>,
 }
 
-pub(super) fn add_to(sum: &mut Option<u64>, count: u64) {
-    *sum = Some(sum.unwrap_or(0).saturating_add(count));
+fn add_to(sum: &mut Option<u64>, count: Option<u64>) {
+    *sum = sum.iter().copied().chain(count).reduce(u64::saturating_add);
 }
 
-fn add_each<K: Ord>(sums: &mut BTreeMap<K, u64>, counts: BTreeMap<K, u64>) {
+fn add_each<K: Ord>(sums: &mut BTreeMap<K, u64>, counts: impl IntoIterator<Item = (K, u64)>) {
     for (key, count) in counts {
         let sum = sums.entry(key).or_default();
         *sum = sum.saturating_add(count);
@@ -272,30 +214,71 @@ fn add_each<K: Ord>(sums: &mut BTreeMap<K, u64>, counts: BTreeMap<K, u64>) {
 }
 
 impl Summary {
-    /// Adds all that is counted record by record. Its lists keep their `listed` worst requests.
-    pub(super) fn add_counts(&mut self, other: Self, listed: usize) {
+    /// The counts of one record.
+    pub(super) fn of(record: &Record, targets: Option<&Slo>) -> Self {
+        let goodput = |verdict: Option<bool>| Goodput {
+            met: (verdict == Some(true)).into(),
+            missed: (verdict == Some(false)).into(),
+            not_counted: verdict.is_none().into(),
+            ..Goodput::default()
+        };
+        let (cached, input) =
+            record.usage.and_then(|it| it.cached_tokens.zip(it.input_tokens)).unwrap_or_default();
+        let mut summary = Self {
+            requests: 1,
+            spending: Spending::of(record),
+            outcomes: [(record.outcome, 1)].into(),
+            unmeasured: record.unmeasured.map(|reason| (reason, 1)).into_iter().collect(),
+            input_tokens: record.processed_input_tokens().map(|(_, tokens)| tokens),
+            output_tokens: record.total_output_tokens(),
+            goodput: targets.map(|targets| goodput(slo::verdict(targets, record))),
+            stalled_ms: record.stalled_ms,
+            stalled_others_ms: record.stalled_others_ms,
+            cached_tokens: cached.min(input).into(),
+            cacheable_tokens: input.into(),
+            ..Self::default()
+        };
+        add_each(&mut summary.output_tokens_by_source, record.output_tokens());
+        for sequence in &record.sequences {
+            for (figure, doubt) in sequence.withheld.each() {
+                add_each(summary.withheld.entry(figure).or_default(), [(doubt, 1)]);
+            }
+            let has_tpot = record.outcome == Outcome::Ok && sequence.sample(Figure::Tpot).is_some();
+            add_each(
+                &mut summary.tpot_samples_by_source,
+                sequence.token_source.filter(|_| has_tpot).map(|it| (it, 1)),
+            );
+            let stated = sequence
+                .output_tokens
+                .filter(|_| sequence.token_source == Some(TokenSource::Server));
+            let pair = stated.zip(sequence.tokenizer_tokens);
+            summary.token_comparison.add(TokenComparison {
+                pairs: pair.is_some().into(),
+                equal_pairs: pair.is_some_and(|(server, tokenizer)| server == tokenizer).into(),
+                unavailable: pair.is_none().into(),
+                server_tokens: pair.map(|(server, _)| server),
+                tokenizer_tokens: pair.map(|(_, tokenizer)| tokenizer),
+                ..TokenComparison::default()
+            });
+        }
+        summary
+    }
+
+    /// Adds all but the rates and percentiles, which are worked out at the end.
+    pub(super) fn add_counts(&mut self, other: Self) {
         self.requests += other.requests;
+        self.cached_tokens += other.cached_tokens;
+        self.cacheable_tokens += other.cacheable_tokens;
         self.spending.merge(other.spending);
+        self.token_comparison.add(other.token_comparison);
+        add_to(&mut self.input_tokens, other.input_tokens);
+        add_to(&mut self.output_tokens, other.output_tokens);
         add_each(&mut self.outcomes, other.outcomes);
         add_each(&mut self.unmeasured, other.unmeasured);
         add_each(&mut self.output_tokens_by_source, other.output_tokens_by_source);
         add_each(&mut self.tpot_samples_by_source, other.tpot_samples_by_source);
         for (figure, counts) in other.withheld {
             add_each(self.withheld.entry(figure).or_default(), counts);
-        }
-        let (ours, theirs) = (&mut self.token_comparison, other.token_comparison);
-        ours.pairs += theirs.pairs;
-        ours.equal_pairs += theirs.equal_pairs;
-        ours.unavailable += theirs.unavailable;
-        for (sum, count) in [
-            (&mut ours.server_tokens, theirs.server_tokens),
-            (&mut ours.tokenizer_tokens, theirs.tokenizer_tokens),
-            (&mut self.input_tokens, other.input_tokens),
-            (&mut self.output_tokens, other.output_tokens),
-        ] {
-            if let Some(count) = count {
-                add_to(sum, count);
-            }
         }
         if let Some(theirs) = other.goodput {
             let ours = self.goodput.get_or_insert_default();
@@ -309,11 +292,33 @@ impl Summary {
         if let Some(ms) = other.stalled_others_ms {
             *self.stalled_others_ms.get_or_insert_default() += ms;
         }
-        self.slowest.extend(other.slowest);
-        self.slowest.sort_by(|a, b| b.duration_ms.total_cmp(&a.duration_ms));
-        self.slowest.truncate(listed);
-        self.longest_waits.extend(other.longest_waits);
-        self.longest_waits.sort_by(|a, b| b.lost_ms.total_cmp(&a.lost_ms));
-        self.longest_waits.truncate(listed);
+        for slow in other.slowest {
+            ranking::offer(
+                &mut self.slowest,
+                SLOWEST,
+                |it| it.duration_ms,
+                slow.duration_ms,
+                || slow,
+            );
+        }
+        for slow in other.longest_waits {
+            ranking::offer(
+                &mut self.longest_waits,
+                SLOWEST,
+                |it| it.lost_ms,
+                slow.lost_ms,
+                || slow,
+            );
+        }
+    }
+}
+
+impl TokenComparison {
+    fn add(&mut self, other: Self) {
+        self.pairs += other.pairs;
+        self.equal_pairs += other.equal_pairs;
+        self.unavailable += other.unavailable;
+        add_to(&mut self.server_tokens, other.server_tokens);
+        add_to(&mut self.tokenizer_tokens, other.tokenizer_tokens);
     }
 }

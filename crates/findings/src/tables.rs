@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::brief::Brief;
 use super::facts::facts;
+use super::report::Report;
 use super::spending::{OTHER, Spending};
-use super::summary::{Brief, Percentiles, Report, Slow, Summary};
+use super::summary::{Percentiles, Slow, Summary};
 use super::text::{columns, number, percent, printable, span, thousands, wrapped};
 use record::Part;
 

@@ -1,15 +1,13 @@
 //! Adds records up into a report: all together, and in groups.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-
-use anyhow::Result;
 
 use super::backdrop::Backdrop;
 use super::culprits::Suspects;
 use super::group::Group;
-use super::spending::OTHER;
-use super::summary::{Report, Summary};
+use super::report::Report;
+use super::spending::{OTHER, fold_into_other};
+use super::summary::Summary;
 use base::config::Slo;
 use base::tell;
 use record::Record;
@@ -40,30 +38,16 @@ struct Groups {
 }
 
 impl Groups {
-    fn add(&mut self, record: &Record, targets: Option<&Slo>) -> Result<()> {
-        let value = record.value_of(&self.key);
-        self.by_value.entry(value.into()).or_default().add(record, targets)?;
+    fn add(&mut self, record: &Record, targets: Option<&Slo>) {
+        self.by_value.entry(record.value_of(&self.key).into()).or_default().add(record, targets);
         if self.by_value.len() > MOST_FOLLOWED {
             self.has_overflowed = true;
-            self.keep_largest(MOST_FOLLOWED / 2)?;
+            fold_into_other(&mut self.by_value, MOST_FOLLOWED / 2, Group::weight, Group::merge);
         }
-        Ok(())
-    }
-
-    fn keep_largest(&mut self, count: usize) -> Result<()> {
-        let mut named: Vec<_> = self.by_value.extract_if(.., |name, _| name != OTHER).collect();
-        named.sort_by_key(|(_, group)| Reverse(group.weight()));
-        for (_, small) in named.drain(count.min(named.len())..) {
-            self.by_value.entry(OTHER.into()).or_default().merge(small)?;
-        }
-        self.by_value.extend(named);
-        Ok(())
     }
 
     fn into_summaries(mut self, suspects: &Suspects) -> BTreeMap<String, Summary> {
-        if let Err(fault) = self.keep_largest(MOST_LISTED) {
-            tell!("warning: `{OTHER}` is incomplete: {fault}");
-        }
+        fold_into_other(&mut self.by_value, MOST_LISTED, Group::weight, Group::merge);
         if self.has_overflowed {
             tell!(
                 "warning: there are over {MOST_FOLLOWED} values of {}, so `{OTHER}` can hold the first requests of a row; --where gives one value whole",
@@ -91,13 +75,12 @@ impl Tally {
         Self { models: by_model.then(|| groups("model")), groups: by.map(groups), ..self }
     }
 
-    pub fn add(&mut self, record: &Record) -> Result<()> {
-        self.all.add(record, self.targets.as_ref())?;
+    pub fn add(&mut self, record: &Record) {
+        self.all.add(record, self.targets.as_ref());
         self.backdrop.add(record);
         for groups in self.models.iter_mut().chain(&mut self.groups) {
-            groups.add(record, self.targets.as_ref())?;
+            groups.add(record, self.targets.as_ref());
         }
-        Ok(())
     }
 
     pub fn into_report(mut self, selection: String) -> Report {

@@ -1,8 +1,5 @@
 //! Numbers, names and columns for a terminal.
 
-use super::summary::Brief;
-use record::Time;
-
 pub fn number(value: Option<f64>) -> String {
     value.map_or("-".into(), |value| format!("{value:.2}"))
 }
@@ -107,53 +104,5 @@ pub fn place_in_prompt(place: Option<&str>) -> String {
         Some("tools") => "the list of tools".into(),
         Some(message) => printable(message),
         None => "the start of the prompt".into(),
-    }
-}
-
-impl Brief {
-    /// Its labels, its model and its size.
-    pub fn about(&self) -> String {
-        let labels = self
-            .labels
-            .iter()
-            .map(|(name, value)| format!("{} {}", printable(name), printable(value)));
-        let input =
-            Some(self.input()).filter(|size| size != "-").map(|size| format!("{size} of input"));
-        labels
-            .chain(self.model.as_deref().map(printable))
-            .chain(input)
-            .collect::<Vec<_>>()
-            .join(", ")
-    }
-
-    pub fn introduction(&self) -> String {
-        match self.about() {
-            about if about.is_empty() => self.name(),
-            about => format!("{} ({about})", self.name()),
-        }
-    }
-
-    pub fn name(&self) -> String {
-        self.request_id.as_deref().map_or("-".into(), printable)
-    }
-
-    /// The values of its labels.
-    pub fn tenant(&self) -> String {
-        let values: Vec<_> = self.labels.values().map(|value| printable(value)).collect();
-        if values.is_empty() { "-".into() } else { values.join(", ") }
-    }
-
-    pub fn input(&self) -> String {
-        let bytes = self.request_bytes.map(|bytes| format!("{bytes} bytes"));
-        self.input_tokens.map(|tokens| format!("{tokens} tokens")).or(bytes).unwrap_or("-".into())
-    }
-
-    /// In UTC, to the millisecond.
-    pub fn started(&self) -> String {
-        let start = self
-            .start
-            .as_deref()
-            .and_then(|start| jiff::Timestamp::try_from(Time::parse(start)?.0).ok());
-        start.map_or("-".into(), |start| format!("{start:.3}"))
     }
 }

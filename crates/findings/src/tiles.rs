@@ -3,7 +3,8 @@
 use serde::Serialize;
 
 use super::headline::{slowdown, top_tenant};
-use super::summary::{Percentiles, Report};
+use super::report::Report;
+use super::summary::Percentiles;
 use super::text::{percent, printable, span};
 use record::Part;
 
@@ -16,12 +17,15 @@ pub struct Tile {
 }
 
 impl Tile {
+    pub const MAIN_CAUSE: &str = "Main cause of waiting";
+
     pub fn new(title: &'static str, value: impl Into<String>, note: impl Into<String>) -> Self {
         Self { title, value: value.into(), note: note.into(), is_bad: false }
     }
 }
 
-pub fn tiles(report: &Report) -> Vec<Tile> {
+/// `cause` replaces the main cause of waiting, for what the records of ended requests cannot show.
+pub fn tiles(report: &Report, cause: Option<Tile>) -> Vec<Tile> {
     let all = &report.all;
     let failed = all.failures();
     let refused = all.refusals();
@@ -51,14 +55,14 @@ pub fn tiles(report: &Report) -> Vec<Tile> {
         Tile { is_bad: 20 * (failed + refused) > requests, ..errors },
         latency("First token, p99", all.ttft_ms, gave_up.unwrap_or_default()),
         latency("Time per token, p99", all.tpot_ms, per_chunk.unwrap_or_default()),
-        main_cause(report),
+        cause.unwrap_or_else(|| main_cause(report)),
         top_culprit(report),
         fullness,
     ]
 }
 
 fn main_cause(report: &Report) -> Tile {
-    let title = "Main cause of waiting";
+    let title = Tile::MAIN_CAUSE;
     let spending = &report.all.spending;
     let Some(ledger) = spending.time_ms.filter(|ledger| ledger.total() > 0.0) else {
         return Tile::new(title, "unavailable", "no record has a ledger");

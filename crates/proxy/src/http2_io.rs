@@ -18,11 +18,11 @@ const FRAME_HEADER: usize = 9;
 
 pub struct Http2Io {
     connection: Connection,
-    turn: Rc<Cell<Turn>>,
+    turn: Rc<Cell<TurnState>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Turn {
+enum TurnState {
     Fresh,
     /// h2 had no room for all of a read.
     MidRead,
@@ -31,11 +31,11 @@ enum Turn {
 
 /// Runs all that `drive` does with the connection, and tells the connection when a turn begins.
 pub async fn drive<T>(connection: &Connection, drive: impl AsyncFnOnce(Http2Io) -> T) -> T {
-    let turn = Rc::new(Cell::new(Turn::Fresh));
+    let turn = Rc::new(Cell::new(TurnState::Fresh));
     let mut driving =
         pin!(drive(Http2Io { connection: connection.clone(), turn: Rc::clone(&turn) }));
     poll_fn(|cx| {
-        turn.set(Turn::Fresh);
+        turn.set(TurnState::Fresh);
         driving.as_mut().poll(cx)
     })
     .await
@@ -47,7 +47,7 @@ impl AsyncRead for Http2Io {
         cx: &mut Context,
         out: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        if self.turn.get() == Turn::Spent {
+        if self.turn.get() == TurnState::Spent {
             ready!(self.connection.poll_readable(cx));
             cx.waker().wake_by_ref();
             return Poll::Pending;
@@ -60,7 +60,11 @@ impl AsyncRead for Http2Io {
                 }
                 count = bytes.len().min(out.remaining());
                 out.put_slice(&bytes[..count]);
-                self.turn.set(if count < bytes.len() { Turn::MidRead } else { Turn::Spent });
+                self.turn.set(if count < bytes.len() {
+                    TurnState::MidRead
+                } else {
+                    TurnState::Spent
+                });
                 count
             };
             if !ready!(self.connection.poll_read(cx, copy))? {

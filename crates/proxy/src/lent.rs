@@ -12,16 +12,16 @@ use crate::net::Connection;
 use base::time::Arrival;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Gate {
-    /// Shuts behind the next blank line, since hyper would read on into the body.
+pub enum HeadReader {
+    /// Stops behind the next blank line, since hyper would read on into the body.
     UntilBlankLine {
         at_line_start: bool,
     },
-    Shut,
+    Done,
 }
 
-impl Gate {
-    pub const OPEN: Self = Self::UntilBlankLine { at_line_start: false };
+impl HeadReader {
+    pub const START: Self = Self::UntilBlankLine { at_line_start: false };
 
     /// How many of `bytes` may pass.
     fn pass(&mut self, bytes: &[u8]) -> usize {
@@ -29,7 +29,7 @@ impl Gate {
         for (position, byte) in bytes.iter().enumerate() {
             match byte {
                 b'\n' if *at_line_start => {
-                    *self = Self::Shut;
+                    *self = Self::Done;
                     return position + 1;
                 }
                 b'\r' => {}
@@ -44,7 +44,7 @@ pub struct Lent(pub Rc<Loan>);
 
 pub struct Loan {
     pub connection: Connection,
-    pub gate: Cell<Gate>,
+    pub head_reader: Cell<HeadReader>,
     /// Of the bytes that hyper read last.
     pub arrival: Cell<Arrival>,
 }
@@ -53,27 +53,27 @@ impl Loan {
     pub fn new(connection: &Connection) -> Rc<Self> {
         Rc::new(Self {
             connection: connection.clone(),
-            gate: Cell::new(Gate::Shut),
+            head_reader: Cell::new(HeadReader::Done),
             arrival: Cell::default(),
         })
     }
 }
 
 impl Read for Lent {
-    /// Registers no waker at a shut gate: whoever opens it polls again.
+    /// Registers no waker once the head has been read: whoever starts on the next polls again.
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context,
         mut out: ReadBufCursor,
     ) -> Poll<io::Result<()>> {
-        let mut gate = self.0.gate.get();
-        if gate == Gate::Shut {
+        let mut head_reader = self.0.head_reader.get();
+        if head_reader == HeadReader::Done {
             return Poll::Pending;
         }
         let mut count = 0;
         while count == 0 {
             let copy = |bytes: &[u8]| {
-                count = gate.pass(&bytes[..bytes.len().min(out.remaining())]);
+                count = head_reader.pass(&bytes[..bytes.len().min(out.remaining())]);
                 out.put_slice(&bytes[..count]);
                 self.0.arrival.set(self.0.connection.arrival());
                 count
@@ -82,7 +82,7 @@ impl Read for Lent {
                 break;
             }
         }
-        self.0.gate.set(gate);
+        self.0.head_reader.set(head_reader);
         Poll::Ready(Ok(()))
     }
 }
@@ -132,10 +132,10 @@ mod tests {
         for head in ["HTTP/1.1 200 OK\r\na: b\r\n\r\n", "HTTP/1.1 200 OK\na: b\n\n"] {
             let reply = format!("{head}3\r\n\r\n\r\n");
             for cut in 0..head.len() {
-                let mut gate = Gate::OPEN;
+                let mut head_reader = HeadReader::START;
                 let (first, second) = reply.as_bytes().split_at(cut);
-                assert_eq!(gate.pass(first) + gate.pass(second), head.len());
-                assert!(gate == Gate::Shut);
+                assert_eq!(head_reader.pass(first) + head_reader.pass(second), head.len());
+                assert!(head_reader == HeadReader::Done);
             }
         }
     }

@@ -12,7 +12,7 @@
 //!    `headers` rewrote it, and waits for the reply's. Meanwhile `exchange::upload` moves the
 //!    request's body. What the server provably did not take is sent again.
 //! 4. The responder writes the reply's head. On HTTP/1 hyper is then put away on both sides, with
-//!    all its buffers. That works because `lent` only lends hyper the connection: a gate stops its
+//!    all its buffers. That works because `lent` only lends hyper the connection: a `HeadReader` stops its
 //!    reads at the head's end, and it is given an empty body to write.
 //! 5. `exchange::download` relays the reply's body. Each read is cut into pieces (`body::Http1Body`
 //!    follows the chunks), and each piece is lent to the observer and pushed to a `body::Outflow`.

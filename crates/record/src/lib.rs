@@ -1,5 +1,8 @@
-//! What is stored about a request, and the rules that judge it. The proxy writes these, and
-//! `report` reads them.
+//! The request log's format: one [`Record`] for each request, and the rules that judge it.
+//!
+//! The measuring core fills a record in, the binary writes it as a line of JSON, and `report` and `plan` read it back.
+//! Logs of every release must keep opening, so add keys with defaults, and change none. [`slo`] says whether a record
+//! met its targets, and [`CostModel`] is the formula for an engine's step.
 
 mod cache;
 mod costs;

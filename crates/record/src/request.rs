@@ -238,7 +238,7 @@ impl Record {
 
     /// All its time but its own decoding. Without a ledger, that is its wait for a first token and its stalls,
     /// for which its longest gap stands in if there are none either.
-    pub fn lost_ms(&self) -> f64 {
+    pub fn wait_ms(&self) -> f64 {
         if let Some(ledger) = self.time_ms.filter(|_| self.unexplained.is_none()) {
             return super::to_the_microsecond(ledger.total() - ledger[Part::OwnDecode]);
         }

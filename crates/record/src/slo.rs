@@ -30,16 +30,58 @@ pub fn applicable<'a>(
     })
 }
 
-/// Met, missed, or `None` where the request says nothing about the SLO.
-pub fn verdict(slo: &Slo, record: &Record) -> Option<bool> {
-    if !record.stream && slo.duration.is_none() {
-        return None;
+/// The figures that an SLO sets targets for, in milliseconds. Only a stream has the first three.
+#[derive(Clone, Copy, Default)]
+pub struct Latencies {
+    pub ttft: Option<f64>,
+    pub tpot: Option<f64>,
+    pub max_gap: Option<f64>,
+    pub duration: f64,
+}
+
+/// Where a request that missed its targets lost the time.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Slowness {
+    BeforeFirstToken,
+    WhileStreaming,
+}
+
+pub fn is_above(ms: Option<f64>, target: Option<Period>) -> bool {
+    ms.zip(target).is_some_and(|(ms, target)| ms > millis(target.0))
+}
+
+impl Latencies {
+    /// `None` if they meet every target.
+    pub fn miss(self, slo: &Slo) -> Option<Slowness> {
+        let is_long = is_above(Some(self.duration), slo.duration);
+        if is_above(self.ttft, slo.ttft) || (is_long && self.ttft > Some(self.duration / 2.0)) {
+            return Some(Slowness::BeforeFirstToken);
+        }
+        (is_long || is_above(self.tpot, slo.tpot) || is_above(self.max_gap, slo.max_gap))
+            .then_some(Slowness::WhileStreaming)
     }
-    let passes = |end| passes_a_target(slo, record, end);
-    match record.outcome {
+}
+
+/// Met, missed, or `None` where the request says nothing about the SLO. It has missed only if even the best end of its
+/// figures' bounds does, and has met the SLO only if even the worst end does.
+pub fn verdict(slo: &Slo, record: &Record) -> Option<bool> {
+    let may_miss = record.unmeasured.is_some() || misses(slo, record, End::Worst);
+    verdict_on(slo, record.stream, record.outcome, misses(slo, record, End::Best), may_miss)
+}
+
+/// The same rule for a request that has no record, such as a simulated one.
+pub fn verdict_on(
+    slo: &Slo,
+    is_stream: bool,
+    outcome: Outcome,
+    misses: bool,
+    may_miss: bool,
+) -> Option<bool> {
+    match outcome {
+        _ if !is_stream && slo.duration.is_none() => None,
         Outcome::Rejected | Outcome::Unknown => None,
-        Outcome::Ok | Outcome::Cancelled if passes(End::Best) => Some(false),
-        Outcome::Ok => (record.unmeasured.is_none() && !passes(End::Worst)).then_some(true),
+        Outcome::Ok | Outcome::Cancelled if misses => Some(false),
+        Outcome::Ok => (!may_miss).then_some(true),
         Outcome::Cancelled => None,
         _ => Some(false),
     }
@@ -52,24 +94,26 @@ enum End {
     Worst,
 }
 
-fn passes_a_target(slo: &Slo, record: &Record, end: End) -> bool {
-    let above = |figure: Option<f64>, target: Option<Period>| {
-        figure.zip(target).is_some_and(|(figure, target)| figure > millis(target.0))
-    };
+fn misses(slo: &Slo, record: &Record, end: End) -> bool {
+    let duration = record.duration_bounds().map_or(0.0, |bounds| bounds[end as usize]);
     // Whoever got no first token waited for one as long as the request lasted.
-    let duration = record.duration_bounds().map(|bounds| bounds[end as usize]);
-    let waited = duration.filter(|_| record.stream && record.unmeasured.is_none());
+    let waited = (record.stream && record.unmeasured.is_none()).then_some(duration);
     let is_one_missing = record.sequences.len() < record.sequences_requested as usize;
     let still_waited =
         record.sequences.is_empty() || (is_one_missing && record.outcome != Outcome::Ok);
-    above(duration, slo.duration)
-        || (still_waited && above(waited, slo.ttft))
-        || record.sequences.iter().any(|sequence| {
-            let bound = |figure| Some(sequence.bounds(figure)?[end as usize]);
-            above(bound(Figure::Ttft).or(waited), slo.ttft)
-                || above(bound(Figure::Tpot).or(pace_of_hang(record, sequence)), slo.tpot)
-                || above(bound(Figure::MaxGap), slo.max_gap)
-        })
+    let of_request =
+        Latencies { ttft: waited.filter(|_| still_waited), duration, ..Latencies::default() };
+    let of_sequence = |sequence: &SequenceRecord| {
+        let [ttft, tpot, max_gap] =
+            Figure::ALL.map(|figure| Some(sequence.bounds(figure)?[end as usize]));
+        Latencies {
+            ttft: ttft.or(waited),
+            tpot: tpot.or(pace_of_hang(record, sequence)),
+            max_gap,
+            duration,
+        }
+    };
+    record.sequences.iter().map(of_sequence).chain([of_request]).any(|it| it.miss(slo).is_some())
 }
 
 /// The best pace that a sequence would have had if a token had come just as its client left.

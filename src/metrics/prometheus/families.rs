@@ -166,7 +166,7 @@ impl PerRequest {
             self.time.add(base.with("part", part.name()), seconds(ms));
         }
         self.delay_caused.add(base.clone(), seconds(series.delay_caused_ms));
-        for (work, ms) in ["prefill", "decode"].into_iter().zip(series.engine_work_ms) {
+        for (work, ms) in [("prefill", series.prefill_work_ms), ("decode", series.decode_work_ms)] {
             self.engine_work.add(base.with("work", work), seconds(ms));
         }
         if set.operation.has_output() {

@@ -68,7 +68,11 @@ fn delay(name: &str, help: &str, histogram: &Histogram) -> Family {
 }
 
 pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
-    let (totals, Health { load, intake, reloads, .. }) = (&snapshot.totals, health);
+    of_traffic(snapshot).into_iter().chain(of_process(health)).collect()
+}
+
+fn of_traffic(snapshot: &Snapshot) -> Vec<Family> {
+    let totals = &snapshot.totals;
     let withheld = Figure::ALL.into_iter().flat_map(|figure| {
         Doubt::ALL.map(|doubt| {
             ([figure.name(), doubt.name()], totals.withheld[figure as usize][doubt as usize])
@@ -88,17 +92,6 @@ pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
             "tokenclock_request_delay_seconds",
             "From the arrival of a request's head to its hand-over to a connection to the upstream.",
             &totals.request_delay,
-        ),
-        counters(
-            "tokenclock_config_reloads_total",
-            "Reloads of the settings and certificates.",
-            "result",
-            [("applied", reloads.applied), ("failed", reloads.failed)],
-        ),
-        gauge(
-            "tokenclock_config_last_reload_successful",
-            "0 while older settings stay in force because the latest could not be loaded.",
-            (!reloads.latest_failed).into(),
         ),
         counters(
             "tokenclock_unmeasured_total",
@@ -126,6 +119,23 @@ pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
             "Forwarded exchanges that held no generation.",
             "outcome",
             Outcome::ALL.map(Outcome::name).into_iter().zip(totals.other_traffic),
+        ),
+    ]
+}
+
+fn of_process(health: &Health) -> Vec<Family> {
+    let Health { load, intake, reloads, .. } = health;
+    vec![
+        counters(
+            "tokenclock_config_reloads_total",
+            "Reloads of the settings and certificates.",
+            "result",
+            [("applied", reloads.applied), ("failed", reloads.failed)],
+        ),
+        gauge(
+            "tokenclock_config_last_reload_successful",
+            "0 while older settings stay in force because the latest could not be loaded.",
+            (!reloads.latest_failed).into(),
         ),
         counters(
             "tokenclock_refused_total",

@@ -83,7 +83,8 @@ pub struct Series {
     pub time_ms: Ledger,
     pub delay_caused_ms: f64,
     /// Prefill, then decoding.
-    pub engine_work_ms: [f64; 2],
+    pub prefill_work_ms: f64,
+    pub decode_work_ms: f64,
     /// By reason.
     pub missed_tokens: [u64; Miss::ALL.len()],
     pub missed_ms: [f64; Miss::ALL.len()],
@@ -173,8 +174,8 @@ impl Series {
         self.time_ms.add(&record.time_ms.unwrap_or_default());
         self.delay_caused_ms += record.delay_caused_ms.unwrap_or(0.0);
         let work = record.engine_ms.unwrap_or_default();
-        self.engine_work_ms[0] += work.prefill;
-        self.engine_work_ms[1] += work.decode.unwrap_or(0.0);
+        self.prefill_work_ms += work.prefill;
+        self.decode_work_ms += work.decode.unwrap_or(0.0);
         if let Some((cache, miss)) =
             record.cache.as_ref().and_then(|cache| Some((cache, cache.miss?)))
         {

@@ -109,7 +109,7 @@ impl History {
                 .filter(|value| !value.is_empty())
                 .collect();
             *totals.work_ms.entry(tenant.join(", ")).or_default() +=
-                series.engine_work_ms.iter().sum::<f64>();
+                series.prefill_work_ms + series.decode_work_ms;
         }
         if let Some(earlier) = self.window.front() {
             self.points.push_back(Self::point(open, earlier, &totals));

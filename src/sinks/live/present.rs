@@ -60,7 +60,7 @@ impl RequestsNow {
         let mut tally = Tally::new(None).grouped(within == KEPT, label);
         for (_, record) in self.ended.iter().filter(|(at, _)| self.now.since(*at) < within) {
             tally.suspects.note(record);
-            tally.add(record)?;
+            tally.add(record);
         }
         Ok(tally.into_report(String::new()))
     }
@@ -71,7 +71,6 @@ impl RequestsNow {
         let minute = self.report(NOW, None)?;
         let kept = self.report(KEPT, label.map(String::as_str))?;
         let all = &minute.all;
-        let mut tiles = tiles(&minute);
         let gave_up = all.abandoned_wait_ms.map_or(0, |waits| waits.count);
         let hung = self.open.iter().filter(|request| request.is_hung).count();
         let silence = self.silence.filter(|it| it.is_hang || it.length >= NOTABLE_SILENCE);
@@ -85,13 +84,12 @@ impl RequestsNow {
         ];
         let mut findings = minute.findings.clone();
         // What has ended says nothing of an engine that has stopped since.
-        if has_hung
-            && let Some(tile) = tiles.iter_mut().find(|tile| tile.title.starts_with("Main cause"))
-        {
-            *tile = Tile {
-                is_bad: true,
-                ..Tile::new(tile.title, "engine silent", "no open stream is moving")
-            };
+        let silent = Tile {
+            is_bad: true,
+            ..Tile::new(Tile::MAIN_CAUSE, "engine silent", "no open stream is moving")
+        };
+        let tiles = tiles(&minute, has_hung.then_some(silent));
+        if has_hung {
             findings.retain(|finding| finding.topic == Topic::Errors);
         }
         let some_hung = (hung > 0)

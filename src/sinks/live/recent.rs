@@ -47,7 +47,7 @@ impl Recent {
             self.slowest.push_back((now, Vec::new()));
         }
         let Some((_, slowest)) = self.slowest.back_mut() else { return };
-        let lost = record.lost_ms();
+        let lost = record.wait_ms();
         if lost > 0.0 {
             ranking::offer(slowest, ROWS, |it| it.0, lost, || (lost, Arc::clone(record)));
         }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::recent::Recent;
 use findings::Lane;
 use proxy::runtime::clock;
-use record::{PartsSource, Record, Time, TtftParts, millis};
+use record::{Record, Time, millis};
 use tokenclock_core::pipeline::OpenRequest;
 
 const MOST_OPEN_LANES: usize = 2000;
@@ -37,13 +37,6 @@ impl Timeline {
 }
 
 pub fn so_far(request: &OpenRequest) -> Record {
-    let parts = |[queue, prefill]: [f64; 2]| TtftParts {
-        proxy_ms: None,
-        queue_ms: Some(queue),
-        prefill_ms: Some(prefill),
-        other_ms: None,
-        source: PartsSource::Inferred,
-    };
     Record {
         request_id: Some(request.id.clone()),
         model: request.description.model.clone(),
@@ -52,7 +45,7 @@ pub fn so_far(request: &OpenRequest) -> Record {
         duration_ms: Some(millis(request.age)),
         stream: request.description.stream,
         ttft_ms: request.first_chunk.map(|at| millis(at.since(request.start))),
-        ttft_parts: request.queue_and_prefill_ms.map(parts),
+        ttft_parts: request.ttft_parts,
         stalls: request.stalls.clone(),
         stalled_others_ms: Some(request.stalled_others_ms),
         request_bytes: Some(request.description.request_bytes as u64),

@@ -19,7 +19,7 @@ pub struct Exchange {
 #[serde(expecting = "an object with a list of conversations")]
 struct Row {
     #[serde(alias = "conversation", alias = "messages")]
-    conversations: Option<Vec<Turn>>,
+    conversations: Option<Vec<Utterance>>,
     // Alpaca's and MT-Bench's members. Other datasets use these names for other things.
     instruction: Option<Value>,
     input: Option<Value>,
@@ -29,7 +29,7 @@ struct Row {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a turn with a value")]
-struct Turn {
+struct Utterance {
     #[serde(alias = "content")]
     value: Option<Value>,
     from: Option<Value>,
@@ -45,7 +45,7 @@ enum Role {
     Unstated,
 }
 
-impl Turn {
+impl Utterance {
     fn role(&self) -> Role {
         let name = self.role.iter().chain(&self.from).find_map(Value::as_str);
         match &*name.unwrap_or_default().to_lowercase() {

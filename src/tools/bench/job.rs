@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::tools::traffic::{Piece, Writer};
+use crate::tools::traffic::{Passage, Writer};
 
 #[derive(Clone, Default)]
 pub struct Job {
@@ -23,7 +23,7 @@ pub struct Job {
 pub struct FollowUp {
     pub job: Job,
     pub pause: Option<Duration>,
-    pub prompt: Vec<Piece>,
+    pub prompt: Vec<Passage>,
     pub writer: Writer<'static>,
 }
 

@@ -10,7 +10,7 @@ use super::Options;
 use super::job::{Facts, FollowUp, Job};
 use crate::tools::input;
 use crate::tools::report::Selection;
-use crate::tools::traffic::{self, Chain, Chains, Turn, Writer};
+use crate::tools::traffic::{self, Chain, Chains, RecordedTurn, Writer};
 use findings::Tally;
 
 pub struct Replay<'a> {
@@ -64,7 +64,7 @@ impl<'a> Replay<'a> {
             for turn in chain {
                 let record = options.presentation.token_source.filter(turn.record);
                 self.original.suspects.note(&record);
-                self.original.add(&record)?;
+                self.original.add(&record);
             }
         }
         self.notes = chains.notes.in_words();
@@ -80,7 +80,7 @@ impl<'a> Replay<'a> {
     }
 
     fn job(&self, chain: &Chain) -> Job {
-        let follow_up = |turn: &Turn| FollowUp {
+        let follow_up = |turn: &RecordedTurn| FollowUp {
             job: self.without_prompt(turn),
             pause: turn.pause.map(|pause| pause.div_f64(self.speed)),
             prompt: turn.prompt.clone(),
@@ -93,7 +93,7 @@ impl<'a> Replay<'a> {
         Job { prompt, then: chain[1..].iter().rev().map(follow_up).collect(), ..job }
     }
 
-    fn without_prompt(&self, turn: &Turn) -> Job {
+    fn without_prompt(&self, turn: &RecordedTurn) -> Job {
         let record = &turn.record;
         Job {
             facts: Facts {

@@ -75,7 +75,7 @@ impl<'a> Results<'a> {
         }
 
         self.tally.suspects.note(&record);
-        self.tally.add(&record)?;
+        self.tally.add(&record);
         self.incident.as_mut().map(|incident| incident.add(record.into())).transpose()?;
         logged.map_err(|error| anyhow::anyhow!("cannot write the request log: {error}"))
     }

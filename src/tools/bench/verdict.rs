@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use base::config::{Period, Slo};
+use base::config::Slo;
 use findings::Z_95;
-use record::{Outcome, Record, millis, slo};
+use record::slo::{self, Latencies, Slowness, is_above};
+use record::{Outcome, Record};
 
 /// A load that is 4% more than the server can take makes waits grow by this much each second.
 pub const ENDLESS_GROWTH: f64 = 0.04;
@@ -54,28 +55,43 @@ pub struct Judge {
     goal: f64,
     met: u64,
     misses: BTreeMap<Limit, u64>,
-    /// The sums of 1, x, y, xx, xy and yy, where x is when a request was due and y its wait, in seconds.
-    sums: [f64; 6],
+    waits: Trend,
+}
+
+/// The sums for a straight line through points. Here x is when a request was due, and y its wait, in seconds.
+#[derive(Default)]
+struct Trend {
+    count: f64,
+    x: f64,
+    y: f64,
+    xx: f64,
+    xy: f64,
+    yy: f64,
+}
+
+impl Trend {
+    fn add(&mut self, x: f64, y: f64) {
+        (self.count, self.x, self.y) = (self.count + 1.0, self.x + x, self.y + y);
+        (self.xx, self.xy, self.yy) = (self.xx + x * x, self.xy + x * y, self.yy + y * y);
+    }
 }
 
 impl Judge {
     pub fn new(targets: Slo, goal: f64) -> Self {
-        Self { targets, goal, met: 0, misses: BTreeMap::new(), sums: [0.0; 6] }
+        Self { targets, goal, met: 0, misses: BTreeMap::new(), waits: Trend::default() }
     }
 
     pub fn add(&mut self, record: &Record, due_seconds: f64) {
         let delay = record.schedule_delay_ms.unwrap_or(0.0);
         let wait = record.first_wait_ms().map(|wait| wait + delay);
         if let Some(wait) = wait {
-            let (x, y) = (due_seconds, wait / 1e3);
-            self.sums
-                .iter_mut()
-                .zip([1.0, x, y, x * x, x * y, y * y])
-                .for_each(|(sum, term)| *sum += term);
+            self.waits.add(due_seconds, wait / 1e3);
         }
         // A user would have waited from when the request was due.
-        let is_late = is_above(wait, self.targets.ttft)
-            || is_above(record.duration_ms.map(|ms| ms + delay), self.targets.duration);
+        let duration = record.duration_ms.unwrap_or(0.0) + delay;
+        let is_late = Latencies { ttft: wait, duration, ..Latencies::default() }
+            .miss(&self.targets)
+            .is_some();
         let limit = match slo::verdict(&self.targets, record) {
             _ if !matches!(record.outcome, Outcome::Ok | Outcome::Cancelled) => Limit::Errors,
             Some(true) if is_late => Limit::Sender,
@@ -98,14 +114,15 @@ impl Judge {
         let stalled = record.stalled_ms.unwrap_or_default().prefill;
         let has_long_gap =
             record.sequences.iter().any(|each| is_above(each.max_gap_ms, self.targets.max_gap));
-        let is_too_long = is_above(record.duration_ms, self.targets.duration);
-        match () {
-            () if is_above(Some(wait), self.targets.ttft) || is_too_long && wait > streamed => {
+        let waited =
+            Latencies { ttft: Some(wait), duration: wait + streamed, ..Latencies::default() };
+        match waited.miss(&self.targets) {
+            Some(Slowness::BeforeFirstToken) => {
                 let prefill = record.ttft_parts.and_then(|parts| parts.prefill_ms);
                 if is_above(prefill, self.targets.ttft) { Limit::Prefill } else { Limit::Queueing }
             }
-            () if stalled > 0.2 * streamed || stalled > 0.0 && has_long_gap => Limit::PrefillStalls,
-            () => Limit::Pace,
+            _ if stalled > 0.2 * streamed || stalled > 0.0 && has_long_gap => Limit::PrefillStalls,
+            _ => Limit::Pace,
         }
     }
 
@@ -117,7 +134,7 @@ impl Judge {
 
     /// By least squares, and only where the slope stands three standard errors above zero.
     fn queue_grows(&self) -> bool {
-        let [count, x, y, xx, xy, yy] = self.sums;
+        let Trend { count, x, y, xx, xy, yy } = self.waits;
         let [xx, xy, yy] = [xx - x * x / count, xy - x * y / count, yy - y * y / count];
         let slope = xy / xx;
         let error = ((yy - slope * xy).max(0.0) / (count - 2.0) / xx).sqrt();
@@ -136,10 +153,6 @@ impl Judge {
     }
 }
 
-fn is_above(ms: Option<f64>, target: Option<Period>) -> bool {
-    ms.zip(target).is_some_and(|(ms, target)| ms > millis(target.0))
-}
-
 /// Wilson's interval for a share.
 fn wilson(part: u64, whole: u64) -> [f64; 2] {
     let part = part as f64;
@@ -152,6 +165,7 @@ fn wilson(part: u64, whole: u64) -> [f64; 2] {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use base::config::Period;
     use record::{ByCause, SequenceRecord};
 
     /// A hundred requests, one a second. Each has a TTFT, a TPOT, prefill stalls and a delay in ms.

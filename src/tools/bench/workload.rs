@@ -12,7 +12,7 @@ use super::dataset::{self, Exchange};
 use super::job::{Facts, Job};
 use crate::tokenizer::Tokenizer;
 use crate::tools::input;
-use crate::tools::traffic::{DEFAULT_TOKENS, Piece, Text, Writer};
+use crate::tools::traffic::{DEFAULT_TOKENS, Passage, Text, Writer};
 use base::tell;
 
 const DEFAULT_REQUESTS: usize = 100;
@@ -47,7 +47,7 @@ impl<'a> Workload<'a> {
             let factor = 1.0 + options.length_spread * random.random_range(-1.0..=1.0);
             ((length as f64 * factor).round() as usize).max(1)
         };
-        let prefix = writer.write([Piece::start_of(Text::Shared(0), options.prefix_len as u64)]);
+        let prefix = writer.write([Passage::start_of(Text::Shared(0), options.prefix_len as u64)]);
         numbers.map(move |number| {
             let mut job = match number.checked_rem(self.rows.len()) {
                 // A warm-up of the measured prompts would leave them in the prefix cache.
@@ -55,14 +55,14 @@ impl<'a> Workload<'a> {
                     let Job { system, prompt, facts, .. } = &self.rows[row];
                     let words = system.iter().chain([prompt]).flat_map(|it| it.split_whitespace());
                     let prompt = writer
-                        .write([Piece::start_of(Text::Own(number as u64), words.count() as u64)]);
+                        .write([Passage::start_of(Text::Own(number as u64), words.count() as u64)]);
                     Job { prompt, facts: facts.clone(), ..Job::default() }
                 }
                 Some(row) => self.rows[row].clone(),
                 None => {
                     let limit = options.output_len.map_or(DEFAULT_TOKENS, u32::from);
                     Job {
-                        prompt: writer.write([Piece::start_of(
+                        prompt: writer.write([Passage::start_of(
                             Text::Own(number as u64),
                             spread(options.input_len.get()) as u64,
                         )]),

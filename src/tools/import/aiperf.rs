@@ -99,7 +99,7 @@ impl Line {
             },
             outcome: match &self.error {
                 _ if self.metadata.was_cancelled || code == Some(499) => Outcome::Cancelled,
-                Some(_) => failure(status, !chunks.is_empty()),
+                Some(error) => failure(status, &error.to_string(), !chunks.is_empty()),
                 None => Outcome::Ok,
             },
             status,

@@ -98,6 +98,11 @@ impl<'a> Player<'a> {
         explainer.advance(now + QUIET_MS, true, || ()).into_iter().for_each(take);
     }
 
+    /// A request that failed before any output is taken to be like the others.
+    fn streams(&self, request: &Timed) -> bool {
+        !request.chunks.is_empty() || (self.is_streamed && request.outcome != Outcome::Ok)
+    }
+
     fn event(&self, request: &Timed, event: usize) -> Event {
         let bytes = |tokens: Option<u32>| f64::from(tokens.unwrap_or(0)) * BYTES_PER_TOKEN;
         let (usage, chunks) = (request.usage, request.chunks.len());
@@ -114,7 +119,7 @@ impl<'a> Player<'a> {
                 model,
                 prompt,
                 sequences: 1,
-                streams: self.is_streamed,
+                streams: self.streams(request),
             }));
         }
         if event > chunks {
@@ -150,11 +155,16 @@ impl<'a> Player<'a> {
             end: request.duration.map(time),
             protocol: "imported".into(),
             model: request.model.clone(),
-            stream: self.is_streamed,
+            stream: self.streams(request),
             status: request.status,
             request_id: Some(id_of(&statement.request.tag)),
             outcome: request.outcome,
-            error: request.outcome.is_error().then(|| "the benchmark recorded an error".into()),
+            error: match request.outcome {
+                Outcome::Unreachable => Some("the benchmark could not connect".into()),
+                Outcome::Timeout => Some("the benchmark stopped waiting".into()),
+                outcome => (outcome.is_error() && request.status.is_none())
+                    .then(|| "the benchmark recorded an error".into()),
+            },
             duration_ms: request.duration.map(to_the_microsecond),
             upstream_wait_ms: Some(0.0),
             ttft_ms: sequences.first().and_then(|it| it.ttft_ms),

@@ -59,15 +59,25 @@ impl Timed {
             self.chunks.is_sorted() && self.chunks.iter().chain(&self.duration).all(is_time),
             "it has a latency that is negative or impossibly long"
         );
+        // No engine makes a hundred tokens in a millisecond.
+        let most = 1000.0 + 100.0 * self.duration.unwrap_or(0.0);
+        ensure!(
+            f64::from(self.usage.output_tokens.unwrap_or(0)) <= most,
+            "it has more output tokens than its time allows"
+        );
         Ok(())
     }
 }
 
-/// What an HTTP status means, or else whether a failed request had begun its reply.
-fn failure(status: Option<u16>, has_output: bool) -> Outcome {
+/// What an HTTP status means, or else the client's `error`, or whether the request had begun its reply.
+fn failure(status: Option<u16>, error: &str, has_output: bool) -> Outcome {
     match status {
         Some(429 | 503) => Outcome::Overloaded,
         Some(400..500) => Outcome::Rejected,
+        None if error.contains("Cannot connect") || error.contains("ConnectorError") => {
+            Outcome::Unreachable
+        }
+        None if error.contains("TimeoutError") => Outcome::Timeout,
         _ if has_output => Outcome::Truncated,
         _ => Outcome::UpstreamError,
     }
@@ -78,17 +88,21 @@ pub fn open(path: &Path) -> Result<(Box<dyn BufRead>, Option<Format>)> {
     let (mut input, mut start) = (input::open(path)?, Vec::new());
     // An error comes again when the file is read on, and the reader then knows the line.
     _ = input.by_ref().take(TELLING_BYTES).read_to_end(&mut start);
-    let text = String::from_utf8_lossy(&start);
-    let has_key = |key: &&str| text.contains(&format!("\"{key}\":"));
-    let format = match () {
+    let format = format_of(&String::from_utf8_lossy(&start));
+    Ok((Box::new(Cursor::new(start).chain(input)), format))
+}
+
+/// Goes by the keys in the `start` of a file.
+pub fn format_of(start: &str) -> Option<Format> {
+    let has_key = |key: &&str| start.contains(&format!("\"{key}\":"));
+    match () {
         () if ["protocol", "outcome"].iter().all(has_key) => None,
         () if has_key(&"request_start_ns") => Some(Format::Aiperf),
-        () if ["start_times", "ttfts", "input_lens", "num_prompts"].iter().any(has_key) => {
-            Some(Format::Vllm)
-        }
-        () => None,
-    };
-    Ok((Box::new(Cursor::new(start).chain(input)), format))
+        () => ["start_times", "ttfts", "input_lens", "num_prompts"]
+            .iter()
+            .any(has_key)
+            .then_some(Format::Vllm),
+    }
 }
 
 /// In the order of their ends, as in a log.

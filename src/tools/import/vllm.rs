@@ -108,7 +108,7 @@ impl Run {
                     )
                 },
                 outcome: if has_failed(row) {
-                    failure(status, !chunks.is_empty())
+                    failure(status, self.error(row).unwrap_or_default(), !chunks.is_empty())
                 } else {
                     Outcome::Ok
                 },

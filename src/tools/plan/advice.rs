@@ -1,7 +1,7 @@
 //! Tries each setting either way, and keeps the changes that let more requests meet their targets.
 
 use super::answer::{Advice, Headroom, Knob, Prediction, Statistics};
-use super::forecast::{Forecaster, LOADS, Scenario, rounded};
+use super::forecast::{Forecaster, MOST_LOAD, Scenario, rounded};
 use base::config::Slo;
 use findings::remedies::{Flags, LEAST_BUDGET};
 use findings::text::{listed, span, thousands};
@@ -63,7 +63,7 @@ pub fn advise(
     are_slots_known: bool,
 ) -> Vec<Advice> {
     let limit = headroom.cautious_load();
-    if limit >= LOADS[1] {
+    if limit >= MOST_LOAD {
         return Vec::new();
     }
     // Near a goal of 99% the headroom turns on a request or two. The share that is met just beyond it is steadier.
@@ -75,12 +75,10 @@ pub fn advise(
         [1.2 * limit, 1.5 * limit]
     };
     let score = |scenario| {
-        loads
-            .map(|load| forecaster.run(Scenario { load, ..scenario }, [0.0; 2]).met(slo))
-            .iter()
-            .sum::<f64>()
+        loads.map(|load| forecaster.run(Scenario { load, ..scenario }).met(slo)).iter().sum::<f64>()
             / 2.0
     };
+    let met = |prediction: &Prediction| prediction.met.map_or(0.0, |it| it.value.unwrap_or(it.low));
     let base = score(now);
     let mut changes = Vec::new();
     for knob in [Knob::Slots, Knob::BatchTokens, Knob::KvTokens] {
@@ -103,6 +101,8 @@ pub fn advise(
     let needed = match limit {
         0.0 => Some(2 * replicas)
             .filter(|more| score(with(now, Knob::Replicas, *more)) > base + WORTHWHILE),
+        // A headroom that is only a range can lie below a load at which the goal is met.
+        _ if met(today) >= forecaster.goal && !today.queue_grows => Some(replicas + 1),
         _ => Some(((replicas as f64 * now.load / limit).ceil() as u64).max(replicas + 1)),
     };
     changes.extend(needed.map(|to| (0.0, Knob::Replicas, replicas, to)));
@@ -140,11 +140,11 @@ pub fn advise(
             headroom,
         }
     };
-    // Where the goal is missed today, it is also a gain that more requests meet it.
-    let met = |prediction: &Prediction| prediction.met.map_or(0.0, |it| it.value.unwrap_or(it.low));
+    // Where the goal is missed today, it is also a gain that more requests meet it, unless that costs headroom.
     let helps = |it: &Advice| {
-        it.headroom.cautious_load() > 1.03 * limit
-            || (limit < now.load && met(&it.predicted) > met(today) + WORTHWHILE)
+        let (headroom, gain) = (it.headroom.cautious_load(), met(&it.predicted) - met(today));
+        headroom > 1.03 * limit
+            || (limit < now.load && headroom >= 0.97 * limit && gain > 2.0 * WORTHWHILE)
     };
     changes.into_iter().map(advice).filter(helps).collect()
 }

@@ -49,7 +49,7 @@ pub struct Settings {
     pub order: Setting<Order>,
 }
 
-/// The twin's figures for the log itself, over the log's, less one.
+/// The simulation's error on the log itself, as shares: 0.1 means that it predicts a tenth more than the log shows.
 #[derive(Clone, Copy, Serialize)]
 pub struct Check {
     pub ttft_mean: f64,
@@ -67,13 +67,7 @@ pub struct Estimate {
     pub high: f64,
 }
 
-#[derive(Clone, Copy, Serialize)]
-pub struct Statistics {
-    pub mean: Estimate,
-    pub p50: Estimate,
-    pub p90: Estimate,
-    pub p99: Estimate,
-}
+pub type Statistics = super::outcomes::Statistics<Estimate>;
 
 #[derive(Clone, Serialize)]
 pub struct Prediction {

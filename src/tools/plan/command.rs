@@ -1,31 +1,25 @@
 //! The `plan` command.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::answer::{Answer, Check, Setting, Settings};
-use super::forecast::{self, Forecaster, LOADS, Scenario};
-use super::inference::{Inferred, Source, infer};
-use super::outcomes::statistics;
-use super::sample::{Census, Sampler, never_ran};
-use super::twin::{Load, Twin};
+use super::answer::{Answer, Setting, Settings};
+use super::fitted::{Fitted, fit, is_for};
+use super::forecast::{Forecaster, MOST_LOAD, Scenario};
+use super::inference::{Inferred, Source};
+use super::sample::{Census, Sampler, Traffic};
+use crate::tools::log;
 use crate::tools::output::{Kind, Output};
-use crate::tools::report::{Condition, Filters, Presentation, Selection, reader};
+use crate::tools::report::{Condition, Filters, Presentation, Selection};
 use crate::tools::traffic::{self, Row, Unit};
 use crate::tools::{flags, input};
 use findings::page::{self, Document};
-use findings::text::{counted, percent, printable, thousands};
-use findings::typical_costs;
-use record::{Outcome, Record};
+use findings::text::{counted, thousands};
+use record::Record;
 use tokenclock_core::scheduler::{Limits, Order};
-
-const LEAST_REQUESTS: usize = 30;
-/// The most that the twin may err on the log itself.
-const TOLERATED: Check = Check { ttft_mean: 0.4, ttft_p99: 1.0, tpot_mean: 0.2, max_gap_mean: 3.0 };
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -103,18 +97,17 @@ pub fn answer(options: &Options) -> Result<Answer> {
     answer
 }
 
-fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
+fn read_logs(options: &Options, bar: &ProgressBar) -> Result<(Sampler, Census)> {
     if let Some(condition) = options.filters.splitting_an_engine() {
         bail!(
             "--where {condition} would hide part of an engine's traffic, and the rest cannot be explained without it; use --without to ask what happens if requests go elsewhere"
         );
     }
-    let mut log = Sampler::default();
-    let mut census = Census::default();
+    let (mut log, mut census) = (Sampler::default(), Census::default());
     let mut selection = Selection::new(&options.filters);
     bar.set_message("requests read");
     for file in &options.files {
-        reader::read(file, true, |record| {
+        log::read(file, true, |record| {
             bar.inc(1);
             if selection.admits(&record) {
                 census.add(&record);
@@ -129,52 +122,16 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         "no request in the log matches {}",
         selection.describe()
     );
-    let (model, mut notes) = busiest_model(&log)?;
-    let is_ours = |record: &Record| {
-        record.engine_family().or(record.model.as_deref()).is_none_or(|name| name == model)
-    };
-    let ours = || log.records().filter(|record| is_ours(record));
-    let costs = typical_costs(ours().filter_map(|record| record.engine_costs.as_ref()))
-        .context("the log holds no engine costs")?;
-    let recorded = log.traffic(is_ours)?;
-    let sampled = recorded.requests().count();
-    ensure!(
-        sampled >= LEAST_REQUESTS,
-        "the log has {sampled} requests to go by, and a plan needs {LEAST_REQUESTS}"
-    );
-    ensure!(
-        costs.model().prefill.is_some(),
-        "the log does not show what a prompt costs the engine; that takes a minute in which prompts arrive while others stream"
-    );
+    Ok((log, census))
+}
 
-    bar.set_message("simulations");
-    bar.set_position(0);
-    let progress = || bar.inc(1);
-    let chunks = ours()
-        .filter(|it| it.stream && it.outcome == Outcome::Ok)
-        .flat_map(|it| &it.sequences)
-        .filter_map(|it| it.tokens_per_chunk);
-    let inferred = infer(
-        &recorded,
-        &|limits| Twin::new(costs.model(), costs.prefill_elsewhere, limits),
-        statistics(chunks).map_or(1.0, |[mean, ..]| mean.min(64.0)),
-        &progress,
-    );
-    let seen = inferred.twin.run(&recorded.segments, Load::AsRecorded);
-    let check = forecast::check(&seen);
-    ensure!(
-        check.ttft_mean.abs() <= TOLERATED.ttft_mean
-            && check.ttft_p99.abs() <= TOLERATED.ttft_p99
-            && check.tpot_mean.abs() <= TOLERATED.tpot_mean
-            && (1.0 + check.max_gap_mean).ln().abs() <= TOLERATED.max_gap_mean.ln_1p(),
-        "the model cannot predict even this log: it errs by {} in mean TTFT, {} in p99 TTFT, {} in mean TPOT and {} in the longest gaps. Choose a time in which the engine's speed and settings stayed the same, with --since and --until, and in which all its traffic passed through tokenclock",
-        percent(check.ttft_mean),
-        percent(check.ttft_p99),
-        percent(check.tpot_mean),
-        percent(check.max_gap_mean)
-    );
-
-    let replicas = census.engines(&model);
+/// The traffic that the question is about, and the number of engines that it was spread over.
+fn traffic_in_question(
+    options: &Options,
+    log: &Sampler,
+    model: &str,
+    replicas: u32,
+) -> Result<(Traffic, u32)> {
     let is_wanted =
         |record: &Record| !options.without.iter().any(|condition| condition.holds(record));
     let other = options
@@ -184,21 +141,32 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         .transpose()?;
     let (source, engines) = other
         .as_ref()
-        .map_or((&log, replicas), |(sampler, census)| (sampler, census.engines(&model)));
+        .map_or((log, replicas), |(sampler, census)| (sampler, census.engines(model)));
     ensure!(
         options.without.is_empty() || !source.records().all(is_wanted),
         "no request matches --without"
     );
     let traffic =
-        source.traffic(|record| (other.is_some() || is_ours(record)) && is_wanted(record))?;
+        source.traffic(|record| (other.is_some() || is_for(model, record)) && is_wanted(record))?;
     ensure!(!traffic.segments.is_empty(), "no request is left to plan for");
     let largest = traffic.requests().map(|request| request.tokens()).max().unwrap_or(0);
     ensure!(
         options.kv_tokens.is_none_or(|tokens| tokens >= largest),
         "--kv-tokens is too small for the largest prompt, of {largest} tokens"
     );
+    Ok((traffic, engines))
+}
+
+fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
+    let (log, census) = read_logs(options, bar)?;
+    bar.set_message("simulations");
+    bar.set_position(0);
+    let progress = || bar.inc(1);
+    let Fitted { model, costs, sampled, inferred, seen, check, mut notes } = fit(&log, &progress)?;
+    let replicas = census.engines(&model);
+    let (traffic, engines) = traffic_in_question(options, &log, &model, replicas)?;
     let slo = options.presentation.targets();
-    let present = inferred.twin.limits;
+    let present = inferred.engine.limits;
     let limits = Limits {
         slots: options.slots.unwrap_or(present.slots),
         batch_tokens: options.batch_tokens.unwrap_or(present.batch_tokens),
@@ -212,7 +180,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let are_slots_assumed = options.slots.is_none() && inferred.slots == Source::Assumed;
     let fewest_slots = are_slots_assumed.then_some(seen.most_running.max(1) as u32);
     let forecaster = Forecaster {
-        twin: inferred.twin.clone(),
+        engine: inferred.engine.clone(),
         fewest_slots,
         seen,
         check,
@@ -227,7 +195,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let advice = slo.as_ref().zip(headroom).map(|(slo, headroom)| {
         super::advice::advise(&forecaster, scenario, slo, &predicted, headroom, !are_slots_assumed)
     });
-    let top = 1.5 * headroom.map_or(1.5, |it| it.cautious_load().min(LOADS[1])).max(options.load);
+    let top = 1.5 * headroom.map_or(1.5, |it| it.cautious_load().min(MOST_LOAD)).max(options.load);
     let loads =
         (1..=12).map(|step| top * f64::from(step) / 12.0).filter(|_| options.html.is_some());
 
@@ -237,19 +205,12 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
             .iter()
             .map(|why| format!("The log cannot tell more than these ranges: {why}.")),
     );
-    let turned_away = ours().filter(|record| never_ran(record)).count();
-    notes.extend((turned_away > 0).then(|| {
-        format!("{turned_away} of the sampled requests failed before any output, and are left out.")
-    }));
     notes.extend(predicted.queue_grows.then(|| {
         "At this load the queue grows without end, so longer traffic would wait longer still."
             .into()
     }));
     notes.extend(fewest_slots.map(|fewest| {
         format!("The log shows no limit on the slots, so {} are assumed, and the ranges allow for as few as {fewest}. Give their number with --slots.", limits.slots)
-    }));
-    notes.extend(costs.prefill_elsewhere.then(|| {
-        "Prompts are read on other GPUs, which are taken to work as one, in order.".into()
     }));
     notes.extend(limits.kv_tokens.is_none().then(|| {
         let [needed, seen] = [predicted.kv_tokens_needed, seen_tokens].map(thousands);
@@ -277,25 +238,6 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     })
 }
 
-/// Of the models whose engines' costs are known, with a note on the others.
-fn busiest_model(log: &Sampler) -> Result<(String, Vec<String>)> {
-    ensure!(log.offered > 0, "the log holds no request to plan from");
-    let mut counts = BTreeMap::<_, u64>::new();
-    log.records()
-        .filter(|it| it.engine_costs.is_some())
-        .filter_map(Record::engine_family)
-        .for_each(|name| *counts.entry(name).or_default() += 1);
-    let (model, _) = counts.iter().max_by_key(|(_, count)| **count).context(
-        "the log holds no engine costs. They come from `serve` of this release, with explaining on, after a minute or so of streamed requests that overlap",
-    )?;
-    let note = format!(
-        "The log has the engines of {} models. This is for the busiest, {}; choose another with --where model=NAME.",
-        counts.len(),
-        printable(model)
-    );
-    Ok((model.to_string(), (counts.len() > 1).then_some(note).into_iter().collect()))
-}
-
 fn other_traffic(path: &Path, unit: Option<Unit>) -> Result<(Sampler, Census)> {
     let (mut sampler, mut census) = (Sampler::default(), Census::default());
     for row in traffic::rows(input::open(path)?, unit).with_context(|| input::name(path))? {
@@ -307,7 +249,7 @@ fn other_traffic(path: &Path, unit: Option<Unit>) -> Result<(Sampler, Census)> {
 }
 
 fn settings(inferred: &Inferred, replicas: u32) -> Settings {
-    let limits = inferred.twin.limits;
+    let limits = inferred.engine.limits;
     Settings {
         replicas: Setting { value: replicas, source: Source::Inferred },
         slots: Setting { value: limits.slots, source: inferred.slots },

@@ -1,11 +1,13 @@
-//! Finds the settings with which the twin does, request by request, what the log shows.
+//! Finds the settings with which the simulation does, request by request, what the log shows.
 
 use std::ops::RangeInclusive;
 
-use super::outcomes::{Figures, Outcomes, statistics};
+use super::engine::{Load, SimulatedEngine};
+use super::outcomes::{Outcomes, statistics};
 use super::sample::{Segment, Traffic};
-use super::twin::{Load, Twin};
 use base::named_enum;
+use record::QueueFor;
+use record::slo::Latencies;
 use tokenclock_core::scheduler::{Limits, Order};
 
 /// vLLM's on an H100, but for its slots, which are 1,024 there.
@@ -38,7 +40,7 @@ impl Source {
 }
 
 pub struct Inferred {
-    pub twin: Twin,
+    pub engine: SimulatedEngine,
     pub slots: Source,
     pub batch_tokens: Source,
     pub kv_tokens: Source,
@@ -47,11 +49,11 @@ pub struct Inferred {
 
 /// The mean distance between each request's figures and the log's, on a logarithmic scale.
 fn error(outcomes: &Outcomes) -> f64 {
-    let distance = |figure: fn(&Figures) -> Option<f64>, floor: f64| {
+    let distance = |figure: fn(&Latencies) -> Option<f64>, floor: f64| {
         let pairs =
-            outcomes.served.iter().filter_map(|it| figure(&it.figures).zip(figure(&it.seen?)));
+            outcomes.served.iter().filter_map(|it| figure(&it.latencies).zip(figure(&it.seen?)));
         statistics(pairs.map(|(ours, seen)| ((ours + floor) / (seen + floor)).ln().abs()))
-            .map_or(0.0, |[mean, ..]| mean)
+            .map_or(0.0, |it| it.mean)
     };
     distance(|it| it.ttft, 20.0)
         // Below a stall, the longest gap is the machine's jitter.
@@ -63,41 +65,42 @@ fn error(outcomes: &Outcomes) -> f64 {
 #[derive(Clone)]
 struct Search<'a> {
     segments: &'a [Segment],
-    best: Twin,
+    best: SimulatedEngine,
     error: f64,
-    /// The errors with the largest budget and with the best one, when they were last compared.
-    budget_errors: [f64; 2],
+    /// The best budget was clearly better than the largest. A budget that no step ever filled is not.
+    is_budget_shown: bool,
     progress: &'a dyn Fn(),
 }
 
 impl Search<'_> {
-    fn run(&self, twin: &Twin) -> Outcomes {
+    fn run(&self, engine: &SimulatedEngine) -> Outcomes {
         (self.progress)();
-        twin.run(self.segments, Load::AsRecorded)
+        engine.run(self.segments, Load::AsRecorded)
     }
 
-    /// Takes the best of some values, if it beats the present by `margin`. Returns the error with the last value.
+    /// Tries each of `values` for one setting, and keeps the best if its error is below `margin` times the present one.
+    /// Returns the error with the last value.
     fn choose<T>(
         &mut self,
         values: impl IntoIterator<Item = T>,
         margin: f64,
-        set: impl Fn(&mut Twin, T),
+        set: impl Fn(&mut SimulatedEngine, T),
     ) -> f64 {
         let (start, needed) = (self.best.clone(), self.error * margin);
         let try_value = |_, value| {
-            let mut twin = start.clone();
-            set(&mut twin, value);
-            let error = error(&self.run(&twin));
+            let mut engine = start.clone();
+            set(&mut engine, value);
+            let error = error(&self.run(&engine));
             if error < self.error.min(needed) {
-                (self.best, self.error) = (twin, error);
+                (self.best, self.error) = (engine, error);
             }
             error
         };
         values.into_iter().fold(f64::MAX, try_value)
     }
 
-    /// The same search, from this change to the best twin.
-    fn with(&self, change: impl Fn(&mut Twin)) -> Self {
+    /// The same search, from this change to the best engine.
+    fn with(&self, change: impl Fn(&mut SimulatedEngine)) -> Self {
         let mut other = self.clone();
         change(&mut other.best);
         other.error = error(&other.run(&other.best));
@@ -107,31 +110,32 @@ impl Search<'_> {
     fn fit_budget(&mut self) {
         let budgets = BUDGETS.map(|power| 1 << power);
         let largest =
-            self.choose(budgets, CLEARLY_BETTER, |twin, it| twin.limits.batch_tokens = it);
-        self.budget_errors = [largest, self.error];
+            self.choose(budgets, CLEARLY_BETTER, |engine, it| engine.limits.batch_tokens = it);
+        self.is_budget_shown = largest * CLEARLY_BETTER > self.error;
     }
 
     /// A full cache also holds the batch at a nearly constant size, so slots are a limit only if the log shows that, or
     /// if they explain it clearly better than memory does. Requests that stream nothing may hold some more of them.
     fn fit_room(&mut self, room: Room, unlimited: u32) {
         let slots = if room.is_by_slots { room.most_streaming } else { unlimited };
-        *self = self.with(|twin| (twin.limits.slots, twin.limits.kv_tokens) = (slots, None));
+        *self = self.with(|engine| (engine.limits.slots, engine.limits.kv_tokens) = (slots, None));
         let more = (room.most_streaming..=room.most_streaming + 2)
             .chain([room.most_streaming.next_power_of_two()]);
         if !room.is_by_slots {
             let mut by_slots = self.clone();
-            by_slots.choose(more, CLEARLY_BETTER, |twin, it| twin.limits.slots = it);
+            by_slots.choose(more, CLEARLY_BETTER, |engine, it| engine.limits.slots = it);
             self.fit_memory();
             // Being whole numbers, slots can match the queue of a few requests by luck.
-            if by_slots.error < self.error * CLEARLY_BETTER.powi(8) {
+            let is_settled = room.is_by_memory && self.best.limits.kv_tokens.is_some();
+            if !is_settled && by_slots.error < self.error * CLEARLY_BETTER.powi(8) {
                 *self = by_slots;
             }
         }
     }
 
     fn fit_memory(&mut self) {
-        let set = |twin: &mut Twin, tokens: f64| {
-            twin.limits.kv_tokens = Some((tokens / 1e3).ceil() as u64 * 1000)
+        let set = |engine: &mut SimulatedEngine, tokens: f64| {
+            engine.limits.kv_tokens = Some((tokens / 1e3).ceil() as u64 * 1000)
         };
         let peak = self.run(&self.best).most_tokens as f64;
         let near_peak = (1..4).map(|step| peak * 0.95f64.powi(step));
@@ -145,33 +149,36 @@ impl Search<'_> {
         }
     }
 
-    /// What lies outside the steps, and what the robust fit of the costs left out as wild.
+    /// Fits the time outside the steps, which is tokenizing and the front end, and corrects the costs a little, since
+    /// their fit ignored the slowest steps.
     fn fit_the_rest(&mut self) {
-        self.choose([!self.best.limits.plans_ahead], 1.0, |twin, it| twin.limits.plans_ahead = it);
-        self.choose([0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0], 1.0, |twin, micros| {
-            twin.tokenizing_ms = micros / 1e3
+        self.choose([!self.best.limits.plans_ahead], 1.0, |engine, it| {
+            engine.limits.plans_ahead = it
         });
-        self.choose([0.98, 1.02], CLEARLY_BETTER, |twin, it| {
-            twin.costs = twin.costs.scaled(it, 1.0, 1.0)
+        self.choose([0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0], 1.0, |engine, micros| {
+            engine.tokenizing_ms = micros / 1e3
         });
-        self.choose([0.96, 1.04], CLEARLY_BETTER, |twin, it| {
-            twin.costs = twin.costs.scaled(1.0, it, 1.0)
+        self.choose([0.98, 1.02], CLEARLY_BETTER, |engine, it| {
+            engine.costs = engine.costs.scaled(it, 1.0, 1.0)
+        });
+        self.choose([0.96, 1.04], CLEARLY_BETTER, |engine, it| {
+            engine.costs = engine.costs.scaled(1.0, it, 1.0)
         });
         let outcomes = self.run(&self.best);
         let late = statistics(
-            outcomes.served.iter().filter_map(|it| Some(it.seen?.ttft? - it.figures.ttft?)),
+            outcomes.served.iter().filter_map(|it| Some(it.seen?.ttft? - it.latencies.ttft?)),
         );
-        // More than a few steps would hide a wrong setting.
-        let ms = (self.best.frontend_ms + late.map_or(0.0, |[_, median, ..]| median))
+        // A front end that seems to take more than a few steps would only be making up for a wrong setting.
+        let ms = (self.best.frontend_ms + late.map_or(0.0, |it| it.p50))
             .clamp(0.0, 20.0 + 2.0 * self.best.costs.decode.at(1.0));
-        self.choose([ms], 1.0, |twin, ms| twin.frontend_ms = ms);
+        self.choose([ms], 1.0, |engine, ms| engine.frontend_ms = ms);
     }
 }
 
 /// `start` has the log's costs, and `tokens_per_chunk` is its mean.
 pub fn infer(
     traffic: &Traffic,
-    start: &dyn Fn(Limits) -> Twin,
+    start: &dyn Fn(Limits) -> SimulatedEngine,
     tokens_per_chunk: f64,
     progress: &dyn Fn(),
 ) -> Inferred {
@@ -182,19 +189,19 @@ pub fn infer(
         &traffic.segments[..sizes.take_while(|before| *before < ENOUGH_REQUESTS).count()];
     let requests = segments.iter().flat_map(|segment| segment.chains.iter().flatten());
     let telling = TELLING_WAITS[0].max(requests.clone().count() / TELLING_WAITS[1]);
-    let has_limit = requests.filter(|it| it.lacked_room).count() >= telling;
+    let has_limit = requests.filter(|it| it.lacked.is_some()).count() >= telling;
     let room = Room::shown_by(segments);
     let unlimited = USUAL.slots.max((2 * room.most_streaming).next_power_of_two());
     let best = start(Limits { slots: unlimited, ..USUAL });
-    let mut search = Search { segments, best, error: f64::MAX, budget_errors: [0.0; 2], progress };
+    let mut search = Search { segments, best, error: f64::MAX, is_budget_shown: false, progress };
     // Several tokens in a chunk are one step's with speculative decoding, and several steps' with a stream interval.
     let tokens = tokens_per_chunk.max(1.0);
-    search.choose([(1.0, 1.0), (tokens, 1.0), (1.0, tokens.round())], 1.0, |twin, it| {
-        (twin.tokens_per_step, twin.steps_per_chunk) = it;
+    search.choose([(1.0, 1.0), (tokens, 1.0), (1.0, tokens.round())], 1.0, |engine, it| {
+        (engine.tokens_per_step, engine.steps_per_chunk) = it;
     });
     // Under one order a wrong budget can pass for the other order, so each has a search of its own.
     let [vllm, sglang] = [Order::Vllm, Order::Sglang].map(|order| {
-        let mut search = search.with(|twin| twin.limits.order = order);
+        let mut search = search.with(|engine| engine.limits.order = order);
         for _ in 0..2 {
             if has_limit {
                 search.fit_room(room, unlimited);
@@ -211,14 +218,12 @@ pub fn infer(
     let limits = search.best.limits;
     let is_order_shown = is_order_shown
         && (limits.order == Order::Sglang || limits.batch_tokens < 1 << BUDGETS.end());
-    let [largest_budget, best_budget] = search.budget_errors;
     Inferred {
         slots: Source::of(search.best.limits.slots != unlimited),
-        // A budget that no step ever filled shows only that it is no smaller.
-        batch_tokens: Source::of(largest_budget * CLEARLY_BETTER > best_budget),
+        batch_tokens: Source::of(search.is_budget_shown),
         kv_tokens: Source::of(search.best.limits.kv_tokens.is_some()),
         order: Source::of(is_order_shown),
-        twin: search.best,
+        engine: search.best,
     }
 }
 
@@ -229,6 +234,7 @@ struct Room {
     most_streaming: u32,
     /// Most requests that had been kept out were let in when that many streamed.
     is_by_slots: bool,
+    is_by_memory: bool,
 }
 
 impl Room {
@@ -242,21 +248,29 @@ impl Room {
                 };
                 let count = i64::from(it.sequences);
                 changes.extend([
-                    (it.start + ttft, count, it.lacked_room),
-                    (it.start + seen.duration, -count, false),
+                    (it.start + ttft, count, it.lacked),
+                    (it.start + seen.duration, -count, None),
                 ]);
             }
             changes.sort_by(|a, b| a.0.total_cmp(&b.0));
             let mut streaming = 0;
-            for (_, change, lacked_room) in changes {
+            for (_, change, lacked) in changes {
                 streaming += change;
                 most = most.max(streaming);
-                when_let_in.extend(lacked_room.then_some(streaming));
+                when_let_in.extend(lacked.map(|lacked| (streaming, lacked)));
             }
         }
         // Others leave while its prompt is read, and several may be let in together.
         let at_the_limit =
-            when_let_in.iter().filter(|streaming| **streaming >= most - 1 - most / 16).count();
-        Self { most_streaming: most as u32, is_by_slots: 3 * at_the_limit > 2 * when_let_in.len() }
+            when_let_in.iter().filter(|(streaming, _)| *streaming >= most - 1 - most / 16).count();
+        // If all prompts have one size, a full cache looks just like that, and only the log's own verdict can tell.
+        let for_memory =
+            when_let_in.iter().filter(|(_, lacked)| *lacked == QueueFor::Memory).count();
+        let is_mostly = |count: usize| 3 * count > 2 * when_let_in.len();
+        Self {
+            most_streaming: most as u32,
+            is_by_slots: is_mostly(at_the_limit) && !is_mostly(for_memory),
+            is_by_memory: is_mostly(for_memory),
+        }
     }
 }

@@ -5,8 +5,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use anyhow::Result;
 
-use super::outcomes::Figures;
-use crate::tools::traffic::{Chains, Piece, Row, Turn};
+use crate::tools::traffic::{Chains, Passage, RecordedTurn, Row};
+use record::Figure;
+use record::slo::Latencies;
 use record::{Miss, Outcome, Part, QueueFor, Record, millis, unix_millis};
 
 const MOST_ROWS: usize = 24_000;
@@ -164,12 +165,12 @@ impl Census {
     }
 }
 
-/// A turn, as the twin needs it. Times are milliseconds.
+/// A turn, as the simulation needs it. Times are milliseconds.
 pub struct Request {
     pub start: f64,
     pub pause: Option<f64>,
-    pub prompt: Vec<Piece>,
-    /// What the engine had cached of it, and the part of that which the twin's own cache cannot know of: that of a
+    pub prompt: Vec<Passage>,
+    /// What the engine had cached of it, and the part of that which the simulation's own cache cannot know of: that of a
     /// session which began before the sample did, or of a benchmark's request, whose text is unknown.
     pub cached_tokens: u64,
     pub warm_tokens: u64,
@@ -178,9 +179,15 @@ pub struct Request {
     pub stream: bool,
     pub gives_up_after: Option<f64>,
     /// What the log says of it, if it succeeded.
-    pub seen: Option<Figures>,
-    /// It shows that the engine ran out of slots or of memory.
-    pub lacked_room: bool,
+    pub seen: Option<Latencies>,
+    /// Slots or memory, if it shows that the engine ran out of one.
+    pub lacked: Option<QueueFor>,
+}
+
+fn latencies(record: &Record) -> Option<Latencies> {
+    let [ttft, tpot, max_gap] = Figure::ALL
+        .map(|figure| record.sequences.first()?.sample(figure).filter(|_| record.stream));
+    Some(Latencies { ttft, tpot, max_gap, duration: record.duration_ms? })
 }
 
 impl Request {
@@ -188,7 +195,7 @@ impl Request {
         self.prompt.iter().map(|piece| piece.tokens).sum()
     }
 
-    fn new(position: usize, turn: Turn) -> Self {
+    fn new(position: usize, turn: RecordedTurn) -> Self {
         let record = &turn.record;
         let aside = record.time_ms.map_or(0.0, |ledger| ledger[Part::PutAside]);
         let miss = record.cache.as_ref().and_then(|it| it.miss);
@@ -207,10 +214,11 @@ impl Request {
             sequences: turn.sequences(),
             stream: record.stream,
             gives_up_after: turn.gives_up_after().map(millis),
-            seen: Figures::of(record).filter(|_| record.outcome == Outcome::Ok),
-            lacked_room: matches!(record.queue_for, Some(QueueFor::Slots | QueueFor::Memory))
-                || aside > 200.0
-                || miss == Some(Miss::Evicted),
+            seen: latencies(record).filter(|_| record.outcome == Outcome::Ok),
+            lacked: record
+                .queue_for
+                .filter(|it| *it != QueueFor::Prefill)
+                .or((aside > 200.0 || miss == Some(Miss::Evicted)).then_some(QueueFor::Memory)),
             prompt: turn.prompt,
         }
     }

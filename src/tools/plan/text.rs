@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::answer::{Advice, Answer, Estimate, Headroom, Knob, Limit, Prediction};
-use super::forecast::LOADS;
+use super::forecast::MOST_LOAD;
 use super::inference::Source;
 use findings::tables::{Table, joined};
 use findings::text::{percent, printable, span, thousands, wrapped};
@@ -59,7 +59,7 @@ impl Answer {
         sentences.push(match (headroom.load, limit) {
             (Some(0.0), Some(limit)) => format!("At no load do {goal} of requests meet the targets, because of {limit}."),
             (_, Some(limit)) => format!("{goal} of requests meet the targets up to {} times the recorded traffic. The limit is {limit}.", times(headroom)),
-            (_, None) => format!("{goal} of requests still meet the targets at {} times the recorded traffic, the most that is tried.", LOADS[1]),
+            (_, None) => format!("{goal} of requests still meet the targets at {} times the recorded traffic, the most that is tried.", MOST_LOAD),
         });
         let is_replica = |advice: &Advice| advice.setting == Knob::Replicas;
         if headroom.limit.is_some() && self.advice.iter().all(is_replica) {

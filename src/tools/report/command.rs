@@ -9,11 +9,11 @@ use anyhow::{Result, ensure};
 use super::compare::Comparison;
 use super::incident::{Incident, Page};
 use super::logs::Logs;
-use super::moment::{Moment, utc};
 use super::presentation::Presentation;
 use super::selection::{Filters, Selection};
 use super::session::Session;
 use super::story::Story;
+use crate::tools::moment::{Moment, utc};
 use crate::tools::output::{Kind, Output};
 use crate::tools::{flags, input};
 use base::tell;
@@ -149,9 +149,9 @@ fn summarise(logs: &mut Logs, files: &[PathBuf], options: &Options) -> Result<Su
             let side = usize::from(record.start.0 >= selection.time_of(*split));
             sides.iter_mut().for_each(|side| side.suspects.note(&record));
             sides[1 - side].filtered_out += 1;
-            sides[side].add(&record)?;
+            sides[side].add(&record);
         }
-        whole.add(&record)?;
+        whole.add(&record);
         incident.as_mut().map_or(Ok(()), |incident| incident.add(Arc::new(record)))
     })?;
     whole.skipped_lines = skipped;

@@ -11,7 +11,7 @@ use super::compare::Comparison;
 use crate::tools::output::Output;
 use base::ranking;
 use findings::page::{self, Document};
-use findings::{Lane, Merge, Period, Periods, Report, Tally, tables, tiles};
+use findings::{Lane, Measure, Merge, Period, Periods, Report, Tally, tables, tiles};
 use record::{Figure, Outcome, Record};
 
 const MOST_LANES: usize = 10_000;
@@ -89,8 +89,8 @@ impl Incident {
         }
 
         self.since_worst =
-            if record.lost_ms() > self.longest_wait { 0 } else { self.since_worst + 1 };
-        self.longest_wait = self.longest_wait.max(record.lost_ms());
+            if record.wait_ms() > self.longest_wait { 0 } else { self.since_worst + 1 };
+        self.longest_wait = self.longest_wait.max(record.wait_ms());
         self.latest.push_back(record);
         self.latest.drain(..self.latest.len().saturating_sub(MOST_LANES));
         if self.since_worst >= MOST_LANES / 2
@@ -112,7 +112,7 @@ impl Incident {
         tally: Tally,
         selection: String,
     ) -> (Report, Page) {
-        let distributions = json!({"TTFT": tally.all.ttft.bands(), "TPOT": tally.all.tpot.bands()});
+        let distributions = json!({"TTFT": tally.all.distribution(Measure::Ttft).bands(), "TPOT": tally.all.distribution(Measure::Tpot).bands()});
         let title =
             if selection.is_empty() { title.into() } else { format!("{title}, only {selection}") };
         let report = tally.into_report(selection);
@@ -139,7 +139,7 @@ impl Incident {
             .map(Lane::ended);
         let data = json!({
             "title": title, "files": files, "start": report.all.start, "seconds": report.all.seconds, "requests": report.all.requests,
-            "findings": report.findings, "tiles": tiles(&report), "tables": tables::tables(&report, false),
+            "findings": report.findings, "tiles": tiles(&report, None), "tables": tables::tables(&report, false),
             "interval_ms": self.intervals.length_ms(), "intervals": intervals, "distributions": distributions,
             "lanes": lanes.collect::<Vec<_>>(),
         });

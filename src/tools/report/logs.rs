@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::moves::{Moves, Turns};
-use super::reader;
+use crate::tools::log;
 use base::tell;
 use record::Record;
 
@@ -42,7 +42,7 @@ impl<'a> Logs<'a> {
     /// Returns how many lines were skipped.
     pub fn read(&mut self, mut take: impl FnMut(Record) -> Result<()>) -> Result<u64> {
         let read = |file: &PathBuf| {
-            reader::read(file, self.moves.is_none(), |mut record| {
+            log::read(file, self.moves.is_none(), |mut record| {
                 match &self.moves {
                     Some(moves) => moves.apply(&mut record),
                     None => self.turns.note(&record),

@@ -9,7 +9,7 @@ use tokenclock_core::engine::cache::LEAST_MISS_TOKENS;
 /// About 40 MB. Moves among later turns are not found.
 const MOST_TURNS: usize = 1 << 20;
 
-struct Turn {
+struct SeenTurn {
     session: u64,
     instance: u64,
     start: f64,
@@ -17,7 +17,7 @@ struct Turn {
     prompt_tokens: u64,
 }
 
-impl Turn {
+impl SeenTurn {
     fn of(record: &Record) -> Option<Self> {
         Some(Self {
             session: hash((record.session.as_ref()?, &record.model)),
@@ -30,19 +30,19 @@ impl Turn {
 }
 
 #[derive(Default)]
-pub struct Turns(Vec<Turn>);
+pub struct Turns(Vec<SeenTurn>);
 
 /// By session and start: the prompt of the turn before, and the pause since it.
 pub struct Moves(HashMap<(u64, u64), (u64, f64)>);
 
 impl Turns {
     pub fn note(&mut self, record: &Record) {
-        self.0.extend(Turn::of(record).filter(|_| self.0.len() < MOST_TURNS));
+        self.0.extend(SeenTurn::of(record).filter(|_| self.0.len() < MOST_TURNS));
     }
 
     pub fn moves(mut self) -> Moves {
         self.0.sort_by(|a, b| a.session.cmp(&b.session).then(a.start.total_cmp(&b.start)));
-        let moved = |pair: &[Turn]| {
+        let moved = |pair: &[SeenTurn]| {
             let [earlier, turn] = pair else { return None };
             // A turn that overlaps the last, or is shorter, may be a subagent's or a compaction.
             let follows = turn.session == earlier.session
@@ -65,7 +65,7 @@ impl Moves {
     }
 
     pub fn apply(&self, record: &mut Record) {
-        let Some(turn) = Turn::of(record) else { return };
+        let Some(turn) = SeenTurn::of(record) else { return };
         let cached = record.cached_tokens();
         let costs = record.engine_costs.as_ref().map(EngineCosts::model);
         let found = self.0.get(&(turn.session, turn.start.to_bits()));

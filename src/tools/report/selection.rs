@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::time::SystemTime;
 
-use super::moment::{Moment, utc};
+use crate::tools::moment::{Moment, utc};
 use base::tell;
 use record::Record;
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use base::ranking;
 use findings::Brief;
-use findings::story::{self, Piece};
+use findings::story::{self, Phrase};
 use findings::text::{printable, span};
 use record::Record;
 
@@ -102,9 +102,9 @@ impl Story {
         for record in &self.requests {
             let mut introduced = Vec::new();
             let mut words = |piece| match piece {
-                Piece::Text(text) => text,
-                Piece::Request { request } if introduced.contains(&request) => printable(&request),
-                Piece::Request { request } => {
+                Phrase::Text(text) => text,
+                Phrase::Request { request } if introduced.contains(&request) => printable(&request),
+                Phrase::Request { request } => {
                     introduced.push(request.clone());
                     self.introduce(&request, record)
                 }

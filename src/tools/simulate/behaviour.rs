@@ -125,7 +125,8 @@ impl Behaviour {
                 running,
             );
         }
-        let [ms, _] = step.time_ms(&self.costs());
+        let costs = self.costs();
+        let ms = step.decode_ms(&costs) + step.prefill_ms(&costs);
         varied(self.token_gap, step.decoding as usize) + from_millis(ms - millis(self.token_gap.0))
     }
 

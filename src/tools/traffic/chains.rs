@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
-use super::prompts::{self, Piece, Prompts};
+use super::prompts::{self, Prompts};
 use super::rows::{MOST_TOKENS, Row};
+use super::text::Passage;
 use super::{DEFAULT_TOKENS, MOST_SEQUENCES};
 use record::{Outcome, Record};
 
@@ -15,19 +16,19 @@ const SORTED_ROWS: usize = 32_768;
 /// A turn that comes more requests than this after its chain's first begins a chain of its own.
 const LINKED_TURNS: usize = 16_384;
 
-pub struct Turn {
+pub struct RecordedTurn {
     pub record: Record,
     /// As it was recorded, from the first request.
     pub start: Duration,
     /// It is due this long after the reply before it. Without one, it is due at its start or at that reply, whichever
     /// is later.
     pub pause: Option<Duration>,
-    pub prompt: Vec<Piece>,
+    pub prompt: Vec<Passage>,
     /// The mean length of the replies that succeeded, in the rows up to a little after this one.
     usual_output: u32,
 }
 
-impl Turn {
+impl RecordedTurn {
     pub fn sequences(&self) -> u32 {
         self.record.sequences_requested.clamp(1, MOST_SEQUENCES)
     }
@@ -55,7 +56,7 @@ impl Turn {
 }
 
 /// Never empty. Each turn waits for the one before it.
-pub type Chain = Vec<Turn>;
+pub type Chain = Vec<RecordedTurn>;
 
 #[derive(Default)]
 pub struct Notes {
@@ -159,7 +160,7 @@ impl<R: Iterator<Item = Result<Row>>> Chains<R> {
         Ok(Some(chain))
     }
 
-    fn link(&mut self, mut turn: Turn) {
+    fn link(&mut self, mut turn: RecordedTurn) {
         self.linked_turns += 1;
         let number = turn.record.session.as_ref().and_then(|session| self.by_session.get(session));
         if let Some(chain) = number.and_then(|number| self.linked.get_mut(number - self.handed_on))
@@ -181,7 +182,7 @@ impl<R: Iterator<Item = Result<Row>>> Chains<R> {
         self.linked.push_back(vec![turn]);
     }
 
-    fn next_turn(&mut self) -> Result<Option<Turn>> {
+    fn next_turn(&mut self) -> Result<Option<RecordedTurn>> {
         if self.taken >= self.most_turns {
             return Ok(None);
         }
@@ -226,7 +227,7 @@ impl<R: Iterator<Item = Result<Row>>> Chains<R> {
             .succeeded_tokens
             .checked_div(self.succeeded)
             .map_or(DEFAULT_TOKENS, |mean| mean.max(1) as u32);
-        Ok(Some(Turn { record: row.record, start, pause: row.pause, prompt, usual_output }))
+        Ok(Some(RecordedTurn { record: row.record, start, pause: row.pause, prompt, usual_output }))
     }
 }
 
@@ -248,7 +249,7 @@ mod tests {
             Chains::new(rows(Box::new(std::io::Cursor::new(text.to_owned())), None).unwrap());
         let describe = |chain: Chain| {
             let mut last = String::new();
-            let describe = |turn: &Turn| {
+            let describe = |turn: &RecordedTurn| {
                 let text = Writer { seed: 1, level: 1, tokenizer: None }
                     .write(turn.prompt.iter().copied());
                 let shared =

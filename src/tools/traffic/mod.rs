@@ -2,16 +2,20 @@
 //! chains of turns whose prompts share what the originals shared.
 
 mod chains;
+mod formats;
 mod json;
 mod prompts;
 mod rows;
 mod table;
+mod text;
 mod weka;
 mod words;
 
-pub use chains::{Chain, Chains, Turn};
-pub use prompts::{Piece, Text, hash};
-pub use rows::{Row, Unit, rows};
+pub use chains::{Chain, Chains, RecordedTurn};
+pub use formats::rows;
+pub use prompts::hash;
+pub use rows::{Row, Unit};
+pub use text::{Passage, Text};
 pub use words::Writer;
 
 /// The output limit of a request that gives no hint of one.

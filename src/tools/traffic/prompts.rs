@@ -5,34 +5,10 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::rows::{MOST_TOKENS, Row};
+use super::text::{Passage, Text};
 
 /// The pieces of the sessions' last prompts. Past this, the sessions that have been idle longest are forgotten.
 const MOST_PIECES: usize = 1 << 20;
-
-/// Names an endless text.
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
-pub enum Text {
-    /// Of the request with this number.
-    Own(u64),
-    /// A trace's numbered blocks, one after another. The name tells one numbering from another.
-    Blocks(u64),
-    /// What many users start with, such as a system prompt.
-    Shared(u64),
-}
-
-/// Part of a text.
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
-pub struct Piece {
-    pub text: Text,
-    pub from: u64,
-    pub tokens: u64,
-}
-
-impl Piece {
-    pub fn start_of(text: Text, tokens: u64) -> Self {
-        Self { text, from: 0, tokens }
-    }
-}
 
 pub fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -41,8 +17,8 @@ pub fn hash(value: impl Hash) -> u64 {
 }
 
 /// Blocks that follow each other in the numbering make one piece.
-pub fn numbered(scope: u64, ids: impl Iterator<Item = u64>, tokens: u64) -> Vec<Piece> {
-    let mut pieces: Vec<Piece> = Vec::new();
+pub fn numbered(scope: u64, ids: impl Iterator<Item = u64>, tokens: u64) -> Vec<Passage> {
+    let mut pieces: Vec<Passage> = Vec::new();
     for id in ids {
         // An id may be a hash of 64 bits, whose position would overflow.
         let text = Text::Blocks(scope ^ (id >> 32));
@@ -50,28 +26,28 @@ pub fn numbered(scope: u64, ids: impl Iterator<Item = u64>, tokens: u64) -> Vec<
         match pieces.last_mut().filter(|last| last.text == text && last.from + last.tokens == from)
         {
             Some(last) => last.tokens += tokens,
-            None => pieces.push(Piece { text, from, tokens }),
+            None => pieces.push(Passage { text, from, tokens }),
         }
     }
     pieces
 }
 
-fn first(pieces: impl IntoIterator<Item = Piece>, mut left: u64) -> Vec<Piece> {
-    let cut = |piece: Piece| {
+fn first(pieces: impl IntoIterator<Item = Passage>, mut left: u64) -> Vec<Passage> {
+    let cut = |piece: Passage| {
         let tokens = piece.tokens.min(left);
         left -= tokens;
-        (tokens > 0).then_some(Piece { tokens, ..piece })
+        (tokens > 0).then_some(Passage { tokens, ..piece })
     };
     pieces.into_iter().filter_map(cut).collect()
 }
 
-pub fn length(pieces: &[Piece]) -> u64 {
+pub fn length(pieces: &[Passage]) -> u64 {
     pieces.iter().map(|piece| piece.tokens).sum()
 }
 
 struct Last {
     number: u64,
-    prompt: Vec<Piece>,
+    prompt: Vec<Passage>,
     reply_tokens: u64,
 }
 
@@ -83,17 +59,17 @@ pub struct Prompts {
 
 impl Prompts {
     /// Call this in the order of the rows' starts. `tokens` is the row's length.
-    pub fn next(&mut self, number: u64, row: &Row, tokens: u64) -> Vec<Piece> {
+    pub fn next(&mut self, number: u64, row: &Row, tokens: u64) -> Vec<Passage> {
         let record = &row.record;
         let last = record.session.as_ref().and_then(|session| self.by_session.remove(session));
         self.pieces -= last.as_ref().map_or(0, |last| last.prompt.len() + 8);
-        let own = Piece::start_of(Text::Own(number), u64::MAX);
+        let own = Passage::start_of(Text::Own(number), u64::MAX);
         let prompt = match last {
             // A row that starts as the last one did holds the whole conversation already.
             Some(last) if row.is_addition && !starts_alike(&last.prompt, &row.blocks) => {
-                let reply = Piece {
+                let reply = Passage {
                     from: MOST_TOKENS.into(),
-                    ..Piece::start_of(Text::Own(last.number), last.reply_tokens)
+                    ..Passage::start_of(Text::Own(last.number), last.reply_tokens)
                 };
                 let addition = first(row.blocks.iter().copied().chain([own]), tokens);
                 first(last.prompt.into_iter().chain([reply]).chain(addition), MOST_TOKENS.into())
@@ -106,7 +82,7 @@ impl Prompts {
                 let shared = seen
                     .max(record.usage.and_then(|usage| usage.cached_tokens).unwrap_or(0).into());
                 let common = || {
-                    vec![Piece::start_of(
+                    vec![Passage::start_of(
                         Text::Shared(hash((&record.model, &record.labels))),
                         shared,
                     )]
@@ -135,6 +111,6 @@ impl Prompts {
     }
 }
 
-fn starts_alike(a: &[Piece], b: &[Piece]) -> bool {
+fn starts_alike(a: &[Passage], b: &[Passage]) -> bool {
     a.first().zip(b.first()).is_some_and(|(a, b)| (a.text, a.from) == (b.text, b.from))
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::civil;
 
 use super::rows::{Rows, after_epoch, count, traced};
-use crate::tools::report::moment;
+use crate::tools::moment;
 
 /// The days from a spreadsheet's day zero to the years 2000 and 2100.
 const SPREADSHEET_DAYS: std::ops::Range<f64> = 36_526.0..73_051.0;

@@ -1,6 +1,7 @@
 //! Makes up prompts. Equal seeds give equal text, and others share no prefix that a cache could hit.
 
-use super::prompts::{Piece, hash};
+use super::prompts::hash;
+use super::text::Passage;
 use crate::tokenizer::Tokenizer;
 
 /// Common enough to be one token each in nearly any vocabulary.
@@ -27,9 +28,9 @@ impl Writer<'_> {
         self.level == 0
     }
 
-    pub fn write(&self, pieces: impl IntoIterator<Item = Piece>) -> String {
+    pub fn write(&self, pieces: impl IntoIterator<Item = Passage>) -> String {
         let mut words = Vec::new();
-        for Piece { text, from, tokens } in pieces {
+        for Passage { text, from, tokens } in pieces {
             let mut bits = 0;
             for position in from..from + tokens {
                 if position == from || position % WORDS_PER_HASH == 0 {

@@ -39,12 +39,13 @@ mod trtllm;
 mod vllm_inference;
 mod vllm_tokens;
 
-pub use decoder::{
-    Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope, reply_member,
-};
+pub use decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat};
+pub(crate) use decoder::{Repeats, Scope, reply_member};
 pub use fault::Fault;
 pub use json::Text;
 pub use operation::Operation;
 pub use prompt::Prompt;
-pub use routes::{Routes, by_name, names};
-pub use vocabulary::{Content, Fact, Facts, Finish, Sort, TextSize, Tokens, Wants};
+pub(crate) use routes::Routes;
+pub use routes::{by_name, names};
+pub(crate) use vocabulary::Wants;
+pub use vocabulary::{Content, Fact, Facts, Finish, Sort, TextSize, Tokens};

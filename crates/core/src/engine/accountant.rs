@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 
 use super::curves::{Curves, Row};
 use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Ticket};
-use super::fit::Verdict;
-use super::learning::Saturation;
+use super::fit::{FadingMean, Verdict};
 use super::queue::{Holders, Limits};
 use super::steps::{Load, Steps};
 use super::timeline::{PrefillLog, Timeline};
@@ -22,7 +21,8 @@ pub struct Knowledge {
     pub waits: Curves,
     pub limits: Limits,
     /// The sums of text and of tokens in the prompts whose tokens were stated.
-    stated: [f64; 2],
+    stated_bytes: f64,
+    stated_tokens: f64,
 }
 
 impl Knowledge {
@@ -31,7 +31,7 @@ impl Knowledge {
     }
 
     pub fn bytes_per_token(&self) -> f64 {
-        let [bytes, tokens] = self.stated;
+        let (bytes, tokens) = (self.stated_bytes, self.stated_tokens);
         if tokens > 0.0 { (bytes / tokens).clamp(0.5, 20.0) } else { BYTES_PER_TOKEN }
     }
 }
@@ -78,7 +78,7 @@ pub struct Gap {
     pub misses_rounds: bool,
     /// The stream came back with the tokens of all those rounds, so they were only held back.
     pub is_made_up: bool,
-    /// Another stream missed exactly the same rounds.
+    /// Another stream missed exactly the same rounds, as those of another rank would.
     pub is_shared: bool,
     /// Its end was read late, and the engine may have sent the chunk this much earlier.
     pub doubt_ms: f64,
@@ -92,7 +92,8 @@ pub struct Accountant<Tag> {
     pub jobs: Vec<Job>,
     /// By their ends.
     pub spans: VecDeque<(f64, Ticket, Span)>,
-    /// The latest arrival among the requests that have had output. Any before it is not holding up the queue.
+    /// The latest arrival among the requests that have had output. An earlier one that still has none was passed over or
+    /// is held back, so it is not the first in line.
     pub admitted_until: f64,
     /// The latest arrival among the requests that stream nothing, and that another engine could have had too.
     pub latest_stray: f64,
@@ -110,7 +111,7 @@ pub struct Accountant<Tag> {
     /// What the latest round and step took to decode.
     pub round_ms: f64,
     pub step_ms: f64,
-    pub saturation: Saturation,
+    pub saturation: FadingMean,
     /// When a record last carried the curves.
     pub curves_sent: f64,
 }
@@ -137,7 +138,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             last_first_token: f64::MIN,
             round_ms: 0.0,
             step_ms: 0.0,
-            saturation: Saturation::default(),
+            saturation: FadingMean::default(),
             curves_sent: f64::MIN,
         }
     }
@@ -164,7 +165,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
                         self.add_span(at, ticket, request, Span::Gap(gap));
                     }
                 } else {
-                    self.resume(ticket, request, [previous, at], chunk);
+                    self.resume(ticket, request, previous, at, chunk);
                 }
             }
         }
@@ -202,7 +203,8 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         &mut self,
         ticket: Ticket,
         request: &mut Followed<Tag>,
-        [from, to]: [f64; 2],
+        from: f64,
+        to: f64,
         chunk: Chunk,
     ) {
         let output = self.steps.first_token(to);
@@ -278,8 +280,9 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             && prompt.size >= 512.0
             && !prompt.has_more
         {
-            let [bytes, stated] = self.known.stated.map(|sum| sum * 0.998);
-            self.known.stated = [bytes + prompt.size, stated + f64::from(tokens)];
+            let known = &mut self.known;
+            known.stated_bytes = 0.998 * known.stated_bytes + prompt.size;
+            known.stated_tokens = 0.998 * known.stated_tokens + f64::from(tokens);
         }
     }
 

@@ -5,49 +5,32 @@ use std::ops::Range;
 
 use super::accountant::{Accountant, JobKind, Span};
 use super::events::{BYTES_PER_TOKEN, Followed, Prompt, Requests, Ticket};
-use super::placing::{Piece, Slot};
+use super::placing::{Portion, Slot};
 use super::steps::{Step, View};
 use super::timeline::{Culprit, Total, Totals};
 use super::tuning::*;
-use super::window::Window;
+use super::window::{Surroundings, Window};
 use record::{Batch, PromptWork, QueueFor};
 
 /// More unbooked steps than this are booked, whatever may still come.
 const MOST_STEPS: usize = 1024;
 
-/// What an engine is told of the requests and engines around it.
-pub struct Surroundings {
-    /// All events up to this instant are known.
-    pub now: f64,
-    /// Records wait for the steps up to the first instant, and can wait no longer for those up to the second.
-    pub wanted_until: f64,
-    pub overdue_until: f64,
-    /// The first requests that may be on this engine, and whether no other engine could have each.
-    pub unplaced: Vec<(Ticket, bool)>,
-    pub is_sorted: bool,
-}
-
-impl Surroundings {
-    /// Those of `unplaced` whose prefill has not been found since.
-    pub fn unplaced<'a, Tag>(
-        &self,
-        requests: &'a Requests<Tag>,
-    ) -> impl Iterator<Item = (Ticket, &'a Followed<Tag>, bool)> {
-        let all =
-            self.unplaced.iter().map(|(ticket, is_ours)| (*ticket, &*requests[*ticket], *is_ours));
-        all.filter(|(_, request, _)| request.is_unplaced())
-    }
-}
-
 /// One step of a window, with the prompts that were read in it.
 struct Entry<'a> {
     window: &'a Window,
     slot: &'a Slot,
-    pieces: &'a [Piece],
+    portions: &'a [Portion],
     /// The claims whose prefill it ended.
     ends: Range<usize>,
-    /// For each claim of the window: its work in earlier windows, and all of it.
-    work_ms: &'a [[f64; 2]],
+    /// For each claim of the window.
+    work: &'a [PromptTime],
+}
+
+/// What a prompt added to the steps that were booked before this window, and to all of its steps.
+#[derive(Clone, Copy)]
+struct PromptTime {
+    earlier_ms: f64,
+    all_ms: f64,
 }
 
 impl<Tag: Clone + PartialEq> Accountant<Tag> {
@@ -86,18 +69,20 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
     ) {
         let Some(window) = &self.window(forced > 0, around, requests) else { return };
         let count = ripe.min(window.decided).max(forced);
-        let pieces = if count > 0 { window.pieces(&self.known.curves) } else { return };
-        let mut work_ms: Vec<_> =
-            window.jobs.iter().map(|job| [requests[job.ticket].prefill.work_ms; 2]).collect();
-        pieces.iter().for_each(|piece| work_ms[piece.claim][1] += piece.ms);
+        let portions = if count > 0 { window.portions(&self.known.curves) } else { return };
+        let earlier = window.jobs.iter().map(|job| requests[job.ticket].prefill.work_ms);
+        let mut work: Vec<_> =
+            earlier.map(|earlier_ms| PromptTime { earlier_ms, all_ms: earlier_ms }).collect();
+        portions.iter().for_each(|portion| work[portion.claim].all_ms += portion.ms);
         for (number, slot) in window.slots[..count].iter().enumerate() {
-            let pieces_before = |step: usize| pieces.partition_point(|piece| piece.step < step);
+            let pieces_before =
+                |step: usize| portions.partition_point(|portion| portion.step < step);
             let claims_before =
                 |step: usize| window.claims.partition_point(|it| it.last_step < step);
-            let pieces = &pieces[pieces_before(number)..pieces_before(number + 1)];
+            let portions = &portions[pieces_before(number)..pieces_before(number + 1)];
             let ends = claims_before(number)..claims_before(number + 1);
             if !self.book(
-                &Entry { window, slot, pieces, ends, work_ms: &work_ms },
+                &Entry { window, slot, portions, ends, work: &work },
                 number < forced,
                 around,
                 requests,
@@ -115,14 +100,14 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         around: &Surroundings,
         requests: &mut Requests<Tag>,
     ) -> bool {
-        let Entry { window, slot, pieces, ref ends, .. } = *entry;
+        let Entry { window, slot, portions, ref ends, .. } = *entry;
         let Slot { step, step_ms, round_ms, .. } = *slot;
         let leaves = |(_, _, span): &(f64, Ticket, Span)| matches!(span, Span::Run { .. });
         if self.spans.iter().take_while(|(end, ..)| *end <= step.from + step_ms / 2.0).any(leaves) {
             self.steps_since_departure = 0.0;
         }
-        let prefill: f64 = pieces.iter().map(|piece| piece.ms).sum();
-        let has_prompts = !pieces.is_empty() || !ends.is_empty();
+        let prefill: f64 = portions.iter().map(|portion| portion.ms).sum();
+        let has_prompts = !portions.is_empty() || !ends.is_empty();
         let (mut left_as, left) = self.left_over(slot, prefill, has_prompts);
         let unplaced = around.unplaced(requests).take_while(|_| left > PAUSE_STEPS * step_ms);
         let has_room = |place: usize| place == 0 && self.steps_since_departure <= PLANNED_STEPS;
@@ -175,7 +160,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             .jobs
             .get(ends.end)
             .is_some_and(|job| requests[job.ticket].prefill.began.is_some());
-        self.learn(slot, work, [prefill, left], is_half_read, may_hide_prompt);
+        self.learn(slot, work, prefill, left, is_half_read, may_hide_prompt);
         for job in window.jobs[ends.clone()].iter().filter(|job| job.kind != JobKind::Unfinished) {
             self.end_prefill(*job, step.to, Some(slot), around, requests);
         }
@@ -219,7 +204,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         Some(prompt.size / BYTES_PER_TOKEN)
     }
 
-    /// Gives each prompt its piece of a step, whose prompts were read `from` this instant. Returns all their work.
+    /// Gives each prompt its portion of a step, whose prompts were read `from` this instant. Returns all their work.
     fn book_prompts(
         &mut self,
         entry: &Entry,
@@ -228,11 +213,14 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
     ) -> PromptWork {
         let step = entry.slot.step;
         let others = (step.load.waiting - 1.0).max(0.0) + step.load.batch.sequences;
-        let pieces = entry.pieces.iter().map(|piece| (piece.claim, piece.ms, piece.share));
+        let portions =
+            entry.portions.iter().map(|portion| (portion.claim, portion.ms, portion.share));
         let mut work = PromptWork { prompts: entry.ends.len() as f64, ..PromptWork::default() };
         let mut read_before = 0.0;
-        for (claim, ms, share) in pieces.chain(entry.ends.clone().map(|claim| (claim, 0.0, 0.0))) {
-            let (job, [earlier_ms, all_ms]) = (entry.window.jobs[claim], entry.work_ms[claim]);
+        for (claim, ms, share) in portions.chain(entry.ends.clone().map(|claim| (claim, 0.0, 0.0)))
+        {
+            let (job, PromptTime { earlier_ms, all_ms }) =
+                (entry.window.jobs[claim], entry.work[claim]);
             let request = &mut requests[job.ticket];
             if request.prefill.began.is_none() {
                 let queued =
@@ -328,8 +316,9 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
     }
 }
 
-/// Where no stream's chunk ends a step, it may be several. Of the prompts that were read in it before one that was
-/// `asked` then, which had so many `tokens` and took `ms`, this is the share that lay in earlier steps than its own.
+/// While SGLang reads prompts no stream gets a chunk, so what looks like one step may be several. A prompt that was `asked`
+/// at this time had others ahead of it in that step, which had so many `tokens` and took `ms`. This returns the share of
+/// their time that it spent in the queue, before its own first step began.
 fn share_ahead(slot: &Slot, asked: f64, tokens: f64, ms: f64) -> f64 {
     let full_steps = if slot.step.is_one_step() { 0.0 } else { (tokens / USUAL_BUDGET).floor() };
     // A step is planned before it begins, so one must have ended since the prompt came.

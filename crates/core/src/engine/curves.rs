@@ -22,7 +22,7 @@ const ATTENTION: usize = PROMPT + 1;
 const PREFILL_SLOPES: usize = ATTENTION + 1;
 const TERMS: usize = PREFILL_SLOPES + TOKENS.len() - 1;
 
-/// A stretch of an engine's time, and all that it did in it.
+/// One observation for the fit: a stretch of about eight steps, and all the work that the engine did in it.
 #[derive(Clone, Default)]
 pub struct Row {
     terms: [f64; TERMS],
@@ -30,7 +30,8 @@ pub struct Row {
     /// The part of that which was taken for prefill.
     pub prefill_ms: f64,
     /// The sum of its steps' prompt tokens, and of their squares.
-    tokens: [f64; 2],
+    tokens: f64,
+    tokens_squared: f64,
     /// The engine's speed at the time.
     speed: f64,
 }
@@ -53,12 +54,13 @@ impl Row {
         self.terms[CONTEXT] += work.context;
         self.terms[ATTENTION] += work.attention;
         self.add_rise(PREFILL_SLOPES, &TOKENS, sequences..sequences + work.tokens, 1.0);
-        self.tokens = [self.tokens[0] + work.tokens, self.tokens[1] + work.tokens.powi(2)];
+        self.tokens += work.tokens;
+        self.tokens_squared += work.tokens.powi(2);
     }
 
     /// The size of the step that its typical prompt token was read in.
     fn step_tokens(&self) -> f64 {
-        self.tokens[1] / self.tokens[0].max(1e-9)
+        self.tokens_squared / self.tokens.max(1e-9)
     }
 
     fn add_rise(&mut self, slopes: usize, knots: &[f64], over: std::ops::Range<f64>, times: f64) {
@@ -77,7 +79,7 @@ impl Row {
     fn load(&self) -> Load {
         let class = |size: f64, each_doubling: f64| (size.log2() * each_doubling).ceil() as i16;
         // By its work and not by its time, or rows that ran long by chance would be kept in a class of their own.
-        match self.tokens[0] > TOKENS_PER_STEP * self.rounds() / 8.0 {
+        match self.tokens > TOKENS_PER_STEP * self.rounds() / 8.0 {
             true => Load::Prompts(class(self.sequences(), 0.5), class(self.step_tokens(), 2.0)),
             false => Load::Decoding(
                 class(self.sequences() - 0.25, 4.0),
@@ -224,7 +226,7 @@ impl Curves {
         let sum = |of: &dyn Fn(&Row) -> f64| self.kept().map(of).sum::<f64>();
         let round_ms = median(self.kept().map(|it| (it.ms - it.prefill_ms) / it.rounds().max(1.0)));
         let round_ms = round_ms.unwrap_or(0.0).max(1.0);
-        let token_ms = sum(&|row| row.prefill_ms) / sum(&|row| row.tokens[0]).max(1.0);
+        let token_ms = sum(&|row| row.prefill_ms) / sum(&|row| row.tokens).max(1.0);
         let mut prior = LeastSquares::EMPTY;
         let mut believe = |parts: &[(usize, f64)], weight: f64| {
             let mut terms = [0.0; TERMS];
@@ -232,7 +234,9 @@ impl Curves {
             prior.add(&terms, 0.0, weight.powi(2));
         };
         let curves = [(DECODE_SLOPES, &SEQUENCES[..], 0.0), (PREFILL_SLOPES, &TOKENS, token_ms)];
-        for ((slopes, knots, each_ms), smoothness) in curves.into_iter().zip(SMOOTHNESS) {
+        for ((slopes, knots, each_ms), smoothness) in
+            curves.into_iter().zip([DECODE_SMOOTHNESS, PREFILL_SMOOTHNESS])
+        {
             for (term, pair) in (slopes..).zip(knots[..knots.len() - 1].windows(2)) {
                 let width = pair[1] - pair[0];
                 let scale_ms = round_ms + PREFILL_SPREAD * each_ms * pair[1];
@@ -251,9 +255,9 @@ impl Curves {
     fn largest_usual_step(&self) -> f64 {
         let mut rows: Vec<_> = self.kept().collect();
         rows.sort_by(|a, b| b.step_tokens().total_cmp(&a.step_tokens()));
-        let mut above = rows.iter().map(|row| row.tokens[0]).sum::<f64>() / 10.0;
+        let mut above = rows.iter().map(|row| row.tokens).sum::<f64>() / 10.0;
         let reaches = |row: &&Row| {
-            above -= row.tokens[0];
+            above -= row.tokens;
             above <= 0.0
         };
         rows.into_iter().find(reaches).map_or(0.0, Row::step_tokens)

@@ -2,8 +2,8 @@
 
 use slab::Slab;
 
+use super::account::Account;
 use super::sorter::Place;
-use super::statement::Account;
 
 /// Names a request until its statement is out. It is then used again.
 pub type Ticket = usize;
@@ -20,7 +20,7 @@ pub enum Event {
     /// The reply names the worker that serves it.
     Worker(Box<str>),
     /// An event without a token, such as a role, before any chunk. Some servers send it with the engine's first output.
-    Opened,
+    OutputOpened,
     Chunk(Chunk),
     /// Its chunks are no longer followed.
     Unfollowed,

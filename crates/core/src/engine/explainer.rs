@@ -4,13 +4,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::account::Account;
 use super::accountant::{Accountant, Knowledge, load_of};
-use super::booking::Surroundings;
 use super::events::{BYTES_PER_TOKEN, Chunk, Event, Fate, Followed, Requests, Ticket};
 use super::sorter::Sorter;
-use super::statement::{Account, Statement};
+use super::statement::Statement;
 use super::steps::Load;
 use super::tuning::*;
+use super::window::Surroundings;
 use record::{EngineCosts, Unexplained};
 
 /// Prompts are read in order, so an engine is told only of so many of those that wait.
@@ -22,7 +23,7 @@ const CURVES_EVERY_MS: f64 = 10_000.0;
 #[derive(Clone, Copy)]
 enum Mark {
     Asked,
-    Opened,
+    OutputOpened,
     Chunk(Chunk),
     Unfollowed,
     Ended,
@@ -86,7 +87,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
                 Mark::Asked
             }
             Event::Worker(name) => return request.worker = Some(name),
-            Event::Opened => Mark::Opened,
+            Event::OutputOpened => Mark::OutputOpened,
             Event::Chunk(chunk) => {
                 if let Some((since, last, Mark::Chunk(earlier))) = self.told.last_mut()
                     && *last == ticket
@@ -213,7 +214,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
                 request.asked_at = Some(at);
                 return self.unplaced.push(ticket);
             }
-            Mark::Opened => return request.opened_at = Some(at),
+            Mark::OutputOpened => return request.opened_at = Some(at),
             Mark::Ended => {
                 request.ended_at = Some(at);
                 self.ended.push(ticket);

@@ -8,27 +8,6 @@ use super::steps::View;
 use super::tuning::*;
 use record::{Batch, CostModel, PromptWork};
 
-/// A mean over time that forgets in [`SATURATION_MS`].
-#[derive(Clone, Copy, Default)]
-pub struct Saturation {
-    sum: f64,
-    weight: f64,
-}
-
-impl Saturation {
-    pub fn with(self, share: f64, ms: f64) -> Self {
-        let kept = (-ms / SATURATION_MS).exp();
-        Self {
-            sum: self.sum * kept + share.clamp(0.0, 1.0) * (1.0 - kept),
-            weight: self.weight * kept + 1.0 - kept,
-        }
-    }
-
-    pub fn mean(self) -> f64 {
-        self.sum / self.weight.max(1e-9)
-    }
-}
-
 impl<Tag: Clone + PartialEq> Accountant<Tag> {
     /// More traffic lengthens the steps, which keeps more requests running, which lengthens them again. That feeds
     /// itself once the part of the time that grows with the traffic nears all of it: the prefill, and the decoding
@@ -75,7 +54,8 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         &mut self,
         slot: &Slot,
         work: PromptWork,
-        [prefill, left]: [f64; 2],
+        prefill: f64,
+        left: f64,
         is_half_read: bool,
         may_hide_prompt: bool,
     ) {

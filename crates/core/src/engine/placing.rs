@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::steps::{Step, View};
 use super::tuning::*;
 
-/// A step, beside what it should have taken.
+/// A step as it was seen, and what its decoding should have taken.
 pub struct Slot {
     pub step: Step,
     /// What one step and one round of this batch take to decode.
@@ -29,6 +29,7 @@ impl Slot {
         asked <= self.step.from + STEP_SLACK * self.step_ms
     }
 
+    /// The most of this step's excess that a prompt can have had, if it was `asked` then. `is_last` if its prefill ended here.
     fn room_for(&self, asked: f64, is_last: bool) -> f64 {
         let may_be_several = is_last || self.step.view != View::InStep;
         let before = (asked - self.step.from).max(0.0);
@@ -50,6 +51,7 @@ pub struct Work {
     pub most: f64,
 }
 
+/// A prompt's claim to the excess before its first token.
 #[derive(Clone, Copy)]
 pub struct Claim {
     pub asked: f64,
@@ -70,7 +72,7 @@ impl Claim {
 }
 
 /// What one claim added to one step.
-pub struct Piece {
+pub struct Portion {
     pub step: usize,
     pub claim: usize,
     pub ms: f64,
@@ -78,6 +80,7 @@ pub struct Piece {
     pub share: f64,
 }
 
+/// The prompts whose first tokens came of one step, and the steps that they were read in.
 struct Group {
     claims: Range<usize>,
     steps: Range<usize>,
@@ -85,25 +88,26 @@ struct Group {
     expected: f64,
     variance: f64,
     oldest: f64,
-    /// The most that it can have had of the last step of the group before it, and what it is taken to have had.
+    /// Chunked prefill may begin a prompt in the step that ends the group before. These are the most that this group can
+    /// have had of that step, and what it is taken to have had.
     most_overlap: f64,
     overlap: f64,
 }
 
 /// `claims` are in the order of their last steps, and then of their arrival. Unless their costs `are_known`, only the
-/// ratios between them count. The pieces are in the order of their steps.
-pub fn place(slots: &[Slot], claims: &[Claim], are_known: bool) -> Vec<Piece> {
+/// ratios between them count. The portions are in the order of their steps.
+pub fn place(slots: &[Slot], claims: &[Claim], are_known: bool) -> Vec<Portion> {
     let mut groups = groups(slots, claims);
     let sum = |of: fn(&Group) -> f64| groups.iter().map(of).sum::<f64>();
     let scale = if are_known { 1.0 } else { sum(|it| it.excess) / sum(|it| it.expected).max(1e-9) };
     settle_overlaps(&mut groups, slots, scale);
     let mut free: Vec<_> = slots.iter().map(|slot| slot.excess).collect();
-    let (mut pieces, mut given) = (Vec::new(), vec![0.0; claims.len()]);
+    let (mut portions, mut given) = (Vec::new(), vec![0.0; claims.len()]);
     let mut take = |claim: usize, step: usize, wanted: f64| {
         let room = slots[step].room_for(claims[claim].asked, step == claims[claim].last_step);
         let ms = wanted.min(room).min(free[step]).max(0.0);
         free[step] -= ms;
-        pieces.extend((ms > 1e-6).then_some(Piece { step, claim, ms, share: 0.0 }));
+        portions.extend((ms > 1e-6).then_some(Portion { step, claim, ms, share: 0.0 }));
         ms
     };
     let mut next_overlap = 0.0;
@@ -111,11 +115,11 @@ pub fn place(slots: &[Slot], claims: &[Claim], are_known: bool) -> Vec<Piece> {
         let (members, last) = (&claims[group.claims.clone()], &slots[group.steps.end - 1]);
         let sum = |of: fn(&Work) -> f64| members.iter().map(|it| of(&it.work)).sum::<f64>();
         let mut total = group.excess + group.overlap - next_overlap;
-        // If part of it cannot be theirs, something else was going on, and they get only what they should cost.
+        // If the step was already slow before these prompts came, the engine paused, and they get only their expected cost.
         let before_they_came = last.excess - last.room_for(members[0].asked, true);
         let is_pause =
             last.step.view == View::InStep && before_they_came > PAUSE_STEPS * last.step_ms;
-        if are_known && (is_pause || total > sum(|it| it.most)) {
+        if (are_known && is_pause) || total > sum(|it| it.most) {
             total = total.min(sum(|it| it.miss)).min(sum(|it| it.most));
         }
         total = total.min(sum(|it| it.most));
@@ -147,21 +151,21 @@ pub fn place(slots: &[Slot], claims: &[Claim], are_known: bool) -> Vec<Piece> {
             owed -= take(number, step, owed);
         }
     }
-    pieces.sort_by_key(|piece| (piece.step, piece.claim));
-    share_tokens(&mut pieces, slots, claims);
-    pieces
+    portions.sort_by_key(|portion| (portion.step, portion.claim));
+    share_tokens(&mut portions, slots, claims);
+    portions
 }
 
 /// Chunked prefill fills each step but a prompt's last with as many tokens, although later ones take longer. Where
 /// the steps cannot be counted, tokens go by time.
-fn share_tokens(pieces: &mut [Piece], slots: &[Slot], claims: &[Claim]) {
+fn share_tokens(portions: &mut [Portion], slots: &[Slot], claims: &[Claim]) {
     let (mut step_ms, mut are_counted) = (vec![0.0; slots.len()], vec![true; claims.len()]);
-    for piece in &*pieces {
-        step_ms[piece.step] += piece.ms;
-        are_counted[piece.claim] &= slots[piece.step].step.is_one_step();
+    for portion in &*portions {
+        step_ms[portion.step] += portion.ms;
+        are_counted[portion.claim] &= slots[portion.step].step.is_one_step();
     }
     let mut sums = vec![0.0; claims.len()];
-    for Piece { step, claim, ms, share } in &mut *pieces {
+    for Portion { step, claim, ms, share } in &mut *portions {
         let is_last = *step == claims[*claim].last_step && sums[*claim] > 0.0;
         let full_ms = if is_last {
             step_ms[*step].max(step_ms[step.saturating_sub(1)])
@@ -171,7 +175,7 @@ fn share_tokens(pieces: &mut [Piece], slots: &[Slot], claims: &[Claim]) {
         *share = if are_counted[*claim] { *ms / full_ms } else { *ms };
         sums[*claim] += *share;
     }
-    pieces.iter_mut().for_each(|piece| piece.share /= sums[piece.claim]);
+    portions.iter_mut().for_each(|portion| portion.share /= sums[portion.claim]);
 }
 
 fn groups(slots: &[Slot], claims: &[Claim]) -> Vec<Group> {

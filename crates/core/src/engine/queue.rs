@@ -15,7 +15,8 @@ const MOST_HOLDERS: usize = 4096;
 #[derive(Clone, Default)]
 pub struct Limits {
     peak: Batch,
-    /// Positive if it was mostly memory, in the steps that only one of the two limits can explain.
+    /// An engine is often near both peaks at once. This is positive if it was mostly near only that of memory, and
+    /// negative for slots, when it was near just one. That then decides the other cases.
     leaning: f64,
     /// Whether long waits end just when a request leaves. A wait for anything else does not.
     pub follow_departures: Verdict,
@@ -78,12 +79,25 @@ struct Holder<Tag> {
     tag: Tag,
     serial: u64,
     batch: Batch,
-    /// The totals of `HELD` when it began, and when it left.
-    from: [f64; 2],
-    left: Option<(f64, [f64; 2])>,
+    entered: Held,
+    left: Option<(f64, Held)>,
 }
 
-const HELD: [Total; 2] = [Total::HeldPerSequence, Total::HeldPerToken];
+/// A reading of the two totals by which a wait for room is shared among those who held it.
+#[derive(Clone, Copy, PartialEq)]
+struct Held {
+    per_sequence: f64,
+    per_token: f64,
+}
+
+impl From<Totals> for Held {
+    fn from(totals: Totals) -> Self {
+        Self {
+            per_sequence: totals[Total::HeldPerSequence],
+            per_token: totals[Total::HeldPerToken],
+        }
+    }
+}
 
 /// Those who run, and those who ran while a request that is still open was kept out.
 pub struct Holders<Tag>(VecDeque<Holder<Tag>>);
@@ -93,13 +107,13 @@ impl<Tag> Holders<Tag> {
 
     pub fn enter(&mut self, tag: Tag, serial: u64, batch: Batch, now: Totals) {
         self.0.drain(..self.0.len().saturating_sub(MOST_HOLDERS));
-        self.0.push_back(Holder { tag, serial, batch, from: HELD.map(|it| now[it]), left: None });
+        self.0.push_back(Holder { tag, serial, batch, entered: now.into(), left: None });
     }
 
     pub fn leave(&mut self, serial: u64, at: f64, now: Totals) {
         let Some(position) = self.0.iter().rposition(|it| it.serial == serial) else { return };
-        match HELD.map(|it| now[it]) {
-            unchanged if unchanged == self.0[position].from => _ = self.0.remove(position),
+        match Held::from(now) {
+            unchanged if unchanged == self.0[position].entered => _ = self.0.remove(position),
             held => self.0[position].left = Some((at, held)),
         }
     }
@@ -109,10 +123,12 @@ impl<Tag> Holders<Tag> {
         let those =
             |have_left: bool| self.0.iter().filter(move |it| it.left.is_some() == have_left);
         those(true).chain(those(false)).map(move |holder| {
-            let [per_sequence, per_token] = [0, 1].map(|it| {
-                let until = holder.left.map_or(f64::MAX, |(_, held)| held[it]).min(to[HELD[it]]);
-                (until - holder.from[it].max(from[HELD[it]])).max(0.0)
-            });
+            let overlap = |of: fn(Held) -> f64| {
+                let until = holder.left.map_or(f64::MAX, |(_, held)| of(held)).min(of(to.into()));
+                (until - of(holder.entered).max(of(from.into()))).max(0.0)
+            };
+            let (per_sequence, per_token) =
+                (overlap(|it| it.per_sequence), overlap(|it| it.per_token));
             (&holder.tag, per_sequence * holder.batch.sequences + per_token * holder.batch.context)
         })
     }

@@ -1,16 +1,15 @@
 //! Settles each part of a request's life against its engine's timeline: its wait, its prefill, its decoding, and its
 //! long gaps.
 
+use super::account::{PrefillRange, Stall};
 use super::accountant::{Accountant, Gap, Job, JobKind, Span, load_of};
-use super::booking::Surroundings;
 use super::curves::Row;
 use super::events::{BYTES_PER_TOKEN, Followed, Requests, Ticket};
 use super::placing::Slot;
-use super::statement::{PrefillRange, Stall};
 use super::steps::View;
 use super::timeline::{Culprit, Total, Totals};
 use super::tuning::*;
-use super::window::work_of;
+use super::window::{Surroundings, work_of};
 use record::{ByCause, Cause, Ledger, Part, PromptWork, QueueFor};
 
 /// The parts of a time in which a request with so many tokens of `context` was in its engine's batch.
@@ -66,7 +65,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             slot.is_some_and(|slot| self.known.limits.is_short_of_memory(slot.step.load.batch));
         account.prefill_range = (is_modelled && is_timed && work.miss < work.most)
             .then_some(PrefillRange { hit: work.hit, miss: work.miss, doubt });
-        let is_witnessed =
+        let was_seen_by_streams =
             job.kind == JobKind::Seen && slot.is_some_and(|slot| slot.step.view != View::Blind);
         let unexplained = self.settle_wait(
             request,
@@ -74,7 +73,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             prefill.work_ms,
             (job.kind == JobKind::Seen).then_some(prefill.follows_departure),
         );
-        if is_witnessed && around.is_sorted {
+        if was_seen_by_streams && around.is_sorted {
             self.known
                 .is_elsewhere
                 .note(unexplained > MOST_OVER_MODEL * prefill.work_ms.min(work.miss));
@@ -82,8 +81,9 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         if job.kind == JobKind::Seen
             && request.account.queued_for.is_none_or(|it| it == QueueFor::Prefill)
         {
-            self.settle_prefill_elsewhere(job, at, request);
+            self.settle_prefill_elsewhere(job, at, around, requests);
         }
+        let request = &mut requests[job.ticket];
         self.last_first_token = at;
         self.charge_prompts(request, job.asked, at);
         request.prefilled_at = Some(at);
@@ -141,7 +141,13 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
 
     /// Where other GPUs read the prompts, their steps cannot be seen. But they too work in order, so a prompt had them
     /// from its arrival or the first token before its own, whichever was later. The rest of its wait was a queue.
-    fn settle_prefill_elsewhere(&mut self, job: Job, at: f64, request: &mut Followed<Tag>) {
+    fn settle_prefill_elsewhere(
+        &mut self,
+        job: Job,
+        at: f64,
+        around: &Surroundings,
+        requests: &mut Requests<Tag>,
+    ) {
         if !self.known.is_elsewhere.holds() {
             return;
         }
@@ -163,7 +169,13 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         }
         let is_modelled = self.known.waits.knows_prefill();
         let own = served.max(if is_modelled { work.hit } else { 0.0 }).min(at - job.asked);
-        let account = &mut request.account;
+        // Its record may be written before those behind it have had their first tokens.
+        let waiting = around
+            .unplaced(requests)
+            .filter(|(_, it, _)| it.awaits_output())
+            .map(|(_, it, _)| it.waits_since());
+        let behind: Vec<_> = waiting.chain(self.jobs.iter().map(|it| it.asked)).collect();
+        let account = &mut requests[job.ticket].account;
         (account.ledger, account.unshown_ms, account.prefill_range) =
             (Ledger::default(), 0.0, None);
         (account.ledger[Part::OwnPrefill], account.ledger[Part::Queue]) =
@@ -172,8 +184,14 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         for (culprit, ms) in self.prefills_elsewhere.between(job.asked, at) {
             account.charge(&culprit.tag, ms);
         }
-        account.delay_caused_ms += served * (self.steps.load.waiting - 1.0).max(0.0);
-        self.prefills_elsewhere.push(Culprit::of(job.ticket, request), at - own, at, own);
+        account.delay_caused_ms +=
+            behind.iter().map(|asked| (at - asked).clamp(0.0, own)).sum::<f64>();
+        self.prefills_elsewhere.push(
+            Culprit::of(job.ticket, &requests[job.ticket]),
+            at - own,
+            at,
+            own,
+        );
     }
 
     pub fn charge_prompts(&self, request: &mut Followed<Tag>, from: f64, to: f64) {
@@ -258,12 +276,15 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
                 .unwrap_or(end - self.round_ms)
                 .max(gap.from);
             let missed = self.timeline.between(gap.from, back);
-            let ms = (back.min(to) - gap.from + again.work_ms).min(to - gap.from);
+            // It was put aside only while others flowed. What it did once the engine was idle is unknown.
+            let idle_ms = missed[Total::Unknown];
+            let ms = (back.min(to) - gap.from - idle_ms + again.work_ms).clamp(0.0, to - gap.from);
             lost = ByCause {
                 prefill: (self.timeline.between(back, to)[Total::Prefill] - again.work_ms).max(0.0),
+                unknown: idle_ms.min(to - gap.from - ms),
                 ..ByCause::default()
             };
-            *lost.of(if is_understood { Cause::Alone } else { Cause::Unknown }) = ms;
+            *lost.of(if is_understood { Cause::Alone } else { Cause::Unknown }) += ms;
             if !gap.is_made_up {
                 Self::add_work(request, missed, -1.0);
                 let (ledger, account) =
@@ -276,10 +297,13 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
                     let all = account.missed.get_or_insert_default();
                     all.ledger.add(&ledger);
                     (all.ms, all.rounds) = (
-                        all.ms + back - gap.from,
+                        all.ms + back - gap.from - idle_ms,
                         all.rounds + (gap.rounds[1] - gap.rounds[0]) as f64,
                     );
-                    self.known.limits.note_preemption();
+                    // Output that is only held back is not followed by a second prefill.
+                    if again.work_ms > 0.0 {
+                        self.known.limits.note_preemption();
+                    }
                 }
             }
         }

@@ -12,24 +12,30 @@ use super::tuning::*;
 const MOST_ENGINES: usize = 64;
 const MOST_MODELS: usize = 1024;
 /// Enough to cover a stream's sorting.
-const KEPT_BURSTS: usize = 8 * SORTING_CHUNKS[1];
+const KEPT_BURSTS: usize = 8 * MOST_SORTING_CHUNKS;
+
+/// Chunks that arrived together, as those of one step do.
+#[derive(Clone, Copy)]
+struct Burst {
+    first: f64,
+    last: f64,
+}
 
 /// When one engine's streams got their chunks.
 #[derive(Default)]
 pub struct Rhythm {
-    /// The first is that of the stream which showed the engine.
+    /// The names that its requests use. The first, which names the engine, is that of its first stream.
     pub models: Vec<Box<str>>,
     pub worker: Option<Box<str>>,
     pub streams: u32,
     pub last_chunk: f64,
-    /// The first and the last chunk of each burst.
-    bursts: VecDeque<[f64; 2]>,
+    bursts: VecDeque<Burst>,
     /// When the latest rounds began. In a round, each stream gets one chunk.
     rounds: VecDeque<f64>,
     round: u64,
     joined: u64,
-    /// How often its streams have been told to sort themselves again.
-    recalls: u32,
+    /// Raised when this engine turns out to be a duplicate of another, which makes its streams be sorted again.
+    resorts: u32,
     /// Whether the new streams of its model keep fitting no engine, as behind a gateway that buffers.
     pub disorder: Verdict,
 }
@@ -45,28 +51,28 @@ impl Rhythm {
 
     #[inline]
     fn note(&mut self, at: f64) {
-        let is_latest = self.bursts.back().is_none_or(|[first, _]| *first <= at);
+        let is_latest = self.bursts.back().is_none_or(|burst| burst.first <= at);
         let after = match is_latest {
             true => self.bursts.len(),
-            false => self.bursts.partition_point(|[first, _]| *first <= at),
+            false => self.bursts.partition_point(|burst| burst.first <= at),
         };
         match after.checked_sub(1).map(|before| &mut self.bursts[before]) {
-            Some([_, last]) if at - *last < TOGETHER_MS => *last = last.max(at),
+            Some(Burst { last, .. }) if at - *last < TOGETHER_MS => *last = last.max(at),
             _ => {
-                self.bursts.insert(after, [at; 2]);
+                self.bursts.insert(after, Burst { first: at, last: at });
                 self.bursts.drain(..self.bursts.len().saturating_sub(KEPT_BURSTS));
             }
         }
         self.last_chunk = self.last_chunk.max(at);
     }
 
-    /// The mean distance of the chunks from the nearest burst, as a share of the most that it could have been.
-    /// With it, how many of them came while the engine ran.
+    /// How badly a stream's `chunks` fit this engine: their mean distance from its nearest burst, where 0 is on a burst and
+    /// 1 is halfway between two. Also returns how many of the chunks came while the engine ran.
     fn misfit(&self, chunks: &[f64], pace: f64) -> (f64, usize) {
         let distance = |at: &f64| {
-            let after = self.bursts.partition_point(|[first, _]| *first <= at + TOGETHER_MS);
-            let [_, before] = *self.bursts.get(after.checked_sub(1)?)?;
-            let next = self.bursts.get(after).map(|[first, _]| *first);
+            let after = self.bursts.partition_point(|burst| burst.first <= at + TOGETHER_MS);
+            let before = self.bursts.get(after.checked_sub(1)?)?.last;
+            let next = self.bursts.get(after).map(|burst| burst.first);
             let is_near = at - before < TOGETHER_MS;
             let next = next.or((self.streams > 0 || is_near).then_some(f64::MAX))?;
             let distance = ((at - before).min(next - at) - TOGETHER_MS).max(0.0);
@@ -88,7 +94,7 @@ impl Rhythm {
     }
 }
 
-/// Where a stream stands with the sorter.
+/// Which engine a stream has been assigned to, or what has been seen of it until then.
 #[derive(Default)]
 pub struct Place {
     pub engine: Option<usize>,
@@ -99,7 +105,7 @@ pub struct Place {
     last_tokens: u16,
     /// Its latest chunks that all had one number of tokens, above one. Speculative decoding is never so regular.
     like_chunks: usize,
-    /// While it is one of its engine's streams: the engine's `round` and `recalls` at its last chunk.
+    /// While it is one of its engine's streams: the engine's `round` and `resorts` at its last chunk.
     member: Option<(u64, u32)>,
     rounds_behind: f64,
 }
@@ -109,13 +115,13 @@ impl Place {
         !self.chunks.is_empty()
     }
 
-    /// Whether it is still in doubt whose its chunk of this instant was.
+    /// Whether its chunk of this instant has to wait, since the stream has yet to be assigned to an engine.
     pub fn holds_up(&self, chunk: f64) -> bool {
         self.chunks.first().is_some_and(|first| chunk >= *first)
     }
 
     pub fn is_overdue(&self, now: f64) -> bool {
-        self.chunks.len() >= SORTING_CHUNKS[1]
+        self.chunks.len() >= MOST_SORTING_CHUNKS
             || self.chunks.first().is_some_and(|first| now - first > LONGEST_SORTING_MS)
     }
 }
@@ -140,7 +146,7 @@ impl Sorter {
         } else {
             place.like_chunks
         };
-        if let Some((engine, (round, recalls))) = place.engine.zip(place.member) {
+        if let Some((engine, (round, resorts))) = place.engine.zip(place.member) {
             let engine = &mut self.engines[engine];
             if is_in_turn
                 && at - previous >= TOGETHER_MS
@@ -150,11 +156,11 @@ impl Sorter {
                 engine.rounds.drain(..engine.rounds.len().saturating_sub(KEPT_BURSTS));
                 engine.round += 1;
             }
-            // One round in ten may bring a token that has no text.
+            // A stream may miss one round in ten without falling behind, since some tokens have no text.
             place.rounds_behind =
                 (place.rounds_behind + (engine.round - round) as f64 - 1.1).max(0.0);
-            if place.rounds_behind < STRAY_ROUNDS && recalls == engine.recalls {
-                place.member = Some((engine.round, recalls));
+            if place.rounds_behind < STRAY_ROUNDS && resorts == engine.resorts {
+                place.member = Some((engine.round, resorts));
                 engine.note(at);
                 return false;
             }
@@ -165,7 +171,8 @@ impl Sorter {
             return false;
         }
         place.chunks.push(at);
-        place.chunks.len() <= 2 || SORTING_CHUNKS.contains(&place.chunks.len())
+        place.chunks.len() <= 2
+            || [SORTING_CHUNKS, MOST_SORTING_CHUNKS].contains(&place.chunks.len())
     }
 
     pub fn leave(&mut self, place: &mut Place) {
@@ -194,11 +201,12 @@ impl Sorter {
         }
         (engine.streams, engine.joined) = (engine.streams + 1, engine.joined + 1);
         chunks.into_iter().for_each(|at| engine.note(at));
-        place.member = Some((engine.round, engine.recalls));
-        let mut kin: Vec<_> = self.engines.iter_mut().filter(|(_, it)| it.serves(model)).collect();
-        let mut disorder = kin.first().map(|(_, it)| it.disorder).unwrap_or_default();
+        place.member = Some((engine.round, engine.resorts));
+        let mut same_model: Vec<_> =
+            self.engines.iter_mut().filter(|(_, it)| it.serves(model)).collect();
+        let mut disorder = same_model.first().map(|(_, it)| it.disorder).unwrap_or_default();
         disorder.note(is_crowded && !fits);
-        kin.iter_mut().for_each(|(_, it)| it.disorder = disorder);
+        same_model.iter_mut().for_each(|(_, it)| it.disorder = disorder);
     }
 
     fn choose(
@@ -212,7 +220,7 @@ impl Sorter {
         let chunks = &place.chunks[usize::from(place.chunks.len() > 1)..];
         let tokens = f64::from(place.tokens) / chunks.len() as f64;
         let pace = super::fit::median(place.chunks.windows(2).map(|gap| gap[1] - gap[0]));
-        let has_evidence = place.chunks.len() >= SORTING_CHUNKS[0];
+        let has_evidence = place.chunks.len() >= SORTING_CHUNKS;
         let mut engines: Vec<_> =
             self.engines.iter().filter(|(_, it)| it.worker == *worker).collect();
         engines.sort_by_key(|(id, it)| (Some(*id) != place.engine, u64::MAX - it.joined));
@@ -222,8 +230,8 @@ impl Sorter {
         }
         // A stream that is sent only every so many steps meets the others too seldom to be compared with them.
         let is_regular =
-            place.like_chunks > 0 && place.like_chunks + 2 >= chunks.len().min(SORTING_CHUNKS[0]);
-        let has_interval = tokens >= LARGE_CHUNKS[1] || is_regular && (must || has_evidence);
+            place.like_chunks > 0 && place.like_chunks + 2 >= chunks.len().min(SORTING_CHUNKS);
+        let has_interval = tokens >= SURELY_INTERVAL || is_regular && (must || has_evidence);
         if let Some((id, _)) = own().next().filter(|_| has_interval) {
             return Choice::InStepWith(*id);
         }
@@ -238,11 +246,11 @@ impl Sorter {
         let is_own = |id: usize| self.engines[id].serves(model);
         let mut fitting: Vec<_> = compared
             .iter()
-            .filter(|(id, misfit, _)| *misfit < FITS[usize::from(is_own(*id))])
+            .filter(|(id, misfit, _)| *misfit < if is_own(*id) { POSSIBLE_FIT } else { SURE_FIT })
             .collect();
         // Among those that surely fit, the order is kept: its own engine, and then the busiest.
         fitting.sort_by(|a, b| {
-            a.2.cmp(&b.2).reverse().then(a.1.max(FITS[0]).total_cmp(&b.1.max(FITS[0])))
+            a.2.cmp(&b.2).reverse().then(a.1.max(SURE_FIT).total_cmp(&b.1.max(SURE_FIT)))
         });
         let is_idle = |(id, _, overlaps): &&(usize, f64, bool)| {
             let engine = &self.engines[*id];
@@ -252,28 +260,28 @@ impl Sorter {
                 && (has_evidence || engine.is_at_work(place.last))
         };
         let is_level =
-            |(_, it): &&(usize, &Rhythm)| tokens >= LARGE_CHUNKS[0] && it.keeps_level_with(chunks);
+            |(_, it): &&(usize, &Rhythm)| tokens >= MAY_BE_INTERVAL && it.keeps_level_with(chunks);
         // With a short stream interval, streams of one engine can keep to different steps. A stall that they share
         // shows that they are one.
         let may_take_turns =
-            tokens >= LARGE_CHUNKS[0] && own().filter(|(_, it)| it.streams > 0).count() > 1;
+            tokens >= MAY_BE_INTERVAL && own().filter(|(_, it)| it.streams > 0).count() > 1;
         let has_stalled = chunks.windows(2).any(|gap| Some((gap[1] - gap[0]) / 2.0) > pace);
-        if let [&(id, _), ref twins @ ..] = own()
+        if let [&(id, _), ref duplicates @ ..] = own()
             .filter(|it| may_take_turns && has_stalled && must && is_level(it))
             .collect::<Vec<_>>()[..]
         {
-            let twins: Vec<_> = twins.iter().map(|(twin, _)| *twin).collect();
-            twins.into_iter().for_each(|twin| self.engines[twin].recalls += 1);
+            let duplicates: Vec<_> = duplicates.iter().map(|(duplicate, _)| *duplicate).collect();
+            duplicates.into_iter().for_each(|duplicate| self.engines[duplicate].resorts += 1);
             return Choice::InStepWith(id);
         }
         match fitting[..] {
-            [&(id, misfit, true)] if misfit < FITS[0] && is_own(id) && !may_take_turns => {
+            [&(id, misfit, true)] if misfit < SURE_FIT && is_own(id) && !may_take_turns => {
                 Choice::InStepWith(id)
             }
             _ if !must => Choice::Wait,
-            [&(id, ..), &(twin, misfit, true), ..] if misfit < FITS[0] && has_evidence => {
+            [&(id, ..), &(duplicate, misfit, true), ..] if misfit < SURE_FIT && has_evidence => {
                 // Two engines that fit one stream for so long are probably one.
-                self.engines[twin].recalls += 1;
+                self.engines[duplicate].resorts += 1;
                 Choice::InStepWith(id)
             }
             [&(id, ..), ..] => Choice::InStepWith(id),

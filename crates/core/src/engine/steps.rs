@@ -71,20 +71,24 @@ pub struct Steps {
     pub rounds: u64,
     /// A round's usual length. It follows shorter ones quickly, and longer ones slowly.
     pub pace: Option<f64>,
-    /// The mean, and how many chunks it is over.
-    chunk_tokens: (f64, f64),
-    /// Whether rounds have their chunks in several bursts, and whether the open one has.
-    scattered: (Verdict, bool),
-    /// When the open round began, the first tokens in it, and the latest chunk that came with one of those.
+    /// The mean tokens in a chunk, and how many chunks that rests on.
+    mean_tokens: f64,
+    counted_chunks: f64,
+    /// Whether rounds usually have their chunks in several bursts, as with a stream interval, and whether this one has.
+    scattered: Verdict,
+    is_round_scattered: bool,
+    /// When the present round began, and the ends of the steps in it that gave a first token.
     round_began: f64,
     first_tokens: Vec<f64>,
+    /// The latest chunk of the step that ended last. A server takes a while to send all of them.
     burst_end: f64,
     last_chunk: f64,
     /// Steps have been made up to here.
     pub cut_at: f64,
     pub load: Load,
     /// The integral of the load since `cut_at`, and the time that it reaches.
-    load_sum: (Load, f64),
+    load_integral: Load,
+    integrated_until: f64,
 }
 
 impl Steps {
@@ -93,11 +97,13 @@ impl Steps {
     }
 
     pub fn tokens_per_chunk(&self) -> f64 {
-        self.chunk_tokens.0.max(1.0)
+        self.mean_tokens.max(1.0)
     }
 
+    /// Whether the server has a stream interval, so that its streams get their chunks in different steps.
     fn takes_turns(&self) -> bool {
-        self.tokens_per_chunk() >= LARGE_CHUNKS[usize::from(!self.scattered.0.holds())]
+        self.tokens_per_chunk()
+            >= if self.scattered.holds() { MAY_BE_INTERVAL } else { SURELY_INTERVAL }
     }
 
     pub fn steps_per_round(&self) -> f64 {
@@ -110,8 +116,8 @@ impl Steps {
 
     /// Call this before the load is changed.
     pub fn count_load_until(&mut self, at: f64) {
-        let since = std::mem::replace(&mut self.load_sum.1, at).max(self.cut_at);
-        self.load_sum.0.add(self.load, (at - since).max(0.0));
+        let since = std::mem::replace(&mut self.integrated_until, at).max(self.cut_at);
+        self.load_integral.add(self.load, (at - since).max(0.0));
     }
 
     /// A stream's first chunk, or its first after it was left out. Returns the end of the step that made it.
@@ -141,21 +147,21 @@ impl Steps {
     pub fn chunk(&mut self, at: f64, previous: f64, chunk: Chunk, is_last: bool) {
         let (tokens, usual) = (f64::from(chunk.tokens), self.tokens_per_chunk());
         if !chunk.is_structured && !is_last {
-            let (mean, count) = &mut self.chunk_tokens;
+            let (mean, count) = (&mut self.mean_tokens, &mut self.counted_chunks);
             *count = (*count + 1.0).min(256.0);
             *mean += (if *count > 4.0 { tokens.min(3.0 * usual) } else { tokens } - *mean) / *count;
         }
         let silence = at - std::mem::replace(&mut self.last_chunk, at);
         if previous < self.round_began || (is_last && self.takes_turns()) {
             let is_own_burst = silence > BURST_PAUSE * self.pace.unwrap_or(f64::MAX);
-            self.scattered.1 |= is_own_burst;
+            self.is_round_scattered |= is_own_burst;
             if self.first_tokens.is_empty() && !self.takes_turns() {
                 self.burst_end = at;
             }
             return;
         }
         // A server that has fallen behind sends several rounds at once, in one chunk or in a quick series.
-        let is_merged = usual < LARGE_CHUNKS[0] || tokens > 3.0 * usual;
+        let is_merged = usual < MAY_BE_INTERVAL || tokens > 3.0 * usual;
         let rounds = if is_merged { (tokens / usual).round().max(1.0) } else { 1.0 };
         let pace = self.pace.unwrap_or(0.0);
         let is_quick = at - self.round_began < TOGETHER_MS.max(pace / 2.0);
@@ -163,7 +169,7 @@ impl Steps {
             Some(last) if last.rounds > 0.0 && last.length() > (last.rounds + 0.5) * pace => {
                 (last.to, last.rounds, self.cut_at) = (at, last.rounds + rounds, at);
                 self.first_tokens.clear();
-                self.load_sum.0 = Load::default();
+                self.load_integral = Load::default();
             }
             _ if at - previous < TOGETHER_MS => return,
             _ => self.end_round(at, previous, rounds, chunk.doubt_ms.into()),
@@ -173,7 +179,8 @@ impl Steps {
 
     fn end_round(&mut self, at: f64, previous: f64, rounds: f64, doubt_ms: f64) {
         let slack = self.slack();
-        // If the stream that began the round has left, another only shows a round from its own previous chunk.
+        // With a stream interval, each stream's rounds have their own phase. If the stream that marked them has ended, the
+        // next whole round begins at this stream's previous chunk.
         let began = if self.takes_turns() && previous > self.round_began + slack {
             previous
         } else {
@@ -185,9 +192,9 @@ impl Steps {
         let (length, pace) = ((at - began) / rounds, self.pace.unwrap_or((at - began) / rounds));
         self.pace =
             Some(length.clamp(pace * if length * 8.0 < pace { 0.5 } else { 0.9 }, pace * 1.04));
-        let is_scattered = std::mem::take(&mut self.scattered.1);
+        let is_scattered = std::mem::take(&mut self.is_round_scattered);
         if self.load.streams > 1.5 {
-            self.scattered.0.note(is_scattered);
+            self.scattered.note(is_scattered);
         }
         self.make_steps(at, rounds, whole_from, doubt_ms > pace / 2.0);
     }
@@ -201,11 +208,11 @@ impl Steps {
         if until <= self.cut_at {
             return;
         }
-        let counted_until = self.load_sum.1.max(until);
+        let counted_until = self.integrated_until.max(until);
         self.count_load_until(counted_until);
         let mut load = Load::default();
-        load.add(std::mem::take(&mut self.load_sum.0), 1.0 / (counted_until - self.cut_at));
-        self.load_sum.0.add(load, counted_until - until);
+        load.add(std::mem::take(&mut self.load_integral), 1.0 / (counted_until - self.cut_at));
+        self.load_integral.add(load, counted_until - until);
         let view = match self.takes_turns() {
             _ if self.load.streams < 0.5 => View::Blind,
             true => View::InTurns,

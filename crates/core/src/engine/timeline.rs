@@ -125,7 +125,7 @@ impl<Tag: Clone> Culprit<Tag> {
     }
 }
 
-struct Piece<Tag> {
+struct LoggedPrefill<Tag> {
     culprit: Culprit<Tag>,
     from: f64,
     to: f64,
@@ -133,7 +133,7 @@ struct Piece<Tag> {
 }
 
 /// Whose prompts were read when, in the order of the pieces' ends.
-pub struct PrefillLog<Tag>(VecDeque<Piece<Tag>>);
+pub struct PrefillLog<Tag>(VecDeque<LoggedPrefill<Tag>>);
 
 impl<Tag> PrefillLog<Tag> {
     pub const EMPTY: Self = Self(VecDeque::new());
@@ -143,7 +143,7 @@ impl<Tag> PrefillLog<Tag> {
     pub fn push(&mut self, culprit: Culprit<Tag>, from: f64, to: f64, ms: f64) {
         match self.0.back_mut().filter(|last| last.culprit.serial == culprit.serial) {
             Some(last) if 2.0 * ms < to - from => (last.to, last.ms) = (to, last.ms + ms),
-            _ => self.0.push_back(Piece { culprit, from, to, ms }),
+            _ => self.0.push_back(LoggedPrefill { culprit, from, to, ms }),
         }
         if self.0.len() > MOST_PIECES {
             let usual = super::fit::median(self.0.iter().map(|piece| piece.ms));

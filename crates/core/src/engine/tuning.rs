@@ -5,16 +5,19 @@
 
 /// Milliseconds. Chunks that are closer than this left the server in one write, or one pass of its event loop.
 pub const TOGETHER_MS: f64 = 0.7;
-/// Chunks. A stream is compared with the engines at the first count, and placed at the second at the latest.
-pub const SORTING_CHUNKS: [usize; 2] = [12, 64];
+/// Chunks. A new stream is first compared with the engines after so many, and assigned to one after so many at most.
+pub const SORTING_CHUNKS: usize = 12;
+pub const MOST_SORTING_CHUNKS: usize = 64;
 /// Milliseconds. A slow stream is placed after this long, since every record waits for it.
 pub const LONGEST_SORTING_MS: f64 = 2000.0;
-/// Mean distances of a stream's chunks from an engine's, where 0.5 is chance. Below the first it surely belongs
-/// there, and below the second it may: real vLLM on a busy CPU needs the difference.
-pub const FITS: [f64; 2] = [0.1, 0.3];
-/// Tokens in a chunk. From the first count, a server may be sending only every few steps. From the second it
-/// surely is, since speculative decoding accepts fewer.
-pub const LARGE_CHUNKS: [f64; 2] = [1.7, 6.0];
+/// The mean distance of a stream's chunks from an engine's, where 0.5 is chance. Below this it surely belongs there.
+pub const SURE_FIT: f64 = 0.1;
+/// The same, below which it may belong there. Real vLLM on a busy CPU jitters that much.
+pub const POSSIBLE_FIT: f64 = 0.3;
+/// Tokens in a chunk from which the server may have a stream interval, and send only every few steps.
+pub const MAY_BE_INTERVAL: f64 = 1.7;
+/// Tokens in a chunk from which it surely has one, since speculative decoding accepts fewer.
+pub const SURELY_INTERVAL: f64 = 6.0;
 /// Rounds. A stream that falls this far behind its engine is sorted again: two ranks can coincide for a while.
 pub const STRAY_ROUNDS: f64 = 8.0;
 /// Milliseconds. An engine that has been idle for longer is no longer expected to get requests.
@@ -47,9 +50,11 @@ pub const TELLING_ROWS: usize = 12;
 pub const TELLING_PROMPTS: usize = 4;
 /// How much less exactly a prefill is known than as much decoding, since bytes stand for its tokens.
 pub const PREFILL_SPREAD: f64 = 4.0;
-/// The weights, against one row, of the belief that neighbouring slopes are alike. The first is for decoding, where a
-/// busy engine seldom shows one stream alone. The second is for prefill, where prompts of one size need it.
-pub const SMOOTHNESS: [f64; 2] = [0.45, 0.15];
+/// The weight, against one row, of the belief that neighbouring slopes of the decode curve are alike. A busy engine
+/// seldom runs one stream alone, so that end of the curve rests on it.
+pub const DECODE_SMOOTHNESS: f64 = 0.45;
+/// The same for the prefill curve, where prompts that all have one size need it.
+pub const PREFILL_SMOOTHNESS: f64 = 0.15;
 /// The same for the belief that a term beside the curves is zero. It only settles what the rows cannot tell apart.
 pub const SIDE_TERMS: f64 = 0.02;
 /// A factor. A smaller change of speed is noise: on an A40, the same batch varies by 6%.

@@ -1,14 +1,37 @@
 //! Looks at an engine's unbooked steps together: how long each should have taken, and which prompts were read in them.
 
 use super::accountant::{Accountant, Job, JobKind};
-use super::booking::Surroundings;
 use super::curves::Curves;
-use super::events::{BYTES_PER_TOKEN, Followed, Prompt, Requests};
+use super::events::{BYTES_PER_TOKEN, Followed, Prompt, Requests, Ticket};
 use super::fit::median;
-use super::placing::{Claim, Piece, Slot, Work, find_unseen, place};
+use super::placing::{Claim, Portion, Slot, Work, find_unseen, place};
 use super::steps::{Step, View};
 use super::tuning::*;
 use record::Batch;
+
+/// What an engine is told of the requests and engines around it.
+pub struct Surroundings {
+    /// All events up to this instant are known.
+    pub now: f64,
+    /// Records wait for the steps up to the first instant, and can wait no longer for those up to the second.
+    pub wanted_until: f64,
+    pub overdue_until: f64,
+    /// The first requests that may be on this engine, and whether no other engine could have each.
+    pub unplaced: Vec<(Ticket, bool)>,
+    pub is_sorted: bool,
+}
+
+impl Surroundings {
+    /// Those of `unplaced` whose prefill has not been found since.
+    pub fn unplaced<'a, Tag>(
+        &self,
+        requests: &'a Requests<Tag>,
+    ) -> impl Iterator<Item = (Ticket, &'a Followed<Tag>, bool)> {
+        let all =
+            self.unplaced.iter().map(|(ticket, is_ours)| (*ticket, &*requests[*ticket], *is_ours));
+        all.filter(|(_, request, _)| request.is_unplaced())
+    }
+}
 
 /// What a prompt should cost, beside so many `sequences` whose step takes `step_ms`.
 pub fn work_of(curves: &Curves, prompt: Prompt, sequences: f64, step_ms: f64) -> Work {
@@ -41,7 +64,7 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn pieces(&self, curves: &Curves) -> Vec<Piece> {
+    pub fn portions(&self, curves: &Curves) -> Vec<Portion> {
         place(&self.slots, &self.claims, curves.knows_prefill())
     }
 }

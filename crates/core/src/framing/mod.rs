@@ -9,13 +9,16 @@ mod json;
 mod sse;
 mod unescape;
 
-pub use digest::{Block, Digest, Section, Setting, Speaker};
+pub use digest::{Block, Setting};
+pub(crate) use digest::{Digest, Section, Speaker};
 pub use form::{Form, FormFields};
 pub use grpc::GrpcMessages;
-pub use held::Held;
+pub(crate) use held::Held;
 pub use inflate::{Encoding, Inflater};
-pub use json::{JsonLimits, JsonValue, JsonValues, Keep, Shape};
-pub use sse::{SseEvent, SseEvents};
+pub(crate) use json::JsonValue;
+pub use json::{JsonLimits, JsonValues, Keep};
+pub(crate) use sse::SseEvent;
+pub use sse::SseEvents;
 
 /// Parsing stops for good at the first fault.
 pub type Parsed = Result<(), record::Unmeasured>;

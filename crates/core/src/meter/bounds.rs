@@ -41,7 +41,8 @@ impl Bounds {
 pub struct Tolerance {
     pub relative: f64,
     pub absolute: Span,
-    /// Such figures go by their stamps. A load generator that dropped them would flatter the server.
+    /// Publishes a figure by its stamps even after a late read. `bench` sets this, since leaving out the figures of its
+    /// busiest moments would flatter the server.
     pub keeps_late_reads: bool,
 }
 

@@ -6,9 +6,9 @@
 //! then goes into one of them.
 
 use super::bounds::{Bounds, Tolerance};
-use super::pace::TOGETHER;
 use super::samples::{Latency, Samples};
 use super::trace::Chunk;
+use super::trace::TOGETHER;
 use base::time::{Arrival, Span, Stamp};
 use record::TokenSource;
 
@@ -25,7 +25,7 @@ struct Burst {
 /// Where a burst's writes are taken to lie.
 struct Placed {
     writes: u64,
-    /// Before the first write, unless that began the sequence; and before each of the others.
+    /// The gap before the burst's first write, which is `None` if that began the sequence, and the gap before each later one.
     first_gap: Option<Span>,
     later_gap: Span,
 }
@@ -41,7 +41,7 @@ pub struct Gaps {
     recent: [Span; 3],
     /// How many chunks the server wrote at once, when that could last be seen.
     chunks_per_write: u64,
-    /// By the stamps, and at the least and the most.
+    /// The longest gap as the stamps give it, and its bounds.
     longest: Option<(Span, Bounds)>,
 }
 
@@ -107,7 +107,7 @@ impl Gaps {
         recent.sort_unstable();
         let pace = recent[1..].iter().copied().find(|gap| !gap.is_zero());
 
-        // The last of several writes in a window is expected one share of it before its end.
+        // If n writes fell somewhere in a window, the last is expected one (n + 1)th of the window before its end.
         let doubt = burst.last.width();
         let end = burst.last.latest - (doubt / (writes + 1)).min(pace.unwrap_or(doubt));
         let window = end.after(burst.first.earliest);

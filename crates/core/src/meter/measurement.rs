@@ -1,4 +1,4 @@
-//! A request that has ended, before a tokenizer has had its say.
+//! A request that has ended. A tokenizer may still count its text, and its figures are then worked out.
 
 use super::bounds::{Bounds, Tolerance};
 use super::pace::{self, Count, Pace, Reasoning};
@@ -109,7 +109,7 @@ impl Closed {
             }
             (pace, ..) => pace,
         };
-        // Each kind of doubt widens the bounds by itself, and together they could pass what is possible.
+        // Each kind of doubt widens the bounds by itself, and together they could make them longer than the request.
         let pace = Pace { bounds: pace.bounds.at_most(duration), ..pace };
         let bounds = pace.with_late_reads().at_most(duration);
         record.bounds_ms.tpot = Some(bounds.as_millis());

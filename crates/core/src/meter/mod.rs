@@ -1,5 +1,9 @@
 //! The only place that turns facts and instants into latencies, counts and an outcome.
 //! It reads no clock and knows no wire format. `docs/metrics.md` defines each figure.
+//!
+//! A [`Meter`] follows one request, and has a `sequence` for each of its outputs. TTFT stops in `Sequence::chunk`, at
+//! the first event with output. From then on `gaps` times the chunks for the histograms, and `trace` keeps what `pace`
+//! needs to work out TPOT once the token count is known.
 
 mod bounds;
 mod ending;
@@ -14,6 +18,8 @@ mod transcript;
 
 pub use bounds::{Bounds, Tolerance};
 pub use ending::Ending;
-pub use measurement::{Figures, Measurement};
-pub use request::{ChunkSize, Effect, Meter};
+pub(crate) use measurement::Figures;
+pub use measurement::Measurement;
+pub(crate) use request::ChunkSize;
+pub use request::{Effect, Meter};
 pub use samples::{Latency, Sample, Samples};

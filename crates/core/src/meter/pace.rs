@@ -1,11 +1,13 @@
 //! Time per output token. There is one rule: a span is divided only by tokens that lie in it.
 //!
-//! Each chunk holds at least one token. What the count has beyond that is spare, and lies among the
-//! chunks unless the stream gives a reason to think that it may lie before the first or after the
-//! last. Then the figure has bounds: all spare tokens inside the span, or as many outside as fit.
+//! TPOT is the time from the first chunk to the last, over the tokens that were made in that time. Each chunk holds at
+//! least one token, but the server may count more: say 120 tokens for 100 chunks. The other 20 are called *spare*.
+//! Usually they are in chunks that held several, and so inside the span. But hidden reasoning is made before the first
+//! chunk, and a tool call's closing markup after the last. If the stream gives a reason to suspect that, TPOT gets
+//! bounds: the low one has all spare tokens inside the span, and the high one as many outside as there was time for.
 
 use super::bounds::{Bounds, Tolerance};
-use super::trace::{Stretch, Thought, Trace};
+use super::trace::{Stretch, TOGETHER, Thought, Trace};
 use crate::dialect::Sort;
 use base::time::Span;
 
@@ -17,9 +19,6 @@ const FEWEST_BYTES_PER_TOKEN: u64 = 2;
 const MOST_BYTES_PER_TOKEN: u64 = 16;
 /// In a shorter answer, one token at either end changes the pace too much to compare it.
 const TELLING_CHUNKS: u64 = 8;
-
-/// No engine takes two steps within this time.
-pub const TOGETHER: Span = Span::from_millis(1);
 
 /// What is known of a sequence's tokens apart from its stream.
 #[derive(Clone, Copy)]
@@ -49,8 +48,8 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// A gateway can hold tokens back and let them go at once. Those were made during the `wait` for
-    /// the first, so the span shows the engine's pace only after them.
+    /// A gateway can hold the first tokens back and then send them all at once, which we call a rush. They were made during
+    /// the `wait` for the first chunk, so only the part of the span after them shows the engine's pace.
     pub fn allowing_for_a_rush(self, wait: Span, tolerance: Tolerance) -> Self {
         let Stretch { last, tokens, first_arrival, rush: (until, rushed), .. } = self.stretch;
         let span = self.stretch.span();
@@ -68,7 +67,8 @@ impl Pace {
         let widened = Bounds { low, high: slowest };
         let bounds = match after(high) {
             _ if tolerance.admits(widened) => self.bounds,
-            // The wait is too short for the rushed tokens at the later pace, or none came later.
+            // At the later pace, the rushed tokens could not have been made within the wait, or no token came later. So
+            // the later pace is not the engine's either, and only the bounds are known.
             later if later > slowest => widened,
             later => Bounds { low: after(low), high: later },
         };
@@ -108,7 +108,7 @@ pub fn of_one_late_read(trace: &Trace) -> Option<Bounds> {
     Some(Bounds { low: Span::ZERO, high: per_token(whole.first_doubt, whole.chunks - 1)? })
 }
 
-/// How much of the making of spare tokens may lie beyond one end of a span.
+/// For how long before the first chunk, or after the last, the engine may have been making spare tokens.
 #[derive(Clone, Copy, PartialEq)]
 enum Beyond {
     Time(Span),
@@ -149,7 +149,8 @@ pub fn pace(trace: &Trace, count: Count, longest_stop: u32) -> Option<Pace> {
     }
 }
 
-/// A stream that opens with blanks marks held tokens with them, so those between chunks may be too.
+/// The pace if no count is known, so that each chunk stands for a token. A server that sent empty events before the first
+/// chunk sends one for each token that has no text, so the empty events between chunks may be tokens too.
 fn per_chunk(trace: &Trace, whole: Stretch) -> Option<Pace> {
     let held = if trace.blanks.before > 0 { trace.blanks.between } else { 0 };
     between(whole, whole.tokens - whole.first_arrival.tokens, held.into())
@@ -171,7 +172,7 @@ fn per_token(span: Span, tokens: u64) -> Option<Span> {
     Some(Span::from_nanos(span.as_nanos().checked_div(tokens)?))
 }
 
-/// A stretch, and a count that covers it and perhaps more.
+/// Works out how many of a count's `tokens` lie inside a stretch of chunks.
 #[derive(Clone, Copy)]
 struct Placing<'a> {
     trace: &'a Trace,
@@ -315,7 +316,7 @@ impl Placing<'_> {
             }
             _ => return Some(pace),
         };
-        // The opening event can trail the first token, so one more token may lie before it.
+        // Some servers send the opening event only with their first token, so one more token may have been made before it.
         let tokens =
             inside + if after.is_zero() { 0 } else { end_token } - u64::from(!before.is_zero());
         if let Some(widest) = per_token(stretch.span() + before + after, tokens) {
@@ -324,7 +325,8 @@ impl Placing<'_> {
         Some(pace)
     }
 
-    /// Whether the blanks, and perhaps the event that finishes, account for the surplus exactly.
+    /// Whether there is exactly one empty event for each spare token, counting a finish without text as one if need be.
+    /// Then we know where each of those tokens lies.
     fn has_an_event_for_each(self, surplus: u64) -> bool {
         let blanks = self.trace.blanks;
         let blanks = [blanks.before, blanks.between, blanks.after].map(u64::from).iter().sum();
@@ -363,7 +365,8 @@ impl<'a> Ends<'a> {
     fn before(self) -> Beyond {
         let Placing { trace, stretch, longest_stop, .. } = self.of;
         if stretch.first_arrival.sort == Some(Sort::Structured) {
-            // An opener that comes just before the call was held back with it, and bounds nothing.
+            // If the opening event came just before a tool call, it was held back with the call, and does not show when
+            // the engine began on that.
             return if self.lead >= self.chunk * 2 {
                 Beyond::Time(self.lead)
             } else {
@@ -396,8 +399,9 @@ impl<'a> Ends<'a> {
         self.of.stretch.first_arrival.is_multibyte && self.fits_a_character(self.lead)
     }
 
-    /// Ordinary text has no doubt. But the parts of its first character lie before the first chunk,
-    /// and those of a last one that was cut off lie after the last, so the span takes them in.
+    /// Plain text has all its tokens inside the span, with one exception. A character such as an emoji takes several tokens,
+    /// and is sent only once it is whole. If the text begins with one, or was cut off inside one, the span is extended to
+    /// take in the silence at that end.
     fn with_split_characters(self, pace: Pace, mut tokens: u64, end_token: u64) -> Option<Pace> {
         let mut span = self.of.stretch.span();
         if self.opens_on_split_character() {

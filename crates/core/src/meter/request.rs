@@ -22,9 +22,9 @@ pub enum Effect {
     /// The server has given the request an id.
     Named,
     /// The reply has named its worker.
-    Placed(String),
+    Worker(String),
     /// The first event that is about the output, and holds none.
-    Opened,
+    OutputOpened,
     /// With its size, if it is of the first sequence, which stands for the others in an engine's steps.
     Chunk(Samples, Option<ChunkSize>),
     Ended(Ending),
@@ -67,7 +67,7 @@ enum Output {
     Followed,
     /// So far there may have been only events that the dialect does not know.
     PartlyForeign,
-    /// Totals and end markers still count.
+    /// Its output is no longer followed. Its usage and its end marker are still read.
     Lost,
 }
 
@@ -180,7 +180,7 @@ impl Meter {
     pub fn lose_track(&mut self, reason: Unmeasured) {
         self.unmeasured.get_or_insert(reason);
         self.output = Output::Lost;
-        // A running total that stops here is no total.
+        // A running total would stop here, and then be too low.
         self.usage.output_tokens = None;
         self.sequences.iter_mut().for_each(|sequence| sequence.transcript = None);
     }
@@ -203,7 +203,7 @@ impl Meter {
                 let Some(sequence) = self.sequence(index, at) else { return Effect::Nothing };
                 let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
                     sequence.counts_prompt = counts_prompt;
-                    return if lead.is_none() { Effect::Opened } else { Effect::Nothing };
+                    return if lead.is_none() { Effect::OutputOpened } else { Effect::Nothing };
                 };
                 let size = lead.is_none_or(|lead| lead == index).then(|| ChunkSize::of(chunk));
                 return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), size);
@@ -223,14 +223,14 @@ impl Meter {
                 self.transcribe(index, at, |transcript| transcript.snapshot(&text.bytes()));
             }
             Fact::Worker(name) if !std::mem::replace(&mut self.is_placed, true) => {
-                return Effect::Placed(clip(name));
+                return Effect::Worker(clip(name));
             }
             Fact::Worker(_) => {}
             Fact::Sequence { index } => {
                 let is_first = self.sequences.is_empty();
                 if let Some(sequence) = self.sequence(index, at) {
                     sequence.open(at);
-                    return if is_first { Effect::Opened } else { Effect::Nothing };
+                    return if is_first { Effect::OutputOpened } else { Effect::Nothing };
                 }
             }
             Fact::Reasons { index } => {
@@ -381,7 +381,7 @@ impl Meter {
         let (outcome, cause, end) = self.conclude(ending, self.within_request(at));
 
         if !accepted && self.unmeasured == Some(Unmeasured::MalformedRequest) {
-            // The server could not read it either, so no figure is missing.
+            // The server rejected the request that we could not read, so there was nothing to measure.
             self.unmeasured = None;
         }
         let lower_bound: u64 = self.sequences.iter().map(Sequence::lower_bound).sum();

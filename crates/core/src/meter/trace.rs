@@ -1,8 +1,10 @@
 //! What a stream showed of where its tokens lie. `pace` draws the conclusions.
 
-use super::pace::TOGETHER;
 use crate::dialect::{Sort, TextSize};
 use base::time::{Arrival, Span, Stamp};
+
+/// No engine takes two steps within this time.
+pub const TOGETHER: Span = Span::from_millis(1);
 
 /// An event with new output.
 #[derive(Clone, Copy)]
@@ -31,13 +33,13 @@ pub struct Stretch {
     pub first_arrival: FirstArrival,
     /// The last chunk up to which tokens came faster than an engine makes them, and the tokens by then.
     pub rush: (Stamp, u64),
-    /// The fewest tokens after the first arrival, going by their words too.
+    /// The fewest tokens that the chunks after the first arrival can hold, since each word is at least one.
     pub later_words: u64,
     pub last_sort: Option<Sort>,
     pub ends_multibyte: bool,
 }
 
-/// Its tokens were made before the span begins.
+/// The chunks that came first, in one arrival. Their tokens were made before the span begins, so they do not count in TPOT.
 #[derive(Clone, Copy)]
 pub struct FirstArrival {
     pub tokens: u64,
@@ -108,7 +110,7 @@ impl Stretch {
         if self.first == self.last {
             (first.tokens, first.words, first.is_stated) = (self.tokens, self.tokens, true);
         }
-        // The chunks that were overcounted can reach back into the first arrival.
+        // If the server states fewer tokens than we assumed, the first arrival cannot have had more than all of them.
         first.tokens = first.tokens.min(self.tokens);
         let (until, rushed) = &mut self.rush;
         *rushed = if *until == self.last { self.tokens } else { self.tokens.min(*rushed) };

@@ -7,14 +7,14 @@ use super::request::Request;
 /// Requests that share a key. If there are several, their replies cannot be told apart, so none is
 /// measured and each end that arrives closes the oldest.
 #[derive(Default)]
-pub struct Twins {
+pub struct SameId {
     /// Kept in place, since it is nearly always the only one and every chunk goes to it.
     newest: Option<Request>,
     /// Oldest first.
     older: VecDeque<Request>,
 }
 
-impl Twins {
+impl SameId {
     pub fn count(&self) -> usize {
         self.older.len() + usize::from(self.newest.is_some())
     }
@@ -48,9 +48,9 @@ impl Twins {
 pub struct ByKey {
     /// Most exchanges have one key, which so needs no look-up and no memory of its own.
     first_key: Box<[u8]>,
-    first: Twins,
+    first: SameId,
     /// Boxed, because a node of the map has room for eleven.
-    others: BTreeMap<Box<[u8]>, Box<Twins>>,
+    others: BTreeMap<Box<[u8]>, Box<SameId>>,
 }
 
 impl ByKey {
@@ -59,11 +59,11 @@ impl ByKey {
         self.first.newest.is_some() && self.first_key.iter().eq(key)
     }
 
-    pub fn get(&self, key: &[u8]) -> Option<&Twins> {
+    pub fn get(&self, key: &[u8]) -> Option<&SameId> {
         if self.is_first(key) { Some(&self.first) } else { self.others.get(key).map(Box::as_ref) }
     }
 
-    pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut Twins> {
+    pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut SameId> {
         if self.is_first(key) {
             Some(&mut self.first)
         } else {
@@ -73,9 +73,9 @@ impl ByKey {
 
     /// The newest request of each key.
     fn newest(&self) -> impl Iterator<Item = (&[u8], &Request)> {
-        let others = self.others.iter().map(|(key, twins)| (&**key, &**twins));
+        let others = self.others.iter().map(|(key, same_id)| (&**key, &**same_id));
         let all = [(&*self.first_key, &self.first)].into_iter().chain(others);
-        all.filter_map(|(key, twins)| Some((key, twins.newest()?)))
+        all.filter_map(|(key, same_id)| Some((key, same_id.newest()?)))
     }
 
     pub fn any(&self) -> Option<&Request> {
@@ -87,7 +87,7 @@ impl ByKey {
         self.newest().min_by_key(|(_, request)| rank(request)).map(|(key, _)| key.into())
     }
 
-    pub fn entry(&mut self, key: Box<[u8]>) -> &mut Twins {
+    pub fn entry(&mut self, key: Box<[u8]>) -> &mut SameId {
         let is_free = self.first.newest.is_none() && !self.others.contains_key(&key);
         if is_free || self.is_first(&key) {
             self.first_key = key;
@@ -97,22 +97,22 @@ impl ByKey {
         }
     }
 
-    pub fn remove(&mut self, key: &[u8]) -> Twins {
+    pub fn remove(&mut self, key: &[u8]) -> SameId {
         if self.is_first(key) {
             std::mem::take(&mut self.first)
         } else {
-            self.others.remove(key).map_or_else(Twins::default, |twins| *twins)
+            self.others.remove(key).map_or_else(SameId::default, |same_id| *same_id)
         }
     }
 
     pub fn each(&mut self) -> impl Iterator<Item = &mut Request> {
-        self.first.each().chain(self.others.values_mut().flat_map(|twins| twins.each()))
+        self.first.each().chain(self.others.values_mut().flat_map(|same_id| same_id.each()))
     }
 
-    pub fn extract(&mut self, is_due: impl Fn(&Twins) -> bool) -> impl Iterator<Item = Request> {
+    pub fn extract(&mut self, is_due: impl Fn(&SameId) -> bool) -> impl Iterator<Item = Request> {
         let first =
-            if is_due(&self.first) { std::mem::take(&mut self.first) } else { Twins::default() };
-        let others = self.others.extract_if(.., move |_, twins| is_due(twins));
-        first.into_each().chain(others.flat_map(|(_, twins)| twins.into_each()))
+            if is_due(&self.first) { std::mem::take(&mut self.first) } else { SameId::default() };
+        let others = self.others.extract_if(.., move |_, same_id| is_due(same_id));
+        first.into_each().chain(others.flat_map(|(_, same_id)| same_id.into_each()))
     }
 }

@@ -112,12 +112,12 @@ impl Request {
 
     pub fn lose_track(&mut self, reason: Unmeasured) {
         self.meter.lose_track(reason);
-        self.reporter.tell_unobservable();
+        self.reporter.tell_unfollowed();
     }
 
     pub fn lose_timing(&mut self, reason: Unmeasured) {
         self.meter.lose_timing(reason);
-        self.reporter.tell_unobservable();
+        self.reporter.tell_unfollowed();
     }
 
     fn pass_on_id(&mut self) {
@@ -128,7 +128,7 @@ impl Request {
 
     fn excuse_if_unmeasured(&mut self) {
         if self.meter.unmeasured().is_some() {
-            self.reporter.tell_unobservable();
+            self.reporter.tell_unfollowed();
         }
     }
 
@@ -141,15 +141,15 @@ impl Request {
                 Some(last) => {
                     self.longest_silence = self.longest_silence.max(at.latest.after(last))
                 }
-                None if !self.end_is_marked => self.reporter.tell_unobservable(),
+                None if !self.end_is_marked => self.reporter.tell_unfollowed(),
                 None => {}
             }
         }
         match self.meter.apply(fact, at) {
             Effect::Nothing => self.excuse_if_unmeasured(),
             Effect::Named => self.pass_on_id(),
-            Effect::Placed(worker) => self.reporter.tell(Progress::Placed(worker)),
-            Effect::Opened => self.reporter.tell(Progress::Began(at.latest)),
+            Effect::Worker(worker) => self.reporter.tell(Progress::Worker(worker)),
+            Effect::OutputOpened => self.reporter.tell(Progress::OutputOpened(at.latest)),
             Effect::Chunk(samples, size) => {
                 self.reporter.tell_chunks(Chunks { arrival: at, count: 1, samples, size })
             }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::by_key::{ByKey, Twins};
+use super::by_key::{ByKey, SameId};
 use super::request::{Common, Request};
 use super::settings::Settings;
 use crate::dialect::{Ask, Dialect, Fact, Facts, Scope, Wants};
@@ -92,19 +92,19 @@ impl Requests {
     }
 
     fn insert(&mut self, key: Box<[u8]>, mut open: Request) {
-        let twins = self.by_key.entry(key);
-        if let Some(twin) = twins.newest_mut() {
-            twin.lose_track(Unmeasured::AmbiguousId);
+        let same_id = self.by_key.entry(key);
+        if let Some(other) = same_id.newest_mut() {
+            other.lose_track(Unmeasured::AmbiguousId);
             open.lose_track(Unmeasured::AmbiguousId);
         }
-        twins.push(open);
+        same_id.push(open);
         self.open += 1;
     }
 
-    fn remove(&mut self, key: &[u8]) -> Twins {
-        let twins = self.by_key.remove(key);
-        self.open -= twins.count();
-        twins
+    fn remove(&mut self, key: &[u8]) -> SameId {
+        let same_id = self.by_key.remove(key);
+        self.open -= same_id.count();
+        same_id
     }
 
     fn each(&mut self) -> impl Iterator<Item = &mut Request> {
@@ -136,7 +136,8 @@ impl Requests {
     }
 
     fn asked_on_stream(&mut self, mut ask: Ask, at: Arrival) {
-        let is_over = |twins: &Twins| twins.newest().is_some_and(|open| open.seems_over(at.latest));
+        let is_over =
+            |same_id: &SameId| same_id.newest().is_some_and(|open| open.seems_over(at.latest));
         if self.open >= self.settings.limits.batch {
             self.evict_where(at.latest, is_over);
         } else if self.by_key.get(&ask.key).is_some_and(is_over) {
@@ -146,7 +147,7 @@ impl Requests {
             && self
                 .by_key
                 .get(b"")
-                .and_then(Twins::newest)
+                .and_then(SameId::newest)
                 .is_some_and(|open| open.unread.is_some())
         {
             // This client names its requests, so no reply will come for a nameless one.
@@ -207,7 +208,7 @@ impl Requests {
     pub fn unreadable_message(&mut self, reason: Unmeasured, at: Arrival) {
         let mut open = self.begin_unread(reason, at);
         open.unread = Some(reason);
-        let others_have_ids = self.open > self.by_key.get(b"").map_or(0, Twins::count);
+        let others_have_ids = self.open > self.by_key.get(b"").map_or(0, SameId::count);
         if others_have_ids || self.open >= self.settings.limits.batch {
             open.evict(at, &self.exchange);
         } else {
@@ -246,12 +247,12 @@ impl Requests {
 
     pub fn evict_silent(&mut self, now: Stamp) {
         let limit = Some(self.settings.evict_after.into());
-        self.evict_where(now, |twins| {
-            twins.newest().and_then(|open| open.unmarked_silence(now)) >= limit
+        self.evict_where(now, |same_id| {
+            same_id.newest().and_then(|open| open.unmarked_silence(now)) >= limit
         });
     }
 
-    fn evict_where(&mut self, now: Stamp, is_due: impl Fn(&Twins) -> bool) {
+    fn evict_where(&mut self, now: Stamp, is_due: impl Fn(&SameId) -> bool) {
         for open in self.by_key.extract(is_due) {
             self.open -= 1;
             open.evict(now.into(), &self.exchange);
@@ -275,15 +276,15 @@ impl Requests {
     /// Whose an error without an id is, if not a request's that has none. A server that sends such
     /// errors works through a stream's requests in order.
     fn owner_of_nameless_error(&self, now: Stamp) -> Option<Box<[u8]>> {
-        let has_nameless = self.by_key.get(b"").is_some_and(|twins| twins.count() > 0);
+        let has_nameless = self.by_key.get(b"").is_some_and(|same_id| same_id.count() > 0);
         (self.scope() == Scope::Message && !has_nameless)
             .then(|| self.by_key.lowest(|open| (open.seems_over(now), open.serial)))?
     }
 
     fn close_oldest(&mut self, key: &[u8], ending: Ending, at: Arrival) {
-        let Some(twins) = self.by_key.get_mut(key) else { return };
-        let Some(open) = twins.take_oldest() else { return };
-        if twins.count() == 0 {
+        let Some(same_id) = self.by_key.get_mut(key) else { return };
+        let Some(open) = same_id.take_oldest() else { return };
+        if same_id.count() == 0 {
             self.by_key.remove(key);
         }
         self.open -= 1;
@@ -309,7 +310,7 @@ impl Facts for Arrived<'_> {
     }
 
     fn wants(&self) -> Wants {
-        let only = self.requests.by_key.get(b"").and_then(Twins::newest);
+        let only = self.requests.by_key.get(b"").and_then(SameId::newest);
         only.map_or(Wants { id: true, text: true }, Request::wants)
     }
 
@@ -324,7 +325,7 @@ impl Facts for Arrived<'_> {
             return self.about(&owner, fact);
         }
         // Replies to requests that we do not know, or no longer know, are passed over.
-        let Some(open) = self.requests.by_key.get_mut(key).and_then(Twins::newest_mut) else {
+        let Some(open) = self.requests.by_key.get_mut(key).and_then(SameId::newest_mut) else {
             return;
         };
         if let Some(ending) = open.apply(fact, self.at) {

@@ -29,9 +29,10 @@ pub enum Event {
     },
 }
 
-/// In the order in which they come.
+/// What has happened to a request, in the order in which it comes. The meter's `Effect` and the engine's `Event` are parts
+/// of this, under the same names.
 pub enum Progress {
-    Opened(Box<Opening>),
+    Started(Box<Opening>),
     /// All of the request has been read.
     Asked(Stamp, Box<Asked>),
     /// The protocol has given it an id.
@@ -39,12 +40,12 @@ pub enum Progress {
     /// The reply turns out to be a stream, or not, against what was asked.
     IsStream(bool),
     /// The reply has named its worker.
-    Placed(String),
+    Worker(String),
     /// The reply has opened its output, as with a role, and has had no token yet.
-    Began(Stamp),
+    OutputOpened(Stamp),
     Chunks(Chunks),
     /// From now on its silence says nothing about the engine, since its output is not followed.
-    Unobservable,
+    Unfollowed,
     Ended(Box<End>),
     Measured(Box<Measurement>),
     /// Its observer was lost before it ended.

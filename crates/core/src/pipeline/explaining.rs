@@ -1,12 +1,10 @@
 //! Tells `engine` what each request's progress means to it, and writes its statement into the record.
 
-use std::sync::{Arc, OnceLock};
-
-use super::completed::{Completed, TraceLink};
+use super::completed::Completed;
 use super::event::{Asked, End};
 use super::inference::{Inference, Slot};
+use super::name::{Name, UNKNOWN_MODEL};
 use super::origin::Origin;
-use super::request::UNKNOWN_MODEL;
 use crate::engine::cache::{Comparison, History, MissJudge};
 use crate::engine::{self, Fate, Statement};
 use crate::meter::ChunkSize;
@@ -17,53 +15,7 @@ use record::Outcome;
 /// The hashes of recent prompts may take this share of `limits.memory`.
 const MEMORY_FOR_HASHES: usize = 32;
 
-/// How a request is named, in its own record and in those of the requests that it delayed. It outlives the request.
-#[derive(Clone, Default)]
-pub struct Name(Arc<Named>);
-
-#[derive(Default)]
-pub struct Named {
-    pub link: TraceLink,
-    /// Whichever is needed or known first: the client's, the server's, or ours.
-    pub id: OnceLock<String>,
-    /// It tells this process's ids from those of others.
-    run: u32,
-}
-
-impl Name {
-    pub fn new(link: TraceLink, id: Option<String>, run: u32) -> Self {
-        Self(Arc::new(Named { link, id: id.map_or_else(OnceLock::new, OnceLock::from), run }))
-    }
-
-    fn ours(&self) -> String {
-        format!("tc-{:08x}-{}", self.run, self.link.key)
-    }
-
-    /// From now on it does not change.
-    pub fn settled(&self) -> String {
-        self.id.get_or_init(|| self.ours()).clone()
-    }
-
-    pub fn so_far(&self) -> String {
-        self.id.get().cloned().unwrap_or_else(|| self.ours())
-    }
-}
-
-impl std::ops::Deref for Name {
-    type Target = Named;
-
-    fn deref(&self) -> &Named {
-        &self.0
-    }
-}
-
-impl PartialEq for Name {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-/// One request's standing with the explainer.
+/// What the pipeline keeps about one request's explanation.
 #[derive(Default)]
 pub struct Case {
     /// While the explainer follows it.
@@ -97,14 +49,14 @@ impl Explaining {
         }
     }
 
-    /// `is_observable` unless its output will not be followed.
+    /// `is_followed` unless its output will not be followed.
     pub fn asked(
         &mut self,
         case: &mut Case,
         name: &Name,
         origin: &Origin,
         asked: &Asked,
-        is_observable: bool,
+        is_followed: bool,
         at: Stamp,
     ) {
         let description = &asked.description;
@@ -121,7 +73,7 @@ impl Explaining {
         } else if case.slot.is_some() && operation.streams_tokens() {
             self.history.note_unread(prompt.size, at.as_millis());
         }
-        case.shows_steps = is_observable && description.stream && operation.streams_tokens();
+        case.shows_steps = is_followed && description.stream && operation.streams_tokens();
         let asked = engine::Asked {
             model: model.into(),
             prompt,

@@ -90,14 +90,14 @@ impl Feed {
         let reporter = Reporter {
             feed: has_room.then(|| Arc::clone(self)),
             key,
-            is_observable: true,
+            is_followed: true,
             _in_flight: in_flight,
         };
         if !has_room {
             self.intake.dropped_requests.fetch_add(1, Relaxed);
         }
         let opening = Opening { origin: Arc::clone(origin), description, start, others_in_flight };
-        reporter.tell(Progress::Opened(Box::new(opening)));
+        reporter.tell(Progress::Started(Box::new(opening)));
         reporter
     }
 }
@@ -107,7 +107,7 @@ pub struct Reporter {
     /// `None` once all is told, or if there was no room for the request.
     feed: Option<Arc<Feed>>,
     key: Key,
-    is_observable: bool,
+    is_followed: bool,
     _in_flight: Entered,
 }
 
@@ -122,13 +122,13 @@ impl Reporter {
     #[inline]
     pub fn tell_chunks(&mut self, chunks: Chunks) {
         if self.feed.as_ref().is_some_and(|feed| !feed.offer_chunks(self.key, chunks)) {
-            self.tell_unobservable();
+            self.tell_unfollowed();
         }
     }
 
-    pub fn tell_unobservable(&mut self) {
-        if std::mem::take(&mut self.is_observable) {
-            self.tell(Progress::Unobservable);
+    pub fn tell_unfollowed(&mut self) {
+        if std::mem::take(&mut self.is_followed) {
+            self.tell(Progress::Unfollowed);
         }
     }
 
@@ -165,7 +165,7 @@ mod tests {
         assert_eq!(feed.intake.dropped_events.load(Relaxed), 10);
         assert!(matches!(
             feed.take(Vec::new())[MOST_QUEUED..],
-            [Event::Request(0, Progress::Unobservable), Event::Request(0, Progress::Vanished)]
+            [Event::Request(0, Progress::Unfollowed), Event::Request(0, Progress::Vanished)]
         ));
     }
 }

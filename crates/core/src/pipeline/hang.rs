@@ -52,7 +52,7 @@ impl SignsOfLife {
         now: Stamp,
     ) -> Option<EngineSilence> {
         let latest_sign = |stream: &&Request<Notes>| {
-            if stream.is_observable { stream.last_chunk } else { Some(now) }
+            if stream.is_followed { stream.last_chunk } else { Some(now) }
         };
         let last_output = streams
             .iter()
@@ -68,7 +68,7 @@ impl SignsOfLife {
         Some(EngineSilence {
             open_streams: streams.len(),
             length: streams.iter().map(owed_for).max()?,
-            is_hang: streams.iter().any(|it| owed_for(it) > it.phase().threshold(thresholds)),
+            is_hang: streams.iter().any(|it| it.phase().is_hang(owed_for(it), thresholds)),
         })
     }
 }

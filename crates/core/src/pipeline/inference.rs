@@ -3,11 +3,11 @@
 //! Explaining is the only work of a pipeline that grows with the number of open requests. So it is cut
 //! into jobs that run outside the pipeline's lock, and a scrape or a probe never waits for one.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use slab::Slab;
 
-use super::explaining::Name;
+use super::name::Name;
 use crate::engine::{self, EngineState, Explainer, Statement, Ticket};
 use base::lock;
 
@@ -123,17 +123,18 @@ impl Job {
 }
 
 impl Interim {
-    /// Returns a function that adds what is known to an open request. No job runs until that is dropped.
-    pub fn reader(&self) -> impl Fn(&mut super::OpenRequest) {
-        let worked = lock(&self.0);
-        move |request| {
-            let ticket = request.slot.and_then(|Slot(slot)| worked.tickets.get(slot));
-            // A slot is used again once its request has ended, and the explainer learns that only with its next job.
-            let account =
-                ticket.and_then(|ticket| worked.explainer.account(*ticket, &request.name));
-            if let Some(account) = account {
-                request.take_account(account);
-            }
-        }
+    pub fn lock(&self) -> Explained<'_> {
+        Explained(lock(&self.0))
+    }
+}
+
+/// No job runs while this is held.
+pub struct Explained<'a>(MutexGuard<'a, Worked>);
+
+impl Explained<'_> {
+    /// A slot is used again once its request has ended, and the explainer learns that only with its next job. So the
+    /// name has to match too.
+    pub(super) fn account(&self, Slot(slot): Slot, name: &Name) -> Option<&engine::Account<Name>> {
+        self.0.explainer.account(*self.0.tickets.get(slot)?, name)
     }
 }

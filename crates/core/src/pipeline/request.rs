@@ -3,19 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::completed::{Completed, TraceLink};
+use super::completed::Completed;
 use super::event::{Description, End, Key, Opening};
-use super::explaining::{Case, Name};
-use super::inference::Slot;
+use super::explaining::Case;
+use super::inference::{Explained, Slot};
+use super::name::{Name, TraceLink, UNKNOWN_MODEL};
 use super::origin::Origin;
-use crate::engine::Account;
 use base::config::{Config, HangThresholds};
 use base::named_enum;
 use base::time::Stamp;
-use record::{Part, Stall};
-
-/// The model of a request that names none.
-pub const UNKNOWN_MODEL: &str = "unknown";
+use record::{Part, PartsSource, Stall, TtftParts};
 
 pub struct Request<Notes> {
     pub notes: Notes,
@@ -27,7 +24,7 @@ pub struct Request<Notes> {
     pub(super) others_in_flight: u64,
     pub(super) first_chunk: Option<Stamp>,
     pub(super) last_chunk: Option<Stamp>,
-    pub(super) is_observable: bool,
+    pub(super) is_followed: bool,
     /// While it waits for its explanation.
     pub(super) measured: Option<Box<Completed>>,
     pub(super) case: Case,
@@ -46,7 +43,7 @@ impl<Notes: Default> Request<Notes> {
             end: None,
             first_chunk: None,
             last_chunk: None,
-            is_observable: true,
+            is_followed: true,
             measured: None,
             case: Case::default(),
             told_until: start,
@@ -70,7 +67,7 @@ impl<Notes> Request<Notes> {
         match self.description.stream {
             false => Phase::Unary,
             // An unreadable stream shows no chunk, which does not mean that it is waiting.
-            true if self.last_chunk.is_none() && self.is_observable => Phase::Waiting,
+            true if self.last_chunk.is_none() && self.is_followed => Phase::Waiting,
             true => Phase::Streaming,
         }
     }
@@ -92,10 +89,10 @@ impl<Notes> Request<Notes> {
             start: self.start,
             first_chunk: self.first_chunk,
             age: now.since(self.start),
-            is_hung: self.is_observable && silence > phase.threshold(thresholds),
+            is_hung: self.is_followed && phase.is_hang(silence, thresholds),
             stalls: Vec::new(),
             stalled_others_ms: 0.0,
-            queue_and_prefill_ms: None,
+            ttft_parts: None,
             phase,
             silence,
         }
@@ -111,12 +108,9 @@ named_enum! {
 }
 
 impl Phase {
-    pub(super) fn threshold(self, thresholds: &HangThresholds) -> Duration {
-        match self {
-            Self::Waiting => thresholds.waiting.0,
-            Self::Streaming => thresholds.streaming.0,
-            Self::Unary => thresholds.unary.0,
-        }
+    /// The one rule for a hang, of one request or of a whole engine: output is owed for longer than the phase allows.
+    pub(super) fn is_hang(self, silence: Duration, thresholds: &HangThresholds) -> bool {
+        silence > [thresholds.waiting, thresholds.streaming, thresholds.unary][self as usize].0
     }
 }
 
@@ -136,15 +130,25 @@ pub struct OpenRequest {
     pub is_hung: bool,
     pub stalls: Vec<Stall>,
     pub stalled_others_ms: f64,
-    pub queue_and_prefill_ms: Option<[f64; 2]>,
+    /// Once its prefill is over.
+    pub ttft_parts: Option<TtftParts>,
 }
 
 impl OpenRequest {
-    pub(super) fn take_account(&mut self, account: &Account<Name>) {
+    /// Adds what has been explained of it so far.
+    pub fn add_from(&mut self, explained: &Explained) {
+        let Some(account) = self.slot.and_then(|slot| explained.account(slot, &self.name)) else {
+            return;
+        };
         self.stalls = account.stalls_since(self.start.as_millis(), Name::settled);
         self.stalled_others_ms = account.stalled_others_ms;
-        self.queue_and_prefill_ms =
-            account.prefill_steps_ms.map(|ms| [account.ledger[Part::Queue], ms]);
+        self.ttft_parts = account.prefill_steps_ms.map(|prefill_ms| TtftParts {
+            proxy_ms: None,
+            queue_ms: Some(account.ledger[Part::Queue]),
+            prefill_ms: Some(prefill_ms),
+            other_ms: None,
+            source: PartsSource::Inferred,
+        });
     }
 
     /// Sorts the hung first, then streams before the others, and then the oldest.

@@ -77,7 +77,7 @@ impl<S: Sink> Pipeline<S> {
     /// The events of one request must come in their order.
     pub fn handle(&mut self, event: Event) {
         let Event::Request(key, progress) = event else { return self.sink.traffic(event) };
-        if let Progress::Opened(opening) = progress {
+        if let Progress::Started(opening) = progress {
             let mut request = Request::new(key, *opening, self.identity.run);
             if self.config.explain.enabled {
                 request.case = self.explaining.open(&request.name);
@@ -95,7 +95,7 @@ impl<S: Sink> Pipeline<S> {
             request.told_until
         };
         match progress {
-            Progress::Opened(_) => {}
+            Progress::Started(_) => {}
             Progress::Chunks(Chunks { mut arrival, count, samples, size }) => {
                 arrival.latest = in_order(arrival.latest);
                 self.sink.samples(request, &samples, count.into());
@@ -112,27 +112,27 @@ impl<S: Sink> Pipeline<S> {
                     &request.name,
                     &request.origin,
                     &asked,
-                    request.is_observable,
+                    request.is_followed,
                     at,
                 );
                 request.description = asked.description;
             }
             Progress::Named(id) => _ = request.name.id.set(id),
-            Progress::Placed(worker) => explaining.tell(
+            Progress::Worker(worker) => explaining.tell(
                 &request.case,
                 request.told_until,
                 engine::Event::Worker(worker.into()),
             ),
-            Progress::Began(at) => {
-                explaining.tell(&request.case, in_order(at), engine::Event::Opened)
+            Progress::OutputOpened(at) => {
+                explaining.tell(&request.case, in_order(at), engine::Event::OutputOpened)
             }
             Progress::IsStream(true) => request.description.stream = true,
             Progress::IsStream(false) => {
                 request.description.stream = false;
                 explaining.stop_following(&mut request.case, request.told_until);
             }
-            Progress::Unobservable => {
-                request.is_observable = false;
+            Progress::Unfollowed => {
+                request.is_followed = false;
                 explaining.stop_following(&mut request.case, request.told_until);
             }
             Progress::Ended(end) => {

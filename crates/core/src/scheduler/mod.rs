@@ -81,7 +81,7 @@ impl Sequence {
 
 /// Part of a prompt, and how much comes before it.
 #[derive(Clone, Copy)]
-pub struct Piece {
+pub struct PromptChunk {
     pub number: u64,
     pub tokens: u64,
     pub earlier: u64,
@@ -89,7 +89,7 @@ pub struct Piece {
 
 #[derive(Default)]
 pub struct Step {
-    pub prefill: Vec<Piece>,
+    pub prefill: Vec<PromptChunk>,
     /// The sequences that it decodes, and the sum of their contexts.
     pub decoding: u32,
     pub context: u64,
@@ -104,14 +104,16 @@ pub struct Step {
 }
 
 impl Step {
-    /// How long it takes, and the part of that which is prefill.
-    pub fn time_ms(&self, costs: &CostModel) -> [f64; 2] {
-        let batch = Batch { sequences: self.decoding.into(), context: self.context as f64 };
-        let prompts = self.output.len() as f64 - batch.sequences;
+    pub fn decode_ms(&self, costs: &CostModel) -> f64 {
+        costs.decode_ms(Batch { sequences: self.decoding.into(), context: self.context as f64 })
+    }
+
+    /// What its prompts add to that.
+    pub fn prefill_ms(&self, costs: &CostModel) -> f64 {
+        let prompts = self.output.len() as f64 - f64::from(self.decoding);
         let mut work = PromptWork { prompts, ..PromptWork::default() };
-        self.prefill.iter().for_each(|piece| work.add(piece.tokens as f64, piece.earlier as f64));
-        let prefill = costs.prefill_ms(work, batch.sequences).unwrap_or(0.0);
-        [costs.decode_ms(batch) + prefill, prefill]
+        self.prefill.iter().for_each(|chunk| work.add(chunk.tokens as f64, chunk.earlier as f64));
+        costs.prefill_ms(work, self.decoding.into()).unwrap_or(0.0)
     }
 }
 
@@ -166,9 +168,12 @@ impl Scheduler {
             let mut new = 1;
             if !sequence.is_decoding() {
                 let taken = budget.min(sequence.size() - sequence.computed);
-                let piece =
-                    Piece { number: sequence.number, tokens: taken, earlier: sequence.computed };
-                step.prefill.extend((taken > 0).then_some(piece));
+                let chunk = PromptChunk {
+                    number: sequence.number,
+                    tokens: taken,
+                    earlier: sequence.computed,
+                };
+                step.prefill.extend((taken > 0).then_some(chunk));
                 budget -= taken;
                 sequence.computed += taken;
             } else if decodes {

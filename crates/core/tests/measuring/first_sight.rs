@@ -119,5 +119,15 @@ fn prompts_that_cost_the_streams_nothing_are_read_elsewhere() {
     assert_part(last, Part::OwnPrefill, 700.0, 2.0 * STEP);
     assert_part(last, Part::Queue, 550.0, 2.0 * STEP);
     assert_eq!((last.queue_for, &*last.delayed_by[0].request_id), (Some(QueueFor::Prefill), "b22"));
+    assert!((records["b22"].delay_caused_ms.unwrap() - last.delayed_by[0].ms).abs() < STEP);
     assert_part(&records["a0"], Part::OthersPrefill, 0.0, 1.0);
+}
+
+#[test]
+fn a_stream_that_hangs_is_put_aside_only_while_others_flow() {
+    let steps = steps(&[]);
+    let chunks = after(&steps, 1000.0, 40).into_iter().chain([60_000.0]);
+    let hung = &beside(&steps, [stream("hung", 980.0, prompt(7, 10), chunks)])["hung"];
+    assert_part(hung, Part::PutAside, 4000.0, 200.0);
+    assert_part(hung, Part::Unknown, 54_000.0, 200.0);
 }

@@ -51,7 +51,7 @@ impl Table {
     fn open(&mut self, key: Key, seconds: u64, stream: bool) {
         let (origin, description) = (Arc::default(), description(stream));
         let opening = Opening { origin, description, start: at(seconds), others_in_flight: 0 };
-        self.tell(key, Progress::Opened(Box::new(opening)));
+        self.tell(key, Progress::Started(Box::new(opening)));
     }
 
     fn chunk(&mut self, key: Key, seconds: u64) {
@@ -89,7 +89,7 @@ fn each_phase_has_its_own_threshold() {
     assert_eq!(table.states([59, 61]), [(Phase::Waiting, false), (Phase::Waiting, true)]);
     table.chunk(0, 100);
     assert_eq!(table.states([114, 116]), [(Phase::Streaming, false), (Phase::Streaming, true)]);
-    table.tell(0, Progress::Unobservable);
+    table.tell(0, Progress::Unfollowed);
     assert_eq!(table.states([116, 9999]), [(Phase::Streaming, false); 2]);
     table.end(0, 9999, Ending::Marked);
     assert!(table.0.open_requests().is_empty());
@@ -141,7 +141,7 @@ fn our_own_freeze_is_no_hang() {
 fn an_explainer_that_falls_far_behind_is_abandoned_and_no_record_is_lost() {
     let mut table = Table::new();
     table.open(0, 0, true);
-    (0..300_000).for_each(|_| table.tell(0, Progress::Began(at(0))));
+    (0..300_000).for_each(|_| table.tell(0, Progress::OutputOpened(at(0))));
     table.end(0, 1, Ending::Marked);
     assert_eq!(table.0.sink.records.len(), 0);
     assert_eq!((table.at(2).sink.records.len(), table.0.unexplained), (1, 1));

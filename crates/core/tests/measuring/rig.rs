@@ -223,7 +223,7 @@ impl Rig {
                 found.texts.push(text.into());
                 Some(text.split_whitespace().count() as u64)
             }),
-            Event::Request(_, Progress::Unobservable) => found.excused = true,
+            Event::Request(_, Progress::Unfollowed) => found.excused = true,
             _ => {}
         }
     }

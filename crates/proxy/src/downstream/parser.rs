@@ -12,7 +12,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1 as hyper1;
 
 use crate::body::{ChunkTracker, Framing};
-use crate::lent::{Gate, Lent, Loan, NoBody};
+use crate::lent::{HeadReader, Lent, Loan, NoBody};
 use crate::limits::{MOST_HEADERS, hyper_buffer};
 use crate::net::Connection;
 use base::config::Config;
@@ -97,8 +97,8 @@ impl Parser {
         let Slots { loan, request, .. } = &*Rc::clone(&self.mailbox.0);
         loop {
             // A blank line can also come before a request.
-            if loan.gate.get() == Gate::Shut {
-                loan.gate.set(Gate::OPEN);
+            if loan.head_reader.get() == HeadReader::Done {
+                loan.head_reader.set(HeadReader::START);
             }
             self.poll(cx);
             if let Some((request, arrival)) = request.take() {
@@ -112,7 +112,7 @@ impl Parser {
                 return Poll::Ready(Some(Head { parts, arrival, framing }));
             } else if self.ending.is_some() {
                 return Poll::Ready(None);
-            } else if loan.gate.get() != Gate::Shut {
+            } else if loan.head_reader.get() != HeadReader::Done {
                 return Poll::Pending;
             }
         }

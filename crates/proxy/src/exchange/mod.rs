@@ -11,6 +11,8 @@ mod state;
 mod upload;
 
 pub use own_request::originate;
-pub use responder::{ReplyBody, Responder};
+pub use responder::ReplyBody;
+pub(crate) use responder::Responder;
 pub use run::run;
-pub use state::{Conclusion, Incoming};
+pub(crate) use state::Conclusion;
+pub use state::Incoming;

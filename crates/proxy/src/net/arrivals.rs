@@ -8,17 +8,19 @@
 use crate::runtime::wakeups::UNNOTICED_FREEZE;
 use base::time::{Arrival, Span, Stamp};
 
-/// Narrowing a window that is no wider than this is not worth a system call.
+/// If a read's arrival is already known to within this time, a system call to know it better is not worth its cost.
 const NARROW: Span = Span::from_micros(200);
 /// Shorter gaps lie inside a burst, and say nothing of a peer's pace.
 const LEAST_GAP: Span = Span::from_micros(500);
-/// A peer whose writes keep following reads that were this late is taken to wait for them.
+/// Some servers send a chunk only after we have read the previous one. A server is taken to be one of those if its writes
+/// keep coming just after reads of ours that were this late.
 const LATE: Span = Span::from_millis(4);
-/// What comes this soon after a read may have waited for its acknowledgement.
+/// Bytes that arrive this soon after our read may have been held by the sender's kernel, until that read acknowledged
+/// the ones before them.
 const RELEASE: Span = Span::from_micros(1500);
 /// The fewest segments to which a congestion window shrinks, under BBR.
 const SMALLEST_WINDOW: u32 = 4;
-/// Linux acknowledges a segment that nobody reads, no sooner than this after its arrival.
+/// Linux's delayed-ACK timer: a segment that nobody reads is acknowledged no sooner than this after its arrival.
 const ACKNOWLEDGEMENT_TIMER: Span = Span::from_millis(36);
 
 /// When the bytes of one read arrived.
@@ -45,7 +47,7 @@ pub enum Extent {
     All,
     /// It filled the buffer, perhaps in the middle of a segment.
     Buffer,
-    /// It took one segment, which a survey had found.
+    /// It took exactly one segment, whose length `backlog` had found.
     Segment,
     /// Likewise, but the kernel may have merged several into that one.
     MergedSegments,
@@ -55,7 +57,7 @@ pub enum Extent {
 pub struct Read {
     pub count: usize,
     pub extent: Extent,
-    /// Without one, even the last byte is only known to have come before the read.
+    /// The kernel's receive time. Without one, even the last byte is only known to have come before the read.
     pub stamp: Option<Stamp>,
     pub read_at: Stamp,
     /// Until then, the thread knows all its sockets to have been empty.
@@ -65,18 +67,19 @@ pub struct Read {
 /// Follows the reads of one socket.
 pub struct Arrivals {
     latest: Timing,
-    /// The last stamp before that of `latest`. A read that stops inside a segment has that segment's.
+    /// The last stamp that differed from the latest read's. Two reads share a stamp if the first stopped inside a segment.
     earlier_stamp: Stamp,
-    /// Set while the count of segments may yet show `latest` to be a point.
+    /// The kernel's count of segments before the latest read. If it has since risen by only one, that read was a single
+    /// segment, and all its bytes have an exact arrival. `None` once that has been checked.
     segments_before_latest: Option<u32>,
-    /// No more than the segments that have been read, and most often just those.
+    /// How many segments we have read. It can be too low, since a read that we did not check counts as one.
     segments_read: u32,
     bytes_read: u64,
     /// When the latest read found the socket empty, if it did.
     emptied_at: Option<Stamp>,
     latest_read_at: Stamp,
     usual_gap: Span,
-    /// How many reads in a row found bytes that came just as the read before was acknowledged.
+    /// How many reads in a row found bytes that arrived just after our previous read, as if they had waited for its ACK.
     released_reads: u8,
     /// The latest read held so many segments that the peer's congestion window may have been full.
     was_crowded: bool,
@@ -105,7 +108,7 @@ impl Arrivals {
         self.latest
     }
 
-    /// Of the latest read. `totals` is called only if it could narrow the window.
+    /// When the bytes of the latest read arrived. `totals` is a system call, and is made only if it could narrow that.
     pub fn timing(&mut self, totals: impl FnOnce() -> Option<Totals>) -> Timing {
         if let Some(before) = self.segments_before_latest.take()
             && self.latest.all.width() > NARROW
@@ -131,8 +134,8 @@ impl Arrivals {
         totals.segments.wrapping_sub(self.segments_read) as usize
     }
 
-    /// Whether several segments may be waiting. A peer that waits for us has sent one, and sends no
-    /// other until the kernel's timer acknowledges that.
+    /// Whether several segments may be waiting unread. If the server sends a chunk only once the last is acknowledged,
+    /// nothing piles up in the socket until the delayed-ACK timer fires, so we skip the two system calls that measure a backlog.
     pub fn may_have_backlog(&self, now: Stamp) -> bool {
         let has_sent_one =
             self.waits_for_us() && now.after(self.latest_read_at) < ACKNOWLEDGEMENT_TIMER;
@@ -148,7 +151,7 @@ impl Arrivals {
             && since < self.usual_gap + UNNOTICED_FREEZE
     }
 
-    /// We stay behind, and the peer writes only once we have read. Once may be chance.
+    /// Whether our reads keep being late, and the peer writes only after each. One such read may be chance.
     fn waits_for_us(&self) -> bool {
         self.released_reads >= 2
     }
@@ -159,9 +162,10 @@ impl Arrivals {
         !is_bulk && now.after(self.latest.all.latest) > self.usual_gap.max(LEAST_GAP * 2) * 3 / 2
     }
 
-    /// Takes the next read. Unless it `shows_pace`, its gap is a wait of another kind than the
-    /// peer's usual ones. Returns whether to acknowledge it, since the peer may be holding more. A read
-    /// nearly always does that itself, which will do while every read is late and the core is short.
+    /// Notes a read. It `shows_pace` if the gap before it is one between tokens, and not a wait such as that for the first.
+    ///
+    /// Returns whether to send an ACK now, since the peer may be holding more bytes until it gets one. A read nearly always
+    /// sends one by itself. So while every read is late, which means that CPU is short, we save that system call.
     pub fn note(
         &mut self,
         Read { count, extent, stamp, read_at, quiet_until }: Read,
@@ -219,7 +223,7 @@ impl Arrivals {
         read.map_or(Span::ZERO, |at| at.after(self.latest.all.latest))
     }
 
-    /// The other cases: the kernel's timer let them go, or the peer's close.
+    /// Whether the peer's kernel may have held these bytes, and sent them on our delayed-ACK timer or when the peer closed.
     fn may_have_been_held(
         &self,
         stamp: Stamp,
@@ -230,19 +234,19 @@ impl Arrivals {
         let previous = self.latest.all.latest;
 
         if self.waits_for_us() && stamp.after(previous) >= ACKNOWLEDGEMENT_TIMER {
-            // We left the acknowledgement to a read that may have sent none.
+            // We relied on our last read to send an ACK, and it may not have.
             return true;
         }
         let window = stamp.after(previous.max(quiet_until));
         let came_behind_unread = stamp < self.latest_read_at && window > LEAST_GAP;
         let is_possible = is_last && (came_behind_unread || window >= ACKNOWLEDGEMENT_TIMER);
         let Some(totals) = is_possible.then(totals).flatten() else { return false };
-        // What the timer releases is merged with the segment before it, whose stamp is then lost.
+        // Once the timer has acknowledged a segment, the kernel merges the next into it, and the first one's stamp is lost.
         let is_merged = self.unread_segments(totals) > 1;
         (came_behind_unread && totals.is_closed) || (is_merged && window >= ACKNOWLEDGEMENT_TIMER)
     }
 
-    /// One long gap, be it the peer's or our own, must not hide the next late read.
+    /// Follows the peer's usual gap. One long gap raises that only a little, or the next late read would look on time.
     fn learn_pace(&mut self, gap: Span, is_overdue: bool) {
         self.usual_gap = match self.usual_gap {
             usual if gap < LEAST_GAP => usual,

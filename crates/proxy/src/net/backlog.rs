@@ -4,16 +4,17 @@ use std::collections::VecDeque;
 
 use base::time::Stamp;
 
-/// Bounds the work of one survey. What lies beyond gets a survey of its own.
+/// Each segment costs some system calls to find. Any beyond this many are mapped once these have been read.
 const MOST_SEGMENTS: usize = 64;
 
 pub struct Backlog {
-    /// Of all but the last segment, which can still grow.
+    /// The segments' lengths in bytes. The last segment is left out, since the kernel can still append to it.
     pub lengths: VecDeque<usize>,
     pub reaches_last: bool,
 }
 
-/// `stamp_at(n)` is the stamp of the `n`th of the `total` bytes that wait. `segments` is a guess.
+/// Finds where segments end, by a binary search for the places at which the stamp changes. `stamp_at(n)` peeks at the
+/// stamp of the `n`th of the `total` unread bytes. `segments` is a guess at their number, which only speeds that up.
 pub fn survey(
     total: usize,
     last: Stamp,

@@ -35,9 +35,9 @@ struct State {
     outbox: Outbox,
     /// Bytes that were read and not taken, oldest first. It is seldom more than one read's.
     unread: Vec<(Bytes, Timing)>,
-    /// Set if the bytes that were lent last came from `unread`.
+    /// If the bytes that `poll_read` gave last came from `unread`, this is their timing. Otherwise the socket has it.
     earlier_timing: Option<Timing>,
-    /// The peer has closed, or the connection has broken, behind what is unread.
+    /// How the connection ended, if it has. That is reported once all of `unread` has been taken.
     ending: Option<Result<(), io::ErrorKind>>,
 }
 
@@ -162,14 +162,14 @@ impl Connection {
         state.earlier_timing.unwrap_or_else(|| state.socket.timing()).all
     }
 
-    /// When the very last of those arrived, which is cheaper to tell and more often exact.
+    /// When the last byte of those arrived. The kernel stamps that byte, so this needs no system call and is more often exact.
     pub fn end_arrival(&self) -> Arrival {
         let state = self.0.borrow();
         let timing = state.earlier_timing.unwrap_or(state.socket.rough_timing());
         if timing.end_is_exact { timing.all.latest.into() } else { timing.all }
     }
 
-    /// Says that the peer wrote the bytes that were lent last in one go.
+    /// The caller knows that the peer sent the latest bytes in one write, so they all get the last one's arrival.
     pub fn take_as_one_write(&self) {
         let all = self.end_arrival();
         self.0.borrow_mut().earlier_timing = Some(Timing { all, end_is_exact: false });
@@ -204,8 +204,7 @@ impl Connection {
         Poll::Pending
     }
 
-    /// Whether the peer has neither closed nor written. Asks the kernel, since the runtime may not
-    /// have heard yet.
+    /// Whether the peer has neither closed nor written. This asks the kernel, since tokio learns of that only between tasks.
     pub fn is_quiet(&self) -> bool {
         let state = self.0.borrow();
         let peeked = SockRef::from(&state.socket.stream).peek(&mut [MaybeUninit::uninit()]);

@@ -13,7 +13,7 @@ pub const RESERVED: u64 = 160;
 #[derive(PartialEq, PartialOrd)]
 pub enum Scarcity {
     None,
-    /// It may still carry a refusal.
+    /// It is in the reserve, and may only be used to tell a client that it is refused.
     Short,
     Spent,
 }

@@ -13,7 +13,9 @@ mod socket;
 mod stream;
 pub mod tls;
 
-pub use connection::{Connection, READ_BYTES};
-pub use dial::{DialError, dial, proxy_for};
+pub use connection::Connection;
+pub(crate) use connection::READ_BYTES;
+pub(crate) use dial::DialError;
+pub use dial::{dial, proxy_for};
 pub use kernel::{clock_name, delay_acknowledgements, has_stamps};
 pub use listen::{accept, listen};

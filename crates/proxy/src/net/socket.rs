@@ -14,7 +14,7 @@ use super::kernel::{self, Received};
 use crate::runtime::clock;
 use crate::runtime::wakeups;
 
-/// Keeping segments apart costs system calls, so it lapses if what it waits for does not come.
+/// Keeping segments apart costs system calls. It is meant for a first token, so it ends after this many reads without one.
 const CAREFUL_READS: u8 = 32;
 
 pub struct Socket {
@@ -22,7 +22,7 @@ pub struct Socket {
     arrivals: Arrivals,
     careful_reads: u8,
     catching_up: Option<Box<CatchUp>>,
-    /// Bytes wait, although the runtime has been told that none do.
+    /// `await_news` has cleared tokio's readiness although bytes are unread, so the next read must not wait for it.
     is_readiness_hidden: bool,
 }
 
@@ -100,12 +100,12 @@ impl Socket {
             let room = segment.unwrap_or(buffer.len());
             let result = kernel::receive(&self.stream, &mut buffer[..room]);
             let is_emptied = match &result {
-                // Taking a short read as proof saves a second read for each chunk.
+                // A read that did not fill the buffer has emptied the socket. Relying on that saves a second read for each chunk.
                 Ok(received) => (1..room).contains(&received.count),
                 Err(error) => error.kind() == io::ErrorKind::WouldBlock,
             };
             if is_emptied {
-                // The runtime hears of sockets only between tasks, so no news can be lost here.
+                // tokio polls the sockets only between tasks, so clearing the readiness here cannot lose an event.
                 self.clear_readiness();
                 self.is_readiness_hidden = false;
             }
@@ -161,7 +161,7 @@ impl Socket {
         }
     }
 
-    /// Takes the segment that was just read off the plan, if it was on it.
+    /// If the read took one of the segments that `backlog` mapped, removes that from the list, and says what kind it was.
     fn next_segment(&mut self) -> Option<Extent> {
         let plan = self.catching_up.as_mut()?;
         let extent = if plan.is_unmerged { Extent::Segment } else { Extent::MergedSegments };

@@ -28,7 +28,7 @@ struct Wakeups {
     fell_asleep: Stamp,
     woke: Stamp,
     promptness: Promptness,
-    /// Holds however late the thread woke.
+    /// Until this instant all sockets were empty, however late the thread woke.
     surely_quiet: Stamp,
     latest_reading: Stamp,
     next_beat: Option<Stamp>,
@@ -39,7 +39,7 @@ struct Wakeups {
 enum Promptness {
     #[default]
     Unknown,
-    /// With the earliest that the bytes which woke it can have come.
+    /// The thread woke promptly. This is the earliest that the bytes which woke it can have arrived.
     OnTime(Stamp),
     Late,
 }

@@ -19,7 +19,7 @@ use super::target::Target;
 use crate::body::{ChunkTracker, Framing, Http1Body, Sink};
 use crate::failure::Failure;
 use crate::headers;
-use crate::lent::{Gate, Lent, Loan, NoBody};
+use crate::lent::{HeadReader, Lent, Loan, NoBody};
 use crate::limits::{MOST_HEADERS, hyper_buffer};
 use crate::net::Connection;
 
@@ -62,7 +62,8 @@ pub fn send(
         let _sender = sender;
         let mut reply = pin!(reply);
         let mut hyper = Some(hyper);
-        let reply = poll_fn(|cx| poll_head(&mut hyper, &loan.gate, reply.as_mut(), cx)).await;
+        let reply =
+            poll_fn(|cx| poll_head(&mut hyper, &loan.head_reader, reply.as_mut(), cx)).await;
         let reply = reply.map_err(|error| SendError {
             failure: if error.is_parse() { Failure::INVALID_REPLY } else { Failure::NO_REPLY },
             is_unprocessed: connection.bytes_written() == written_before,
@@ -81,18 +82,18 @@ pub fn send(
 /// Lets hyper read one head after another, until one is no interim reply.
 fn poll_head<T>(
     hyper: &mut Option<hyper1::Connection<Lent, NoBody>>,
-    gate: &Cell<Gate>,
+    head_reader: &Cell<HeadReader>,
     mut reply: Pin<&mut impl Future<Output = T>>,
     cx: &mut Context,
 ) -> Poll<T> {
     loop {
-        if gate.get() == Gate::Shut {
-            gate.set(Gate::OPEN);
+        if head_reader.get() == HeadReader::Done {
+            head_reader.set(HeadReader::START);
         }
         hyper.take_if(|hyper| hyper.poll_without_shutdown(cx).is_ready());
         // Only hyper can make the reply ready, so that needs no waker of its own.
         let head = reply.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-        if head.is_ready() || gate.get() != Gate::Shut {
+        if head.is_ready() || head_reader.get() != HeadReader::Done {
             return head;
         }
     }

@@ -8,5 +8,6 @@ mod link;
 mod target;
 
 pub use connect::Upstream;
-pub use link::{Continued, Link, SendError};
+pub use link::Link;
+pub(crate) use link::{Continued, SendError};
 pub use target::Target;

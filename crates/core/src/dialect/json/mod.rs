@@ -9,7 +9,7 @@ use std::cell::Cell;
 
 use smallvec::SmallVec;
 
-pub use self::pattern::Pattern;
+pub(crate) use self::pattern::Pattern;
 use self::scan::{Look, Node};
 pub use self::text::Text;
 use base::config::Limits;

@@ -5,5 +5,6 @@ mod grpc;
 mod http;
 mod tensors;
 
-pub use self::grpc::{INFER, STREAM_INFER};
-pub use self::http::GENERATE;
+pub(crate) use self::grpc::INFER;
+pub use self::grpc::STREAM_INFER;
+pub(crate) use self::http::GENERATE;

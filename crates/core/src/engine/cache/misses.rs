@@ -5,7 +5,8 @@ use rustc_hash::FxHashMap;
 
 use super::mix;
 use super::sessions::{Comparison, Earlier, Place, Served};
-use crate::engine::statement::{PrefillRange, Statement};
+use crate::engine::account::PrefillRange;
+use crate::engine::statement::Statement;
 use crate::framing::Section;
 use record::{Cache, Miss, Outcome, PartsSource, Record, to_the_microsecond};
 

@@ -10,7 +10,8 @@ mod sessions;
 
 use std::hash::{BuildHasher, Hash};
 
-pub use misses::{LEAST_MISS_TOKENS, MissJudge};
+pub use misses::LEAST_MISS_TOKENS;
+pub(crate) use misses::MissJudge;
 pub use sessions::{Comparison, History};
 
 fn mix(parts: impl Hash) -> u64 {

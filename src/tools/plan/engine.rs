@@ -1,4 +1,4 @@
-//! Runs traffic through the scheduler in virtual time. Times are milliseconds.
+//! Simulates an engine, by running traffic through the scheduler in virtual time. Times are milliseconds.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -6,9 +6,10 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use super::outcomes::{Figures, Outcomes, Served};
+use super::outcomes::{Outcomes, Served};
 use super::sample::{Request, Segment};
-use crate::tools::traffic::{Piece, Text};
+use crate::tools::traffic::{Passage, Text};
+use record::slo::Latencies;
 use record::{CostModel, QueueFor};
 use tokenclock_core::scheduler::{Block, Limits, Scheduler, Sequence, Step};
 
@@ -20,7 +21,7 @@ const MOST_CHAINS: usize = 200_000;
 const ENOUGH_CHAINS: f64 = 4000.0;
 
 #[derive(Clone)]
-pub struct Twin {
+pub struct SimulatedEngine {
     pub costs: CostModel,
     /// One other GPU reads all prompts, in order.
     pub prefill_elsewhere: bool,
@@ -42,7 +43,7 @@ pub enum Load {
     Times(f64),
 }
 
-/// A chain, as one user of a run.
+/// One user of a run, who sends the turns of one session.
 struct User<'a> {
     chain: &'a [Request],
     /// It tells this user's own texts from those of its other copies.
@@ -51,12 +52,25 @@ struct User<'a> {
     shift: f64,
     turn: usize,
     arrived: f64,
-    /// When its first and its latest chunks came, and how many tokens those hold.
-    tokens: Option<([f64; 2], u32)>,
+    sent: Option<Sent>,
+}
+
+/// The chunks that a user has had of the present turn.
+#[derive(Clone, Copy)]
+struct Sent {
+    first: f64,
+    latest: f64,
+    tokens: u32,
     max_gap: f64,
 }
 
-impl Twin {
+impl Sent {
+    fn starting(at: f64, tokens: u32) -> Self {
+        Self { first: at, latest: at, tokens, max_gap: 0.0 }
+    }
+}
+
+impl SimulatedEngine {
     pub fn new(costs: CostModel, prefill_elsewhere: bool, limits: Limits) -> Self {
         let (tokens_per_step, steps_per_chunk, frontend_ms, tokenizing_ms) = (1.0, 1.0, 0.0, 0.0);
         Self {
@@ -85,7 +99,7 @@ impl Twin {
             let scheduler = Scheduler::new(self.limits);
             let leaving = Vec::new();
             Run {
-                twin: self,
+                engine: self,
                 load,
                 span,
                 users,
@@ -106,18 +120,11 @@ impl Twin {
     }
 }
 
-/// The users of a run, and the time over which they arrive. Unrelated requests are hastened, and
-/// then repeated, in up to `most_rounds`, to fill the time that they took.
+/// The users of a run, and the time over which they arrive. For twice the load of unrelated requests, they come twice
+/// as fast and are then sent again, up to `most_rounds` times, so that the run lasts as long as the log. Sessions and
+/// bursts would be distorted by that, so they get a second copy of their users instead.
 fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64) {
-    let user = |chain, copy, shift| User {
-        chain,
-        copy,
-        shift,
-        turn: 0,
-        arrived: 0.0,
-        tokens: None,
-        max_gap: 0.0,
-    };
+    let user = |chain, copy, shift| User { chain, copy, shift, turn: 0, arrived: 0.0, sent: None };
     let times = if let Load::Times(times) = load { times } else { 1.0 };
     if segment.is_smooth {
         let rounds = times.min(most_rounds).max(1.0);
@@ -133,7 +140,8 @@ fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64
         let users = (0..rounds.ceil() as u64).flat_map(hastened).take(MOST_CHAINS);
         return (users.collect(), round * rounds);
     }
-    // Each further copy of the users lives the same day from another hour. Of the last, only some take part.
+    // Each further copy of the users starts at another point of the log, and wraps around. For a load such as 2.5, only
+    // half of the last copy take part.
     let copy = |copy: u64| {
         let takes_part =
             move |(number, _): &(usize, _)| (*number as f64 * GOLDEN).fract() < times - copy as f64;
@@ -153,7 +161,7 @@ fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64
 }
 
 struct Run<'a> {
-    twin: &'a Twin,
+    engine: &'a SimulatedEngine,
     load: Load,
     span: f64,
     users: Vec<User<'a>>,
@@ -193,7 +201,7 @@ impl Run<'_> {
                 return;
             }
             self.scheduler.step(&mut step, || {
-                owed = f64::fract(owed) + self.twin.tokens_per_step;
+                owed = f64::fract(owed) + self.engine.tokens_per_step;
                 owed as u32
             });
             self.pass(&step);
@@ -211,14 +219,13 @@ impl Run<'_> {
     fn arrive(&mut self, number: usize, due: f64) {
         let user = &mut self.users[number];
         let request = &user.chain[user.turn];
-        (user.arrived, user.tokens, user.max_gap) =
-            (due - self.twin.tokenizing(request), None, 0.0);
-        if !self.twin.prefill_elsewhere {
+        (user.arrived, user.sent) = (due - self.engine.tokenizing(request), None);
+        if !self.engine.prefill_elsewhere {
             return self.submit(number, due);
         }
         let begins = self.being_read.back().map_or(due, |(read, _)| read.max(due));
         let ms =
-            self.twin.costs.prompt_ms(request.tokens() as f64, request.cached_tokens as f64, 0.0);
+            self.engine.costs.prompt_ms(request.tokens() as f64, request.cached_tokens as f64, 0.0);
         self.outcomes.queued_ms[QueueFor::Prefill as usize] += begins - due;
         self.being_read.push_back((begins + ms.unwrap_or(0.0), number));
     }
@@ -228,7 +235,7 @@ impl Run<'_> {
         let request = &user.chain[user.turn];
         self.now = self.now.max(at);
         // The costs of a prefill elsewhere were fitted on whole waits for a first token.
-        user.tokens = self.twin.prefill_elsewhere.then_some(([at; 2], 1));
+        user.sent = self.engine.prefill_elsewhere.then_some(Sent::starting(at, 1));
         let tokens = request.tokens();
         let blocks = blocks(&request.prompt, user.copy);
         for sequence in 0..u64::from(request.sequences) {
@@ -238,17 +245,16 @@ impl Run<'_> {
                 request.limit,
                 blocks.clone(),
             );
-            let cached = if self.twin.prefill_elsewhere { tokens } else { request.warm_tokens };
+            let cached = if self.engine.prefill_elsewhere { tokens } else { request.warm_tokens };
             self.scheduler.add(sequence.with_cached(cached));
         }
         self.leaving.extend(request.gives_up_after.map(|ms| (user.arrived + ms, number)));
     }
 
     fn pass(&mut self, step: &Step) {
-        let (twin, outcomes) = (self.twin, &mut *self.outcomes);
-        let (limits, [ms, prefill]) = (twin.limits, step.time_ms(&twin.costs));
-        let [ms, prefill] =
-            if twin.prefill_elsewhere { [ms - prefill, 0.0] } else { [ms, prefill] };
+        let (engine, outcomes) = (self.engine, &mut *self.outcomes);
+        let prefill = if engine.prefill_elsewhere { 0.0 } else { step.prefill_ms(&engine.costs) };
+        let (limits, ms) = (engine.limits, step.decode_ms(&engine.costs) + prefill);
         self.now += ms.max(0.01);
         let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();
         let reason = match () {
@@ -261,24 +267,21 @@ impl Run<'_> {
         outcomes.queued_ms[reason as usize] += ms * step.waiting as f64;
         outcomes.queued_ms[QueueFor::Prefill as usize] +=
             prefill * (self.scheduler.load().saturating_sub(step.waiting + step.running)) as f64;
-        let add =
-            |sums: &mut [f64; 2], more: [f64; 2]| *sums = [sums[0] + more[0], sums[1] + more[1]];
-        add(
-            &mut outcomes.streamed_ms,
-            [ms, prefill].map(|ms| ms * step.running.saturating_sub(step.prefill.len()) as f64),
-        );
-        add(&mut outcomes.prompt_steps, [tokens as f64, (tokens as f64).powi(2)]);
+        let streams = step.running.saturating_sub(step.prefill.len()) as f64;
+        outcomes.streamed_ms += ms * streams;
+        outcomes.stalled_ms += prefill * streams;
+        outcomes.prompt_tokens += tokens as f64;
+        outcomes.prompt_tokens_squared += (tokens as f64).powi(2);
         outcomes.most_running = outcomes.most_running.max(step.running);
         outcomes.most_tokens = outcomes.most_tokens.max(step.held_tokens);
         for &(number, made) in &step.output {
             // A request's further sequences only load the engine.
             let Some(user) = self.users.get_mut(number as usize) else { continue };
-            let ([first, latest], sent) = user.tokens.unwrap_or(([self.now; 2], 0));
+            let sent = user.sent.get_or_insert(Sent::starting(self.now, made));
             let is_last = made >= user.chain[user.turn].limit;
-            if sent == 0 || is_last || f64::from(made.saturating_sub(sent)) >= twin.steps_per_chunk
-            {
-                user.tokens = Some(([first, self.now], made));
-                user.max_gap = user.max_gap.max(self.now - latest);
+            if is_last || f64::from(made.saturating_sub(sent.tokens)) >= engine.steps_per_chunk {
+                sent.max_gap = sent.max_gap.max(self.now - sent.latest);
+                (sent.latest, sent.tokens) = (self.now, made);
             }
             if is_last {
                 self.end(number as usize, self.now, false);
@@ -288,23 +291,25 @@ impl Run<'_> {
 
     fn end(&mut self, number: usize, at: f64, gave_up: bool) {
         let user = &mut self.users[number];
-        let frontend = self.twin.frontend_ms;
+        let frontend = self.engine.frontend_ms;
         let request = &user.chain[user.turn];
         self.leaving.retain(|(_, other)| *other != number);
         if gave_up {
             self.scheduler.retain(|sequence| sequence & 0xFFFF_FFFF != number as u64);
         }
-        let ([first, latest], made) = user.tokens.unwrap_or(([at; 2], 0));
+        let Sent { first, latest, tokens: made, max_gap } =
+            user.sent.unwrap_or(Sent::starting(at, 0));
         let (is_stream, has_gaps) = (request.stream, request.stream && made > 1);
-        let figures = Figures {
+        let latencies = Latencies {
             ttft: is_stream.then_some(first - user.arrived + frontend),
             tpot: has_gaps.then(|| (latest - first) / f64::from(made - 1)),
-            max_gap: has_gaps.then_some(user.max_gap),
+            max_gap: has_gaps.then_some(max_gap),
             duration: at - user.arrived + frontend,
         };
         self.outcomes.served.push(Served {
-            arrived: [user.arrived / self.span, self.span],
-            figures,
+            arrived_ms: user.arrived,
+            span_ms: self.span,
+            latencies,
             seen: request.seen,
             gave_up,
         });
@@ -313,17 +318,18 @@ impl Run<'_> {
             let pause = next.pause.filter(|_| !matches!(self.load, Load::AsRecorded));
             let due =
                 pause.map_or((next.start + user.shift).max(at), |pause| at + frontend + pause);
-            // A copy that began late lives the rest of its day at the start of the next, which the others fill.
+            // A shifted copy's sessions may run past the end of the log. They are cut off there, since the load would thin out.
             if user.copy == 0 || due < 1.1 * self.span {
-                self.arrivals.push(Reverse(((due + self.twin.tokenizing(next)).to_bits(), number)));
+                self.arrivals
+                    .push(Reverse(((due + self.engine.tokenizing(next)).to_bits(), number)));
             }
         }
     }
 }
 
-/// They grow with their position, so that a long prompt has few. A piece's end is a block's, so that a turn finds the
-/// whole of the one before it.
-fn blocks(prompt: &[Piece], copy: u64) -> Vec<Block> {
+/// Cuts a prompt into the prefix cache's blocks. Later blocks are larger, so that a long prompt has few. A block ends
+/// wherever a passage does, so that a turn finds the whole of the one before it.
+fn blocks(prompt: &[Passage], copy: u64) -> Vec<Block> {
     let mut blocks = Vec::new();
     let mut key = 0;
     let mut position = 0u64;

@@ -1,0 +1,49 @@
+//! The costs of steps that are larger than any in the log, which no curve has seen.
+
+use record::{CostModel, Curve};
+
+/// Which of the costs that are possible to assume.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Outlook {
+    Cheap,
+    Likely,
+    Dear,
+}
+
+/// A GPU has spare compute while it decodes, so the first few hundred prompt tokens in a step are almost free. If the
+/// log's `budget` kept its steps that small, a further token costs at least what the last ones added, and at most as
+/// much as if none of the step had been free.
+pub fn extend_prefill(costs: &mut CostModel, outlook: Outlook, budget: f64) {
+    let step_ms = costs.decode.at(1.0);
+    let Some(prefill) = &mut costs.prefill else { return };
+    let Some(seen) = prefill.step_tokens_seen.filter(|seen| *seen > 0.0) else { return };
+    // A step's tokens are inferred, so some come out above the budget.
+    let seen = seen.min(budget);
+    let (ms, least) = (prefill.tokens.at(seen), slope_below(&prefill.tokens, seen));
+    let most = least.max((step_ms + ms) / seen);
+    let slope = [least, least.midpoint(most), most][outlook as usize];
+    prefill.tokens.0.retain(|[tokens, _]| *tokens < seen);
+    prefill.tokens.0.extend([[seen, ms], [2.0 * seen, ms + seen * slope]]);
+}
+
+/// A further sequence costs what one more token costs a step, which prompts have shown, and something of its own. For a
+/// mixture of experts that is far below a straight line, since a large batch has already loaded every expert.
+pub fn extend_decode(costs: &mut CostModel, outlook: Outlook) {
+    let [_, seen] = costs.sequences_seen;
+    let Some(prefill) = costs.prefill.as_ref().filter(|_| seen >= 2.0) else { return };
+    let (ms, last_slope) = (costs.decode.at(seen), slope_below(&costs.decode, seen).max(0.0));
+    let own = (last_slope - slope_below(&prefill.tokens, seen)).max(0.0);
+    let point = |sequences: f64| {
+        let as_tokens = prefill.tokens.at(sequences) - prefill.tokens.at(seen);
+        let (likely, straight) =
+            (as_tokens + (sequences - seen) * own, (sequences - seen) * last_slope);
+        [sequences, ms + [as_tokens.min(straight), likely, likely.max(straight)][outlook as usize]]
+    };
+    costs.decode.0.retain(|[sequences, _]| *sequences < seen);
+    costs.decode.0.extend((0..8).map(|doublings| point(seen * f64::from(1 << doublings))));
+}
+
+/// Between half of this size and all of it.
+fn slope_below(curve: &Curve, size: f64) -> f64 {
+    2.0 * (curve.at(size) - curve.at(size / 2.0)) / size
+}

@@ -1,0 +1,100 @@
+//! From a sample of the log to a simulated engine that is known to reproduce it.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+
+use super::answer::Check;
+use super::engine::{Load, SimulatedEngine};
+use super::forecast;
+use super::inference::{Inferred, infer};
+use super::outcomes::{Outcomes, statistics};
+use super::sample::{Sampler, never_ran};
+use findings::text::{percent, printable};
+use findings::typical_costs;
+use record::{EngineCosts, Outcome, Record};
+
+const LEAST_REQUESTS: usize = 30;
+/// The most that the simulation may err on the log itself.
+const TOLERATED: Check = Check { ttft_mean: 0.4, ttft_p99: 1.0, tpot_mean: 0.2, max_gap_mean: 3.0 };
+
+pub struct Fitted {
+    pub model: String,
+    pub costs: EngineCosts,
+    /// How many requests it rests on.
+    pub sampled: usize,
+    pub inferred: Inferred,
+    /// The simulation of the log as it is, and its error.
+    pub seen: Outcomes,
+    pub check: Check,
+    pub notes: Vec<String>,
+}
+
+/// Whether a request loaded the engines of this model. An adapter's did, although it names another.
+pub fn is_for(model: &str, record: &Record) -> bool {
+    record.engine_family().or(record.model.as_deref()).is_none_or(|name| name == model)
+}
+
+/// `progress` is called once for each simulation.
+pub fn fit(log: &Sampler, progress: &dyn Fn()) -> Result<Fitted> {
+    let (model, mut notes) = busiest_model(log)?;
+    let ours = || log.records().filter(|record| is_for(&model, record));
+    let costs = typical_costs(ours().filter_map(|record| record.engine_costs.as_ref()))
+        .context("the log holds no engine costs")?;
+    let recorded = log.traffic(|record| is_for(&model, record))?;
+    let sampled = recorded.requests().count();
+    ensure!(
+        sampled >= LEAST_REQUESTS,
+        "the log has {sampled} requests to go by, and a plan needs {LEAST_REQUESTS}"
+    );
+    ensure!(
+        costs.prompt_token_us.is_some(),
+        "the log does not show what a prompt costs the engine; that takes a minute in which prompts arrive while others stream"
+    );
+    let streams =
+        ours().filter(|it| it.stream && it.outcome == Outcome::Ok).flat_map(|it| &it.sequences);
+    let tokens_per_chunk = statistics(streams.filter_map(|it| it.tokens_per_chunk))
+        .map_or(1.0, |it| it.mean.min(64.0));
+    let start = |limits| SimulatedEngine::new(costs.model(), costs.prefill_elsewhere, limits);
+    let inferred = infer(&recorded, &start, tokens_per_chunk, progress);
+    let seen = inferred.engine.run(&recorded.segments, Load::AsRecorded);
+    let check = forecast::check(&seen);
+    ensure!(
+        check.ttft_mean.abs() <= TOLERATED.ttft_mean
+            && check.ttft_p99.abs() <= TOLERATED.ttft_p99
+            && check.tpot_mean.abs() <= TOLERATED.tpot_mean
+            && check.max_gap_mean.ln_1p().abs() <= TOLERATED.max_gap_mean.ln_1p(),
+        "the model cannot predict even this log: it errs by {} in mean TTFT, {} in p99 TTFT, {} in mean TPOT and {} in the longest gaps. It needs all of the engine's traffic, from a time in which its speed and settings stayed the same; --since and --until choose one",
+        percent(check.ttft_mean),
+        percent(check.ttft_p99),
+        percent(check.tpot_mean),
+        percent(check.max_gap_mean)
+    );
+    let turned_away = ours().filter(|record| never_ran(record)).count();
+    notes.extend((turned_away > 0).then(|| {
+        format!("{turned_away} of the sampled requests failed before any output, and are left out.")
+    }));
+    notes.extend(costs.prefill_elsewhere.then(|| {
+        "Prompts are read on other GPUs, which are taken to work as one, in order.".into()
+    }));
+    Ok(Fitted { model, costs, sampled, inferred, seen, check, notes })
+}
+
+/// Of the models whose engines' costs are known, with a note on the others.
+fn busiest_model(log: &Sampler) -> Result<(String, Vec<String>)> {
+    ensure!(log.offered > 0, "the log holds no request to plan from");
+    let mut counts = BTreeMap::<_, u64>::new();
+    log.records()
+        .filter(|it| it.engine_costs.is_some())
+        .filter_map(Record::engine_family)
+        .for_each(|name| *counts.entry(name).or_default() += 1);
+    let (model, _) = counts.iter().max_by_key(|(_, count)| **count).context(
+        "the log holds no engine costs. They take a minute or so of streamed requests that overlap, and from `serve` they need explaining to be on",
+    )?;
+    let note = format!(
+        "The log has the engines of {} models. This is for the busiest, {}; choose another with --where model=NAME.",
+        counts.len(),
+        printable(model)
+    );
+    Ok((model.to_string(), (counts.len() > 1).then_some(note).into_iter().collect()))
+}
