@@ -3,6 +3,7 @@ use std::io::Write;
 use flate2::Compression;
 use flate2::write::{DeflateEncoder, GzEncoder, ZlibEncoder};
 
+use super::json::Shape;
 use super::*;
 use base::budget::Budget;
 use record::Unmeasured;
