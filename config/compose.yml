@@ -18,6 +18,7 @@ services:
     environment:
       # Put your own model server here.
       TOKENCLOCK_UPSTREAM: http://simulator:8000
+      TOKENCLOCK_REQUEST_LOG: "-"
       TOKENCLOCK_SLO: '[{name = "interactive", ttft = "500ms", tpot = "50ms", max_gap = "2s"}]'
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:9464:9464"]
     stop_grace_period: 40s

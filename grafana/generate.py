@@ -213,6 +213,31 @@ def engines() -> list[Json]:
     ]
 
 
+def balance() -> list[Json]:
+    requests = "tokenclock_requests_total"
+    queued = rate("tokenclock_request_time_seconds_total", "instance", f'{SELECTED}, part="queue"')
+    return [
+        lines(
+            "Each pod's share of the requests",
+            "A router that is balanced gives pods of one size similar shares.",
+            "percentunit",
+            (f"{rate(requests, 'instance')} / on () group_left {rate(requests)}", "{{instance}}"),
+        ),
+        lines(
+            "Requests that queue, by pod",
+            "The mean number in the engine's queue. A queue on one pod alone points to the router, or to a slow pod.",
+            "short",
+            (queued, "{{instance}}"),
+        ),
+        lines(
+            "Prefill and decoding, by pod",
+            "The seconds of work that requests add each second. Equal shares of requests can still be unequal work.",
+            "percentunit",
+            (rate("tokenclock_engine_work_seconds_total", "instance"), "{{instance}}"),
+        ),
+    ]
+
+
 def cache() -> list[Json]:
     lost = "tokenclock_cache_lost_seconds_total"
     return [
@@ -431,6 +456,7 @@ def dashboard() -> str:
         ("Distributions", 3, distributions()),
         ("Throughput and outcomes", 3, throughput()),
         ("By model", 4, breakdown(MODEL, "model")),
+        ("Is the load balanced?", 3, balance()),
         ("By pod", 4, breakdown("instance", "pod")),
         ("How far to trust these figures", 4, trust()),
     ]

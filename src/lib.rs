@@ -13,6 +13,7 @@ mod driver;
 mod files;
 mod metrics;
 mod server;
+mod session_key;
 mod sinks;
 mod tap;
 mod telemetry;

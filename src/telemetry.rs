@@ -36,12 +36,15 @@ impl Telemetry {
     pub fn start(in_force: &InForce<Shared>, workers: usize) -> Result<Arc<Self>> {
         let Shared { config, budget, .. } = &*in_force.get();
         let tokenizers = TokenizerQueues::for_config(config, budget)?;
+        if let Some(key) = crate::session_key::load(config)? {
+            key.adopt();
+        }
         let open_log = |path| RequestLog::open(path, config.limits.log_queue).map(Arc::new);
         let log = config.request_log.as_deref().map(open_log).transpose()?;
         let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let instance = config.instance.clone().unwrap_or_else(host);
         let otlp = Otlp::new(config, &instance);
-        let sinks = Sinks::new(config, otlp.start_traces()?, log.clone());
+        let sinks = Sinks::new(config, otlp.start_traces()?, otlp.start_logs()?, log.clone());
         let identity =
             Identity { instance: Some(instance), run: RandomState::new().hash_one(0) as u32 };
         let pipeline = Pipeline::new(Arc::clone(config), identity, sinks);

@@ -7,6 +7,8 @@ data:
   tokenclock.toml: |
     upstream = "http://127.0.0.1:8000"
     provider = "vllm"
+    # Records go to standard output, where `kubectl logs` and log collectors find them.
+    request_log = "-"
     # With no CPU limit, the default would be one worker for each of the node's cores.
     workers = 2
 

@@ -176,3 +176,25 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: b, instance: full}
             exp_annotations: {runbook: "docs/runbook.md#near-saturation", summary: The engine behind full is 90% full}
+
+  - name: a replica that is sent too much is named, but not one of a full fleet, nor one that is only slow
+    interval: 1m
+    input_series:
+      - {series: 'tokenclock_request_time_seconds_total{job="skewed", instance="hot", gen_ai_request_model="m", part="queue"}', values: 0+600x30}
+      - {series: 'tokenclock_requests_total{job="skewed", instance="hot", gen_ai_request_model="m"}', values: 0+300x30}
+      - {series: 'tokenclock_request_time_seconds_total{job="skewed", instance="idle", gen_ai_request_model="m", part="queue"}', values: 0+6x30}
+      - {series: 'tokenclock_requests_total{job="skewed", instance="idle", gen_ai_request_model="m"}', values: 0+60x30}
+      - {series: 'tokenclock_request_time_seconds_total{job="full", instance="a", gen_ai_request_model="m", part="queue"}', values: 0+600x30}
+      - {series: 'tokenclock_requests_total{job="full", instance="a", gen_ai_request_model="m"}', values: 0+300x30}
+      - {series: 'tokenclock_request_time_seconds_total{job="full", instance="b", gen_ai_request_model="m", part="queue"}', values: 0+480x30}
+      - {series: 'tokenclock_requests_total{job="full", instance="b", gen_ai_request_model="m"}', values: 0+150x30}
+      - {series: 'tokenclock_request_time_seconds_total{job="slow", instance="a", gen_ai_request_model="m", part="queue"}', values: 0+600x30}
+      - {series: 'tokenclock_requests_total{job="slow", instance="a", gen_ai_request_model="m"}', values: 0+100x30}
+      - {series: 'tokenclock_request_time_seconds_total{job="slow", instance="b", gen_ai_request_model="m", part="queue"}', values: 0+6x30}
+      - {series: 'tokenclock_requests_total{job="slow", instance="b", gen_ai_request_model="m"}', values: 0+100x30}
+    alert_rule_test:
+      - alertname: TokenclockUnbalancedReplicas
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: skewed, instance: hot, gen_ai_request_model: m}
+            exp_annotations: {runbook: "docs/runbook.md#an-unbalanced-router", summary: Requests for m queue on hot while another replica has room}

@@ -48,7 +48,7 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
         ];
         for (problem, text) in problems.into_iter().flatten() {
             present.problem = Some(problem);
-            present.findings.insert(0, Finding { topic: Topic::Health, text });
+            present.findings.insert(0, Finding::new(Topic::Health, text));
         }
         let is_tls = admin.in_force.get().config.tls.cert_file.is_some();
         Ok(Live {

@@ -23,6 +23,7 @@ pub fn try_settings(config: Config, running: Option<&Config>) -> Result<Shared> 
         TokenizerQueues::for_config(config, &shared.budget)?;
     }
     Otlp::check(&config.otlp)?;
+    crate::session_key::load(config)?;
     if let Some(log) = config.request_log.as_deref().filter(|path| *path != Path::new("-")) {
         check_writable(log)
             .with_context(|| format!("cannot open the request log {}", log.display()))?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use self::live::Recent;
 pub use self::log::RequestLog;
-use self::otlp::SpanQueue;
+use self::otlp::{LogQueue, SpanQueue};
 use crate::metrics::store::{Filed, Store};
 use base::config::Config;
 use base::time::Stamp;
@@ -20,6 +20,7 @@ pub struct Sinks {
     pub metrics: Store,
     pub recent: Recent,
     spans: Option<SpanQueue>,
+    otlp_logs: Option<LogQueue>,
     log: Option<Arc<RequestLog>>,
     now: Stamp,
 }
@@ -28,10 +29,11 @@ impl Sinks {
     pub fn new(
         config: &Arc<Config>,
         spans: Option<SpanQueue>,
+        otlp_logs: Option<LogQueue>,
         log: Option<Arc<RequestLog>>,
     ) -> Self {
         let (recent, now) = Default::default();
-        Self { metrics: Store::new(config), recent, spans, log, now }
+        Self { metrics: Store::new(config), recent, spans, otlp_logs, log, now }
     }
 }
 
@@ -60,6 +62,9 @@ impl Sink for Sinks {
         }
         let record = Arc::new(completed.record);
         self.recent.add(&record, self.now);
+        if let Some(logs) = &self.otlp_logs {
+            logs.offer(&record);
+        }
         if let Some(log) = &self.log {
             log.write(record);
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import json
 import re
 import ssl
 import subprocess
@@ -19,6 +20,7 @@ from typing import Any
 
 import grpc
 from harness import Sidecar, check, free_address, get, post, simulator, tokenclock, wait_for
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
@@ -37,6 +39,7 @@ class Receiver:
     attempts: list[float] = field(default_factory=list)
     spans: list[Any] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
+    records: list[Any] = field(default_factory=list)
     keys: set[str | None] = field(default_factory=set)
 
     def take(self, path: str, key: str | None, body: bytes) -> tuple[int, bytes]:
@@ -44,6 +47,10 @@ class Receiver:
         if "metrics" in path:
             [ours] = ExportMetricsServiceRequest.FromString(body).resource_metrics
             self.metrics |= {metric.name: metric for metric in ours.scope_metrics[0].metrics}
+            return 200, b""
+        if "logs" in path:
+            [logs] = ExportLogsServiceRequest.FromString(body).resource_logs
+            self.records += [json.loads(log.body.string_value) for log in logs.scope_logs[0].log_records]
             return 200, b""
         self.attempts.append(time.monotonic())
         status = self.script.pop(0) if self.script else 200
@@ -82,7 +89,7 @@ def over_http(cert: Path, key: Path) -> Iterator[Receiver]:
 @contextlib.contextmanager
 def over_grpc(cert: Path, key: Path) -> Iterator[Receiver]:
     receiver, server = Receiver(free_address()), grpc.server(ThreadPoolExecutor(2))
-    for service in ("trace.v1.TraceService", "metrics.v1.MetricsService"):
+    for service in ("trace.v1.TraceService", "metrics.v1.MetricsService", "logs.v1.LogsService"):
 
         def export(body: bytes, context: Any, service: str = service) -> bytes:
             status, reply = receiver.take(service, dict(context.invocation_metadata()).get("x-key"), body)
@@ -125,6 +132,7 @@ def exports(upstream: str, protocol: str, receiver: Receiver, cert: Path) -> Non
     settings = {"ENDPOINT": f"https://{receiver.address}", "PROTOCOL": protocol, "CERTIFICATE": str(cert)}
     settings |= {"COMPRESSION": "gzip", "HEADERS": "x-key=a%20b"}
     env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in settings.items()} | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+    env["OTEL_LOGS_EXPORTER"] = "otlp"
     slo = ["--set", 'slo=[{name="quick",ttft="900ms"}]', "--set", "otlp.keep_slo_misses=true"]
     # So that a busy machine withholds no sample.
     slo += ["--set", "tolerance.absolute=1s"]
@@ -142,7 +150,9 @@ def exports(upstream: str, protocol: str, receiver: Receiver, cert: Path) -> Non
             time.sleep(0.7)
             ask(sidecar, "culprit", words=10_000, flags="00")
             victim_done.result()
+        logged = sidecar.take(6)
 
+    check(receiver.records == logged, f"{protocol}: each record comes as a log, unsampled, as the file has it")
     spans = {
         next(a.value.string_value for a in s.attributes if a.key == "tokenclock.request.id"): s for s in receiver.spans
     }

@@ -13,6 +13,10 @@ config: |
   # With no CPU limit, the default would be one worker for each of the node's cores.
   workers = 2
 
+# The chart makes a Secret with which all pods give a conversation the same session id. `helm template`, and so Argo CD,
+# would make a new one each time. There, name a Secret of your own, with at least 16 random bytes under `session.key`.
+sessionKeySecret: ""
+
 # More variables, such as OTEL_EXPORTER_OTLP_ENDPOINT, in the form of a container's `env`.
 env: []
 

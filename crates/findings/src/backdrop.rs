@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::fleet::Fleet;
 use super::periods::Periods;
 use super::speed::Speeds;
 use super::spending::{ByTenant, Spending};
@@ -18,6 +19,7 @@ pub struct Backdrop {
     pub tenants: Tenants,
     pub periods: Periods<Period>,
     pub speeds: Speeds,
+    pub fleet: Fleet,
     /// How often each error came, in words.
     errors: BTreeMap<(Outcome, String), u64>,
     /// How often each place in a prompt was named in a miss.
@@ -49,6 +51,7 @@ impl Backdrop {
         self.periods.at(record.start.0).add(tenant.clone(), spending.clone());
         self.tenants.add(tenant, spending);
         self.speeds.add(record);
+        self.fleet.add(record);
         self.put_aside +=
             u64::from(record.time_ms.is_some_and(|ledger| ledger[record::Part::PutAside] > 0.0));
         if let Some(words) = record.error_in_words() {

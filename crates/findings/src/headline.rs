@@ -2,6 +2,7 @@
 //! or what caused it, and what to try. Each states figures, and none guesses.
 
 use super::backdrop::Tenants;
+use super::fleet_findings::{FleetFinding, fleet_findings};
 use super::remedies;
 use super::report::Report;
 use super::report::{Finding, Topic};
@@ -13,16 +14,18 @@ use record::{Miss, Outcome, Part};
 const NOTABLE_SLOWDOWN: f64 = 1.25;
 
 pub fn findings(report: &Report) -> Vec<Finding> {
-    let mut opening = Opening { report, said: Vec::new(), remedies: Vec::new() };
+    let mut opening =
+        Opening { report, said: Vec::new(), remedies: Vec::new(), is_fleets_fault: false };
     opening.errors();
-    if let Some(words) = report.backdrop.speeds.slowest() {
-        opening.say(Topic::Speed, words);
-        opening.remedies.push(remedies::SLOWER_ENGINE.to_string());
+    for FleetFinding { finding, remedy, cost_ms } in fleet_findings(report) {
+        opening.is_fleets_fault |= cost_ms > 0.5 * report.all.spending.waited_ms();
+        opening.said.push(finding);
+        opening.remedies.extend(remedy.map(|it| it.to_string()));
     }
     opening.misses();
     opening.waits();
     let Opening { mut said, remedies, .. } = opening;
-    said.extend(remedies.into_iter().map(|text| Finding { topic: Topic::Remedy, text }));
+    said.extend(remedies.into_iter().map(|text| Finding::new(Topic::Remedy, text)));
     said
 }
 
@@ -42,11 +45,13 @@ struct Opening<'a> {
     report: &'a Report,
     said: Vec<Finding>,
     remedies: Vec<String>,
+    /// A replica or the router accounts for most of the lost time, so tenants and settings are not to blame.
+    is_fleets_fault: bool,
 }
 
 impl Opening<'_> {
     fn say(&mut self, topic: Topic, text: String) {
-        self.said.push(Finding { topic, text });
+        self.said.push(Finding::new(topic, text));
     }
 
     fn errors(&mut self) {
@@ -96,6 +101,9 @@ impl Opening<'_> {
         for (reason, misses) in
             all.cache_misses.iter().filter(|(_, it)| it.turns >= 3 && it.lost_ms > 0.1 * work)
         {
+            if *reason == Miss::OtherEngine && backdrop.fleet.has_replicas() {
+                continue;
+            }
             let why = match reason {
                 Miss::PrefixChanged => {
                     format!(
@@ -140,9 +148,7 @@ impl Opening<'_> {
         let all = tenants.total();
         let Some(ledger) = all.time_ms.filter(|ledger| ledger.total() > 0.0) else {
             let words = "Where the time went is unavailable: these records hold no ledger.";
-            return self.said.extend(
-                (all.requests > 0).then(|| Finding { topic: Topic::Doubt, text: words.into() }),
-            );
+            return self.said.extend((all.requests > 0).then(|| Finding::new(Topic::Doubt, words)));
         };
         let unknown = ledger[Part::Unknown] / ledger.total();
         if unknown > 0.1 {
@@ -164,10 +170,9 @@ impl Opening<'_> {
                 .get(&Outcome::Ok)
                 .is_some_and(|ok| 2 * ok > report.all.requests);
             let words = "Requests took less than a quarter longer than they would have alone.";
-            return self.said.extend(
-                (unknown <= 0.1 && is_served)
-                    .then(|| Finding { topic: Topic::Time, text: words.into() }),
-            );
+            return self
+                .said
+                .extend((unknown <= 0.1 && is_served).then(|| Finding::new(Topic::Time, words)));
         };
         let when = trouble.as_ref().map_or("Requests".into(), |it| {
             format!(
@@ -189,6 +194,9 @@ impl Opening<'_> {
         let each = span(all.waited_ms() / all.requests as f64);
         self.say(Topic::Time, format!("{when} took {times:.1} times as long as they would have alone. On average each lost {each}, to {parts}."));
         self.victims(tenants, &all);
+        if self.is_fleets_fault {
+            return;
+        }
         if !matches!(main, Part::Upload | Part::Proxy | Part::Load | Part::Pause) {
             self.culprits(tenants, &all);
         }

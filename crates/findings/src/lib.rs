@@ -13,6 +13,8 @@ mod brief;
 mod culprits;
 mod distribution;
 mod facts;
+mod fleet;
+mod fleet_findings;
 mod group;
 mod headline;
 mod lane;

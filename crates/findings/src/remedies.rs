@@ -39,6 +39,14 @@ pub const SLOWER_ENGINE: Remedy = remedy(
     "A slower engine",
     "Look for what changed on that replica: its image or flags, a throttled GPU, or a neighbour on its CPUs. Restart it, or move it.",
 );
+pub const IMBALANCE: Remedy = remedy(
+    "An unbalanced router",
+    "Check the router's policy and its view of the replicas' health. `tokenclock plan --routing least-loaded` predicts what balance would give.",
+);
+pub const BETWEEN_HOPS: Remedy = remedy(
+    "Time between hops",
+    "Look at what lies between those instances: the router's own queue, its CPU and its retries, or the transfer of the KV cache.",
+);
 pub const PAUSES: Remedy = remedy(
     "The engine pauses or hangs",
     "The whole engine stood still. Read its log for that time.",
@@ -114,8 +122,10 @@ const STEADY_PREFIX: Remedy = remedy(
     "Cache misses",
     "Have that client keep the start of its prompts the same, and put what varies, such as the time, at the end.",
 );
-const STICKY_SESSIONS: Remedy =
-    remedy("Cache misses", "Route each session to one replica and rank.");
+const STICKY_SESSIONS: Remedy = remedy(
+    "Cache misses from routing",
+    "Route each session to one replica and rank. `tokenclock plan --routing sticky` predicts the gain.",
+);
 const NO_REWRITING: Remedy = remedy(
     "Cache misses",
     "Have that client send later instructions as user messages, and leave out reasoning that the chat template drops. More memory would not help.",

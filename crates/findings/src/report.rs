@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::backdrop::Backdrop;
+use super::fleet::Share;
 use super::speed::SpeedChange;
 use super::spending::Spending;
 use super::summary::Summary;
@@ -16,6 +17,9 @@ named_enum! {
         Health = "health",
         Errors = "errors",
         Speed = "speed",
+        Imbalance = "imbalance",
+Routing = "routing",
+Hop = "hop",
         Cache = "cache",
         Time = "time",
         Victims = "victims",
@@ -30,6 +34,15 @@ named_enum! {
 pub struct Finding {
     pub topic: Topic,
     pub text: String,
+    /// The time that it cost, if it is about a replica or the router.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_ms: Option<f64>,
+}
+
+impl Finding {
+    pub fn new(topic: Topic, text: impl Into<String>) -> Self {
+        Self { topic, text: text.into(), cost_ms: None }
+    }
 }
 
 #[derive(Serialize)]
@@ -54,6 +67,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// By the values of their labels. Requests with none are under the empty name.
     pub tenants: BTreeMap<String, Spending>,
+    /// By instance. Empty unless a model has several.
+    pub replicas: BTreeMap<String, Share>,
     /// The median, for each model that has engines of its own.
     pub engine_costs: BTreeMap<String, EngineCosts>,
     /// Of the fullest engine, from 0 to 1. `None` if its costs are unknown or some of its traffic was left out.

@@ -149,6 +149,8 @@ pub fn typical_costs<'a>(samples: impl Iterator<Item = &'a EngineCosts>) -> Opti
 pub struct SpeedChange {
     /// In the time that the same work takes.
     pub engine_time: f64,
+    /// The instance that slowed down most, and by how much, if that is notably more than the model's engines as a whole.
+    pub slower_replica: Option<(String, f64)>,
     /// In the work that arrives each second, at the same speed.
     pub traffic: Option<f64>,
     /// In the requests that arrive each second. Short ones can fill the slots and add little work.
@@ -169,7 +171,15 @@ impl SpeedChange {
             let requests = amount(requests, "as many", "fewer");
             format!(" The traffic brings {work} work each second, in {requests} requests.")
         });
-        format!("The engine of {} {engine}.{}", printable(model), traffic.unwrap_or_default())
+        let subject = match &self.slower_replica {
+            Some((instance, share)) => format!(
+                "The replica {} takes {} on the same work. Each other engine",
+                printable(instance),
+                change(*share, "longer", "less time")
+            ),
+            None => "The engine".into(),
+        };
+        format!("{subject} of {} {engine}.{}", printable(model), traffic.unwrap_or_default())
     }
 }
 
@@ -256,8 +266,25 @@ impl Speeds {
                 let [before, after] = [amount(base) / seconds[0]?, amount(other) / seconds[1]?];
                 (before > 0.0 && after > 0.0).then(|| after / before - 1.0)
             };
+            let whole = base.work.ratio(&costs, &other.costs()?);
+            let each = base.engines.iter().filter_map(|(key, engine)| {
+                let later = other
+                    .engines
+                    .get(key)
+                    .filter(|it| it.samples.len().min(engine.samples.len()) >= 20)?;
+                Some((
+                    key.0.clone(),
+                    base.work.ratio(
+                        &typical_costs(engine.all_costs())?,
+                        &typical_costs(later.all_costs())?,
+                    ) - 1.0,
+                ))
+            });
             let change = SpeedChange {
-                engine_time: base.work.ratio(&costs, &other.costs()?) - 1.0,
+                engine_time: whole - 1.0,
+                slower_replica: each
+                    .max_by(|a, b| a.1.total_cmp(&b.1))
+                    .filter(|(_, share)| 1.0 + share > NOTABLE * whole),
                 traffic: growth(&|model| model.work.added_ms(&costs)),
                 requests: growth(&|model| model.work.requests),
             };
@@ -267,7 +294,7 @@ impl Speeds {
     }
 
     /// The engine that fell furthest behind its own past, or behind its model's other engines.
-    pub fn slowest(&self) -> Option<String> {
+    pub fn slowest(&self) -> Option<SlowEngine> {
         let mut found = Vec::new();
         for model in self.models.values() {
             let known = || model.engines.iter().filter(|(_, engine)| engine.samples.len() >= 20);
@@ -286,29 +313,50 @@ impl Speeds {
                 let mut ratios: Vec<_> = others.filter_map(|(_, other)| ratio_to(other)).collect();
                 ratios.sort_by(f64::total_cmp);
                 if let Some(&ratio) = ratios.get(ratios.len().saturating_sub(1) / 2) {
-                    found.push((
+                    let words = format!(
+                        "{name} takes {} than the model's others on the same work.",
+                        change(ratio - 1.0, "longer", "less")
+                    );
+                    found.push(SlowEngine {
+                        instance: instance.clone(),
                         ratio,
-                        format!(
-                            "{name} takes {} than the model's others on the same work.",
-                            change(ratio - 1.0, "longer", "less")
-                        ),
-                    ));
+                        within: f64::MIN..f64::MAX,
+                        words,
+                    });
                 }
                 if let Some((ratio, [from, to])) = slow_spell(model.work, engine) {
                     let until =
                         to.map(|ms| format!(" until about {}", moment(ms))).unwrap_or_default();
                     let since =
                         from.map(|ms| format!(" from about {}", moment(ms))).unwrap_or_default();
-                    found.push((ratio, format!("{name} was slower{since}{until}: the same work took {}. That is apart from any load.", change(ratio - 1.0, "longer", "less"))));
+                    let words = format!(
+                        "{name} was slower{since}{until}: the same work took {}. That is apart from any load.",
+                        change(ratio - 1.0, "longer", "less")
+                    );
+                    // If it is also behind the others, that is because of this spell, whose time says more.
+                    found.pop_if(|it| {
+                        it.instance == *instance && ratio > NOTABLE && it.ratio < ratio * NOTABLE
+                    });
+                    found.push(SlowEngine {
+                        instance: instance.clone(),
+                        ratio,
+                        within: from.unwrap_or(f64::MIN)..to.unwrap_or(f64::MAX),
+                        words,
+                    });
                 }
             }
         }
-        found
-            .into_iter()
-            .filter(|(ratio, _)| *ratio > NOTABLE)
-            .max_by(|a, b| a.0.total_cmp(&b.0))
-            .map(|(_, words)| words)
+        found.into_iter().filter(|it| it.ratio > NOTABLE).max_by(|a, b| a.ratio.total_cmp(&b.ratio))
     }
+}
+
+pub struct SlowEngine {
+    pub instance: String,
+    /// How many times as long the same work took.
+    pub ratio: f64,
+    /// When it was slow, in milliseconds since 1970.
+    pub within: std::ops::Range<f64>,
+    pub words: String,
 }
 
 /// How much slower the engine was in the slowest eighth of its records than in the fastest, and when that spell began and

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::brief::Brief;
 use super::text::{listed, place_in_prompt, printable, span, thousands};
-use record::{Cause, Miss, Outcome, Part, PartsSource, Record, Stall};
+use record::{Cause, Hop, Miss, Outcome, Part, PartsSource, Record, Role, Stall};
 
 /// Whoever shows a sentence introduces the requests that it names, from those that it knows.
 #[derive(Serialize)]
@@ -38,6 +38,7 @@ pub fn tell(record: &Record, silent_ms: Option<f64>) -> Vec<Sentence> {
         request.introduction(),
         request.started()
     ))];
+    story.extend(hops(record).map(plain));
     story.extend(first_wait(record, is_open).into_iter().chain(miss(record)).map(plain));
     story.extend(record.stalls.iter().map(stall));
     story.extend(other_stalls(record).into_iter().chain(ledger(record)).map(plain));
@@ -55,6 +56,26 @@ pub fn tell(record: &Record, silent_ms: Option<f64>) -> Vec<Sentence> {
         |ms| format!("It is open, and has sent nothing for {}.", span(ms)),
     )));
     story
+}
+
+fn hops(record: &Record) -> Option<String> {
+    let hop = |hop: &Hop| {
+        let role = match hop.role {
+            Role::Front => "in front",
+            Role::FailedTry => "where it failed",
+            Role::Prefill => "its prefill leg",
+            Role::Engine => "beside the engine",
+        };
+        format!(
+            "{} on {} ({role})",
+            span(hop.duration_ms),
+            printable(hop.instance.as_deref().unwrap_or("an instance"))
+        )
+    };
+    let between = record.between_hops_ms.map(|ms| format!(" It spent {} between them.", span(ms)));
+    (!record.hops.is_empty()).then(|| {
+        format!("It took {}.{}", listed(record.hops.iter().map(hop)), between.unwrap_or_default())
+    })
 }
 
 fn first_wait(record: &Record, is_open: bool) -> Option<String> {
@@ -92,7 +113,13 @@ fn first_wait(record: &Record, is_open: bool) -> Option<String> {
             Some(format!("{} in the queue{reason} ({source})", span(parts.queue_ms?))),
             parts.prefill_ms.map(|ms| format!("{} in the steps that read its prompt", span(ms))),
             parts.other_ms.filter(|ms| *ms >= 1.0).map(|ms| format!("{} otherwise", span(ms))),
-            parts.proxy_ms.map(|ms| format!("{} in tokenclock", span(ms))),
+            parts.proxy_ms.map(|ms| {
+                format!(
+                    "{} {}",
+                    span(ms),
+                    if record.hops.is_empty() { "in tokenclock" } else { "on its way there" }
+                )
+            }),
         ];
         Some(listed(known.into_iter().flatten()))
     });

@@ -101,6 +101,7 @@ pub fn tables(report: &Report, shows_intervals: bool) -> Vec<Table> {
     tables[0].note = skipped.unwrap_or_default();
     tables.extend(report.by.as_deref().map(|key| groups("groups", key, &report.groups)));
     tables.extend([
+        replicas(report),
         tenants(report),
         misses(report),
         culprits(all),
@@ -295,6 +296,28 @@ pub fn groups(id: &'static str, key: &str, groups: &BTreeMap<String, Summary>) -
 
 fn main_wait(spending: &Spending) -> String {
     spending.main_wait().map_or("-", |(part, _)| part.in_words()).into()
+}
+
+/// Those that queued longest come first.
+fn replicas(report: &Report) -> Table {
+    let mut replicas: Vec<_> = report.replicas.iter().collect();
+    replicas.sort_by(|a, b| b.1.queue_ms.total_cmp(&a.1.queue_ms));
+    let rows = replicas.iter().take(20).map(|(name, it)| {
+        let mean = it.time_ms / it.requests.max(1) as f64;
+        vec![
+            printable(name),
+            it.requests.to_string(),
+            span(mean),
+            span(it.queue_ms),
+            span(it.work_ms),
+        ]
+    });
+    let headings = ["Replica", "requests", "mean duration", "queued", "engine's work"];
+    let rest = (replicas.len() > 20).then(|| format!("{} more queued less.", replicas.len() - 20));
+    Table {
+        note: rest.unwrap_or_default(),
+        ..Table::new("replicas", "Replicas side by side", &headings, 1, rows.collect())
+    }
 }
 
 fn tenants(report: &Report) -> Table {

@@ -106,6 +106,7 @@ impl Tally {
                 .iter()
                 .map(|(name, it)| (name.clone(), it.clone().rounded()))
                 .collect(),
+            replicas: self.backdrop.fleet.replicas(),
             engine_costs: self.backdrop.speeds.costs(),
             engine_fullness: seconds.and_then(|seconds| self.backdrop.speeds.fullness(seconds)),
             engine_saturation: self.backdrop.speeds.saturation(),

@@ -9,6 +9,7 @@ mod costs;
 mod explanation;
 mod figures;
 
+mod hop;
 mod ledger;
 mod possible;
 mod request;
@@ -23,8 +24,9 @@ pub use figures::{ByFigure, Doubt, Figure, from_millis, millis, to_the_microseco
 
 pub use base::Outcome;
 pub use costs::{Batch, CostModel, Curve, EngineCosts, PrefillCosts, PromptWork};
+pub use hop::{Hop, Role};
 pub use ledger::{Delay, EngineWork, Ledger, Part, QueueFor, Unexplained};
-pub use request::{LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
+pub use request::{LOCAL_SESSION, LOG_VERSION, Record, SequenceRecord, TokenSource, clip};
 pub use time::{Time, unix_millis};
 pub use unmeasured::Unmeasured;
 pub use usage::Usage;

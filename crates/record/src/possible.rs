@@ -52,6 +52,7 @@ impl Record {
             self.stalled_others_ms,
             self.delay_caused_ms,
             self.engine_saturation,
+            self.between_hops_ms,
         ]
         .into_iter()
         .chain(self.sequences.iter().flat_map(SequenceRecord::figures))

@@ -10,6 +10,7 @@ use super::cache::Cache;
 use super::costs::EngineCosts;
 use super::explanation::{ByCause, ServerTiming, Stall, TtftParts};
 use super::figures::{ByFigure, Doubt, Figure, from_millis};
+use super::hop::Hop;
 use super::ledger::{Delay, EngineWork, Ledger, Part, QueueFor, Unexplained};
 use super::time::Time;
 use super::unmeasured::Unmeasured;
@@ -18,6 +19,8 @@ use base::Outcome;
 use base::named_enum;
 
 pub const LOG_VERSION: u32 = 1;
+/// How a session id begins that one process made up, and that no other replica would give the same conversation.
+pub const LOCAL_SESSION: &str = "s-";
 
 named_enum! {
     /// Where a token count comes from, best first.
@@ -89,6 +92,11 @@ pub struct Record {
     /// From one.
     pub turn: Option<u32>,
     pub cache: Option<Cache>,
+    /// If it was joined from the records of several instances: what each saw, and the time between them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hops: Vec<Hop>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub between_hops_ms: Option<f64>,
     /// How long after it was due the load generator sent it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule_delay_ms: Option<f64>,

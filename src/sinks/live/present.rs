@@ -95,7 +95,7 @@ impl RequestsNow {
         let some_hung = (hung > 0)
             .then(|| format!("Silent for too long: {hung} of {} open requests.", self.open.len()));
         if let Some(text) = silence.map(silence_in_words).or(some_hung) {
-            findings.insert(0, Finding { topic: Topic::Health, text });
+            findings.insert(0, Finding::new(Topic::Health, text));
         }
         let since = self
             .ended

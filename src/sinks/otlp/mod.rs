@@ -1,11 +1,12 @@
-//! Spans and metrics over OTLP, from a thread of their own. A receiver can cost us data, never traffic.
+//! Spans, metrics and logs over OTLP, each from a thread of its own. A receiver can cost us data, never traffic.
 
 mod attributes;
 mod delivery;
+mod logs;
 mod metrics;
 mod sending;
 mod settings;
 mod span;
 mod transport;
 
-pub use sending::{Otlp, SpanQueue};
+pub use sending::{LogQueue, Otlp, SpanQueue};

@@ -1,4 +1,4 @@
-//! The bounded queue of spans, and the thread that batches and sends each signal.
+//! The bounded queues of spans and of log records, and the thread that batches and sends each signal.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::attributes::{nanos, resource, scope};
 use super::delivery::{Counts, Courier, Fate};
+use super::logs;
 use super::metrics::{self, MOST_POINTS};
 use super::settings::{self, Settings, Signal};
 use super::span::{Ended, Ids, SpanContext};
@@ -24,6 +25,7 @@ use base::config::{self, Config};
 use base::time::Stamp;
 use proxy::runtime::clock;
 use proxy::runtime::threads;
+use record::Record;
 use tokenclock_core::dialect::{Dialect, RequestFormat};
 use tokenclock_core::pipeline::{Completed, TraceParent};
 
@@ -71,6 +73,21 @@ impl SpanQueue {
     }
 }
 
+/// Takes records to the thread that sends logs. None is sampled away, since reports add them up.
+pub struct LogQueue {
+    queue: mpsc::Sender<Arc<Record>>,
+    counts: Arc<Counts>,
+}
+
+impl LogQueue {
+    /// Never waits.
+    pub fn offer(&self, record: &Arc<Record>) {
+        if self.queue.try_send(Arc::clone(record)).is_err() {
+            self.counts[Fate::Dropped as usize].fetch_add(1, Relaxed);
+        }
+    }
+}
+
 impl Otlp {
     /// No signal is on until it is started.
     pub fn new(config: &Arc<Config>, instance: &str) -> Self {
@@ -89,6 +106,20 @@ impl Otlp {
         };
         let counts = self.start(Signal::Traces, settings, send)?;
         Ok(counts.map(|counts| SpanQueue { queue, settings: own, counts, ids: Ids::default() }))
+    }
+
+    /// `None` if logs are off.
+    pub fn start_logs(&self) -> Result<Option<LogQueue>> {
+        let Some(settings) = resolve(&self.config.otlp, Signal::Logs) else { return Ok(None) };
+        let (queue, mut records) = mpsc::channel::<Arc<Record>>(settings.otlp.queue_size);
+        let send = async move |courier, settings, resource: Resource| {
+            while let Some(batch) = next_batch(&courier, &settings, &mut records).await {
+                let each =
+                    batch.iter().inspect(|_| threads::breathe()).map(|it| logs::log_record(it));
+                courier.deliver(logs::export(resource.clone(), each.collect()), batch.len()).await;
+            }
+        };
+        Ok(self.start(Signal::Logs, settings, send)?.map(|counts| LogQueue { queue, counts }))
     }
 
     /// `scrape` gives the metrics, for as long as there are any.
@@ -172,13 +203,12 @@ fn resolve(file: &config::Otlp, signal: Signal) -> Option<Settings> {
     settings::resolve(file, signal, &|name| std::env::var(name).ok())
 }
 
-async fn send_spans(
+/// Waits until a batch is full or due. `None` when the queue is empty and no more will come.
+async fn next_batch<T>(
     courier: &Courier,
     settings: &config::Otlp,
-    resource: Resource,
-    config: &Config,
-    mut queue: mpsc::Receiver<Ended>,
-) -> Option<()> {
+    queue: &mut mpsc::Receiver<T>,
+) -> Option<Vec<T>> {
     loop {
         let mut batch = Vec::new();
         let due = Instant::now() + settings.batch_delay.0;
@@ -191,11 +221,22 @@ async fn send_spans(
                 _ = timeout_at(due, courier.until_stopping()) => break,
             }
         }
-        if batch.is_empty() {
-            // The sender goes only with the pipeline.
-            (!*courier.stopping.borrow() && !queue.is_closed()).then_some(())?;
-            continue;
+        if !batch.is_empty() {
+            return Some(batch);
         }
+        // The sender goes only with the pipeline.
+        (!*courier.stopping.borrow() && !queue.is_closed()).then_some(())?;
+    }
+}
+
+async fn send_spans(
+    courier: &Courier,
+    settings: &config::Otlp,
+    resource: Resource,
+    config: &Config,
+    mut queue: mpsc::Receiver<Ended>,
+) {
+    while let Some(batch) = next_batch(courier, settings, &mut queue).await {
         let count = batch.len();
         let spans = batch
             .into_iter()

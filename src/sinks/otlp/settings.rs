@@ -16,6 +16,7 @@ named_enum! {
     pub enum Signal {
         Traces = "traces",
         Metrics = "metrics",
+Logs = "logs",
     }
 }
 
@@ -48,6 +49,7 @@ pub fn resolve(file: &Otlp, signal: Signal, variables: Variables) -> Option<Sett
     let (is_on, own_endpoint) = match signal {
         Signal::Traces => (file.traces, &file.traces_endpoint),
         Signal::Metrics => (file.metrics, &file.metrics_endpoint),
+        Signal::Logs => (file.logs, &file.logs_endpoint),
     };
     let is_on =
         get(&format!("{own}_EXPORTER")).map_or(is_on, |list| list.to_lowercase().contains("otlp"));
@@ -82,9 +84,13 @@ pub fn resolve(file: &Otlp, signal: Signal, variables: Variables) -> Option<Sett
     set(&mut otlp.sampler_ratio, general("TRACES_SAMPLER_ARG"), |text| {
         text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio))
     });
-    set(&mut otlp.queue_size, general("BSP_MAX_QUEUE_SIZE"), count);
-    set(&mut otlp.batch_size, general("BSP_MAX_EXPORT_BATCH_SIZE"), count);
-    set(&mut otlp.batch_delay, general("BSP_SCHEDULE_DELAY"), span);
+    // The standard's names for the batch processors of log records and of spans.
+    let batching = |name: &str| {
+        general(&format!("{}_{name}", if signal == Signal::Logs { "BLRP" } else { "BSP" }))
+    };
+    set(&mut otlp.queue_size, batching("MAX_QUEUE_SIZE"), count);
+    set(&mut otlp.batch_size, batching("MAX_EXPORT_BATCH_SIZE"), count);
+    set(&mut otlp.batch_delay, batching("SCHEDULE_DELAY"), span);
     set(&mut otlp.metrics_interval, general("METRIC_EXPORT_INTERVAL"), span);
 
     if signal == Signal::Metrics
@@ -159,6 +165,8 @@ mod tests {
             (Signal::Traces, "SERVICE_NAME=a", None),
             (Signal::Traces, both, Some("http://c:1/base/v1/traces")),
             (Signal::Metrics, both, Some("http://m")),
+            (Signal::Logs, both, None),
+            (Signal::Logs, "X_ENDPOINT=http://c,LOGS_EXPORTER=otlp", Some("http://c/v1/logs")),
             (Signal::Traces, "X_ENDPOINT=c:1,X_PROTOCOL=GRPC", Some("https://c:1")),
             (
                 Signal::Traces,

@@ -20,7 +20,7 @@ use proxy::net::credentials::{Credentials, Identity};
 
 const LONGEST_REPLY: u64 = 4 << 20;
 
-/// The reply for traces and that for metrics have this one shape.
+/// The replies for all signals have this one shape.
 #[derive(Clone, Message)]
 pub struct Reply {
     #[prost(message, optional, tag = 1)]
@@ -70,16 +70,14 @@ impl Transport {
             .context("its headers cannot be sent")?;
         let identity = Identity::load(otlp.cert_file.as_deref(), otlp.key_file.as_deref())?;
         let credentials = Credentials::load(otlp.ca_file.as_deref(), identity)?;
-        let client = match (otlp.protocol, signal) {
-            (OtlpProtocol::Http, _) => Client::Http(agent(&url, otlp, credentials)?, url),
-            (_, Signal::Traces) => Client::Grpc(
-                channel(url, otlp, credentials)?,
-                "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
-            ),
-            (_, Signal::Metrics) => Client::Grpc(
-                channel(url, otlp, credentials)?,
-                "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
-            ),
+        let method = match signal {
+            Signal::Traces => "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+            Signal::Metrics => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+            Signal::Logs => "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+        };
+        let client = match otlp.protocol {
+            OtlpProtocol::Http => Client::Http(agent(&url, otlp, credentials)?, url),
+            OtlpProtocol::Grpc => Client::Grpc(channel(url, otlp, credentials)?, method),
         };
         Ok(Self {
             client,

@@ -76,7 +76,9 @@ impl<'a> Results<'a> {
 
         self.tally.suspects.note(&record);
         self.tally.add(&record);
-        self.incident.as_mut().map(|incident| incident.add(record.into())).transpose()?;
+        if let Some(incident) = &mut self.incident {
+            incident.add(record.into());
+        }
         logged.map_err(|error| anyhow::anyhow!("cannot write the request log: {error}"))
     }
 

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::inference::Source;
+use super::routing::Routing;
 use base::named_enum;
 use record::EngineCosts;
 use tokenclock_core::scheduler::Order;
@@ -21,6 +22,8 @@ pub struct Answer {
     /// The what-if, in words. Empty for the log as it is.
     pub question: Vec<String>,
     pub predicted: Prediction,
+    /// `None` for a single engine.
+    pub fleet: Option<Fleet>,
     /// These three need targets.
     pub headroom: Option<Headroom>,
     pub advice: Vec<Advice>,
@@ -31,6 +34,18 @@ pub struct Answer {
     /// For the page: predictions at other multiples of the traffic.
     #[serde(skip)]
     pub curve: Vec<(f64, Prediction)>,
+}
+
+#[derive(Serialize)]
+pub struct Fleet {
+    pub better_routing: Option<BetterRouting>,
+    pub one_replica_lost: Prediction,
+}
+
+#[derive(Serialize)]
+pub struct BetterRouting {
+    pub routing: Routing,
+    pub predicted: Prediction,
 }
 
 #[derive(Serialize)]

@@ -6,11 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::answer::{Answer, Setting, Settings};
+use super::answer::{Answer, Knob, Prediction, Setting, Settings};
+use super::census::Census;
 use super::fitted::{Fitted, fit, is_for};
 use super::forecast::{Forecaster, MOST_LOAD, Scenario};
 use super::inference::{Inferred, Source};
-use super::sample::{Census, Sampler, Traffic};
+use super::routing::Routing;
+use super::sample::{Sampler, Traffic};
 use crate::tools::log;
 use crate::tools::output::{Kind, Output};
 use crate::tools::report::{Condition, Filters, Presentation, Selection};
@@ -41,6 +43,9 @@ pub struct Options {
     /// What if there were so many engines? Each data-parallel rank is one
     #[arg(long, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
     replicas: Option<u32>,
+    /// What if the router followed this policy?
+    #[arg(long, default_value = "recorded")]
+    routing: Routing,
     /// What if each engine ran at most so many requests at once?
     #[arg(long, value_parser = value_parser!(u32).range(1..), value_name = "N")]
     slots: Option<u32>,
@@ -97,7 +102,7 @@ pub fn answer(options: &Options) -> Result<Answer> {
     answer
 }
 
-fn read_logs(options: &Options, bar: &ProgressBar) -> Result<(Sampler, Census)> {
+fn read_logs(options: &Options) -> Result<(Sampler, Census)> {
     if let Some(condition) = options.filters.splitting_an_engine() {
         bail!(
             "--where {condition} would hide part of an engine's traffic, and the rest cannot be explained without it; use --without to ask what happens if requests go elsewhere"
@@ -105,17 +110,12 @@ fn read_logs(options: &Options, bar: &ProgressBar) -> Result<(Sampler, Census)> 
     }
     let (mut log, mut census) = (Sampler::default(), Census::default());
     let mut selection = Selection::new(&options.filters);
-    bar.set_message("requests read");
-    for file in &options.files {
-        log::read(file, true, |record| {
-            bar.inc(1);
-            if selection.admits(&record) {
-                census.add(&record);
-                log.add(Row::logged(options.presentation.token_source.filter(record)));
-            }
-            Ok(())
-        })?;
-    }
+    log::read(&options.files, |record| {
+        if selection.admits(&record) {
+            census.add(&record);
+            log.add(Row::logged(options.presentation.token_source.filter(record)));
+        }
+    })?;
     selection.warn_of_unknown_keys(None);
     ensure!(
         log.offered > 0 || selection.describe().is_empty(),
@@ -125,15 +125,37 @@ fn read_logs(options: &Options, bar: &ProgressBar) -> Result<(Sampler, Census)> 
     Ok((log, census))
 }
 
-/// The traffic that the question is about, and the number of engines that it was spread over.
+/// The traffic that the question is about, from the log itself or from the file of `--traffic`.
 fn traffic_in_question(
     options: &Options,
-    log: &Sampler,
+    source: &Sampler,
     model: &str,
-    replicas: u32,
-) -> Result<(Traffic, u32)> {
+    routing: Routing,
+) -> Result<Traffic> {
     let is_wanted =
         |record: &Record| !options.without.iter().any(|condition| condition.holds(record));
+    ensure!(
+        options.without.is_empty() || !source.records().all(is_wanted),
+        "no request matches --without"
+    );
+    let is_ours = |record: &Record| options.traffic.is_some() || is_for(model, record);
+    let traffic = source.traffic(|record| is_ours(record) && is_wanted(record), routing)?;
+    ensure!(!traffic.segments.is_empty(), "no request is left to plan for");
+    let largest = traffic.requests().map(|request| request.tokens()).max().unwrap_or(0);
+    ensure!(
+        options.kv_tokens.is_none_or(|tokens| tokens >= largest),
+        "--kv-tokens is too small for the largest prompt, of {largest} tokens"
+    );
+    Ok(traffic)
+}
+
+fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
+    let (log, census) = read_logs(options)?;
+    bar.set_message("simulations");
+    bar.set_position(0);
+    let progress = || bar.inc(1);
+    let Fitted { model, costs, sampled, inferred, seen, check, mut notes } = fit(&log, &progress)?;
+    let replicas = census.engines(&model);
     let other = options
         .traffic
         .as_deref()
@@ -141,30 +163,13 @@ fn traffic_in_question(
         .transpose()?;
     let (source, engines) = other
         .as_ref()
-        .map_or((log, replicas), |(sampler, census)| (sampler, census.engines(model)));
+        .map_or((&log, replicas), |(sampler, census)| (sampler, census.engines(&model)));
     ensure!(
-        options.without.is_empty() || !source.records().all(is_wanted),
-        "no request matches --without"
+        options.routing == Routing::Recorded || engines > 1,
+        "--routing needs the logs of several replicas, and this traffic went to one"
     );
-    let traffic =
-        source.traffic(|record| (other.is_some() || is_for(model, record)) && is_wanted(record))?;
-    ensure!(!traffic.segments.is_empty(), "no request is left to plan for");
-    let largest = traffic.requests().map(|request| request.tokens()).max().unwrap_or(0);
-    ensure!(
-        options.kv_tokens.is_none_or(|tokens| tokens >= largest),
-        "--kv-tokens is too small for the largest prompt, of {largest} tokens"
-    );
-    Ok((traffic, engines))
-}
-
-fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
-    let (log, census) = read_logs(options, bar)?;
-    bar.set_message("simulations");
-    bar.set_position(0);
-    let progress = || bar.inc(1);
-    let Fitted { model, costs, sampled, inferred, seen, check, mut notes } = fit(&log, &progress)?;
-    let replicas = census.engines(&model);
-    let (traffic, engines) = traffic_in_question(options, &log, &model, replicas)?;
+    let routed = |routing| traffic_in_question(options, source, &model, routing);
+    let traffic = routed(options.routing)?;
     let slo = options.presentation.targets();
     let present = inferred.engine.limits;
     let limits = Limits {
@@ -176,13 +181,12 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     };
     let scenario =
         Scenario { limits, replicas: options.replicas.unwrap_or(replicas), load: options.load };
-    let seen_tokens = seen.most_tokens;
     let are_slots_assumed = options.slots.is_none() && inferred.slots == Source::Assumed;
     let fewest_slots = are_slots_assumed.then_some(seen.most_running.max(1) as u32);
     let forecaster = Forecaster {
         engine: inferred.engine.clone(),
         fewest_slots,
-        seen,
+        seen: &seen,
         check,
         traffic: &traffic,
         engines,
@@ -192,38 +196,26 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     };
     let predicted = forecaster.predict(scenario);
     let headroom = slo.as_ref().map(|slo| forecaster.headroom(scenario, slo));
-    let advice = slo.as_ref().zip(headroom).map(|(slo, headroom)| {
+    let fleet = super::fleet::questions(&forecaster, scenario, &predicted, routed)?;
+    let mut advice = slo.as_ref().zip(headroom).map_or(Vec::new(), |(slo, headroom)| {
         super::advice::advise(&forecaster, scenario, slo, &predicted, headroom, !are_slots_assumed)
     });
+    // The number of replicas that is needed follows from the headroom, which a better routing changes.
+    if fleet.as_ref().is_some_and(|fleet| fleet.better_routing.is_some()) {
+        advice.retain(|advice| advice.setting != Knob::Replicas);
+    }
     let top = 1.5 * headroom.map_or(1.5, |it| it.cautious_load().min(MOST_LOAD)).max(options.load);
     let loads =
         (1..=12).map(|step| top * f64::from(step) / 12.0).filter(|_| options.html.is_some());
-
-    notes.extend(
-        predicted
-            .refusal
-            .iter()
-            .map(|why| format!("The log cannot tell more than these ranges: {why}.")),
-    );
-    notes.extend(predicted.queue_grows.then(|| {
-        "At this load the queue grows without end, so longer traffic would wait longer still."
-            .into()
-    }));
-    notes.extend(fewest_slots.map(|fewest| {
-        format!("The log shows no limit on the slots, so {} are assumed, and the ranges allow for as few as {fewest}. Give their number with --slots.", limits.slots)
-    }));
-    notes.extend(limits.kv_tokens.is_none().then(|| {
-        let [needed, seen] = [predicted.kv_tokens_needed, seen_tokens].map(thousands);
-        format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds {seen}; give its size with --kv-tokens.")
-    }));
-    notes.extend((scenario.replicas != engines).then(|| "Users are assumed to be spread over the replicas at random, each session staying on one.".into()));
+    notes.extend(assumptions(&forecaster, scenario, &predicted));
     Ok(Answer {
         v: 1,
         requests: log.offered,
         engine_costs: costs,
         settings: settings(&inferred, replicas),
         question: options.question(),
-        advice: advice.unwrap_or_default(),
+        advice,
+        fleet,
         goal: slo.as_ref().map(|_| options.goal),
         proof: options.proof(),
         curve: loads
@@ -236,6 +228,29 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         headroom,
         notes,
     })
+}
+
+fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Prediction) -> Vec<String> {
+    let (limits, mut notes) = (scenario.limits, Vec::new());
+    notes.extend(
+        predicted
+            .refusal
+            .iter()
+            .map(|why| format!("The log cannot tell more than these ranges: {why}.")),
+    );
+    notes.extend(predicted.queue_grows.then(|| {
+        "At this load the queue grows without end, so longer traffic would wait longer still."
+            .into()
+    }));
+    notes.extend(forecaster.fewest_slots.map(|fewest| {
+        format!("The log shows no limit on the slots, so {} are assumed, and the ranges allow for as few as {fewest}. Give their number with --slots.", limits.slots)
+    }));
+    notes.extend(limits.kv_tokens.is_none().then(|| {
+        let [needed, seen] = [predicted.kv_tokens_needed, forecaster.seen.most_tokens].map(thousands);
+        format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds {seen}; give its size with --kv-tokens.")
+    }));
+    notes.extend((scenario.replicas != forecaster.engines).then(|| "Each replica's share of the users is assumed to grow or shrink alike, and no session to move.".into()));
+    notes
 }
 
 fn other_traffic(path: &Path, unit: Option<Unit>) -> Result<(Sampler, Census)> {
@@ -265,6 +280,7 @@ impl Options {
             self.traffic.as_deref().map(|path| format!("the traffic of {}", input::name(path))),
             (self.load != 1.0).then(|| format!("{} times the traffic", self.load)),
             self.replicas.map(|count| counted(count.into(), "replica")),
+            (self.routing != Routing::Recorded).then(|| format!("{} routing", self.routing.name())),
             self.slots.map(|count| counted(count.into(), "slot")),
             self.batch_tokens.map(|count| format!("{count} prompt tokens a step")),
             self.kv_tokens.map(|count| format!("a KV cache of {count} tokens")),

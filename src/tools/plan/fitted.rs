@@ -9,6 +9,7 @@ use super::engine::{Load, SimulatedEngine};
 use super::forecast;
 use super::inference::{Inferred, infer};
 use super::outcomes::{Outcomes, statistics};
+use super::routing::Routing;
 use super::sample::{Sampler, never_ran};
 use findings::text::{percent, printable};
 use findings::typical_costs;
@@ -41,7 +42,7 @@ pub fn fit(log: &Sampler, progress: &dyn Fn()) -> Result<Fitted> {
     let ours = || log.records().filter(|record| is_for(&model, record));
     let costs = typical_costs(ours().filter_map(|record| record.engine_costs.as_ref()))
         .context("the log holds no engine costs")?;
-    let recorded = log.traffic(|record| is_for(&model, record))?;
+    let recorded = log.traffic(|record| is_for(&model, record), Routing::Recorded)?;
     let sampled = recorded.requests().count();
     ensure!(
         sampled >= LEAST_REQUESTS,

@@ -34,10 +34,11 @@ pub struct Scenario {
     pub load: f64,
 }
 
+#[derive(Clone)]
 pub struct Forecaster<'a> {
     pub engine: SimulatedEngine,
     /// The simulation on the log as it is.
-    pub seen: Outcomes,
+    pub seen: &'a Outcomes,
     pub check: Check,
     pub traffic: &'a Traffic,
     /// The engines that the traffic was spread over.
@@ -71,7 +72,11 @@ pub fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
 }
 
-impl Forecaster<'_> {
+impl<'a> Forecaster<'a> {
+    pub fn with_traffic(&self, traffic: &'a Traffic) -> Self {
+        Self { traffic, ..self.clone() }
+    }
+
     /// The scenario at its worst, given what was only assumed about the engine.
     fn at_worst(&self, mut scenario: Scenario) -> Scenario {
         if scenario.limits.slots == self.engine.limits.slots {

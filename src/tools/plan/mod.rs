@@ -10,13 +10,16 @@
 
 mod advice;
 mod answer;
+mod census;
 mod command;
 mod engine;
 mod extrapolation;
 mod fitted;
+mod fleet;
 mod forecast;
 mod inference;
 mod outcomes;
+mod routing;
 mod sample;
 mod text;
 

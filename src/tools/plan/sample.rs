@@ -1,11 +1,11 @@
 //! A bounded part of some traffic, as the requests that each engine got.
 
-use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 
-use crate::tools::traffic::{Chains, Passage, RecordedTurn, Row};
+use super::routing::Routing;
+use crate::tools::traffic::{Chain, Chains, Passage, RecordedTurn, Row};
 use record::Figure;
 use record::slo::Latencies;
 use record::{Miss, Outcome, Part, QueueFor, Record, millis, unix_millis};
@@ -14,39 +14,53 @@ const MOST_ROWS: usize = 24_000;
 /// Traffic is kept in whole stretches of this length, so that its bursts and sessions stay as they were.
 const STRETCH_MS: f64 = 300_000.0;
 
-/// Keeps stretches that are spread evenly over the time and the instances.
+/// Replicas are sampled in groups of this size, so that a sample holds what several of them got at the same time.
+/// Another routing can then be tried within each group.
+const GROUP: usize = 8;
+const MOST_INSTANCES: usize = 1 << 16;
+
+/// The number of a group of replicas, and that of a stretch of time.
+type Stretch = (u64, u64);
+
+/// Keeps stretches that are spread evenly over the time and the groups of replicas.
 #[derive(Default)]
 pub struct Sampler {
-    stretches: BTreeMap<(String, u64), Vec<Row>>,
+    groups: HashMap<Option<String>, u64>,
+    stretches: BTreeMap<Stretch, Vec<Row>>,
     /// One of every `2 ^ thinnings` is kept.
     thinnings: u32,
-    first: Option<(String, u64)>,
+    first: Option<Stretch>,
     kept: usize,
     pub offered: u64,
 }
 
 impl Sampler {
-    fn is_kept(&self, (instance, number): &(String, u64)) -> bool {
-        let place = |instance: &String, number: u64| {
-            BuildHasherDefault::<DefaultHasher>::default().hash_one(instance).wrapping_add(number)
-        };
-        let first = self.first.as_ref().map_or(0, |(instance, number)| place(instance, *number));
+    fn is_kept(&self, stretch: Stretch) -> bool {
+        let place = |(group, number): Stretch| group + number;
         // Never the first, which begins in mid-stretch, unless it is all there is.
-        place(instance, *number)
-            .wrapping_sub(first)
+        place(stretch)
+            .wrapping_sub(self.first.map_or(0, place))
             .wrapping_sub(u64::from(self.thinnings > 0))
             .trailing_zeros()
             >= self.thinnings
     }
 
+    fn group_of(&mut self, instance: &Option<String>) -> u64 {
+        let next = (self.groups.len() / GROUP) as u64;
+        if self.groups.len() < MOST_INSTANCES && !self.groups.contains_key(instance) {
+            self.groups.insert(instance.clone(), next);
+        }
+        self.groups.get(instance).copied().unwrap_or(next)
+    }
+
     pub fn add(&mut self, row: Row) {
         self.offered += 1;
         let key = (
-            row.record.instance.clone().unwrap_or_default(),
+            self.group_of(&row.record.instance),
             (unix_millis(row.record.start.0) / STRETCH_MS) as u64,
         );
-        self.first.get_or_insert_with(|| key.clone());
-        if !self.is_kept(&key) && !self.stretches.contains_key(&key) {
+        self.first.get_or_insert(key);
+        if !self.is_kept(key) && !self.stretches.contains_key(&key) {
             return;
         }
         let rows = self.stretches.entry(key).or_default();
@@ -57,7 +71,7 @@ impl Sampler {
         while self.kept > MOST_ROWS && self.stretches.len() > 1 {
             self.thinnings += 1;
             let mut unwanted: Vec<_> =
-                self.stretches.keys().filter(|key| !self.is_kept(key)).cloned().collect();
+                self.stretches.keys().copied().filter(|key| !self.is_kept(*key)).collect();
             unwanted.sort_by_key(|key| self.stretches[key].len());
             for key in unwanted.iter().take(self.stretches.len() - 1) {
                 self.kept -= self.stretches.remove(key).map_or(0, |rows| rows.len());
@@ -69,30 +83,27 @@ impl Sampler {
         self.stretches.values().flatten().map(|row| &row.record)
     }
 
-    /// Of those rows that `keeps` takes.
-    pub fn traffic(&self, keeps: impl Fn(&Record) -> bool) -> Result<Traffic> {
-        let mut runs: Vec<((&String, u64), Vec<&Row>)> = Vec::new();
-        for ((instance, number), rows) in &self.stretches {
+    /// Of those rows that `keeps` takes, as the engines would get them from such a router.
+    pub fn traffic(&self, keeps: impl Fn(&Record) -> bool, routing: Routing) -> Result<Traffic> {
+        let mut runs: Vec<(Stretch, Vec<&Row>)> = Vec::new();
+        for (&(group, number), rows) in &self.stretches {
             let rows = rows.iter().filter(|row| keeps(&row.record) && !never_ran(&row.record));
-            match runs
-                .last_mut()
-                .filter(|((last, until), _)| *last == instance && until + 1 == *number)
+            match runs.last_mut().filter(|((last, until), _)| *last == group && until + 1 == number)
             {
                 Some(((_, until), run)) => {
-                    *until = *number;
+                    *until = number;
                     run.extend(rows);
                 }
-                None => runs.push(((instance, *number), rows.collect())),
+                None => runs.push(((group, number), rows.collect())),
             }
         }
-        let segments = runs.into_iter().flat_map(|(_, rows)| by_engine(rows)).map(Segment::new);
-        Ok(Traffic {
-            segments: segments
-                .collect::<Result<Vec<_>>>()?
-                .into_iter()
-                .filter(|it| !it.chains.is_empty())
-                .collect(),
-        })
+        let mut segments = Vec::new();
+        for (_, rows) in runs {
+            let mut source = Chains::new(rows.into_iter().cloned().map(Ok));
+            let chains = std::iter::from_fn(|| source.next_chain().transpose());
+            segments.extend(segments_of(chains.collect::<Result<_>>()?, routing));
+        }
+        Ok(Traffic { segments })
     }
 }
 
@@ -101,68 +112,20 @@ pub fn never_ran(record: &Record) -> bool {
     record.outcome.is_failure() && !record.has_output()
 }
 
-/// Requests whose engine is unknown, or has a name that was soon given up, are dealt out among the others.
-fn by_engine(rows: Vec<&Row>) -> Vec<Vec<&Row>> {
-    let mut counts = BTreeMap::<_, usize>::new();
-    rows.iter()
-        .filter_map(|row| row.record.engine.as_ref())
-        .for_each(|name| *counts.entry(name).or_default() += 1);
-    let most = counts.values().copied().max().unwrap_or(0);
-    let names: Vec<_> =
-        counts.into_iter().filter(|(_, count)| 4 * count >= most).map(|(name, _)| name).collect();
-    let mut engines = vec![Vec::new(); names.len().max(1)];
-    for (number, row) in rows.iter().enumerate() {
-        let named = names.iter().position(|name| row.record.engine.as_ref() == Some(name));
-        let place = named.unwrap_or(number % engines.len());
-        engines[place].push(*row);
-    }
-    engines
-}
-
-/// Counts the engines that serve at one time, in all of a log. Pods come and go, so their names would be too many.
-#[derive(Default)]
-pub struct Census(BTreeMap<u64, BTreeMap<EngineName, u64>>);
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct EngineName {
-    family: String,
-    instance: Option<String>,
-    name: String,
-}
-
-impl Census {
-    const MOST_MINUTES: usize = 60;
-
-    pub fn add(&mut self, record: &Record) {
-        let Some((name, family)) = record.engine.clone().zip(record.engine_family()) else {
-            return;
-        };
-        let engines = self.0.entry((unix_millis(record.start.0) / 60e3) as u64).or_default();
-        if engines.len() < 4096 {
-            let engine =
-                EngineName { family: family.into(), instance: record.instance.clone(), name };
-            *engines.entry(engine).or_default() += 1;
+/// Each engine is simulated by itself, so a session that visits several has a chain of turns on each.
+fn segments_of(chains: Vec<Chain>, routing: Routing) -> impl Iterator<Item = Segment> {
+    let choices = routing.deal(&chains);
+    let mut engines = BTreeMap::<usize, Vec<Vec<Request>>>::new();
+    for (chain, choices) in chains.into_iter().zip(choices) {
+        let mut parts = BTreeMap::<usize, Vec<Request>>::new();
+        for (position, mut turn) in chain.into_iter().enumerate() {
+            // Its pause follows a reply that this engine does not make, so it comes at its recorded time.
+            turn.pause.take_if(|_| position > 0 && choices[position - 1] != choices[position]);
+            parts.entry(choices[position]).or_default().push(Request::new(position, turn));
         }
-        if self.0.len() > Self::MOST_MINUTES {
-            self.0.pop_first();
-        }
+        parts.into_iter().for_each(|(engine, part)| engines.entry(engine).or_default().push(part));
     }
-
-    pub fn engines(&self, family: &str) -> u32 {
-        let count = |engines: &BTreeMap<EngineName, u64>| {
-            let ours = || {
-                engines
-                    .iter()
-                    .filter(|(engine, _)| engine.family == family)
-                    .map(|(_, count)| *count)
-            };
-            let most = ours().max()?;
-            Some(ours().filter(|count| 4 * count >= most).count() as u32)
-        };
-        let mut counts: Vec<_> = self.0.values().filter_map(count).collect();
-        counts.sort_unstable();
-        counts.get(counts.len() / 2).copied().unwrap_or(1)
-    }
+    engines.into_values().map(Segment::new)
 }
 
 /// A turn, as the simulation needs it. Times are milliseconds.
@@ -235,18 +198,10 @@ pub struct Segment {
 }
 
 impl Segment {
-    fn new(rows: Vec<&Row>) -> Result<Self> {
-        let mut source = Chains::new(rows.into_iter().cloned().map(Ok));
-        let mut chains = Vec::<Vec<_>>::new();
-        while let Some(chain) = source.next_chain()? {
-            chains.push(
-                chain
-                    .into_iter()
-                    .enumerate()
-                    .map(|(position, turn)| Request::new(position, turn))
-                    .collect(),
-            );
-        }
+    fn new(mut chains: Vec<Vec<Request>>) -> Self {
+        chains.sort_by(|a, b| a[0].start.total_cmp(&b[0].start));
+        let first = chains.first().map_or(0.0, |chain| chain[0].start);
+        chains.iter_mut().flatten().for_each(|request| request.start -= first);
         let gaps: Vec<_> =
             chains.windows(2).map(|pair| pair[1][0].start - pair[0][0].start).collect();
         let [sum, squares] =
@@ -255,11 +210,7 @@ impl Segment {
         // For gaps by chance, the mean square is twice the square of the mean.
         let is_smooth = squares * gaps.len() as f64 <= 3.0 * sum * sum
             && 19 * requests.clone().count() <= 20 * chains.len();
-        Ok(Self {
-            span: requests.map(|request| request.start).fold(1.0, f64::max),
-            is_smooth,
-            chains,
-        })
+        Self { span: requests.map(|request| request.start).fold(1.0, f64::max), is_smooth, chains }
     }
 }
 

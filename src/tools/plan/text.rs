@@ -45,6 +45,14 @@ impl Answer {
         sentences.extend(
             (!self.question.is_empty()).then(|| format!("With {}:", self.question.join(", "))),
         );
+        let better_routing = self.fleet.as_ref().and_then(|fleet| fleet.better_routing.as_ref());
+        sentences.extend(better_routing.map(|it| {
+            format!(
+                "Change the routing first. With {} routing, {}",
+                it.routing.name(),
+                self.compared(&it.predicted)
+            )
+        }));
         let Some((headroom, goal)) = self.headroom.zip(self.goal.map(percent)) else {
             sentences.push("For headroom and advice, give a target: --slo-ttft, --slo-tpot, --slo-max-gap or --slo-duration.".into());
             return sentences;
@@ -62,7 +70,10 @@ impl Answer {
             (_, None) => format!("{goal} of requests still meet the targets at {} times the recorded traffic, the most that is tried.", MOST_LOAD),
         });
         let is_replica = |advice: &Advice| advice.setting == Knob::Replicas;
-        if headroom.limit.is_some() && self.advice.iter().all(is_replica) {
+        if headroom.limit.is_some()
+            && better_routing.is_none()
+            && self.advice.iter().all(is_replica)
+        {
             sentences.push(
                 if self.advice.is_empty() {
                     "None of the changes that were tried helps: other slots, budgets and caches, and more replicas."
@@ -78,6 +89,21 @@ impl Answer {
                 .map(|(number, advice)| format!("{number}. {}", self.advice_in_words(advice))),
         );
         sentences
+    }
+
+    /// The end of a sentence about a change, which sets what it would give beside the present prediction.
+    fn compared(&self, changed: &Prediction) -> String {
+        let ttft = |it: &Prediction| it.ttft_ms.map_or("?".into(), |it| ranged(it.mean, span));
+        let met = changed
+            .met
+            .map(|met| format!(" Then {} of requests meet the targets.", ranged(met, percent)));
+        format!(
+            "the mean TTFT goes from {} to {}{}.{}",
+            ttft(&self.predicted),
+            ttft(changed),
+            if changed.queue_grows { ", and the queue grows without end" } else { "" },
+            met.unwrap_or_default()
+        )
     }
 
     fn advice_in_words(&self, advice: &Advice) -> String {
@@ -128,7 +154,11 @@ impl Answer {
         let unknown = headrooms().any(|it| it.load.is_none()).then(|| {
             "A headroom of ? needs steps far larger than those in the log, so it has only a range.".into()
         });
-        [check].into_iter().chain(unknown).chain(self.notes.iter().cloned()).collect()
+        let loss = self
+            .fleet
+            .as_ref()
+            .map(|it| format!("If one replica is lost, {}", self.compared(&it.one_replica_lost)));
+        loss.into_iter().chain([check]).chain(unknown).chain(self.notes.iter().cloned()).collect()
     }
 
     fn tables(&self) -> [Table; 2] {

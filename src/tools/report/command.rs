@@ -8,20 +8,19 @@ use anyhow::{Result, ensure};
 
 use super::compare::Comparison;
 use super::incident::{Incident, Page};
-use super::logs::Logs;
 use super::presentation::Presentation;
 use super::selection::{Filters, Selection};
 use super::session::Session;
 use super::story::Story;
 use crate::tools::moment::{Moment, utc};
 use crate::tools::output::{Kind, Output};
-use crate::tools::{flags, input};
+use crate::tools::{flags, input, log};
 use base::tell;
 use findings::{Report, Tally, tables};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Request logs from `serve` or `bench`, or what `import` takes; plain or gzipped [default: standard input]
+    /// Request logs, also as kubectl, Docker, journald, Loki or a database gives them, or what `import` takes; plain or gzipped [default: standard input]
     files: Vec<PathBuf>,
     /// Tells the story of the request with this id
     #[arg(long, value_name = "ID", conflicts_with_all = ["compare", "split", "by", "by_model", "html"])]
@@ -59,18 +58,18 @@ pub fn run(options: &Options) -> Result<()> {
     let files = if options.files.is_empty() { &standard_input[..] } else { &options.files };
 
     if let Some(id) = &options.request {
-        let story = Logs::settle(files, |logs| find_request(id, logs, options))?;
+        let story = find_request(id, files, options)?;
         return options.presentation.print(&story, || story.tell());
     }
     if let Some(id) = &options.session {
-        let session = Logs::settle(files, |logs| find_session(id, logs, options))?;
+        let session = find_session(id, files, options)?;
         return options.presentation.print(&session, || session.tell());
     }
     let output = |path| {
         Output::new(path, Kind::Page, files.iter().chain(&options.compare).map(PathBuf::as_path))
     };
     let output = options.html.as_deref().map(output).transpose()?;
-    let read = |files| Logs::settle(files, |logs| summarise(logs, files, options));
+    let read = |files| summarise(files, options);
     let Summarised { report, halves, page } = read(files)?;
     let other =
         options.compare.as_ref().map(|other| read(std::slice::from_ref(other))).transpose()?;
@@ -95,27 +94,25 @@ pub fn run(options: &Options) -> Result<()> {
     options.presentation.print(&report, || tables::render(&report, false))
 }
 
-fn find_request(id: &str, logs: &mut Logs, options: &Options) -> Result<Story> {
+fn find_request(id: &str, files: &[PathBuf], options: &Options) -> Result<Story> {
     let mut story = Story::of(id);
     let mut selection = Selection::new(&options.filters);
-    logs.read(|record| {
+    log::read(files, |record| {
         // The filters choose among requests of one name. Its culprits and victims may be anyone's.
         if selection.admits(&record) || record.request_id.as_deref() != Some(id) {
             story.add(record);
         }
-        Ok(())
     })?;
     story.finish()
 }
 
-fn find_session(id: &str, logs: &mut Logs, options: &Options) -> Result<Session> {
+fn find_session(id: &str, files: &[PathBuf], options: &Options) -> Result<Session> {
     let mut session = Session::of(id);
     let mut selection = Selection::new(&options.filters);
-    logs.read(|record| {
+    log::read(files, |record| {
         if selection.admits(&record) {
             session.add(record);
         }
-        Ok(())
     })?;
     session.finish()
 }
@@ -127,7 +124,7 @@ struct Summarised {
     page: Option<Page>,
 }
 
-fn summarise(logs: &mut Logs, files: &[PathBuf], options: &Options) -> Result<Summarised> {
+fn summarise(files: &[PathBuf], options: &Options) -> Result<Summarised> {
     let mut selection = Selection::new(&options.filters);
     let tally = || {
         let mut tally = Tally::new(options.presentation.targets())
@@ -138,12 +135,12 @@ fn summarise(logs: &mut Logs, files: &[PathBuf], options: &Options) -> Result<Su
     let mut whole = tally();
     let mut halves = options.split.map(|split| (split, [tally(), tally()]));
     let mut incident = options.html.as_ref().map(|_| Incident::default());
-    let skipped = logs.read(|record| {
+    let skipped = log::read(files, |record| {
         let record = options.presentation.token_source.filter(record);
         whole.suspects.note(&record);
         if !selection.admits(&record) {
             whole.filtered_out += 1;
-            return Ok(());
+            return;
         }
         if let Some((split, sides)) = &mut halves {
             let side = usize::from(record.start.0 >= selection.time_of(*split));
@@ -152,7 +149,9 @@ fn summarise(logs: &mut Logs, files: &[PathBuf], options: &Options) -> Result<Su
             sides[side].add(&record);
         }
         whole.add(&record);
-        incident.as_mut().map_or(Ok(()), |incident| incident.add(Arc::new(record)))
+        if let Some(incident) = &mut incident {
+            incident.add(Arc::new(record));
+        }
     })?;
     whole.skipped_lines = skipped;
     selection.warn_of_unknown_keys(options.by.as_deref());

@@ -59,7 +59,7 @@ pub struct Incident {
 }
 
 impl Incident {
-    pub fn add(&mut self, record: Arc<Record>) -> Result<()> {
+    pub fn add(&mut self, record: Arc<Record>) {
         let interval = self.intervals.at(record.start.0);
         let counted = [
             true,
@@ -77,11 +77,11 @@ impl Incident {
                 interval.latencies.iter_mut().zip([Figure::Ttft, Figure::Tpot])
             {
                 let Some(ms) = sequence.sample(figure) else { continue };
-                let histogram = match histogram {
-                    Some(histogram) => histogram,
-                    empty => empty.insert(Histogram::new(2)?),
-                };
-                histogram.record((ms * 1e3) as u64)?;
+                let histogram = histogram.get_or_insert_with(|| {
+                    Histogram::new(2).expect("two digits are a valid precision")
+                });
+                // It grows to hold any value below 2^62, and a record's times are far smaller.
+                _ = histogram.record((ms * 1e3) as u64);
             }
         }
         for (notable, (_, amount)) in interval.notable.iter_mut().zip(Lane::measures(&record)) {
@@ -101,7 +101,6 @@ impl Incident {
         } else if self.since_worst == 0 {
             self.around_worst.clear();
         }
-        Ok(())
     }
 
     /// Sums the tally up. `files` are the logs, as a command would name them.

@@ -3,8 +3,6 @@
 mod command;
 pub mod compare;
 mod incident;
-mod logs;
-mod moves;
 mod presentation;
 mod selection;
 mod session;

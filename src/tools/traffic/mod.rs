@@ -13,7 +13,6 @@ mod words;
 
 pub use chains::{Chain, Chains, RecordedTurn};
 pub use formats::rows;
-pub use prompts::hash;
 pub use rows::{Row, Unit};
 pub use text::{Passage, Text};
 pub use words::Writer;

@@ -137,6 +137,24 @@ groups:
         annotations:
           runbook: docs/runbook.md#a-slower-engine
           summary: "A step of {{ $labels.engine }} on {{ $labels.instance }} takes over 20% longer than is usual, whatever the load"
+      # One replica has at least one request in its queue on average, gets 1.5 times the requests of the least busy one,
+      # and another hardly queues. A fleet in which all replicas queue is short of capacity instead.
+      - alert: TokenclockUnbalancedReplicas
+        expr: |
+          (
+            sum by (job, gen_ai_request_model, instance) (rate(tokenclock_request_time_seconds_total{part="queue"}[5m])) > 1
+          ) > on (job, gen_ai_request_model) group_left 4 * min by (job, gen_ai_request_model) (
+            sum by (job, gen_ai_request_model, instance) (rate(tokenclock_request_time_seconds_total{part="queue"}[5m]))
+          )
+          and sum by (job, gen_ai_request_model, instance) (rate(tokenclock_requests_total[5m]))
+            > on (job, gen_ai_request_model) group_left 1.5 * min by (job, gen_ai_request_model) (
+              sum by (job, gen_ai_request_model, instance) (rate(tokenclock_requests_total[5m]))
+            )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          runbook: docs/runbook.md#an-unbalanced-router
+          summary: "Requests for {{ $labels.gen_ai_request_model }} queue on {{ $labels.instance }} while another replica has room"
       - alert: TokenclockNearSaturation
         expr: max by (job, instance) (avg_over_time(tokenclock_engine_saturation_ratio[5m])) > 0.8
         for: 5m

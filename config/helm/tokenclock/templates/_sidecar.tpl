@@ -14,7 +14,7 @@ tokenclock: {{ include "tokenclock.name" . }}
 
 {{/* An item of `volumes`. */}}
 {{- define "tokenclock.volume" -}}
-{name: tokenclock, configMap: {name: {{ include "tokenclock.name" . }}}}
+{name: tokenclock, projected: {sources: [{configMap: {name: {{ include "tokenclock.name" . }}}}, {secret: {name: {{ .Values.sessionKeySecret | default (include "tokenclock.name" .) }}}}]}}
 {{- end }}
 
 {{/* The engine's `lifecycle`. A sidecar is signalled only after the engine has exited. */}}
@@ -60,6 +60,8 @@ env:
   - {name: TOKENCLOCK_LISTEN, value: ":{{ .Values.port }}"}
   - {name: TOKENCLOCK_ADMIN_LISTEN, value: ":{{ .Values.adminPort }}"}
   - {name: TOKENCLOCK_FORWARDING_READY_WHEN, value: {{ dig "forwarding" "ready_when" "replies" (fromToml .Values.config) | quote }}}
+  - {name: TOKENCLOCK_REQUEST_LOG, value: {{ dig "request_log" "-" (fromToml .Values.config) | quote }}}
+  - {name: TOKENCLOCK_SESSIONS_KEY_FILE, value: {{ dig "sessions" "key_file" "/etc/tokenclock/session.key" (fromToml .Values.config) | quote }}}
   - {name: RESTART_CHECKSUM, value: {{ include "tokenclock.restartChecksum" . | quote }}}
   {{- range .Values.env }}
   - {{ toJson . }}

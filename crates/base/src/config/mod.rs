@@ -62,6 +62,7 @@ settings! {
         buckets: Buckets = Buckets::default(),
         stall: HangThresholds = HangThresholds::default(),
         explain: Explain = Explain::default(),
+        sessions: Sessions = Sessions::default(),
         otlp: Otlp = Otlp::default(),
         tolerance: ToleranceSettings = ToleranceSettings::default(),
         routes: BTreeMap<String, String> = BTreeMap::new(),
@@ -231,8 +232,10 @@ settings! {
         endpoint: Option<String> = None,
         traces_endpoint: Option<String> = None,
         metrics_endpoint: Option<String> = None,
+        logs_endpoint: Option<String> = None,
         traces: bool = true,
         metrics: bool = true,
+        logs: bool = false,
         protocol: OtlpProtocol = OtlpProtocol::Http,
         headers: String = String::new(),
         compression: OtlpCompression = OtlpCompression::None,
@@ -280,6 +283,12 @@ named_enum! {
 settings! {
     pub struct Explain {
         enabled: bool = true,
+    }
+}
+
+settings! {
+    pub struct Sessions {
+        key_file: Option<PathBuf> = None,
     }
 }
 

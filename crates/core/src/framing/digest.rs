@@ -3,12 +3,10 @@
 //! Only what the model reads is hashed: the strings, and not the JSON around them. So a client may change its
 //! spacing or its escapes, move a cache marker, or wrap a text in a list of parts, and the hashes stay the same.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::LazyLock;
-
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::key::HashKey;
 use super::unescape::Unescaper;
 
 /// About 250 tokens.
@@ -19,9 +17,6 @@ const HEAD_BYTES: usize = 32;
 const LONGEST_SESSION: usize = 512;
 /// Claude Code begins its system prompt with this. It differs in each request, and servers drop it.
 const BILLING_NOTE: &[u8] = b"x-anthropic-billing-header";
-
-/// Without it, a hash could be checked against a guess of the text.
-static KEY: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
 
 /// Members of a request that give it a cache of its own.
 const SALTS: [&str; 3] = ["cache_salt", "extra_key", "lora_path"];
@@ -161,7 +156,7 @@ impl Default for Digester {
             role: Role::Ignored,
             head: SmallVec::new(),
             is_past_head: false,
-            hasher: Xxh3::with_seed(*KEY),
+            hasher: Xxh3::with_seed(HashKey::in_use().seed()),
             filled: [0; 2],
             message_start: 0,
             speaker: Speaker::Other,

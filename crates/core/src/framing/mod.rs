@@ -6,6 +6,7 @@ mod grpc;
 mod held;
 mod inflate;
 mod json;
+mod key;
 mod sse;
 mod unescape;
 
@@ -17,6 +18,7 @@ pub(crate) use held::Held;
 pub use inflate::{Encoding, Inflater};
 pub(crate) use json::JsonValue;
 pub use json::{JsonLimits, JsonValues, Keep};
+pub use key::HashKey;
 pub(crate) use sse::SseEvent;
 pub use sse::SseEvents;
 

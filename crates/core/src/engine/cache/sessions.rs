@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::mix;
 use super::prefixes::{Prefixes, Tick, tick_at};
 use crate::engine::events::Prompt;
-use crate::framing::{Block, Digest, Section, Setting, Speaker};
+use crate::framing::{Block, Digest, HashKey, Section, Setting, Speaker};
 
 /// Each of the two generations lasts so long, unless it fills up sooner.
 const GENERATION_MS: f64 = 1_800_000.0;
@@ -100,6 +100,12 @@ struct Message {
     bytes: f64,
 }
 
+impl Message {
+    fn is_reply(&self) -> bool {
+        matches!(self.speaker, Speaker::Assistant | Speaker::Reasoning)
+    }
+}
+
 /// A prompt by its messages, and the keys under which its turns are filed.
 struct Conversation {
     /// Its model, and its session's id if it has one.
@@ -154,6 +160,19 @@ impl Conversation {
             Some(mix((self.scope, self.head.tools, self.head.system, start)))
         };
         Some(mix(("stem", self.exact_key(count.checked_sub(1)?).or_else(opening)?)))
+    }
+
+    /// Made from the head and the first message, which every turn repeats, unless that is as common as a greeting.
+    fn shared_id(&self) -> Option<String> {
+        let first = self.messages.first().filter(|it| it.bytes >= TELLING_BYTES)?;
+        HashKey::in_use().session_id(first.chain)
+    }
+
+    /// Whether the assistant has answered more than once after the first `count` messages. Then there was a turn
+    /// that did not come here, as when a router sent it to another replica.
+    fn skips_a_turn(&self, count: usize) -> bool {
+        let runs = self.messages[count..].chunk_by(|a, b| a.is_reply() == b.is_reply());
+        runs.filter(|run| run[0].is_reply()).count() > 1
     }
 
     /// `earlier` is the number of messages that the turn before had.
@@ -252,12 +271,11 @@ impl History {
         let retried = self.turn(talk.exact_key(count)).filter(|_| count > 1);
         let before =
             found.as_ref().map(|(turn, _)| turn).or(self.turn(session.map(|_| talk.scope)));
-        let has_replies = talk
-            .messages
-            .iter()
-            .any(|it| matches!(it.speaker, Speaker::Assistant | Speaker::Reasoning));
-        comparison.has_unseen_past = has_replies && before.or(retried).is_none();
+        let has_replies = talk.messages.iter().any(Message::is_reply);
+        let skips_a_turn = found.as_ref().is_some_and(|(_, count)| talk.skips_a_turn(*count));
+        comparison.has_unseen_past = skips_a_turn || has_replies && before.or(retried).is_none();
         let number = match (retried, before) {
+            _ if skips_a_turn => None,
             (Some(retried), _) => retried.number,
             (None, Some(before)) => before.number.map(|number| number.saturating_add(1)),
             (None, None) => (!has_replies && comparison.is_whole).then_some(1),
@@ -267,7 +285,8 @@ impl History {
         let unclaimed = digest.cache_key.as_deref().filter(|_| self.turn(claim).is_none());
         let session_id = (session.map(Arc::from))
             .or_else(|| retried.or(before).map(|turn| Arc::clone(&turn.session)))
-            .unwrap_or_else(|| unclaimed.map_or_else(new_id, String::from).into());
+            .or_else(|| unclaimed.map(Arc::from))
+            .unwrap_or_else(|| talk.shared_id().unwrap_or_else(new_id).into());
         let turn = Arc::new(Turn {
             session: session_id,
             number,
@@ -279,8 +298,9 @@ impl History {
             settings: digest.settings.as_slice().into(),
         });
         // A conversation that has been cut short or compacted is another prompt, and could not have been cached.
-        comparison.earlier =
-            found.filter(|(earlier, count)| *count >= earlier.messages).map(|(earlier, count)| {
+        comparison.earlier = found
+            .filter(|(earlier, count)| *count >= earlier.messages && !skips_a_turn)
+            .map(|(earlier, count)| {
                 let in_messages = shared.ends_in.filter(|it| {
                     (talk.messages[0].section..=talk.messages[count - 1].section).contains(it)
                 });

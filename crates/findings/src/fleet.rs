@@ -1,0 +1,219 @@
+//! What lies between replicas: how a router spread the load, the time between hops, and whether sessions can be followed.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde::Serialize;
+
+use super::periods::{Merge, Periods};
+use record::{Part, Record, Role, to_the_microsecond};
+
+const MOST_REPLICAS: usize = 512;
+/// Any router sends one replica a burst now and then, so balance is judged over at least this time.
+const BALANCE_MS: u64 = 30_000;
+/// A replica is overloaded if it gets this many times the requests of the others, and queues this many times as long.
+const MORE_REQUESTS: f64 = 1.5;
+const MORE_QUEUE: f64 = 4.0;
+/// A router's own work takes a few milliseconds. A request that spent longer between two hops was held.
+const HELD_MS: f64 = 25.0;
+
+/// The requests of one replica. Its JSON form is public: add keys, and change none.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Share {
+    pub requests: u64,
+    pub time_ms: f64,
+    pub queue_ms: f64,
+    pub work_ms: f64,
+}
+
+impl Merge for Share {
+    fn merge(&mut self, other: Self) {
+        self.requests += other.requests;
+        self.time_ms += other.time_ms;
+        self.queue_ms += other.queue_ms;
+        self.work_ms += other.work_ms;
+    }
+}
+
+/// By a replica's number.
+#[derive(Clone, Default)]
+struct Shares(BTreeMap<usize, Share>);
+
+impl Merge for Shares {
+    fn merge(&mut self, other: Self) {
+        other
+            .0
+            .into_iter()
+            .for_each(|(replica, share)| self.0.entry(replica).or_default().merge(share));
+    }
+}
+
+/// The model that a replica serves, and its instance.
+type ReplicaName = (String, String);
+
+pub struct Imbalance<'a> {
+    pub instance: &'a str,
+    /// The queue that it had beyond the others', while it was overloaded.
+    pub cost_ms: f64,
+    /// Its requests in that time, and the mean of the others'.
+    pub requests: u64,
+    pub others_requests: f64,
+}
+
+#[derive(Default)]
+pub struct HopTimes {
+    pub requests: u64,
+    pub first_wait_ms: f64,
+    pub held: u64,
+    pub held_ms: f64,
+    /// The first and the last instance of the request that was held longest, and for how long.
+    pub worst: Option<(f64, String, String)>,
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    numbers: BTreeMap<ReplicaName, usize>,
+    periods: Periods<Shares>,
+    pub hops: HopTimes,
+    /// Later turns whose session only their own sidecar knows by that id.
+    pub untraceable_turns: u64,
+}
+
+impl Fleet {
+    pub fn add(&mut self, record: &Record) {
+        self.add_hops(record);
+        let has_own_id =
+            record.session.as_ref().is_some_and(|id| id.starts_with(record::LOCAL_SESSION));
+        self.untraceable_turns +=
+            u64::from(has_own_id && record.hops.is_empty() && record.turn != Some(1));
+        let Some((model, instance)) = record.engine_family().zip(record.instance.as_ref()) else {
+            return;
+        };
+        let (name, next) = ((model.to_owned(), instance.clone()), self.numbers.len());
+        if next == MOST_REPLICAS && !self.numbers.contains_key(&name) {
+            return;
+        }
+        let share = Share {
+            requests: 1,
+            time_ms: record.duration_ms.unwrap_or(0.0),
+            queue_ms: record.time_ms.map_or(0.0, |ledger| ledger[Part::Queue]),
+            work_ms: record.engine_ms.map_or(0.0, |work| work.total()),
+        };
+        let replica = *self.numbers.entry(name).or_insert(next);
+        self.periods.at(record.start.0).0.entry(replica).or_default().merge(share);
+    }
+
+    fn add_hops(&mut self, record: &Record) {
+        let (Some(ms), hops) = (record.between_hops_ms, &mut self.hops) else { return };
+        hops.requests += 1;
+        hops.first_wait_ms += record.first_wait_ms().or(record.duration_ms).unwrap_or(0.0);
+        if ms > HELD_MS {
+            (hops.held, hops.held_ms) = (hops.held + 1, hops.held_ms + ms);
+            let instance = |is_engine: bool| {
+                record
+                    .hops
+                    .iter()
+                    .find(|hop| (hop.role == Role::Engine) == is_engine)?
+                    .instance
+                    .clone()
+            };
+            if hops.worst.as_ref().is_none_or(|(worst, ..)| ms > *worst) {
+                hops.worst = Some((
+                    ms,
+                    instance(false).unwrap_or_default(),
+                    instance(true).unwrap_or_default(),
+                ));
+            }
+        }
+    }
+
+    /// Whether any model has more than one replica.
+    pub fn has_replicas(&self) -> bool {
+        self.numbers
+            .keys()
+            .zip(self.numbers.keys().skip(1))
+            .any(|((model, _), (next, _))| model == next)
+    }
+
+    /// The requests that started on an instance in this time, which is in milliseconds since 1970.
+    pub fn share_of(&self, instance: &str, within: Range<f64>) -> Share {
+        let numbers: Vec<_> = self
+            .numbers
+            .iter()
+            .filter(|((_, name), _)| name == instance)
+            .map(|(_, number)| number)
+            .collect();
+        let periods = self
+            .periods
+            .each()
+            .filter(|(at, _)| within.contains(&((at + self.periods.length_ms() / 2) as f64)));
+        let mut sum = Share::default();
+        periods
+            .filter_map(|(_, shares)| shares)
+            .flat_map(|it| numbers.iter().filter_map(|number| it.0.get(number)))
+            .for_each(|it| sum.merge(*it));
+        sum
+    }
+
+    /// By instance. Empty unless there are several.
+    pub fn replicas(&self) -> BTreeMap<String, Share> {
+        let whole = |(_, instance): &ReplicaName| {
+            let share = self.share_of(instance, f64::MIN..f64::MAX);
+            let [time_ms, queue_ms, work_ms] =
+                [share.time_ms, share.queue_ms, share.work_ms].map(to_the_microsecond);
+            (instance.clone(), Share { time_ms, queue_ms, work_ms, ..share })
+        };
+        self.numbers.keys().filter(|_| self.has_replicas()).map(whole).collect()
+    }
+
+    /// The replica that lost most time by being sent more than its share, while the others hardly queued.
+    pub fn imbalance(&self) -> Option<Imbalance<'_>> {
+        let mut windows = BTreeMap::<u64, Shares>::new();
+        let first = self.periods.each().next()?.0;
+        for (at, shares) in self.periods.each() {
+            windows
+                .entry((at - first) / BALANCE_MS)
+                .or_default()
+                .merge(shares.cloned().unwrap_or_default());
+        }
+        // Pods come and go, so a replica counts only from its first request to its last. In between, it may get none.
+        let life = |number: &usize| {
+            let mut seen = windows
+                .iter()
+                .filter(|(_, shares)| shares.0.contains_key(number))
+                .map(|(window, _)| *window);
+            seen.next().map(|first| first..=seen.next_back().unwrap_or(first))
+        };
+        let lives: BTreeMap<_, _> =
+            self.numbers.values().filter_map(|number| Some((*number, life(number)?))).collect();
+        let each = self.numbers.iter().map(|((model, instance), number)| {
+            let mut found = Imbalance { instance, cost_ms: 0.0, requests: 0, others_requests: 0.0 };
+            for (window, shares) in &windows {
+                let Some(own) = shares.0.get(number) else { continue };
+                let peers = self
+                    .numbers
+                    .iter()
+                    .filter(|((its_model, _), other)| its_model == model && *other != number);
+                let (mut count, mut others) = (0.0, Share::default());
+                for (_, other) in peers
+                    .filter(|(_, other)| lives.get(other).is_some_and(|life| life.contains(window)))
+                {
+                    count += 1.0;
+                    others.merge(shares.0.get(other).copied().unwrap_or_default());
+                }
+                let (requests, usual) = (own.requests as f64, others.requests as f64 / count);
+                let usual_queue = requests * others.queue_ms / others.requests.max(1) as f64;
+                // Random routing alone gives a replica its share, give or take about the square root of that.
+                if requests > MORE_REQUESTS * usual + 2.0 * usual.sqrt()
+                    && own.queue_ms > MORE_QUEUE * usual_queue
+                {
+                    found.cost_ms += own.queue_ms - usual_queue;
+                    found.requests += own.requests;
+                    found.others_requests += usual;
+                }
+            }
+            found
+        });
+        each.max_by(|a, b| a.cost_ms.total_cmp(&b.cost_ms))
+    }
+}

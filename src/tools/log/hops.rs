@@ -1,0 +1,230 @@
+//! Joins the records that several instances wrote about one request: one before a router and one beside the engine,
+//! or those of a prefill leg and a decode leg. The outer record says what the user had, and the inner one what the
+//! engine did. Their clocks differ, so times only say which records belong together, and all figures come of durations.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, SystemTime};
+
+use record::{Hop, Ledger, Miss, Outcome, Part, Record, Role, to_the_microsecond};
+
+/// The most by which two hosts' clocks are taken to differ.
+const SKEW: Duration = Duration::from_secs(5);
+/// If more requests than this are open in a fleet at once, those that end first are passed on early.
+const MOST_HELD: usize = 100_000;
+/// A client that sends one id with everything must not make each request be compared with all others.
+const MOST_NAMESAKES: usize = 16;
+const MOST_EDGES: usize = 1024;
+
+/// The end of a request's first record, and a serial number.
+type Key = (SystemTime, u64);
+
+#[derive(Default)]
+pub struct Hops {
+    /// The records of each request that may still get another.
+    held: BTreeMap<Key, Vec<Record>>,
+    by_id: HashMap<String, Vec<Key>>,
+    serials: u64,
+    /// The instances that have been seen to stand before others.
+    edges: BTreeSet<Option<String>>,
+}
+
+impl Hops {
+    /// Records come in the order of their starts.
+    pub fn add(&mut self, record: Record, take: &mut impl FnMut(Record)) {
+        while self.held.first_key_value().is_some_and(|((end, _), _)| *end + SKEW < record.start.0)
+            || self.held.len() > MOST_HELD
+        {
+            self.release_first(take);
+        }
+        let namesakes =
+            record.request_id.as_ref().map(|id| self.by_id.entry(id.clone()).or_default());
+        let fits = |key: &&Key| {
+            self.held[*key].iter().all(|other| other.instance != record.instance)
+                && self.held[*key].iter().any(|other| are_one(other, &record))
+        };
+        let key = namesakes
+            .as_ref()
+            .and_then(|keys| keys.iter().rfind(fits).copied())
+            .unwrap_or_else(|| {
+                self.serials += 1;
+                let key = (record.ended(), self.serials);
+                namesakes.into_iter().for_each(|keys| {
+                    keys.push(key);
+                    keys.drain(..keys.len().saturating_sub(MOST_NAMESAKES));
+                });
+                key
+            });
+        self.held.entry(key).or_default().push(record);
+    }
+
+    pub fn finish(mut self, take: &mut impl FnMut(Record)) {
+        while !self.held.is_empty() {
+            self.release_first(take);
+        }
+    }
+
+    fn release_first(&mut self, take: &mut impl FnMut(Record)) {
+        let Some((key, records)) = self.held.pop_first() else { return };
+        if let Some((id, mut keys)) =
+            records[0].request_id.as_ref().and_then(|id| self.by_id.remove_entry(id))
+        {
+            keys.retain(|other| *other != key);
+            self.by_id.extend((!keys.is_empty()).then_some((id, keys)));
+        }
+        let Some(mut record) = joined(records) else { return };
+        let edges = record
+            .hops
+            .iter()
+            .filter(|hop| hop.role == Role::Front)
+            .map(|hop| hop.instance.clone());
+        self.edges.extend(edges.take(MOST_EDGES.saturating_sub(self.edges.len())));
+        // If the replica's record is missing, an edge's guess at its engines must not count as more replicas.
+        if record.hops.is_empty() && self.edges.contains(&record.instance) {
+            (record.engine, record.engine_costs, record.engine_saturation) = (None, None, None);
+        }
+        take(record);
+    }
+}
+
+/// llm-d asks the prefill worker for one token, not streamed.
+fn is_prefill_leg(record: &Record) -> bool {
+    !record.stream && record.max_tokens == Some(1)
+}
+
+fn duration(record: &Record) -> f64 {
+    record.duration_ms.unwrap_or(0.0)
+}
+
+/// Whether two records with one id are of one request. Clients also reuse ids, so the replies must agree too.
+fn are_one(a: &Record, b: &Record) -> bool {
+    let (outer, inner) = if duration(a) >= duration(b) { (a, b) } else { (b, a) };
+    let is_inside = inner.start.0 + SKEW >= outer.start.0 && inner.ended() <= outer.ended() + SKEW;
+    let differ =
+        |of: &dyn Fn(&Record) -> Option<String>| of(a).zip(of(b)).is_some_and(|(a, b)| a != b);
+    let tokens = |record: &Record| Some(record.usage?.output_tokens?.to_string());
+    match (is_prefill_leg(a), is_prefill_leg(b)) {
+        (true, false) => b.start.0 <= a.ended() + SKEW && a.start.0 <= b.ended() + SKEW,
+        (false, true) => are_one(b, a),
+        // A router may try another replica after a failure.
+        _ if inner.outcome != Outcome::Ok => is_inside,
+        _ => is_inside && !differ(&tokens) && !differ(&|record| record.response_id.clone()),
+    }
+}
+
+fn joined(mut records: Vec<Record>) -> Option<Record> {
+    if records.len() == 1 {
+        return records.pop();
+    }
+    records.sort_by(|a, b| duration(b).total_cmp(&duration(a)));
+    let has_other = !records.iter().all(is_prefill_leg);
+    let prefill = records.extract_if(.., |it| has_other && is_prefill_leg(it)).last();
+    let served = records
+        .iter()
+        .rposition(|it| it.outcome == records[0].outcome)
+        .filter(|at| *at > 0)
+        .unwrap_or(records.len() - 1);
+    let hop = |role, it: &Record| Hop {
+        role,
+        instance: it.instance.clone(),
+        duration_ms: duration(it),
+        ttft_ms: it.ttft_ms,
+    };
+    let role = |at: usize| match at {
+        _ if at == served => Role::Engine,
+        _ if at > 0 && records[at].outcome != records[0].outcome => Role::FailedTry,
+        _ => Role::Front,
+    };
+    let mut hops: Vec<_> = records
+        .iter()
+        .enumerate()
+        .map(|(at, it)| hop(role(at), it))
+        .chain(prefill.iter().map(|it| hop(Role::Prefill, it)))
+        .collect();
+    hops.sort_by_key(|hop| hop.role);
+    let mut record = records.swap_remove(served);
+    // A sidecar before llm-d's routing sidecar has had the prefill leg inside its own wait for a first token.
+    let contains = |leg: &Record| {
+        record.ttft_ms >= leg.duration_ms
+            && record.start.0
+                <= leg.start.0 + leg.ended().duration_since(leg.start.0).unwrap_or_default() / 2
+    };
+    let inside = prefill
+        .as_ref()
+        .filter(|leg| contains(leg))
+        .map(|leg| record.ttft_ms.unwrap_or(0.0) - duration(leg));
+    if let Some(leg) = prefill.filter(|_| inside.is_none()) {
+        prepend(&mut record, leg);
+    }
+    let outside = records
+        .into_iter()
+        .next()
+        .filter(|_| served > 0)
+        .map(|outer| take_outer(&mut record, outer));
+    record.between_hops_ms =
+        inside.into_iter().chain(outside).reduce(|a, b| a + b).map(to_the_microsecond);
+    record.hops = hops;
+    Some(record)
+}
+
+/// Adds a prefill leg that came before the record began.
+fn prepend(record: &mut Record, leg: Record) {
+    let ms = duration(&leg);
+    let mut unknown = Ledger::default();
+    unknown[Part::Unknown] = ms;
+    record.time_ms.iter_mut().for_each(|ledger| ledger.add(&leg.time_ms.unwrap_or(unknown)));
+    let times = record.sequences.iter_mut().flat_map(|it| {
+        it.ttft_ms
+            .iter_mut()
+            .chain(&mut it.first_answer_ms)
+            .chain(it.bounds_ms.ttft.iter_mut().flatten())
+    });
+    let of_request = record
+        .duration_ms
+        .iter_mut()
+        .chain(&mut record.ttft_ms)
+        .chain(record.duration_bounds_ms.iter_mut().flatten());
+    let stalls = record.stalls.iter_mut().map(|stall| &mut stall.at_ms);
+    let prefill = record.ttft_parts.iter_mut().map(|parts| parts.prefill_ms.get_or_insert(0.0));
+    times
+        .chain(of_request)
+        .chain(stalls)
+        .chain(prefill)
+        .for_each(|time| *time = to_the_microsecond(*time + ms));
+    record.start = leg.start;
+}
+
+/// Gives the engine's record the user's figures. Returns the time between the two.
+fn take_outer(record: &mut Record, outer: Record) -> f64 {
+    let between = (duration(&outer) - duration(record)).max(0.0);
+    let before = outer
+        .ttft_ms
+        .zip(record.ttft_ms)
+        .map_or(0.0, |(outer, inner)| (outer - inner).clamp(0.0, between));
+    record
+        .time_ms
+        .iter_mut()
+        .for_each(|ledger| ledger[Part::Proxy] = to_the_microsecond(ledger[Part::Proxy] + between));
+    record.ttft_parts.iter_mut().for_each(|parts| {
+        parts.proxy_ms = Some(to_the_microsecond(parts.proxy_ms.unwrap_or(0.0) + before))
+    });
+    record.stalls.iter_mut().for_each(|stall| stall.at_ms += before);
+    // The edge has seen every turn of a session, and so knows what the client changed, and what the prompt shared.
+    let cached = record.cached_tokens();
+    if let Some((cache, seen)) = record.cache.as_mut().zip(outer.cache) {
+        (cache.cached_tokens, cache.shared_tokens) =
+            (cached.try_into().ok(), seen.shared_tokens.max(cache.shared_tokens));
+        if cache.miss.is_none() && seen.miss == Some(Miss::PrefixChanged) {
+            *cache = record::Cache { cached_tokens: cache.cached_tokens, ..seen };
+        }
+    }
+    if outer.session.is_some() {
+        (record.session, record.turn) = (outer.session, outer.turn);
+    }
+    record.labels.extend(outer.labels);
+    (record.start, record.end, record.stream) = (outer.start, outer.end, outer.stream);
+    (record.outcome, record.status, record.error) = (outer.outcome, outer.status, outer.error);
+    (record.duration_ms, record.duration_bounds_ms) = (outer.duration_ms, outer.duration_bounds_ms);
+    (record.ttft_ms, record.sequences, record.unmeasured) =
+        (outer.ttft_ms, outer.sequences, outer.unmeasured);
+    between
+}
