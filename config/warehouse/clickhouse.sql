@@ -10,11 +10,13 @@ CREATE TABLE IF NOT EXISTS request_log (
     tenant LowCardinality(String) MATERIALIZED JSONExtractString(record, 'labels', 'tenant'),
     outcome LowCardinality(String) MATERIALIZED JSONExtractString(record, 'outcome'),
     duration_ms Float64 MATERIALIZED JSONExtractFloat(record, 'duration_ms'),
-    -- Of the first sequence. A figure that tokenclock withheld is null.
-    ttft_ms Nullable(Float64) MATERIALIZED if(JSONExtractString(record, 'sequences', 1, 'withheld', 'ttft') = '',
-        JSONExtract(record, 'sequences', 1, 'ttft_ms', 'Nullable(Float64)'), NULL),
-    tpot_ms Nullable(Float64) MATERIALIZED if(JSONExtractString(record, 'sequences', 1, 'withheld', 'tpot') = '',
-        JSONExtract(record, 'sequences', 1, 'tpot_ms', 'Nullable(Float64)'), NULL),
+    -- Of the first sequence. A figure that was withheld for a late read counts at the middle of its bounds, as in a report.
+    ttft_ms Nullable(Float64) MATERIALIZED if(JSONExtractString(record, 'sequences', 1, 'withheld', 'ttft') = 'late_read',
+        arrayAvg(JSONExtract(record, 'sequences', 1, 'bounds_ms', 'ttft', 'Array(Float64)')),
+        JSONExtract(record, 'sequences', 1, 'ttft_ms', 'Nullable(Float64)')),
+    tpot_ms Nullable(Float64) MATERIALIZED if(JSONExtractString(record, 'sequences', 1, 'withheld', 'tpot') = 'late_read',
+        arrayAvg(JSONExtract(record, 'sequences', 1, 'bounds_ms', 'tpot', 'Array(Float64)')),
+        JSONExtract(record, 'sequences', 1, 'tpot_ms', 'Nullable(Float64)')),
     queue_ms Float64 MATERIALIZED JSONExtractFloat(record, 'time_ms', 'queue'),
     work_ms Float64 MATERIALIZED
         JSONExtractFloat(record, 'engine_ms', 'prefill') + JSONExtractFloat(record, 'engine_ms', 'decode'),

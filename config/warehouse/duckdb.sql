@@ -15,9 +15,11 @@ SELECT started, epoch_us(started) / 1000 AS start_ms,
     coalesce(record ->> '$.labels.tenant', '') AS tenant,
     record ->> 'outcome' AS outcome,
     coalesce((record ->> 'duration_ms')::DOUBLE, 0) AS duration_ms,
-    -- Of the first sequence. A figure that tokenclock withheld is null.
-    if((record ->> '$.sequences[0].withheld.ttft') IS NULL, (record ->> '$.sequences[0].ttft_ms')::DOUBLE, NULL) AS ttft_ms,
-    if((record ->> '$.sequences[0].withheld.tpot') IS NULL, (record ->> '$.sequences[0].tpot_ms')::DOUBLE, NULL) AS tpot_ms,
+    -- Of the first sequence. A figure that was withheld for a late read counts at the middle of its bounds, as in a report.
+    if((record ->> '$.sequences[0].withheld.ttft') = 'late_read', list_avg((record -> '$.sequences[0].bounds_ms.ttft')::DOUBLE[]),
+        (record ->> '$.sequences[0].ttft_ms')::DOUBLE) AS ttft_ms,
+    if((record ->> '$.sequences[0].withheld.tpot') = 'late_read', list_avg((record -> '$.sequences[0].bounds_ms.tpot')::DOUBLE[]),
+        (record ->> '$.sequences[0].tpot_ms')::DOUBLE) AS tpot_ms,
     coalesce((record ->> '$.time_ms.queue')::DOUBLE, 0) AS queue_ms,
     coalesce((record ->> '$.engine_ms.prefill')::DOUBLE + (record ->> '$.engine_ms.decode')::DOUBLE, 0) AS work_ms,
     (record ->> '$.engine_costs.step_ms')::DOUBLE AS step_ms

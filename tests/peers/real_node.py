@@ -214,6 +214,21 @@ def small_container() -> None:
         )
 
 
+def explained_from_kubectl_logs() -> None:
+    """The first command of docs/fleet.md that names a request, after each default install of a sidecar."""
+    [command] = re.findall("^kubectl logs .*--request acme-41", (ROOT / "docs/fleet.md").read_text(), re.MULTILINE)
+    body = {"model": "m", "max_tokens": 20, "stream": True, "messages": [{"role": "user", "content": "Hello " * 50}]}
+    for way in (plain_manifests, kustomize, helm_sidecar):
+        with installed(way) as (url, _):
+            ask = f"curl -sf --noproxy '*' {url}/v1/chat/completions -H 'x-request-id: acme-41' --json @-"
+            run(ask, json.dumps(body))
+            time.sleep(8)
+            story = run(command.replace("| tokenclock", f"| {BINARY}"))
+            check("It ended as ok" in story, f"{way.__name__}: {story}")
+            has_key = '"session":"k-' in run(command.split("|")[0])
+            check(has_key == (way is helm_sidecar), f"{way.__name__}: whether sessions have shared ids: {has_key}")
+
+
 def main() -> None:
     def chosen(step: Callable[[], object]) -> bool:
         return step.__name__ in sys.argv or len(sys.argv) == 1
@@ -229,7 +244,8 @@ def main() -> None:
             ours = three_events(way)
             holds = ours[0] == 0 and all(own <= theirs for own, theirs in zip(ours, direct, strict=True))
             check(holds, f"{way.__name__}: a rollout, a crash and a hang fail {ours} requests, and {direct} without us")
-        for step in filter(chosen, (broken_settings, guaranteed_pods_and_upgrades, small_container)):
+        steps = (broken_settings, guaranteed_pods_and_upgrades, small_container, explained_from_kubectl_logs)
+        for step in filter(chosen, steps):
             step()
     finally:
         cluster("down")

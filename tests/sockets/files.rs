@@ -90,6 +90,7 @@ fn the_largest_group_has_a_row_however_late_it_comes() {
     for number in 0..2600 {
         record["labels"]["tenant"] =
             if number < 2500 { number.to_string() } else { "big".into() }.into();
+        record["request_id"] = number.to_string().into();
         writeln!(log, "{record}").unwrap();
     }
     let report = json_of(&format!("report --json --by tenant {}", log.path().display()));

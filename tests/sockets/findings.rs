@@ -20,8 +20,12 @@ fn record(second: u32, keys: Value) -> Value {
 
 fn report(records: impl IntoIterator<Item = Value>, flags: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, records.into_iter().map(|it| format!("{it}\n")).collect::<String>())
-        .unwrap();
+    // Records that are equal in every way would count as one.
+    let line = |(number, mut record): (usize, Value)| {
+        record["in_flight_at_start"] = number.into();
+        format!("{record}\n")
+    };
+    std::fs::write(&file, records.into_iter().enumerate().map(line).collect::<String>()).unwrap();
     let output = run(&format!("report {} {flags}", file.path().display()));
     assert!(output.status.success(), "{}", text(&output.stderr));
     text(&output.stdout).split_whitespace().collect::<Vec<_>>().join(" ")

@@ -10,6 +10,7 @@ mod chunks;
 mod cli;
 mod files;
 mod findings;
+mod fleets;
 mod frames;
 mod http1;
 mod http2;

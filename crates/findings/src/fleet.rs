@@ -75,7 +75,7 @@ pub struct Fleet {
     numbers: BTreeMap<ReplicaName, usize>,
     periods: Periods<Shares>,
     pub hops: HopTimes,
-    /// Later turns whose session only their own sidecar knows by that id.
+    /// Turns whose past may lie on another replica, and whose session only their own sidecar knows by its id.
     pub untraceable_turns: u64,
 }
 
@@ -84,8 +84,11 @@ impl Fleet {
         self.add_hops(record);
         let has_own_id =
             record.session.as_ref().is_some_and(|id| id.starts_with(record::LOCAL_SESSION));
-        self.untraceable_turns +=
-            u64::from(has_own_id && record.hops.is_empty() && record.turn != Some(1));
+        // A turn has a number only if this sidecar saw all turns before it. The first release, whose records have no
+        // saturation, numbered the turns that it saw, so its numbers prove nothing.
+        let is_whole_here =
+            record.turn.is_some_and(|turn| turn == 1 || record.engine_saturation.is_some());
+        self.untraceable_turns += u64::from(has_own_id && record.hops.is_empty() && !is_whole_here);
         let Some((model, instance)) = record.engine_family().zip(record.instance.as_ref()) else {
             return;
         };

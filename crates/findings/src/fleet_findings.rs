@@ -11,7 +11,7 @@ const TELLING_TURNS: u64 = 3;
 
 pub struct FleetFinding {
     pub finding: Finding,
-    pub remedy: Option<Remedy>,
+    pub remedy: Remedy,
     pub cost_ms: f64,
 }
 
@@ -26,7 +26,7 @@ pub fn fleet_findings(report: &Report) -> Vec<FleetFinding> {
 fn found(topic: Topic, text: String, remedy: Remedy, cost_ms: f64) -> Option<FleetFinding> {
     Some(FleetFinding {
         finding: Finding { topic, text, cost_ms: Some(cost_ms.round()) },
-        remedy: Some(remedy),
+        remedy,
         cost_ms,
     })
 }
@@ -58,31 +58,30 @@ fn speed(report: &Report) -> Option<FleetFinding> {
 }
 
 fn routing(report: &Report) -> Option<FleetFinding> {
-    let (all, fleet) = (&report.all.spending, &report.backdrop.fleet);
-    let work = all.engine_ms.unwrap_or(0.0);
-    let moved = all
-        .cache_misses
-        .get(&Miss::OtherEngine)
-        .filter(|it| fleet.has_replicas() && it.turns >= TELLING_TURNS);
-    if let Some(moved) = moved.filter(|it| it.lost_ms > 0.02 * work) {
-        let text = format!(
-            "{} missed the prefix cache because the router sent them to another replica than their last turn. That took {} of prefill.",
-            counted(moved.turns, "turn"),
-            span(moved.lost_ms)
-        );
-        return found(Topic::Routing, text, remedies::for_miss(Miss::OtherEngine), moved.lost_ms);
-    }
+    let all = &report.all.spending;
+    let moved = all.cache_misses.get(&Miss::OtherEngine).filter(|it| {
+        report.backdrop.fleet.has_replicas()
+            && it.turns >= TELLING_TURNS
+            && it.lost_ms > 0.02 * all.engine_ms.unwrap_or(0.0)
+    })?;
+    let text = format!(
+        "{} missed the prefix cache because the router sent them to another replica than their last turn. That took {} of prefill.",
+        counted(moved.turns, "turn"),
+        span(moved.lost_ms)
+    );
+    found(Topic::Routing, text, remedies::for_miss(Miss::OtherEngine), moved.lost_ms)
+}
+
+/// Says so if sessions cannot be followed from one replica to another, and what would let them be.
+pub fn doubt_about_routing(report: &Report) -> Option<Finding> {
+    let fleet = &report.backdrop.fleet;
     let text = format!(
         "Whether routing causes cache misses cannot be told: {} of conversations have no session id that other replicas would know. Have clients send one, give the sidecars one `sessions.key_file`, or add the log of an instance before the router.",
         counted(fleet.untraceable_turns, "later turn")
     );
     let is_in_doubt = fleet.has_replicas()
         && fleet.untraceable_turns >= TELLING_TURNS.max(report.all.requests / 20);
-    is_in_doubt.then_some(FleetFinding {
-        finding: Finding::new(Topic::Routing, text),
-        remedy: None,
-        cost_ms: 0.0,
-    })
+    (is_in_doubt && routing(report).is_none()).then(|| Finding::new(Topic::Routing, text))
 }
 
 fn hop(report: &Report) -> Option<FleetFinding> {

@@ -2,7 +2,7 @@
 //! or what caused it, and what to try. Each states figures, and none guesses.
 
 use super::backdrop::Tenants;
-use super::fleet_findings::{FleetFinding, fleet_findings};
+use super::fleet_findings::{FleetFinding, doubt_about_routing, fleet_findings};
 use super::remedies;
 use super::report::Report;
 use super::report::{Finding, Topic};
@@ -20,9 +20,10 @@ pub fn findings(report: &Report) -> Vec<Finding> {
     for FleetFinding { finding, remedy, cost_ms } in fleet_findings(report) {
         opening.is_fleets_fault |= cost_ms > 0.5 * report.all.spending.waited_ms();
         opening.said.push(finding);
-        opening.remedies.extend(remedy.map(|it| it.to_string()));
+        opening.remedies.push(remedy.to_string());
     }
     opening.misses();
+    opening.said.extend(doubt_about_routing(report));
     opening.waits();
     let Opening { mut said, remedies, .. } = opening;
     said.extend(remedies.into_iter().map(|text| Finding::new(Topic::Remedy, text)));

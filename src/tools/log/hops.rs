@@ -2,7 +2,7 @@
 //! or those of a prefill leg and a decode leg. The outer record says what the user had, and the inner one what the
 //! engine did. Their clocks differ, so times only say which records belong together, and all figures come of durations.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime};
 
 use record::{Hop, Ledger, Miss, Outcome, Part, Record, Role, to_the_microsecond};
@@ -24,8 +24,9 @@ pub struct Hops {
     held: BTreeMap<Key, Vec<Record>>,
     by_id: HashMap<String, Vec<Key>>,
     serials: u64,
-    /// The instances that have been seen to stand before others.
-    edges: BTreeSet<Option<String>>,
+    /// For each instance that has stood before another: how many more of its records did so than stood alone.
+    /// Two ids that are equal by chance must not make a replica an edge.
+    edges: BTreeMap<Option<String>, i64>,
 }
 
 impl Hops {
@@ -72,15 +73,18 @@ impl Hops {
             self.by_id.extend((!keys.is_empty()).then_some((id, keys)));
         }
         let Some(mut record) = joined(records) else { return };
-        let edges = record
-            .hops
-            .iter()
-            .filter(|hop| hop.role == Role::Front)
-            .map(|hop| hop.instance.clone());
-        self.edges.extend(edges.take(MOST_EDGES.saturating_sub(self.edges.len())));
-        // If the replica's record is missing, an edge's guess at its engines must not count as more replicas.
-        if record.hops.is_empty() && self.edges.contains(&record.instance) {
-            (record.engine, record.engine_costs, record.engine_saturation) = (None, None, None);
+        for hop in record.hops.iter().filter(|hop| hop.role == Role::Front) {
+            if self.edges.len() < MOST_EDGES || self.edges.contains_key(&hop.instance) {
+                *self.edges.entry(hop.instance.clone()).or_default() += 1;
+            }
+        }
+        if let Some(lead) = self.edges.get_mut(&record.instance).filter(|_| record.hops.is_empty())
+        {
+            *lead -= 1;
+            // If the replica's record is missing, an edge's guess at its engines must not count as more replicas.
+            if *lead > 0 {
+                (record.engine, record.engine_costs, record.engine_saturation) = (None, None, None);
+            }
         }
         take(record);
     }
@@ -101,13 +105,19 @@ fn are_one(a: &Record, b: &Record) -> bool {
     let is_inside = inner.start.0 + SKEW >= outer.start.0 && inner.ended() <= outer.ended() + SKEW;
     let differ =
         |of: &dyn Fn(&Record) -> Option<String>| of(a).zip(of(b)).is_some_and(|(a, b)| a != b);
-    let tokens = |record: &Record| Some(record.usage?.output_tokens?.to_string());
+    let input = |record: &Record| Some(record.usage?.input_tokens?.to_string());
+    let output = |record: &Record| Some(record.usage?.output_tokens?.to_string());
     match (is_prefill_leg(a), is_prefill_leg(b)) {
         (true, false) => b.start.0 <= a.ended() + SKEW && a.start.0 <= b.ended() + SKEW,
         (false, true) => are_one(b, a),
         // A router may try another replica after a failure.
         _ if inner.outcome != Outcome::Ok => is_inside,
-        _ => is_inside && !differ(&tokens) && !differ(&|record| record.response_id.clone()),
+        _ => {
+            is_inside
+                && !differ(&input)
+                && !differ(&output)
+                && !differ(&|record| record.response_id.clone())
+        }
     }
 }
 

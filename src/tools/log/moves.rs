@@ -49,10 +49,10 @@ impl Moves {
             return;
         };
         let idle_ms = unix_millis(record.start.0) - last.end_ms;
-        // A turn that overlaps the last, or is no longer, may be a subagent's, a compaction or another user's.
+        // A turn that overlaps the last, or is shorter, may be a subagent's, a compaction or another user's.
         if last.instance != turn.instance
             && idle_ms >= -SKEW_MS
-            && prompt_tokens > last.prompt_tokens
+            && prompt_tokens >= last.prompt_tokens
         {
             count_miss(record, last.prompt_tokens, idle_ms.max(0.0));
         }

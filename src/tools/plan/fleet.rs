@@ -8,7 +8,7 @@ use super::routing::Routing;
 use super::sample::Traffic;
 
 /// A routing is advised if it leaves at most this share of the mean TTFT. A smaller gain may be the luck of one deal.
-const WORTHWHILE: f64 = 0.8;
+const WORTHWHILE: f64 = 0.85;
 
 /// `None` for a single engine. `routed` gives the same requests as another router would spread them.
 pub fn questions(

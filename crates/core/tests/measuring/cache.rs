@@ -237,6 +237,16 @@ fn a_turn_whose_past_is_forgotten_has_no_number() {
 }
 
 #[test]
+fn a_turn_after_one_that_went_elsewhere_is_neither_a_hit_nor_a_miss() {
+    let turn =
+        |questions: u32| (plain(&history(0, questions.into(), 4000)), 500 + 4000 * questions, 0);
+    let found = records(&[turn(1), turn(3)]);
+    let cache = found[1].cache.as_ref().unwrap();
+    assert_eq!((found[1].turn, cache.reusable_tokens, cache.miss), (None, None, None));
+    assert_eq!(found[1].session, found[0].session);
+}
+
+#[test]
 fn an_eviction_needs_enough_other_text_since_the_last_turn() {
     let turn = |questions: u32, cached| {
         (plain(&history(0, questions.into(), 4000)), 500 + 4000 * questions, cached)
