@@ -64,13 +64,13 @@ def record(policy: str, folder: Path) -> list[Path]:
         flags = f"--host 127.0.0.1 --port {address.split(':')[1]} --policy {policy}"
         flags += f" --prometheus-host 127.0.0.1 --prometheus-port {metrics.split(':')[1]} --worker-urls"
         workers = [sidecar.url for sidecar in sidecars]
-        with running(router(), *flags.split(), *workers, ready=f"http://{address}/health"):
-            with ThreadPoolExecutor(AGENTS) as pool:
-                list(pool.map(lambda n: agent(f"http://{address}", n, policy != "round_robin"), range(AGENTS)))
+        stack.enter_context(running(router(), *flags.split(), *workers, ready=f"http://{address}/health"))
+        with ThreadPoolExecutor(AGENTS) as pool:
+            list(pool.map(lambda n: agent(f"http://{address}", n, policy != "round_robin"), range(AGENTS)))
         for sidecar in sidecars:
             sidecar.process.terminate()
             sidecar.process.wait()
-        return [shutil.copy(it.log, folder / f"{policy}-{number}.jsonl") for number, it in enumerate(sidecars)]
+        return [Path(shutil.copy(it.log, folder / f"{policy}-{number}.jsonl")) for number, it in enumerate(sidecars)]
 
 
 def records_in(logs: list[Path]) -> list[Json]:
