@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use crate::report::json_of;
-use crate::support::{run, text};
+use crate::support::{Sidecar, run, simulator, text};
 
 fn lines_of(fleet: &str) -> Vec<String> {
     let mut all = String::new();
@@ -132,4 +132,75 @@ fn replicas_are_counted_through_a_rollout_and_a_quiet_night() {
     let night = (14..24).map(|hour| last.replace("2026-12-31T13", &format!("2026-12-31T{hour}")));
     let plan = answer("plan", lines.iter().cloned().chain(rolled).chain(night));
     assert_eq!(plan["settings"]["replicas"]["value"], 3);
+}
+
+fn leg(instance: &str, start: &str, keys: Value) -> String {
+    let mut record = json!({
+        "v": 1, "start": format!("2026-01-02T03:00:{start}Z"), "protocol": "openai_chat", "model": "m", "path": "/", "outcome": "ok",
+        "stream": true, "in_flight_at_start": 0, "request_id": "r", "instance": instance, "sequences": [],
+    });
+    record.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    record.to_string()
+}
+
+fn streamed(ttft_ms: u32, duration_ms: u32) -> Value {
+    json!({"ttft_ms": ttft_ms, "duration_ms": duration_ms, "sequences": [{"index": 0, "ttft_ms": ttft_ms, "chunks": 9}]})
+}
+
+#[test]
+fn a_prefill_leg_and_a_decode_leg_are_one_request_with_the_users_figures() {
+    let prefill =
+        leg("prefill", "00.010", json!({"stream": false, "max_tokens": 1, "duration_ms": 800}));
+    let decode = leg("decode", "01.000", streamed(50, 2000));
+    let edge = leg("edge", "00.000", streamed(1050, 3000));
+    let legs = answer("report", [decode.clone(), prefill.clone()]);
+    assert_eq!((&legs["requests"], &legs["ttft_ms"]["max"]), (&json!(1), &json!(850.0)));
+    let all = answer("report", [decode, edge, prefill]);
+    assert_eq!((&all["requests"], &all["ttft_ms"]["max"]), (&json!(1), &json!(1050.0)));
+    assert_eq!((costly_topics(&all), &all["findings"][0]["cost_ms"]), (vec!["hop"], &json!(200.0)));
+}
+
+#[test]
+fn an_id_that_two_clients_use_at_once_is_still_two_requests() {
+    let reply = |instance, id: &str| {
+        let mut keys = streamed(50, 2000);
+        keys["response_id"] = id.into();
+        leg(instance, "00.000", keys)
+    };
+    assert_eq!(answer("report", [reply("a", "one"), reply("b", "two")])["requests"], 2);
+}
+
+#[tokio::test]
+async fn replicas_give_a_conversation_one_id_only_if_they_share_a_key() {
+    let (_simulator, address) = simulator("--first-token 1ms --tokens 2");
+    let body =
+        json!({"model": "m", "messages": [{"role": "user", "content": "Take care. ".repeat(9)}]});
+    let session_with = async |secret: Option<&str>| {
+        let key = saved(secret.map(String::from));
+        let setting = secret.map(|_| format!("sessions.key_file={}", key.path().display()));
+        let sidecar = Sidecar::start(address, &setting.unwrap_or_default());
+        let url = format!("http://{}/v1/chat/completions", sidecar.address);
+        let client =
+            ureq::Agent::new_with_config(ureq::config::Config::builder().proxy(None).build());
+        client
+            .post(url)
+            .content_type("application/json")
+            .send(body.to_string())
+            .unwrap()
+            .body_mut()
+            .read_to_vec()
+            .unwrap();
+        sidecar.record().await.session.unwrap()
+    };
+    let id = session_with(Some("a secret that replicas share")).await;
+    assert_eq!(id, session_with(Some("a secret that replicas share\r")).await);
+    assert_ne!(id, session_with(Some("the secret of another fleet")).await);
+    assert!(id.starts_with("k-") && session_with(None).await.starts_with("s-"));
+
+    let short = saved(["short".into()]);
+    let output = run(&format!(
+        "check --upstream {address} --set sessions.key_file={}",
+        short.path().display()
+    ));
+    assert!(text(&output.stderr).contains("at least 16 bytes"), "{}", text(&output.stderr));
 }
