@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 
 use crate::server::Signals;
-use crate::tools::{bench, demo, import, plan, report, simulate};
+use crate::tools::{bench, demo, log, plan, report, simulate};
 use base::config::ListenAddress;
 use base::tell;
 use proxy::net;
@@ -36,8 +36,8 @@ enum Command {
     },
     /// Load a server, and summarise the run
     Bench(Box<bench::Options>),
-    /// Turn a benchmark's saved results into a request log
-    Import(import::Options),
+    /// Turn a benchmark's saved results, or a fleet's logs, into one request log
+    Import(log::Options),
     /// Summarise request logs
     Report(report::Options),
     /// Predict headroom and the effect of changes, from request logs
@@ -66,7 +66,7 @@ fn run(command: Command) -> Result<ExitCode> {
             threads::runtime()?.block_on(run_simulator(listen, *behaviour))
         }
         Command::Bench(options) => bench::run(&options),
-        Command::Import(options) => import::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Import(options) => log::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Report(options) => report::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Plan(options) => plan::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Check(options) => {

@@ -3,9 +3,9 @@
 pub mod bench;
 pub mod demo;
 mod flags;
-pub mod import;
+mod import;
 mod input;
-mod log;
+pub mod log;
 mod moment;
 mod output;
 pub mod plan;

@@ -260,7 +260,12 @@ fn a_fleet_is_proved_on_all_of_its_logs() {
         .unwrap();
     let answer = ask(&one, &second.to_string());
     assert_eq!(answer["settings"]["replicas"]["value"], 2);
-    assert!(answer["proof"].as_str().unwrap().starts_with(&format!("zcat -f {first} {second} |")));
+    assert!(
+        answer["proof"]
+            .as_str()
+            .unwrap()
+            .starts_with(&format!("tokenclock import {first} {second} >"))
+    );
 }
 
 #[test]

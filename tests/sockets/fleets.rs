@@ -65,6 +65,9 @@ fn each_fleet_opens_with_its_true_cause_and_cost_and_with_no_other() {
 fn sidecars_that_share_no_ids_say_that_routing_cannot_be_judged() {
     let pods =
         lines_of("round-robin").into_iter().filter(|it| !it.contains(r#""instance":"edge""#));
+    let file = saved(pods.clone());
+    let output = run(&format!("plan --routing sticky {}", file.path().display()));
+    assert!(text(&output.stderr).contains("another routing cannot be predicted"));
     let said = answer("report", pods)["findings"].to_string();
     assert!(said.contains("cannot be told") && said.contains("sessions.key_file"), "{said}");
 }
@@ -74,7 +77,7 @@ fn neither_order_nor_repeats_nor_a_log_systems_wrapping_change_a_report() {
     const TIME: &str = "2026-12-31T12:43:25.123456789Z";
     let lines = lines_of("slow-router");
     let clean = answer("report", lines.clone());
-    let wrappings: [fn(&str) -> String; 8] = [
+    let wrappings: [fn(&str) -> String; 9] = [
         |line| format!("[pod/vllm-a/tokenclock] {TIME} {line}"),
         |line| format!("tokenclock-1  | {line}\r"),
         |line| format!("Dec 31 12:43:25 gpu1 tokenclock[71]: {line}"),
@@ -84,6 +87,7 @@ fn neither_order_nor_repeats_nor_a_log_systems_wrapping_change_a_report() {
         },
         |line| json!({"MESSAGE": line, "_PID": "71"}).to_string(),
         |line| json!({"labels": {"app": "vllm"}, "line": line, "timestamp": TIME}).to_string(),
+        |line| json!({"log": line, "stream": "stdout"}).to_string(),
         |line| json!({"record": line}).to_string(),
     ];
     for (seed, wrap) in (0..).zip(wrappings) {
@@ -203,4 +207,58 @@ async fn replicas_give_a_conversation_one_id_only_if_they_share_a_key() {
         short.path().display()
     ));
     assert!(text(&output.stderr).contains("at least 16 bytes"), "{}", text(&output.stderr));
+}
+
+fn renamed(lines: &[String], prefix: &str) -> Vec<String> {
+    let rename =
+        |line: &String| line.replace("\"vllm-", &format!("\"{prefix}-")).replace("j2r", prefix);
+    lines.iter().map(rename).collect()
+}
+
+#[test]
+fn several_overloaded_replicas_are_all_counted_and_all_relieved() {
+    let lines = lines_of("unbalanced");
+    let fleet: Vec<_> = ["p", "q", "r", "s"].iter().flat_map(|it| renamed(&lines, it)).collect();
+    let first = &answer("report", fleet.clone())["findings"][0];
+    assert!(
+        first["text"].as_str().unwrap().contains("It overloaded q-a, r-a and s-a too"),
+        "{first}"
+    );
+    assert!((first["cost_ms"].as_f64().unwrap() / (4.0 * 2472e3) - 1.0).abs() < 0.06, "{first}");
+    assert_eq!(answer("plan", fleet)["fleet"]["better_routing"]["routing"], "least-loaded");
+}
+
+#[test]
+fn replicas_that_fall_silent_are_blamed_before_any_tenant() {
+    let is_kept = |line: &String| {
+        line.contains("\"vllm-a\"") || line.as_str() < r#"{"v":1,"start":"2026-12-31T12:35:55"#
+    };
+    let first =
+        &answer("report", lines_of("unbalanced").into_iter().filter(is_kept))["findings"][0];
+    assert!(first["text"].as_str().unwrap().contains("as few as 1 of the 3 replicas"), "{first}");
+}
+
+#[test]
+fn a_replys_id_joins_hops_and_a_failure_to_join_is_told() {
+    let seen_by = |instance: &str, start, ms| {
+        let mut keys = streamed(50, ms);
+        keys["response_id"] = "chatcmpl-8d5c1f0e77a64b2c9e3a".into();
+        keys["request_id"] = instance.into();
+        leg(instance, start, keys)
+    };
+    assert_eq!(
+        answer("report", [seen_by("edge", "00.000", 2001), seen_by("a", "00.001", 2000)])["requests"],
+        1
+    );
+    let skewed = saved([seen_by("edge", "00.000", 2001), seen_by("a", "30.000", 2000)]);
+    let output = run(&format!("report {}", skewed.path().display()));
+    assert!(text(&output.stderr).contains("could not be joined"));
+}
+
+#[test]
+fn an_imported_fleet_has_each_request_once() {
+    let file = saved(lines_of("slow-router"));
+    let plain = text(&run(&format!("import {}", file.path().display())).stdout);
+    assert_eq!(plain.lines().count(), 148);
+    assert_eq!(costly_topics(&answer("report", plain.lines().map(String::from))), ["hop"]);
 }

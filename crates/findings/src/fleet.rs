@@ -11,9 +11,6 @@ use record::{Part, Record, Role, to_the_microsecond};
 const MOST_REPLICAS: usize = 512;
 /// Any router sends one replica a burst now and then, so balance is judged over at least this time.
 const BALANCE_MS: u64 = 30_000;
-/// A replica is overloaded if it gets this many times the requests of the others, and queues this many times as long.
-const MORE_REQUESTS: f64 = 1.5;
-const MORE_QUEUE: f64 = 4.0;
 /// A router's own work takes a few milliseconds. A request that spent longer between two hops was held.
 const HELD_MS: f64 = 25.0;
 
@@ -51,13 +48,10 @@ impl Merge for Shares {
 /// The model that a replica serves, and its instance.
 type ReplicaName = (String, String);
 
-pub struct Imbalance<'a> {
-    pub instance: &'a str,
-    /// The queue that it had beyond the others', while it was overloaded.
-    pub cost_ms: f64,
-    /// Its requests in that time, and the mean of the others'.
-    pub requests: u64,
-    pub others_requests: f64,
+pub struct Window<'a> {
+    pub from_ms: u64,
+    /// By instance.
+    pub replicas: Vec<(&'a str, Share)>,
 }
 
 #[derive(Default)]
@@ -82,13 +76,7 @@ pub struct Fleet {
 impl Fleet {
     pub fn add(&mut self, record: &Record) {
         self.add_hops(record);
-        let has_own_id =
-            record.session.as_ref().is_some_and(|id| id.starts_with(record::LOCAL_SESSION));
-        // A turn has a number only if this sidecar saw all turns before it. The first release, whose records have no
-        // saturation, numbered the turns that it saw, so its numbers prove nothing.
-        let is_whole_here =
-            record.turn.is_some_and(|turn| turn == 1 || record.engine_saturation.is_some());
-        self.untraceable_turns += u64::from(has_own_id && record.hops.is_empty() && !is_whole_here);
+        self.untraceable_turns += u64::from(record.is_untraceable());
         let Some((model, instance)) = record.engine_family().zip(record.instance.as_ref()) else {
             return;
         };
@@ -169,54 +157,35 @@ impl Fleet {
         self.numbers.keys().filter(|_| self.has_replicas()).map(whole).collect()
     }
 
-    /// The replica that lost most time by being sent more than its share, while the others hardly queued.
-    pub fn imbalance(&self) -> Option<Imbalance<'_>> {
+    /// For each model, its replicas in each window of time. Pods come and go, so a replica is in the windows from its
+    /// first request to its last. In between, it may get none.
+    pub fn windows(&self) -> Vec<Vec<Window<'_>>> {
+        let first = self.periods.each().next().map_or(0, |(at, _)| at);
         let mut windows = BTreeMap::<u64, Shares>::new();
-        let first = self.periods.each().next()?.0;
-        for (at, shares) in self.periods.each() {
-            windows
-                .entry((at - first) / BALANCE_MS)
-                .or_default()
-                .merge(shares.cloned().unwrap_or_default());
+        for (at, shares) in self.periods.each().filter_map(|(at, shares)| Some((at, shares?))) {
+            windows.entry((at - first) / BALANCE_MS).or_default().merge(shares.clone());
         }
-        // Pods come and go, so a replica counts only from its first request to its last. In between, it may get none.
-        let life = |number: &usize| {
-            let mut seen = windows
-                .iter()
-                .filter(|(_, shares)| shares.0.contains_key(number))
-                .map(|(window, _)| *window);
-            seen.next().map(|first| first..=seen.next_back().unwrap_or(first))
-        };
-        let lives: BTreeMap<_, _> =
-            self.numbers.values().filter_map(|number| Some((*number, life(number)?))).collect();
-        let each = self.numbers.iter().map(|((model, instance), number)| {
-            let mut found = Imbalance { instance, cost_ms: 0.0, requests: 0, others_requests: 0.0 };
-            for (window, shares) in &windows {
-                let Some(own) = shares.0.get(number) else { continue };
-                let peers = self
-                    .numbers
-                    .iter()
-                    .filter(|((its_model, _), other)| its_model == model && *other != number);
-                let (mut count, mut others) = (0.0, Share::default());
-                for (_, other) in peers
-                    .filter(|(_, other)| lives.get(other).is_some_and(|life| life.contains(window)))
-                {
-                    count += 1.0;
-                    others.merge(shares.0.get(other).copied().unwrap_or_default());
-                }
-                let (requests, usual) = (own.requests as f64, others.requests as f64 / count);
-                let usual_queue = requests * others.queue_ms / others.requests.max(1) as f64;
-                // Random routing alone gives a replica its share, give or take about the square root of that.
-                if requests > MORE_REQUESTS * usual + 2.0 * usual.sqrt()
-                    && own.queue_ms > MORE_QUEUE * usual_queue
-                {
-                    found.cost_ms += own.queue_ms - usual_queue;
-                    found.requests += own.requests;
-                    found.others_requests += usual;
-                }
+        let windows: Vec<_> = windows.into_iter().collect();
+        let mut models = BTreeMap::new();
+        for ((model, instance), number) in &self.numbers {
+            let empty = |(window, _): &(u64, _)| Window {
+                from_ms: first + window * BALANCE_MS,
+                replicas: Vec::new(),
+            };
+            let own: &mut Vec<_> =
+                models.entry(model).or_insert_with(|| windows.iter().map(empty).collect());
+            let is_in = |(_, shares): &(_, Shares)| shares.0.contains_key(number);
+            let Some((from, to)) =
+                windows.iter().position(is_in).zip(windows.iter().rposition(is_in))
+            else {
+                continue;
+            };
+            for (window, (_, shares)) in own.iter_mut().zip(&windows).take(to + 1).skip(from) {
+                window
+                    .replicas
+                    .push((instance.as_str(), shares.0.get(number).copied().unwrap_or_default()));
             }
-            found
-        });
-        each.max_by(|a, b| a.cost_ms.total_cmp(&b.cost_ms))
+        }
+        models.into_values().collect()
     }
 }

@@ -1,13 +1,16 @@
 //! The opening sentences that name a replica or the router. They come before any about tenants or settings, since no
 //! limit on a tenant mends a router.
 
+use super::balance::{overloads, shrinkage};
 use super::remedies::{self, Remedy};
 use super::report::{Finding, Report, Topic};
-use super::text::{counted, percent, printable, span};
+use super::text::{counted, listed, moment, percent, printable, span};
 use record::Miss;
 
 /// Fewer turns than this are not worth a sentence.
 const TELLING_TURNS: u64 = 3;
+/// The most replicas that a sentence lists.
+const NAMED: usize = 3;
 
 pub struct FleetFinding {
     pub finding: Finding,
@@ -17,8 +20,10 @@ pub struct FleetFinding {
 
 /// The costliest first.
 pub fn fleet_findings(report: &Report) -> Vec<FleetFinding> {
-    let mut found: Vec<_> =
-        [imbalance, speed, routing, hop].into_iter().filter_map(|find| find(report)).collect();
+    let mut found: Vec<_> = [imbalance, fewer_replicas, speed, routing, hop]
+        .into_iter()
+        .filter_map(|find| find(report))
+        .collect();
     found.sort_by(|a, b| b.cost_ms.total_cmp(&a.cost_ms));
     found
 }
@@ -31,30 +36,74 @@ fn found(topic: Topic, text: String, remedy: Remedy, cost_ms: f64) -> Option<Fle
     })
 }
 
-fn imbalance(report: &Report) -> Option<FleetFinding> {
+/// Whether a queue is much of what the requests lost, and of their whole time. A filter may have left out the other
+/// replicas' load, so a filtered report says nothing on balance.
+fn is_notable(report: &Report, queue_ms: f64) -> bool {
     let all = &report.all.spending;
-    // A filter may have left out the other replicas' load.
-    let it = report.backdrop.fleet.imbalance().filter(|_| !report.is_partial)?;
+    !report.is_partial
+        && queue_ms > 0.2 * all.waited_ms()
+        && all.time_ms.is_some_and(|time| queue_ms > 0.05 * time.total())
+}
+
+fn imbalance(report: &Report) -> Option<FleetFinding> {
+    let models = report.backdrop.fleet.windows();
+    let each = models.iter().map(|windows| {
+        let found = overloads(windows);
+        (found.iter().map(|(_, it)| it.cost_ms).sum::<f64>(), found)
+    });
+    let (cost_ms, overloaded) = each.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let ((instance, worst), rest) = overloaded.split_first()?;
     let text = format!(
-        "The router sent {} {} requests while the other replicas got {:.0} each and had room. Its requests queued for {} because of that, {} of all time lost.",
-        printable(it.instance),
-        it.requests,
-        it.others_requests,
-        span(it.cost_ms),
-        percent(it.cost_ms / all.waited_ms())
+        "The router sent {} {} requests while the replicas with room got {:.0} each.{} Requests queued for {} because of that, {} of all time lost.",
+        printable(instance),
+        worst.requests,
+        worst.others_requests,
+        also("It overloaded", rest.iter().map(|(instance, _)| *instance)),
+        span(cost_ms),
+        percent(cost_ms / report.all.spending.waited_ms())
     );
-    let is_notable = it.cost_ms > 0.2 * all.waited_ms() && it.cost_ms > 0.05 * all.time_ms?.total();
-    found(Topic::Imbalance, text, remedies::IMBALANCE, it.cost_ms).filter(|_| is_notable)
+    found(Topic::Imbalance, text, remedies::IMBALANCE, cost_ms)
+        .filter(|_| is_notable(report, cost_ms))
+}
+
+/// A sentence that names the first few of these replicas, or nothing if there are none.
+fn also<'a>(opening: &str, instances: impl ExactSizeIterator<Item = &'a str>) -> String {
+    let more = (instances.len() > NAMED).then(|| format!("{} more", instances.len() - NAMED));
+    let names = listed(instances.take(NAMED).map(printable).chain(more));
+    if names.is_empty() { names } else { format!(" {opening} {names} too.") }
+}
+
+fn fewer_replicas(report: &Report) -> Option<FleetFinding> {
+    let models = report.backdrop.fleet.windows();
+    let it = models
+        .iter()
+        .filter_map(|windows| shrinkage(windows))
+        .max_by(|a, b| a.cost_ms.total_cmp(&b.cost_ms))?;
+    let text = format!(
+        "From about {}, requests went to as few as {} of the {} replicas, and queued there for {}. The log cannot tell whether the others were down or the router left them out; their `up` metric would.",
+        moment(it.from_ms as f64),
+        it.fewest_replicas,
+        it.replicas_before,
+        span(it.cost_ms)
+    );
+    found(Topic::Imbalance, text, remedies::IMBALANCE, it.cost_ms)
+        .filter(|_| is_notable(report, it.cost_ms))
 }
 
 fn speed(report: &Report) -> Option<FleetFinding> {
-    let slow = report.backdrop.speeds.slowest()?;
-    let share = report.backdrop.fleet.share_of(&slow.instance, slow.within);
-    let cost_ms = share.time_ms * (1.0 - 1.0 / slow.ratio);
-    let cost = (share.requests > 0).then(|| {
-        format!(" That cost its {} about {}.", counted(share.requests, "request"), span(cost_ms))
-    });
-    found(Topic::Speed, slow.words + &cost.unwrap_or_default(), remedies::SLOWER_ENGINE, cost_ms)
+    let slow = report.backdrop.speeds.slow_engines();
+    let (slowest, rest) = slow.split_first()?;
+    let (mut requests, mut cost_ms) = (0, 0.0);
+    for engine in &slow {
+        let share = report.backdrop.fleet.share_of(&engine.instance, engine.within.clone());
+        requests += share.requests;
+        cost_ms += share.time_ms * (1.0 - 1.0 / engine.ratio);
+    }
+    let others = also("It was so on", rest.iter().map(|it| it.instance.as_str()));
+    let cost = (requests > 0)
+        .then(|| format!(" That cost {} about {}.", counted(requests, "request"), span(cost_ms)));
+    let text = format!("{}{others}{}", slowest.words, cost.unwrap_or_default());
+    found(Topic::Speed, text, remedies::SLOWER_ENGINE, cost_ms)
 }
 
 fn routing(report: &Report) -> Option<FleetFinding> {

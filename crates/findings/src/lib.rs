@@ -9,6 +9,7 @@
 //! 3. [`tables`] and [`tiles`] lay a report out, for the terminal or for a [`page`]. [`story`] tells one request.
 
 mod backdrop;
+mod balance;
 mod brief;
 mod culprits;
 mod distribution;

@@ -293,8 +293,9 @@ impl Speeds {
         self.models.iter().filter_map(change).collect()
     }
 
-    /// The engine that fell furthest behind its own past, or behind its model's other engines.
-    pub fn slowest(&self) -> Option<SlowEngine> {
+    /// The engines that fell behind their own past, or behind their model's other engines. The slowest comes first,
+    /// and an instance stands once.
+    pub fn slow_engines(&self) -> Vec<SlowEngine> {
         let mut found = Vec::new();
         for model in self.models.values() {
             let known = || model.engines.iter().filter(|(_, engine)| engine.samples.len() >= 20);
@@ -346,7 +347,10 @@ impl Speeds {
                 }
             }
         }
-        found.into_iter().filter(|it| it.ratio > NOTABLE).max_by(|a, b| a.ratio.total_cmp(&b.ratio))
+        found.sort_by(|a, b| b.ratio.total_cmp(&a.ratio));
+        let mut named = std::collections::BTreeSet::new();
+        found.retain(|it| it.ratio > NOTABLE && named.insert(it.instance.clone()));
+        found
     }
 }
 

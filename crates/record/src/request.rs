@@ -149,6 +149,16 @@ impl SequenceRecord {
 }
 
 impl Record {
+    /// Whether this turn's past may lie on another replica, while only its own sidecar knows its session by that id.
+    pub fn is_untraceable(&self) -> bool {
+        let has_own_id = self.session.as_ref().is_some_and(|id| id.starts_with(LOCAL_SESSION));
+        // A turn has a number only if this sidecar saw all turns before it. The first release, whose records have no
+        // saturation, numbered the turns that it saw, so its numbers prove nothing.
+        let is_whole_here =
+            self.turn.is_some_and(|turn| turn == 1 || self.engine_saturation.is_some());
+        has_own_id && self.hops.is_empty() && !is_whole_here
+    }
+
     /// What the request produced, by source. A total counts once, and never beside its parts.
     pub fn output_tokens(&self) -> Vec<(TokenSource, u64)> {
         let counted = |sequence: &SequenceRecord| sequence.token_source.zip(sequence.output_tokens);

@@ -1,16 +1,16 @@
-//! `import`: turns a benchmark's saved results into a request log, with ledgers.
+//! Turns a benchmark's saved results into records, with ledgers.
 //!
 //! `vllm` and `aiperf` read the times of each request's chunks. `explain` plays those through the same explainer
-//! that `serve` uses, in virtual time. `report` and `plan` take such files too, by way of [`records`].
+//! that `serve` uses, in virtual time. `import`, `report` and `plan` take such files by way of [`records`].
 
 mod aiperf;
 mod explain;
 mod vllm;
 
-use std::io::{BufRead, BufWriter, Cursor, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{BufRead, Cursor, Read};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::tools::input;
 use record::{Outcome, Record, Usage};
@@ -19,12 +19,6 @@ use record::{Outcome, Record, Usage};
 const TELLING_BYTES: u64 = 1 << 20;
 /// About a year. A larger time is damage, and would overflow a timestamp.
 const LONGEST_MS: f64 = 3e10;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// What `vllm bench serve --save-detailed` saved, or AIPerf's profile_export.jsonl; plain or gzipped
-    file: PathBuf,
-}
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -116,21 +110,4 @@ pub fn records(input: impl BufRead, format: Format, name: &str) -> Result<Vec<Re
         Ok(explain::records(&requests))
     };
     read().with_context(|| format!("cannot import {name}"))
-}
-
-pub fn run(options: &Options) -> Result<()> {
-    let name = input::name(&options.file);
-    let (input, Some(format)) = open(&options.file)? else {
-        bail!(
-            "{name} is neither a result of `vllm bench serve --save-detailed` nor AIPerf's profile_export.jsonl"
-        );
-    };
-    let records = records(input, format, &name)?;
-    let mut out = BufWriter::new(std::io::stdout().lock());
-    let write = |record| writeln!(out, "{}", serde_json::to_string(record)?);
-    match records.iter().try_for_each(write).and_then(|()| out.flush()) {
-        // Whoever reads our output, such as `head`, has seen enough.
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write the log"),
-    }
 }

@@ -3,7 +3,10 @@
 //! engine did. Their clocks differ, so times only say which records belong together, and all figures come of durations.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::BuildHasher;
 use std::time::{Duration, SystemTime};
+
+use rustc_hash::FxBuildHasher;
 
 use record::{Hop, Ledger, Miss, Outcome, Part, Record, Role, to_the_microsecond};
 
@@ -14,6 +17,10 @@ const MOST_HELD: usize = 100_000;
 /// A client that sends one id with everything must not make each request be compared with all others.
 const MOST_NAMESAKES: usize = 16;
 const MOST_EDGES: usize = 1024;
+/// An id of a reply that is this long is random. A shorter one may be a count, which every replica goes through.
+const UNIQUE_ID: usize = 24;
+/// The replies that are remembered, to notice records that should have been joined.
+const MOST_REPLIES: usize = 1 << 18;
 
 /// The end of a request's first record, and a serial number.
 type Key = (SystemTime, u64);
@@ -27,6 +34,9 @@ pub struct Hops {
     /// For each instance that has stood before another: how many more of its records did so than stood alone.
     /// Two ids that are equal by chance must not make a replica an edge.
     edges: BTreeMap<Option<String>, i64>,
+    /// The hashes of the replies that have been passed on, and of their instances.
+    replies: HashMap<u64, u64>,
+    unjoined: u64,
 }
 
 impl Hops {
@@ -37,42 +47,50 @@ impl Hops {
         {
             self.release_first(take);
         }
-        let namesakes =
-            record.request_id.as_ref().map(|id| self.by_id.entry(id.clone()).or_default());
         let fits = |key: &&Key| {
             self.held[*key].iter().all(|other| other.instance != record.instance)
                 && self.held[*key].iter().any(|other| are_one(other, &record))
         };
-        let key = namesakes
-            .as_ref()
-            .and_then(|keys| keys.iter().rfind(fits).copied())
-            .unwrap_or_else(|| {
-                self.serials += 1;
-                let key = (record.ended(), self.serials);
-                namesakes.into_iter().for_each(|keys| {
-                    keys.push(key);
-                    keys.drain(..keys.len().saturating_sub(MOST_NAMESAKES));
-                });
-                key
-            });
+        let found = ids_of(&record).find_map(|id| self.by_id.get(id)?.iter().rfind(fits).copied());
+        self.serials += 1;
+        let key = found.unwrap_or((record.ended(), self.serials));
+        for id in ids_of(&record) {
+            let keys = self.by_id.entry(id.clone()).or_default();
+            keys.extend((!keys.contains(&key)).then_some(key));
+            keys.drain(..keys.len().saturating_sub(MOST_NAMESAKES));
+        }
         self.held.entry(key).or_default().push(record);
     }
 
-    pub fn finish(mut self, take: &mut impl FnMut(Record)) {
+    /// Returns how many replies two instances saw without their records being joined.
+    pub fn finish(mut self, take: &mut impl FnMut(Record)) -> u64 {
         while !self.held.is_empty() {
             self.release_first(take);
         }
+        self.unjoined
+    }
+
+    fn notice_unjoined(&mut self, record: &Record) {
+        let Some(id) = reply_id(record) else { return };
+        if self.replies.len() == MOST_REPLIES {
+            self.replies.clear();
+        }
+        let reply = FxBuildHasher.hash_one((id, record.input_tokens, record.total_output_tokens()));
+        let instance = FxBuildHasher.hash_one(&record.instance);
+        self.unjoined +=
+            u64::from(self.replies.insert(reply, instance).is_some_and(|it| it != instance));
     }
 
     fn release_first(&mut self, take: &mut impl FnMut(Record)) {
         let Some((key, records)) = self.held.pop_first() else { return };
-        if let Some((id, mut keys)) =
-            records[0].request_id.as_ref().and_then(|id| self.by_id.remove_entry(id))
-        {
-            keys.retain(|other| *other != key);
-            self.by_id.extend((!keys.is_empty()).then_some((id, keys)));
+        for id in records.iter().flat_map(ids_of) {
+            if let Some((id, mut keys)) = self.by_id.remove_entry(id) {
+                keys.retain(|other| *other != key);
+                self.by_id.extend((!keys.is_empty()).then_some((id, keys)));
+            }
         }
         let Some(mut record) = joined(records) else { return };
+        self.notice_unjoined(&record);
         for hop in record.hops.iter().filter(|hop| hop.role == Role::Front) {
             if self.edges.len() < MOST_EDGES || self.edges.contains_key(&hop.instance) {
                 *self.edges.entry(hop.instance.clone()).or_default() += 1;
@@ -88,6 +106,15 @@ impl Hops {
         }
         take(record);
     }
+}
+
+fn reply_id(record: &Record) -> Option<&String> {
+    record.response_id.as_ref().filter(|id| id.len() >= UNIQUE_ID)
+}
+
+/// The reply's id serves where a router does not pass the request's on.
+fn ids_of(record: &Record) -> impl Iterator<Item = &String> {
+    record.request_id.iter().chain(reply_id(record))
 }
 
 /// llm-d asks the prefill worker for one token, not streamed.

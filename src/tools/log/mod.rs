@@ -6,6 +6,7 @@
 //! 3. `hops` joins the records that several instances wrote about one request.
 //! 4. `moves` follows sessions from one replica to another, and counts the cache misses that this caused.
 
+mod command;
 mod file;
 mod hops;
 mod moves;
@@ -17,6 +18,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
+pub use command::{Options, run};
 pub use file::lines;
 use record::Record;
 
@@ -43,6 +45,9 @@ pub fn read(files: &[PathBuf], mut take: impl FnMut(Record)) -> Result<u64> {
         bar.inc(1);
         hops.add(record, &mut pass_on);
     })?;
-    hops.finish(&mut pass_on);
+    let unjoined = hops.finish(&mut pass_on);
+    if unjoined > 0 {
+        bar.suspend(|| base::tell!("warning: {unjoined} replies are in the logs of two instances but could not be joined, so they count twice. Those hosts' clocks may be over five seconds apart; leave out the log of the instance before the router"));
+    }
     Ok(skipped)
 }

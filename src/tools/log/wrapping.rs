@@ -52,10 +52,10 @@ fn cri_part(line: &[u8]) -> Option<(Vec<u8>, bool)> {
     }
 }
 
-/// Only the last part of a line ends with a line feed.
+/// Docker's parts have 16 KiB, and only the last ends with a line feed. Shippers may have trimmed that.
 fn docker_part(line: &[u8]) -> Option<(Vec<u8>, bool)> {
     let (text, rest) = value_at::<String>(line.strip_prefix(br#"{"log":"#)?).ok()?;
-    let is_last = text.ends_with('\n');
+    let is_last = text.ends_with('\n') || text.len() < 16_000;
     memmem::find(rest, b"stdout").map(|_| (text.into_bytes(), is_last))
 }
 

@@ -168,6 +168,11 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         options.routing == Routing::Recorded || engines > 1,
         "--routing needs the logs of several replicas, and this traffic went to one"
     );
+    let untraceable = source.records().filter(|record| record.is_untraceable()).count();
+    ensure!(
+        options.routing == Routing::Recorded || 20 * untraceable < source.records().count(),
+        "another routing cannot be predicted: {untraceable} turns have no session id that other replicas would know. Have clients send one, give the sidecars one `sessions.key_file`, or add the log of an instance before the router"
+    );
     let routed = |routing| traffic_in_question(options, source, &model, routing);
     let traffic = routed(options.routing)?;
     let slo = options.presentation.targets();
@@ -300,7 +305,7 @@ impl Options {
         let (merging, file) = match &files[..] {
             [only] => (String::new(), only.clone()),
             several => (
-                format!("zcat -f {} | sort > merged.jsonl && ", several.join(" ")),
+                format!("tokenclock import {} > merged.jsonl && ", several.join(" ")),
                 "merged.jsonl".into(),
             ),
         };

@@ -86,9 +86,15 @@ impl Sampler {
     /// Of those rows that `keeps` takes, as the engines would get them from such a router.
     pub fn traffic(&self, keeps: impl Fn(&Record) -> bool, routing: Routing) -> Result<Traffic> {
         let mut runs: Vec<(Stretch, Vec<&Row>)> = Vec::new();
-        for (&(group, number), rows) in &self.stretches {
+        // If nothing has been left out, all replicas can be taken together.
+        let whole =
+            |&(group, number): &Stretch| (if self.thinnings == 0 { 0 } else { group }, number);
+        let mut stretches: Vec<_> =
+            self.stretches.iter().map(|(key, rows)| (whole(key), rows)).collect();
+        stretches.sort_by_key(|(key, _)| *key);
+        for ((group, number), rows) in stretches {
             let rows = rows.iter().filter(|row| keeps(&row.record) && !never_ran(&row.record));
-            match runs.last_mut().filter(|((last, until), _)| *last == group && until + 1 == number)
+            match runs.last_mut().filter(|((last, until), _)| *last == group && until + 1 >= number)
             {
                 Some(((_, until), run)) => {
                     *until = number;
