@@ -111,14 +111,15 @@ def under_traffic(page: Page) -> None:
 
 
 def a_frozen_engine(page: Page) -> None:
-    with simulator("--stall 12s") as engine, tokenclock("serve", "--upstream", engine) as sidecar:
+    hang = "--set", "stall.streaming=5s"
+    with simulator("--stall 12s") as engine, tokenclock("serve", "--upstream", engine, *hang) as sidecar:
         url, body = f"{sidecar.url}/v1/chat/completions", {"model": "m", "stream": True, "max_tokens": 10}
         post(url, body)
         with ThreadPoolExecutor(2) as pool:
             for _ in range(2):
                 pool.submit(post, url, body, {"x-simulate": "stall"})
             page.goto(f"http://{sidecar.admin}/")
-            expect(page.locator("#notice")).to_contain_text("None of the 2 open streams has moved")
+            expect(page.locator("#notice")).to_contain_text("with 2 open streams. The engine has hung")
             page.get_by_role("button", name="Pause").click()
             check("engine silent" in page.locator("#tiles").inner_text(), "a frozen engine is the main cause")
             check(page.locator("#timeline rect.silent").count() == 2, "its streams are drawn as silent")
