@@ -66,8 +66,15 @@ impl Server {
         stream
     }
 
+    /// The next connection that brings a request. After a stream breaks, the proxy also dials to see whether the
+    /// server is still there, and sends nothing.
     pub async fn accept(&self) -> End {
-        End::new(self.accept_stream().await)
+        loop {
+            let stream = self.accept_stream().await;
+            if soon(stream.peek(&mut [0])).await.is_ok_and(|bytes| bytes > 0) {
+                return End::new(stream);
+            }
+        }
     }
 
     /// Sends `request` to `address`, and returns both ends once this server has read it.
