@@ -12,9 +12,8 @@ from pathlib import Path
 
 import chdb.session
 import duckdb
-from harness import Json, check, close, summary
+from harness import ROOT, Json, check, close, summary
 
-ROOT = Path(__file__).parents[2]
 SQL = ROOT / "config/warehouse"
 # The columns of the Collector's table that matter here.
 OTEL_LOGS = "CREATE TABLE otel_logs (Timestamp DateTime64(9), Body String) ENGINE = MergeTree ORDER BY Timestamp"
