@@ -1,4 +1,7 @@
 //! Runs a pipeline: it has the threads, the clock and the tokenizers, and contains panics.
+//!
+//! Behind the proxy it goes by the system's clock. A capture lags behind that clock, or was recorded long ago, so `watch`
+//! tells it the time instead.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,14 +15,14 @@ use rustc_hash::FxHashMap;
 use crate::tokenizer::{Counting, TokenizerQueues};
 use base::config::Config;
 use base::lock;
-use base::time::Stamp;
+use base::time::{Moment, Stamp};
 use proxy::runtime::clock;
 use proxy::runtime::diagnostics::warn_rarely;
 use proxy::runtime::memory;
 use proxy::runtime::threads::breathe;
 use tokenclock_core::pipeline::{Event, Feed, Intake, Key, Pipeline, Progress, Sink};
 
-const TICK: Duration = Duration::from_millis(80);
+pub const TICK: Duration = Duration::from_millis(80);
 /// A tick that is later than this shows a freeze of the whole process.
 const LATEST_TICK: Duration = Duration::from_millis(120);
 /// A freeze that is this long is no longer taken for the engine's silence.
@@ -49,6 +52,14 @@ struct Running<S: Sink> {
     counting: FxHashMap<Key, Counting>,
     spare: Vec<Event>,
     last_look: Stamp,
+    told_time: Option<Moment>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Clock {
+    System,
+    /// It stands at this moment until `Driver::step` moves it.
+    Told(Moment),
 }
 
 impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
@@ -56,6 +67,7 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
     pub fn start(
         pipeline: Pipeline<S>,
         threads: usize,
+        time: Clock,
         tokenizers: Option<TokenizerQueues>,
         settings: impl Fn() -> Arc<Config> + Send + Sync + 'static,
     ) -> io::Result<Arc<Self>> {
@@ -68,14 +80,17 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
                 counting: FxHashMap::default(),
                 spare: Vec::new(),
                 last_look: clock::now(),
+                told_time: if let Clock::Told(moment) = time { Some(moment) } else { None },
             }),
             settings: Box::new(settings),
             intake,
             tokenizers,
             explain,
         });
-        let weak = Arc::downgrade(&driver);
-        std::thread::Builder::new().name("pipeline".into()).spawn(move || Self::run(&weak))?;
+        if let Clock::System = time {
+            let weak = Arc::downgrade(&driver);
+            std::thread::Builder::new().name("pipeline".into()).spawn(move || Self::run(&weak))?;
+        }
         let weak = Arc::downgrade(&driver);
         std::thread::Builder::new()
             .name("explainer".into())
@@ -102,16 +117,7 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
     fn explain(driver: &Weak<Self>, asked: Receiver<Ask>) {
         for ask in asked {
             let Some(driver) = driver.upgrade() else { return };
-            // As the last look left it, since a look of its own might come just after a freeze.
-            let pipeline = || lock(&driver.running);
-            let explained = catch_unwind(AssertUnwindSafe(|| {
-                let job = pipeline().pipeline.explaining_job(matches!(ask, Ask::Last(_)));
-                let results = job.run(breathe);
-                pipeline().pipeline.take_explanations(results, breathe);
-            }));
-            if explained.is_err() {
-                driver.abandon_explanations();
-            }
+            driver.explain_so_far(matches!(ask, Ask::Last(_)), breathe);
             if let Ask::Last(done) = ask {
                 _ = done.send(());
             }
@@ -119,7 +125,31 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
         }
     }
 
-    fn abandon_explanations(&self) {
+    fn explain_so_far(&self, is_final: bool, rest: fn()) {
+        // As the last look left it, since a look of its own might come just after a freeze.
+        let running = || lock(&self.running);
+        let explained = catch_unwind(AssertUnwindSafe(|| {
+            let job = running().pipeline.explaining_job(is_final);
+            let results = job.run(rest);
+            running().pipeline.take_explanations(results, rest);
+        }));
+        if explained.is_err() {
+            self.abandon_explanations();
+        }
+    }
+
+    /// For a clock that is told: every event up to this moment is in the feeds. Returns once they are explained.
+    pub fn step(&self, moment: Moment) {
+        lock(&self.running).told_time = Some(moment);
+        self.look(|_| ());
+        self.explain_so_far(false, || ());
+    }
+
+    pub fn moment(&self) -> Moment {
+        lock(&self.running).told_time.unwrap_or_else(clock::moment)
+    }
+
+    pub fn abandon_explanations(&self) {
         _ = catch_unwind(AssertUnwindSafe(|| self.look(Pipeline::abandon_explanations)));
     }
 
@@ -130,13 +160,14 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
     /// Lends the pipeline, once it has every event so far. Be quick, since it stands still meanwhile.
     pub fn look<T>(&self, look: impl FnOnce(&mut Pipeline<S>) -> T) -> T {
         let running = &mut *lock(&self.running);
-        let now = clock::now();
+        let (Moment { now, wall }, is_live) =
+            (running.told_time.unwrap_or_else(clock::moment), running.told_time.is_none());
         running.pipeline.config = (self.settings)();
         if running.pipeline.is_overrun() {
             warn_rarely("requests go unexplained", &"working out their causes cannot keep up");
         }
-        running.pipeline.set_time(now, clock::wall_time(now));
-        if now.since(std::mem::replace(&mut running.last_look, now)) > LONG_FREEZE {
+        running.pipeline.set_time(now, wall);
+        if now.since(std::mem::replace(&mut running.last_look, now)) > LONG_FREEZE && is_live {
             running.pipeline.note_own_freeze();
         }
         for feed in &self.feeds {
@@ -146,7 +177,7 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
                 if catch_unwind(AssertUnwindSafe(|| self.handle(running, event))).is_err() {
                     self.intake.dropped_events.fetch_add(1, Relaxed);
                 }
-                if number % 64 == 63 {
+                if number % 64 == 63 && is_live {
                     breathe();
                 }
             }
@@ -235,7 +266,8 @@ mod tests {
         config.explain.enabled = false;
         let config = Arc::new(config);
         let pipeline = Pipeline::new(Arc::clone(&config), Identity::default(), Brittle(0));
-        let driver = Driver::start(pipeline, 1, None, move || Arc::clone(&config)).unwrap();
+        let driver =
+            Driver::start(pipeline, 1, Clock::System, None, move || Arc::clone(&config)).unwrap();
         (0..3).for_each(|_| open_request(&driver).end(Ending::ClientLeft, clock::now()));
         assert_eq!(driver.look(|pipeline| pipeline.sink.0), 3);
         assert_eq!(driver.intake.dropped_events.load(Relaxed), 1);
@@ -246,7 +278,7 @@ mod tests {
         let pipeline = Pipeline::new(Arc::default(), Identity::default(), Brittle(1));
         let interim = pipeline.interim();
         let _job = interim.lock();
-        let driver = Driver::start(pipeline, 1, None, Arc::default).unwrap();
+        let driver = Driver::start(pipeline, 1, Clock::System, None, Arc::default).unwrap();
         let _open = open_request(&driver);
         driver.flush(Duration::from_millis(200));
         let seen = driver.look(|it| (it.open_requests().len(), it.engines().len(), it.unexplained));

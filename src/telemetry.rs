@@ -1,4 +1,4 @@
-//! Puts the pipeline, the metrics and the sinks of `serve` together, and reads them for the admin routes.
+//! Puts the pipeline, the metrics and the sinks of `serve` or `watch` together, and reads them for the admin routes.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
@@ -6,16 +6,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::driver::Driver;
+use crate::driver::{Clock, Driver};
 use crate::metrics::prometheus::{self, Family, Health};
 use crate::sinks::live::{History, Overview, Present, RequestsNow, Timeline};
 use crate::sinks::otlp::Otlp;
 use crate::sinks::{RequestLog, Sinks};
+use crate::source::Source;
 use crate::tokenizer::TokenizerQueues;
-use base::config::InForce;
 use base::lock;
-use proxy::Shared;
-use proxy::runtime::clock;
+use std::sync::atomic::Ordering::Relaxed;
 use tokenclock_core::pipeline::{EngineSilence, Feed, Identity, Pipeline};
 
 /// At exit, the last explanations may take this long, and the log and the OTLP receiver may take nothing for as long.
@@ -24,8 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const HASTE: Duration = Duration::from_millis(250);
 
 pub struct Telemetry {
-    in_force: InForce<Shared>,
-    driver: Arc<Driver<Sinks>>,
+    pub source: Source,
+    pub driver: Arc<Driver<Sinks>>,
     log: Option<Arc<RequestLog>>,
     otlp: Otlp,
     history: Mutex<History>,
@@ -33,8 +32,8 @@ pub struct Telemetry {
 
 impl Telemetry {
     /// Loads the tokenizers, opens the log, and starts the threads.
-    pub fn start(in_force: &InForce<Shared>, workers: usize) -> Result<Arc<Self>> {
-        let Shared { config, budget, .. } = &*in_force.get();
+    pub fn start(source: Source, workers: usize, time: Clock) -> Result<Arc<Self>> {
+        let (config, budget) = (&source.config(), &source.budget());
         let tokenizers = TokenizerQueues::for_config(config, budget)?;
         if let Some(key) = crate::session_key::load(config)? {
             key.adopt();
@@ -48,16 +47,9 @@ impl Telemetry {
         let identity =
             Identity { instance: Some(instance), run: RandomState::new().hash_one(0) as u32 };
         let pipeline = Pipeline::new(Arc::clone(config), identity, sinks);
-        let latest = in_force.clone();
-        let driver =
-            Driver::start(pipeline, workers, tokenizers, move || Arc::clone(&latest.get().config))?;
-        let telemetry = Arc::new(Self {
-            in_force: in_force.clone(),
-            driver,
-            log,
-            otlp,
-            history: Mutex::default(),
-        });
+        let latest = source.clone();
+        let driver = Driver::start(pipeline, workers, time, tokenizers, move || latest.config())?;
+        let telemetry = Arc::new(Self { source, driver, log, otlp, history: Mutex::default() });
         let weak = Arc::downgrade(&telemetry);
         telemetry.otlp.start_metrics(move || Some(weak.upgrade()?.scrape()))?;
         Ok(telemetry)
@@ -76,12 +68,13 @@ impl Telemetry {
                 (it.unexplained, it.forgotten_turns()),
             )
         });
-        let shared = self.in_force.get();
+        let proxy = self.source.proxy();
         let health = Health {
-            load: &shared.load,
+            load: &proxy.map(|it| Arc::clone(&it.get().load)).unwrap_or_default(),
             intake: &self.driver.intake,
-            reloads: self.in_force.reloads(),
-            held_bytes: shared.budget.held(),
+            reloads: proxy.map(|it| it.reloads()).unwrap_or_default(),
+            held_bytes: self.source.budget().held(),
+            dropped_packets: self.source.watching().map(|it| it.dropped_packets.load(Relaxed)),
             lost_records: self.log.as_ref().map_or(0, |log| log.lost()),
             skipped_texts: self.driver.tokenizers.as_ref().map_or(0, TokenizerQueues::skipped),
             otlp_items: self.otlp.items(),
@@ -100,25 +93,20 @@ impl Telemetry {
     pub fn add_point(&self) {
         let (snapshot, open) =
             self.driver.look(|it| (it.sink.metrics.snapshot(), it.open_requests()));
-        lock(&self.history).tick(&snapshot, &open, clock::now());
+        lock(&self.history).tick(&snapshot, &open, self.driver.moment());
     }
 
     pub fn overview(&self) -> Overview {
         let snapshot = self.driver.look(|it| it.sink.metrics.snapshot());
-        lock(&self.history).overview(snapshot, clock::now())
+        lock(&self.history).overview(snapshot, self.driver.moment())
     }
 
     pub fn present(&self) -> Result<Present> {
-        self.driver
-            .look(|it| {
-                RequestsNow::new(
-                    &it.sink.recent,
-                    it.open_requests(),
-                    it.engine_silence(),
-                    clock::now(),
-                )
-            })
-            .into_present()
+        let moment = self.driver.moment();
+        let copy = |it: &mut Pipeline<Sinks>| {
+            RequestsNow::new(&it.sink.recent, it.open_requests(), it.engine_silence(), moment)
+        };
+        self.driver.look(copy).into_present()
     }
 
     pub fn timeline(&self, seen: u64) -> Timeline {
@@ -127,7 +115,7 @@ impl Telemetry {
             .look(|it| (Timeline::after(seen, &it.sink.recent), it.open_requests(), it.interim()));
         let explained = interim.lock();
         open.iter_mut().for_each(|request| request.add_from(&explained));
-        timeline.with_open(open)
+        timeline.with_open(open, self.driver.moment())
     }
 
     pub fn reopen_log(&self) {

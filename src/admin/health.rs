@@ -40,13 +40,19 @@ pub async fn drained(admin: Arc<Admin>, head: request::Parts) -> Result<Reply> {
     let Some((delay, closes)) = parameters(head.uri.query().unwrap_or_default()) else {
         return Ok(text(StatusCode::BAD_REQUEST, "the parameters are as in ?delay=10s&close=true"));
     };
+    let Some(in_force) = admin.telemetry.source.proxy() else {
+        return Ok(text(
+            StatusCode::NOT_FOUND,
+            "watch carries no traffic, so it has nothing to drain",
+        ));
+    };
     let _shedding = closes.then(|| Shedding::begin(&admin));
     tokio::time::sleep(delay.0).await;
     if closes {
         change_stage(&admin, Stage::Shedding, Stage::Emptying);
     }
     // A client that still has its connection would send its next request to an engine that is gone.
-    let load = &admin.in_force.get().load;
+    let load = &in_force.get().load;
     while load.work.get() > 0 || (closes && load.kept_alive.get() > 0) {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

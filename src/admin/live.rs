@@ -22,8 +22,9 @@ struct Live {
     overview: Overview,
     #[serde(flatten)]
     present: Present,
-    listen: String,
-    is_tls: bool,
+    /// The URL that clients use, or else the ports that are watched.
+    url: Option<String>,
+    watching: Option<String>,
     draining: bool,
 }
 
@@ -35,7 +36,10 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
     in_turn(turns, move || {
         let mut present = admin.telemetry.present()?;
         let draining = *admin.stage.borrow() != Stage::Serving;
+        let source = &admin.telemetry.source;
+        let obstacle = source.watching().and_then(|it| base::lock(&it.obstacle).clone());
         let problems = [
+            obstacle.map(|text| ("Nothing to measure", text)),
             upstream_problem.map(|cause| {
                 ("Upstream unreachable", format!("The model server cannot take requests: {cause}."))
             }),
@@ -50,12 +54,12 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
             present.problem = Some(problem);
             present.findings.insert(0, Finding::new(Topic::Health, text));
         }
-        let is_tls = admin.in_force.get().config.tls.cert_file.is_some();
+        let scheme = if source.config().tls.cert_file.is_some() { "https" } else { "http" };
         Ok(Live {
             overview: admin.telemetry.overview(),
             present,
-            listen: admin.listen.to_string(),
-            is_tls,
+            url: admin.listen.map(|address| format!("{scheme}://{address}")),
+            watching: source.watching().map(|it| it.ports.clone()),
             draining,
         })
     })

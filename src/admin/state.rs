@@ -6,30 +6,26 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use crate::telemetry::Telemetry;
-use base::config::InForce;
 use base::gauge::Gauge;
+use proxy::Stage;
 use proxy::runtime::threads;
-use proxy::{Shared, Stage};
 
 pub struct Admin {
-    pub(super) in_force: InForce<Shared>,
     /// The calls that wait for a drain, and have asked for connections to be closed.
     pub(super) closers: Gauge,
     pub(super) telemetry: Arc<Telemetry>,
     pub(super) stage: watch::Sender<Stage>,
-    /// Where clients connect.
-    pub(super) listen: SocketAddr,
+    /// Where clients connect. `watch` has no such address.
+    pub(super) listen: Option<SocketAddr>,
 }
 
 impl Admin {
     pub fn new(
-        in_force: &InForce<Shared>,
         telemetry: &Arc<Telemetry>,
         stage: watch::Sender<Stage>,
-        listen: SocketAddr,
+        listen: Option<SocketAddr>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            in_force: in_force.clone(),
             closers: Gauge::default(),
             telemetry: Arc::clone(telemetry),
             stage,
@@ -39,8 +35,9 @@ impl Admin {
 
     /// Connections stay on their thread, and so the check gets a task that ends with its caller's.
     pub async fn check_upstreams(self: Arc<Self>) -> Result<(), String> {
+        // `watch` sends nothing to the server.
+        let Some(shared) = self.telemetry.source.proxy().map(|it| it.get()) else { return Ok(()) };
         let mut check = tokio::task::JoinSet::new();
-        let shared = self.in_force.get();
         check.spawn_local(async move { shared.check_upstreams().await });
         check.join_all().await.into_iter().collect()
     }

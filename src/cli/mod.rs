@@ -1,6 +1,7 @@
 //! The command line. Its commands and flags are public: add to them, and rename none.
 
 mod serve;
+mod settings;
 
 use std::process::ExitCode;
 
@@ -9,6 +10,7 @@ use clap::Parser;
 
 use crate::server::Signals;
 use crate::tools::{bench, demo, log, plan, report, simulate};
+use crate::watch;
 use base::config::ListenAddress;
 use base::tell;
 use proxy::net;
@@ -19,6 +21,13 @@ use proxy::runtime::{diagnostics, threads};
 enum Command {
     /// Forward traffic to a model server, and measure it
     Serve(serve::Flags),
+    /// Measure a running model server from copies of its packets, with no proxy and no restart
+    Watch {
+        #[command(flatten)]
+        options: watch::Options,
+        #[command(flatten)]
+        settings: settings::Settings,
+    },
     /// Run a simulated server, the proxy and traffic in one process
     Demo(demo::Options),
     /// Run a model server with known timing (OpenAI HTTP and ppl gRPC)
@@ -61,6 +70,9 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(flags) => threads::runtime()?.block_on(serve::serve(flags)),
+        Command::Watch { options, settings } => threads::runtime()?
+            .block_on(watch::run(options, settings.load([])?))
+            .map(|()| ExitCode::SUCCESS),
         Command::Demo(options) => threads::runtime()?.block_on(demo::run(options)),
         Command::Simulate { listen, behaviour } => {
             threads::runtime()?.block_on(run_simulator(listen, *behaviour))

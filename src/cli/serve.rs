@@ -1,12 +1,12 @@
 //! `serve` and `check`, which take the same settings.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
+use super::settings::Settings;
 use crate::server::{Reloader, Server, Signals, preflight};
-use base::config::{self, Config, Override};
+use base::config::Config;
 use base::tell;
 
 #[derive(Clone, clap::Args)]
@@ -24,54 +24,21 @@ pub struct Flags {
     /// Where clients connect [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
-    /// Where the metrics, health checks and live page are [default: 127.0.0.1:9464]
-    #[arg(long, value_name = "ADDR")]
-    admin_listen: Option<String>,
-    /// A TOML configuration file
-    #[arg(long, env = "TOKENCLOCK_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Appends one JSON line for each request; - is standard output
-    #[arg(long, value_name = "FILE|-")]
-    request_log: Option<String>,
-    /// Counts the tokens that the server does not state
-    #[arg(long, value_name = "FILE|DIR|HUB_NAME")]
-    tokenizer: Option<String>,
-    /// Names the model where the request does not
-    #[arg(long, value_name = "NAME")]
-    model: Option<String>,
     /// Forwarding threads [default: the CPUs that the process may use]
     #[arg(long, value_name = "N")]
     workers: Option<String>,
-    /// Sets any configuration key, such as --set timeouts.connect=5s
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 impl Flags {
     fn load(self) -> Result<Config> {
-        let mut overrides = Vec::new();
-        for setting in &self.set {
-            let (key, value) = setting.split_once('=').context("--set takes KEY=VALUE")?;
-            overrides.push(Override {
-                source: format!("--set {key}"),
-                key: key.trim().into(),
-                value: value.into(),
-            });
-        }
-        for (key, value) in [
+        self.settings.load([
             ("upstream", self.upstream),
             ("grpc_upstream", self.grpc_upstream),
             ("listen", self.listen),
-            ("admin_listen", self.admin_listen),
-            ("request_log", self.request_log),
-            ("tokenizer", self.tokenizer),
-            ("model", self.model),
             ("workers", self.workers),
-        ] {
-            let source = format!("--{}", key.replace('_', "-"));
-            overrides.extend(value.map(|value| Override { source, key: key.into(), value }));
-        }
-        config::load(self.config.as_deref(), |name| std::env::var(name).ok(), overrides)
+        ])
     }
 }
 
@@ -83,7 +50,8 @@ pub async fn serve(flags: Flags) -> Result<ExitCode> {
     let signals = Signals::listen()?;
     tracing::info!("listening on {}, in front of {upstream}", server.address);
     tracing::info!("metrics and the live page at http://{}/", server.admin_address);
-    let reloader = Reloader::new(flags.config.clone(), move || flags.clone().load(), &server);
+    let reloader =
+        Reloader::new(flags.settings.config.clone(), move || flags.clone().load(), &server);
     Ok(signals.supervise(server, Some(reloader), || {}).await)
 }
 

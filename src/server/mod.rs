@@ -1,6 +1,6 @@
 //! Puts the process together: the listeners, the workers, and the way they stop.
 
-mod memory_limit;
+pub mod memory_limit;
 pub mod preflight;
 mod reload;
 mod signals;
@@ -17,6 +17,8 @@ pub use reload::Reloader;
 pub use signals::Signals;
 
 use crate::admin::Admin;
+use crate::driver::Clock;
+use crate::source::Source;
 use crate::telemetry::Telemetry;
 use base::config::{Config, InForce};
 use proxy::net;
@@ -45,7 +47,7 @@ impl Server {
         let in_force = InForce::new(Shared::new(config)?);
         let Shared { config, budget, .. } = &*in_force.get();
         let settings = Arc::new(Settings::new(config, budget)?);
-        let telemetry = Telemetry::start(&in_force, workers)?;
+        let telemetry = Telemetry::start(Source::Proxy(in_force.clone()), workers, Clock::System)?;
         let (listener, admin_listener) = listen(config.listen.0, config.admin_listen.0)?;
         let (address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
 
@@ -54,10 +56,7 @@ impl Server {
         proxy::runtime::memory::take_charge();
         let helper = crate::tap::start_helper(budget)?;
         let (stage, _) = watch::channel(Stage::Serving);
-        crate::admin::start(
-            admin_listener,
-            Admin::new(&in_force, &telemetry, stage.clone(), address),
-        )?;
+        crate::admin::start(admin_listener, Admin::new(&telemetry, stage.clone(), Some(address)))?;
         let setup = worker::Setup {
             in_force: in_force.clone(),
             settings,

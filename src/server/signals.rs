@@ -23,9 +23,17 @@ impl Signals {
     }
 
     pub async fn stop(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
+        self.stop_or(|| ()).await;
+    }
+
+    /// Returns at SIGTERM or SIGINT, and calls `hung_up` at each SIGHUP until then.
+    pub async fn stop_or(&mut self, hung_up: impl Fn()) {
+        loop {
+            tokio::select! {
+                _ = self.hang_up.recv() => hung_up(),
+                _ = self.terminate.recv() => return,
+                _ = self.interrupt.recv() => return,
+            }
         }
     }
 

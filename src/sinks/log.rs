@@ -64,6 +64,10 @@ impl RequestLog {
         }
     }
 
+    pub fn is_behind(&self) -> bool {
+        2 * self.shared.queued.load(Relaxed) > self.capacity
+    }
+
     pub fn lost(&self) -> u64 {
         self.shared.lost.load(Relaxed)
     }

@@ -1,4 +1,4 @@
-//! Where `serve` puts what the pipeline finds: the metrics, the live page, OTLP and the log.
+//! Where `serve` and `watch` put what the pipeline finds: the metrics, the live page, OTLP and the log.
 
 pub mod live;
 mod log;
@@ -10,6 +10,7 @@ use self::live::Recent;
 pub use self::log::RequestLog;
 use self::otlp::{LogQueue, SpanQueue};
 use crate::metrics::store::{Filed, Store};
+use crate::watch::Summary;
 use base::config::Config;
 use base::time::Stamp;
 use record::Outcome;
@@ -19,6 +20,8 @@ use tokenclock_core::pipeline::{Completed, Event, Request, Sink};
 pub struct Sinks {
     pub metrics: Store,
     pub recent: Recent,
+    /// Only `watch` ends with one.
+    pub summary: Option<Box<Summary>>,
     spans: Option<SpanQueue>,
     otlp_logs: Option<LogQueue>,
     log: Option<Arc<RequestLog>>,
@@ -33,7 +36,17 @@ impl Sinks {
         log: Option<Arc<RequestLog>>,
     ) -> Self {
         let (recent, now) = Default::default();
-        Self { metrics: Store::new(config), recent, spans, otlp_logs, log, now }
+        Self { metrics: Store::new(config), recent, summary: None, spans, otlp_logs, log, now }
+    }
+
+    /// Whether the log's queue is half full, so that a source which can wait should do so.
+    pub fn is_log_behind(&self) -> bool {
+        self.log.as_ref().is_some_and(|log| log.is_behind())
+    }
+
+    pub fn is_otlp_behind(&self) -> bool {
+        self.spans.as_ref().is_some_and(SpanQueue::is_behind)
+            || self.otlp_logs.as_ref().is_some_and(LogQueue::is_behind)
     }
 }
 
@@ -62,6 +75,9 @@ impl Sink for Sinks {
         }
         let record = Arc::new(completed.record);
         self.recent.add(&record, self.now);
+        if let Some(summary) = &mut self.summary {
+            summary.add(&record);
+        }
         if let Some(logs) = &self.otlp_logs {
             logs.offer(&record);
         }

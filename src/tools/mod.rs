@@ -1,13 +1,13 @@
-//! The commands beside `serve`.
+//! The commands beside `serve` and `watch`.
 
 pub mod bench;
 pub mod demo;
-mod flags;
+pub mod flags;
 mod import;
-mod input;
+pub mod input;
 pub mod log;
 mod moment;
-mod output;
+pub mod output;
 pub mod plan;
 pub mod ppl;
 pub mod report;

@@ -105,7 +105,7 @@ impl Write for Output {
     }
 }
 
-fn is_same_file(output: &Path, other: &Path) -> bool {
+pub fn is_same_file(output: &Path, other: &Path) -> bool {
     let identity = |found: io::Result<Metadata>| {
         found.ok().filter(Metadata::is_file).map(|found| (found.dev(), found.ino()))
     };

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 use std::ops::{Add, Sub};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 pub use super::span::Span;
 
@@ -79,5 +79,23 @@ impl Arrival {
 impl From<Stamp> for Arrival {
     fn from(at: Stamp) -> Self {
         Self { earliest: at, latest: at }
+    }
+}
+
+/// The present, on the clock of the stamps and on the wall clock. For a capture file, both are the file's.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub now: Stamp,
+    pub wall: SystemTime,
+}
+
+impl Moment {
+    /// Where an instant lies on the wall clock.
+    pub fn wall_time(self, at: Stamp) -> SystemTime {
+        self.wall + at.since(self.now) - self.now.since(at)
+    }
+
+    pub fn moved_to(self, now: Stamp) -> Self {
+        Self { now, wall: self.wall_time(now) }
     }
 }

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use super::backdrop::Backdrop;
 use super::culprits::Suspects;
 use super::group::Group;
-use super::report::Report;
+use super::report::{Finding, Report};
 use super::spending::{OTHER, fold_into_other};
 use super::summary::Summary;
 use base::config::Slo;
 use base::tell;
-use record::Record;
+use record::{Record, Unmeasured};
 
 const REPORT_VERSION: u32 = 1;
 const MOST_LISTED: usize = 100;
@@ -23,6 +23,10 @@ pub struct Tally {
     pub filtered_out: u64,
     /// Some of the traffic of its time was left out.
     pub is_partial: bool,
+    /// What the command has to say of its own run. The report opens with these, in every form that it is shown in.
+    pub notes: Vec<Finding>,
+    /// The replies that `watch` saw and could make no record of.
+    pub unrecorded: BTreeMap<Unmeasured, u64>,
     pub suspects: Suspects,
     pub all: Group,
     backdrop: Backdrop,
@@ -86,7 +90,10 @@ impl Tally {
     pub fn into_report(mut self, selection: String) -> Report {
         self.backdrop.tenants.trim();
         let seconds = self.all.working_seconds().filter(|_| !self.is_partial);
-        let all = self.all.into_summary(&self.suspects);
+        let mut all = self.all.into_summary(&self.suspects);
+        for (reason, count) in self.unrecorded {
+            *all.unmeasured.entry(reason).or_default() += count;
+        }
         let summaries = |groups: Option<Groups>| {
             groups.map(|groups| groups.into_summaries(&self.suspects)).unwrap_or_default()
         };
@@ -114,7 +121,7 @@ impl Tally {
             all,
             selection,
         };
-        report.findings = super::headline::findings(&report);
+        report.findings = [self.notes, super::headline::findings(&report)].concat();
         report
     }
 }

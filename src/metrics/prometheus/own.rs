@@ -16,6 +16,8 @@ pub struct Health<'a> {
     pub intake: &'a Intake,
     pub reloads: Reloads,
     pub held_bytes: usize,
+    /// Only in `watch`.
+    pub dropped_packets: Option<u64>,
     pub unexplained: u64,
     pub forgotten_turns: u64,
     pub lost_records: u64,
@@ -68,7 +70,14 @@ fn delay(name: &str, help: &str, histogram: &Histogram) -> Family {
 }
 
 pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
-    of_traffic(snapshot).into_iter().chain(of_process(health)).collect()
+    let dropped = health.dropped_packets.map(|count| {
+        counter(
+            "tokenclock_dropped_packets_total",
+            "Packets that the kernel had no room to copy for us.",
+            count,
+        )
+    });
+    of_traffic(snapshot).into_iter().chain(of_process(health)).chain(dropped).collect()
 }
 
 fn of_traffic(snapshot: &Snapshot) -> Vec<Family> {

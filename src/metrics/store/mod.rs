@@ -158,7 +158,8 @@ impl Store {
     pub fn add_traffic(&mut self, event: Event) {
         let totals = &mut self.totals;
         match event {
-            Event::Request(..) => {}
+            Event::Request(..) | Event::Unread(_) => {}
+            Event::Unrecorded(reason) => totals.unmeasured[reason as usize] += 1,
             Event::OtherTraffic(outcome, post) => {
                 totals.other_traffic[outcome as usize] += 1;
                 if let Some(path) = post {

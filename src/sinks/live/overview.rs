@@ -2,17 +2,16 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 
 use super::recent::KEPT;
 use crate::metrics::store::Snapshot;
 use crate::metrics::store::histogram::Histogram;
-use base::time::Stamp;
+use base::time::{Moment, Stamp};
 use tokenclock_core::pipeline::{OpenRequest, Phase};
 
-use proxy::runtime::clock;
 use record::{Ledger, Outcome, Part, TokenSource};
 
 /// Each point covers this many ticks, so that sparse traffic still gives a line.
@@ -82,13 +81,13 @@ impl History {
     pub const TICK: Duration = Duration::from_secs(2);
 
     /// Adds a point.
-    pub fn tick(&mut self, snapshot: &Snapshot, open: &[OpenRequest], now: Stamp) {
+    pub fn tick(&mut self, snapshot: &Snapshot, open: &[OpenRequest], moment: Moment) {
         let expiries = snapshot.totals.expiries;
         if std::mem::replace(&mut self.expiries_seen, expiries) != expiries {
             // The totals have fallen, so no window may span this moment.
             self.window.clear();
         }
-        let mut totals = Totals { at: now, ..Totals::default() };
+        let mut totals = Totals { at: moment.now, ..Totals::default() };
         for set in &snapshot.sets {
             proxy::runtime::threads::breathe();
             let series = set.series();
@@ -112,7 +111,7 @@ impl History {
                 series.prefill_work_ms + series.decode_work_ms;
         }
         if let Some(earlier) = self.window.front() {
-            self.points.push_back(Self::point(open, earlier, &totals));
+            self.points.push_back(Self::point(open, earlier, &totals, moment));
         }
         self.window.push_back(totals);
         self.window.drain(..self.window.len().saturating_sub(WINDOW_TICKS));
@@ -120,7 +119,7 @@ impl History {
         self.points.drain(..self.points.len().saturating_sub(most_points));
     }
 
-    fn point(open: &[OpenRequest], earlier: &Totals, latest: &Totals) -> Point {
+    fn point(open: &[OpenRequest], earlier: &Totals, latest: &Totals, moment: Moment) -> Point {
         let percentiles = |latest: &Histogram, earlier: &Histogram| {
             let at = |quantile| Some(latest.quantile_since(earlier, quantile)? * 1e3);
             Some([at(0.5)?, at(0.9)?, at(0.99)?])
@@ -147,7 +146,7 @@ impl History {
         Point {
             time_ms: time_ms.rounded(),
             work_ms: work.into_iter().chain(rest.map(|ms| ("other".into(), ms))).collect(),
-            time: unix_seconds(latest.at),
+            time: unix_seconds(moment.wall),
             ttft_ms: percentiles(&latest.first_token, &earlier.first_token),
             itl_ms: percentiles(&latest.token_gap, &earlier.token_gap),
             itl_chunk_share: per(chunk_sourced as f64, &latest.token_gap, &earlier.token_gap),
@@ -160,7 +159,7 @@ impl History {
         }
     }
 
-    pub fn overview(&self, snapshot: Snapshot, now: Stamp) -> Overview {
+    pub fn overview(&self, snapshot: Snapshot, moment: Moment) -> Overview {
         let mut outcomes = BTreeMap::new();
         for set in &snapshot.sets {
             let requests = set.series().requests;
@@ -176,8 +175,8 @@ impl History {
             version: env!("CARGO_PKG_VERSION"),
             upstream: snapshot.config.http_upstream().map(ToString::to_string).unwrap_or_default(),
             measuring: snapshot.config.measure,
-            now: unix_seconds(now),
-            since: unix_seconds(Stamp::default()),
+            now: unix_seconds(moment.wall),
+            since: unix_seconds(moment.wall_time(Stamp::default())),
             forwarded_routes: snapshot.forwarded_routes,
             other_traffic: snapshot.totals.other_traffic.iter().sum(),
             points: self.points.iter().cloned().collect(),
@@ -186,6 +185,6 @@ impl History {
     }
 }
 
-fn unix_seconds(at: Stamp) -> f64 {
-    clock::wall_time(at).duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+fn unix_seconds(time: SystemTime) -> f64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }

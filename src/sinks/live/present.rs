@@ -8,21 +8,20 @@ use serde::Serialize;
 
 use super::recent::{KEPT, ROWS, Recent};
 use super::timeline::so_far;
-use base::time::Stamp;
+use base::time::{Moment, Stamp};
 use findings::tables::{self, Table};
 use findings::text::{counted, moment, printable, span};
 use findings::{Brief, Finding, Lane, Report, Slow, Tally, Tile, Topic, remedies, tiles};
-use proxy::runtime::clock;
 use record::{Record, millis, unix_millis};
 use tokenclock_core::pipeline::{EngineSilence, OpenRequest, Phase};
 
 const NOW: Duration = Duration::from_secs(60);
 /// An engine's silence is shown from this length on, before it counts as a hang.
-const NOTABLE_SILENCE: Duration = Duration::from_secs(5);
+pub const NOTABLE_SILENCE: Duration = Duration::from_secs(5);
 
 /// What is copied while the pipeline waits. The adding up comes after.
 pub struct RequestsNow {
-    now: Stamp,
+    moment: Moment,
     ended: Vec<(Stamp, Arc<Record>)>,
     slowest: Vec<Arc<Record>>,
     open: Vec<OpenRequest>,
@@ -45,12 +44,12 @@ impl RequestsNow {
         recent: &Recent,
         open: Vec<OpenRequest>,
         silence: Option<EngineSilence>,
-        now: Stamp,
+        moment: Moment,
     ) -> Self {
         Self {
-            now,
+            moment,
             ended: recent.after(0).cloned().collect(),
-            slowest: recent.slowest(now),
+            slowest: recent.slowest(moment.now),
             open,
             silence,
         }
@@ -58,7 +57,7 @@ impl RequestsNow {
 
     fn report(&self, within: Duration, label: Option<&str>) -> Result<Report> {
         let mut tally = Tally::new(None).grouped(within == KEPT, label);
-        for (_, record) in self.ended.iter().filter(|(at, _)| self.now.since(*at) < within) {
+        for (_, record) in self.ended.iter().filter(|(at, _)| self.moment.now.since(*at) < within) {
             tally.suspects.note(record);
             tally.add(record);
         }
@@ -100,8 +99,8 @@ impl RequestsNow {
         let since = self
             .ended
             .iter()
-            .find(|(at, _)| self.now.since(*at) < KEPT)
-            .map(|(at, _)| moment(unix_millis(clock::wall_time(*at))));
+            .find(|(at, _)| self.moment.now.since(*at) < KEPT)
+            .map(|(at, _)| moment(unix_millis(self.moment.wall_time(*at))));
         let dated = |table: Table| Table {
             title: format!("{}, since {}", table.title, since.as_deref().unwrap_or("the start")),
             ..table
@@ -129,8 +128,12 @@ impl RequestsNow {
     }
 
     fn open_requests(&self) -> Table {
-        let listed =
-            || self.open.iter().take(ROWS).map(|request| (request, Brief::of(&so_far(request))));
+        let listed = || {
+            self.open
+                .iter()
+                .take(ROWS)
+                .map(|request| (request, Brief::of(&so_far(request, self.moment))))
+        };
         let row = |(request, brief): (&OpenRequest, Brief)| {
             let phase = match request.phase {
                 _ if request.is_hung => "stalled",
@@ -166,7 +169,7 @@ impl RequestsNow {
     }
 }
 
-fn silence_in_words(EngineSilence { open_streams, length, is_hang }: EngineSilence) -> String {
+pub fn silence_in_words(EngineSilence { open_streams, length, is_hang }: EngineSilence) -> String {
     let (streams, length) = (counted(open_streams as u64, "open stream"), span(millis(length)));
     let verdict = match is_hang {
         true => &format!("The engine has hung. (Runbook: {})", remedies::PAUSES.section),

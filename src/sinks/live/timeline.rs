@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::recent::Recent;
+use base::time::Moment;
 use findings::Lane;
-use proxy::runtime::clock;
 use record::{Record, Time, millis};
 use tokenclock_core::pipeline::OpenRequest;
 
@@ -26,22 +26,22 @@ impl Timeline {
         Self { seen: recent.count, ended: ended.collect(), open: Vec::new() }
     }
 
-    pub fn with_open(self, mut open: Vec<OpenRequest>) -> Self {
+    pub fn with_open(self, mut open: Vec<OpenRequest>, moment: Moment) -> Self {
         open.sort_unstable_by_key(OpenRequest::urgency);
         let lane = |request: &OpenRequest| Lane {
-            record: Arc::new(so_far(request)),
+            record: Arc::new(so_far(request, moment)),
             silent_ms: Some(millis(request.silence)),
         };
         Self { open: open.iter().take(MOST_OPEN_LANES).map(lane).collect(), ..self }
     }
 }
 
-pub fn so_far(request: &OpenRequest) -> Record {
+pub fn so_far(request: &OpenRequest, moment: Moment) -> Record {
     Record {
         request_id: Some(request.id.clone()),
         model: request.description.model.clone(),
         labels: request.origin.labels.clone(),
-        start: Time(clock::wall_time(request.start)),
+        start: Time(moment.wall_time(request.start)),
         duration_ms: Some(millis(request.age)),
         stream: request.description.stream,
         ttft_ms: request.first_chunk.map(|at| millis(at.since(request.start))),

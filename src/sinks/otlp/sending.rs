@@ -47,6 +47,10 @@ pub struct SpanQueue {
 }
 
 impl SpanQueue {
+    pub fn is_behind(&self) -> bool {
+        2 * self.queue.capacity() < self.queue.max_capacity()
+    }
+
     /// Never waits.
     pub fn offer(&self, completed: &Completed, parent: Option<&TraceParent>, dialect: &Dialect) {
         let missed = completed.verdicts.iter().filter(|(_, is_met)| !is_met);
@@ -80,6 +84,10 @@ pub struct LogQueue {
 }
 
 impl LogQueue {
+    pub fn is_behind(&self) -> bool {
+        2 * self.queue.capacity() < self.queue.max_capacity()
+    }
+
     /// Never waits.
     pub fn offer(&self, record: &Arc<Record>) {
         if self.queue.try_send(Arc::clone(record)).is_err() {

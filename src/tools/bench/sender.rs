@@ -16,7 +16,7 @@ use super::collector::{self, Collector, Message};
 use super::job::{self, FollowUp, Job};
 use super::schedule::Lateness;
 use super::{Generation, Options, Protocol};
-use crate::driver::Driver;
+use crate::driver::{Clock, Driver};
 use crate::server::Signals;
 use crate::tap::Tap;
 use crate::tokenizer::{Tokenizer, TokenizerQueues};
@@ -114,7 +114,8 @@ impl<'a> Sender<'a> {
         let for_tap = Arc::clone(&config);
         let pipeline =
             Pipeline::new(Arc::clone(&config), Identity::default(), Collector(results.clone()));
-        let driver = Driver::start(pipeline, 1, tokenizers, move || Arc::clone(&config))?;
+        let driver =
+            Driver::start(pipeline, 1, Clock::System, tokenizers, move || Arc::clone(&config))?;
         let proxy = Proxy::new(shared, Tap::new(Arc::new(settings), for_tap, driver.feed(0), None));
         let path = protocol.path(&path).parse()?;
         let signals = Some(Signals::listen()?);

@@ -86,7 +86,15 @@ impl Presentation {
 
     /// Prints whichever form was asked for.
     pub fn print(&self, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
-        emit(&if self.json { serde_json::to_string_pretty(json)? } else { text() })
+        emit(&self.text(json, text)?)
+    }
+
+    pub fn text(
+        &self,
+        json: &impl serde::Serialize,
+        text: impl FnOnce() -> String,
+    ) -> Result<String> {
+        Ok(if self.json { serde_json::to_string_pretty(json)? } else { text() })
     }
 }
 

@@ -86,7 +86,8 @@ fn each_mistake_gets_one_line_that_names_it() {
         let message = try_load(&format!("{UPSTREAM}{text}"), &[], &[]).unwrap_err();
         assert!(message.contains(expected) && !message.contains('\n'), "{text}: {message}");
     }
-    assert!(try_load("", &[], &[]).unwrap_err().starts_with("no upstream"));
+    let without = try_load("", &[], &[]).unwrap();
+    assert!(without.http_upstream().unwrap_err().to_string().starts_with("no upstream"));
     let message = try_load(UPSTREAM, &[("TOKENCLOCK_SHUTDOWN_GRACE", "soon")], &[]).unwrap_err();
     assert!(
         message.starts_with("TOKENCLOCK_SHUTDOWN_GRACE: \"soon\" is not a duration"),

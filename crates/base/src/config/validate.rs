@@ -69,7 +69,6 @@ impl Config {
     }
 
     fn validate_addresses(&self) -> Result<()> {
-        self.http_upstream()?;
         let listen = self.listen.0;
         for url in self.upstream.iter().chain(&self.grpc_upstream) {
             let ip = url.ip();

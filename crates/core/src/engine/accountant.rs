@@ -84,6 +84,13 @@ pub struct Gap {
     pub doubt_ms: f64,
 }
 
+/// The requests that we could not read. Prompts are read in order, so theirs are done once a later request has output.
+#[derive(Clone, Copy)]
+pub struct UnreadPrompts {
+    pub arrived_by: f64,
+    pub prefilled_by: f64,
+}
+
 pub struct Accountant<Tag> {
     pub id: usize,
     pub name: String,
@@ -97,6 +104,7 @@ pub struct Accountant<Tag> {
     pub admitted_until: f64,
     /// The latest arrival among the requests that stream nothing, and that another engine could have had too.
     pub latest_stray: f64,
+    pub unread: Option<UnreadPrompts>,
     pub timeline: Timeline,
     pub prefills: PrefillLog<Tag>,
     pub prefills_elsewhere: PrefillLog<Tag>,
@@ -127,6 +135,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             spans: VecDeque::new(),
             admitted_until: f64::MIN,
             latest_stray: f64::MIN,
+            unread: None,
             timeline: Timeline::starting_at(since),
             prefills: PrefillLog::EMPTY,
             prefills_elsewhere: PrefillLog::EMPTY,

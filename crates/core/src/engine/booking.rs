@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::accountant::{Accountant, JobKind, Span};
+use super::accountant::{Accountant, JobKind, Span, UnreadPrompts};
 use super::events::{BYTES_PER_TOKEN, Followed, Prompt, Requests, Ticket};
 use super::placing::{Portion, Slot};
 use super::steps::{Step, View};
@@ -39,6 +39,17 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             around.unplaced(requests).filter(|(_, it, is_ours)| !is_ours && !it.asked.streams);
         self.latest_stray =
             strays.map(|(_, it, _)| it.waits_since()).fold(self.latest_stray, f64::max);
+        self.unread = around.unread_until.map(|arrived_by| {
+            let known = self.unread.filter(|it| it.arrived_by == arrived_by);
+            let later = self
+                .jobs
+                .iter()
+                .filter(|job| job.kind != JobKind::Again && job.asked >= arrived_by);
+            let prefilled_by = later
+                .map(|job| job.output)
+                .fold(known.map_or(f64::MAX, |it| it.prefilled_by), f64::min);
+            UnreadPrompts { arrived_by, prefilled_by }
+        });
         let is_idle = self.steps.load.streams < 0.5;
         self.steps.cut(if is_idle { around.wanted_until } else { around.overdue_until });
         let steps = &self.steps.ended;

@@ -55,6 +55,9 @@ pub struct Explainer<Tag> {
     known: Knowledge,
     now: f64,
     next_census: f64,
+    /// How many streams ran that we could not read, from each instant on.
+    unread_streams: VecDeque<(f64, u32)>,
+    unread_until: Option<f64>,
 }
 
 impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
@@ -105,6 +108,14 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             }
         };
         self.told.push((at, ticket, mark));
+    }
+
+    /// At this instant so many streams run that have no ticket, and such a request may have arrived up to `until`.
+    pub fn tell_unread(&mut self, at: f64, running: u32, until: Option<f64>) {
+        if self.unread_streams.back().map_or(0, |(_, earlier)| *earlier) != running {
+            self.unread_streams.push_back((at, running));
+        }
+        self.unread_until = until;
     }
 
     pub fn account(&self, ticket: Ticket, tag: &Tag) -> Option<&Account<Tag>> {
@@ -315,9 +326,12 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             }
         });
         in_line.into_iter().for_each(|ticket| self.requests[ticket].first_in_line_at = now);
+        let unread = self.unread_streams.iter().rev().find(|(from, _)| *from <= now);
+        let unread = unread.map_or(0.0, |(_, count)| f64::from(*count) / loads.len().max(1) as f64);
         for (id, engine) in &mut self.engines {
             engine.steps.count_load_until(now);
-            engine.steps.load = loads.remove(id).unwrap_or_default();
+            engine.steps.load =
+                loads.remove(id).map_or_else(Load::default, |load| load.with_more(unread));
         }
     }
 
@@ -343,8 +357,14 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         for (id, unplaced) in unplaced {
             rest();
             let is_sorted = self.is_sorted(id);
-            let around =
-                Surroundings { now: known, wanted_until, overdue_until, unplaced, is_sorted };
+            let around = Surroundings {
+                now: known,
+                wanted_until,
+                overdue_until,
+                unplaced,
+                is_sorted,
+                unread_until: self.unread_until,
+            };
             if let Some(engine) = self.engines.get_mut(&id) {
                 engine.advance(&around, &mut self.requests);
             }
@@ -359,6 +379,9 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
     }
 
     fn forget(&mut self, now: f64) {
+        let counted = self.sorted.front().map_or(now, |(at, ..)| *at);
+        let outdated = self.unread_streams.partition_point(|(from, _)| *from <= counted);
+        self.unread_streams.drain(..outdated.saturating_sub(1));
         let oldest = self.requests.iter().filter_map(|(_, it)| it.asked_at).fold(now, f64::min);
         for engine in self.engines.values_mut() {
             engine.timeline.forget_before(oldest);

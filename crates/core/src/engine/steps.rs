@@ -26,6 +26,13 @@ impl Load {
         self.batch.context += more.batch.context * times;
         self.waiting += more.waiting * times;
     }
+
+    /// With so many more sequences in the batch, whose contexts are taken to be like the others'.
+    pub fn with_more(mut self, sequences: f64) -> Self {
+        self.batch.context *= 1.0 + sequences / self.batch.sequences.max(1.0);
+        self.batch.sequences += sequences;
+        self
+    }
 }
 
 /// How much the streams show of a step.

@@ -19,6 +19,8 @@ pub struct Surroundings {
     /// The first requests that may be on this engine, and whether no other engine could have each.
     pub unplaced: Vec<(Ticket, bool)>,
     pub is_sorted: bool,
+    /// Requests that we could not read may have arrived up to this instant.
+    pub unread_until: Option<f64>,
 }
 
 impl Surroundings {
@@ -270,9 +272,14 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             .map_or(Search::NotHere, |slot| Search::EndsAt(slot.step.to.min(passed)))
     }
 
-    /// Whether a request that streams nothing may have been read in this step, and been taken for another engine's.
+    /// Whether this step may have held a prompt that we cannot place: one that streams nothing and was taken for another
+    /// engine's, or one that we never saw.
     pub fn may_have_strays(&self, step: &Step) -> bool {
-        step.from < self.latest_stray + LONGEST_WAIT_MS
+        step.from < self.latest_stray + LONGEST_WAIT_MS || self.may_have_unread(step)
+    }
+
+    fn may_have_unread(&self, step: &Step) -> bool {
+        self.unread.is_some_and(|unread| step.from < unread.prefilled_by)
     }
 
     pub fn work_in(&self, slot: &Slot, prompt: Prompt) -> Work {
@@ -290,7 +297,8 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             }
             View::InStep if !self.known.reads_prompts_elsewhere() => most,
             View::Blind if job.kind == JobKind::Unseen => 0.0,
-            View::Blind if step.load.batch.sequences < 0.5 => most,
+            View::Blind if self.may_have_unread(&step) && !self.known.curves.knows_prefill() => 0.0,
+            View::Blind if step.load.batch.sequences < 0.5 && !self.may_have_unread(&step) => most,
             View::Blind if self.known.curves.model.is_none() => 0.0,
             _ => most.min(miss * (1.0 + PROMPT_ERROR / 2.0)),
         };

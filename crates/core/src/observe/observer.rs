@@ -16,6 +16,7 @@ use crate::meter::Ending;
 use crate::pipeline::Feed;
 use base::media::is_grpc;
 use base::time::{Arrival, Stamp};
+use record::Unmeasured;
 
 /// Parsing this much takes about a quarter of a millisecond.
 const MOST_AT_ONCE: usize = 96 * 1024;
@@ -140,6 +141,17 @@ impl Observer {
     /// While this holds, the client and not the upstream sets the pace of the reply.
     pub fn set_backpressure(&mut self, holds: bool) {
         self.tell_requests(move |requests| requests.set_backpressure(holds));
+    }
+
+    /// From here on, arrival times say nothing about the server. Counts and the outcome still hold.
+    pub fn lose_timing(&mut self, reason: Unmeasured) {
+        self.tell_requests(move |requests| requests.lose_timing(reason));
+    }
+
+    /// The rest of the exchange cannot be read, so its requests end with no outcome and no total.
+    pub fn abandon(&mut self, reason: Unmeasured, at: Stamp) {
+        self.tell_requests(move |requests| requests.lose_track(reason));
+        self.end(Ending::Unfollowed(reason), at);
     }
 
     /// Whether the exact arrival of what comes next is worth some effort.

@@ -225,12 +225,16 @@ impl Requests {
         self.lose_track(reason);
         if self.open > 1 || self.scope() == Scope::Message {
             // They may close with the exchange, which is not when each of them ended.
-            self.each().for_each(|open| open.lose_timing(reason));
+            self.lose_timing(reason);
         }
     }
 
     pub fn lose_track(&mut self, reason: Unmeasured) {
         self.each().for_each(|open| open.lose_track(reason));
+    }
+
+    pub fn lose_timing(&mut self, reason: Unmeasured) {
+        self.each().for_each(|open| open.lose_timing(reason));
     }
 
     fn reply_is_stream(&mut self, is_stream: bool) {
@@ -241,7 +245,7 @@ impl Requests {
     pub fn set_backpressure(&mut self, holds: bool) {
         self.backpressure = holds;
         if holds {
-            self.each().for_each(|open| open.lose_timing(Unmeasured::Backpressure));
+            self.lose_timing(Unmeasured::Backpressure);
         }
     }
 

@@ -8,7 +8,7 @@ use crate::dialect::{Dialect, Prompt};
 use crate::framing::Digest;
 use crate::meter::{ChunkSize, Measurement, Samples};
 use base::time::{Arrival, Stamp};
-use record::{Outcome, Usage};
+use record::{Outcome, Unmeasured, Usage};
 
 /// Numbers the requests of one process.
 pub type Key = u64;
@@ -27,6 +27,19 @@ pub enum Event {
         at: Stamp,
         pieces: u32,
     },
+    /// A reply, or a whole connection, that gets no record since its request could not be read.
+    Unrecorded(Unmeasured),
+    Unread(Unread),
+}
+
+/// What is known of the requests that load the engines although we could not read them, as when they began before a capture.
+#[derive(Clone, Copy)]
+pub struct Unread {
+    pub at: Stamp,
+    /// How many are streaming.
+    pub running: u32,
+    /// The latest instant at which one may have arrived.
+    pub until: Option<Stamp>,
 }
 
 /// What has happened to a request, in the order in which it comes. The meter's `Effect` and the engine's `Event` are parts

@@ -7,9 +7,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use slab::Slab;
 
+use super::event::Unread;
 use super::name::Name;
 use crate::engine::{self, EngineState, Explainer, Statement, Ticket};
 use base::lock;
+use base::time::Stamp;
 
 /// Some seconds of a saturated process. If the explainer is further behind, its requests go unexplained.
 const MOST_UNTOLD: usize = 1 << 18;
@@ -21,6 +23,7 @@ pub struct Slot(usize);
 enum Message {
     Open(Slot, Name),
     Event(Slot, f64, engine::Event),
+    Unread(Unread),
 }
 
 /// The side that jobs work on.
@@ -69,6 +72,10 @@ impl Inference {
         self.untold.push(Message::Event(slot, at_ms, event));
     }
 
+    pub fn tell_unread(&mut self, unread: Unread) {
+        self.untold.push(Message::Unread(unread));
+    }
+
     pub fn close(&mut self, slot: Slot) {
         self.slots.try_remove(slot.0);
     }
@@ -110,6 +117,9 @@ impl Job {
                     tickets[slot] = explainer.open(name);
                 }
                 Message::Event(Slot(slot), at, event) => explainer.tell(tickets[slot], at, event),
+                Message::Unread(Unread { at, running, until }) => {
+                    explainer.tell_unread(at.as_millis(), running, until.map(Stamp::as_millis));
+                }
             }
             if number % 256 == 255 {
                 rest();

@@ -35,7 +35,7 @@ mod requests;
 mod sink;
 
 pub use completed::Completed;
-pub use event::{Asked, Chunks, Description, End, Event, Key, Opening, Progress};
+pub use event::{Asked, Chunks, Description, End, Event, Key, Opening, Progress, Unread};
 pub(crate) use feed::Reporter;
 pub use feed::{Feed, Intake};
 pub use hang::EngineSilence;

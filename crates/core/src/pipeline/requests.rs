@@ -76,7 +76,14 @@ impl<S: Sink> Pipeline<S> {
 
     /// The events of one request must come in their order.
     pub fn handle(&mut self, event: Event) {
-        let Event::Request(key, progress) = event else { return self.sink.traffic(event) };
+        match event {
+            Event::Request(key, progress) => self.advance_request(key, progress),
+            Event::Unread(unread) => self.explaining.inference.tell_unread(unread),
+            other => self.sink.traffic(other),
+        }
+    }
+
+    fn advance_request(&mut self, key: Key, progress: Progress) {
         if let Progress::Started(opening) = progress {
             let mut request = Request::new(key, *opening, self.identity.run);
             if self.config.explain.enabled {

@@ -110,7 +110,8 @@ function notices(data) {
   if (!data.measuring)
     return [...lines, html("p", {}, "Measuring is off. Traffic is forwarded, and nothing will show here.")];
   if (Object.keys(data.outcomes).length + state.open.length > 0) return lines;
-  const address = `${data.is_tls ? "https" : "http"}://${data.listen.replace(/^(0\.0\.0\.0|\[::\])/, location.hostname)}`;
+  if (!data.url) return [...lines, html("p", {}, `No request on ${data.watching} yet.`)];
+  const address = data.url.replace(/(?<=\/\/)(0\.0\.0\.0|\[::\])/, location.hostname);
   const other =
     data.other_traffic > 0
       ? ` ${amount(data.other_traffic)} forwarded so far held no generation; to measure another path, name it under [routes].`
@@ -133,8 +134,9 @@ function announce(word, className, lines) {
 
 /** @param {Overview} data */
 function draw(data) {
+  const place = data.watching ? `watching ${data.watching}` : `in front of ${data.upstream}`;
   patch(byId("upstream"), [
-    new Text(`${data.version}, in front of ${data.upstream}, up since ${dateAndClock(data.since * 1e3)}`),
+    new Text(`${data.version}, ${place}, up since ${dateAndClock(data.since * 1e3)}`),
   ]);
   announce(data.problem ?? "Live", data.problem ? "bad" : "", notices(data));
   patch(byId("tiles"), tileRow(data.tiles));

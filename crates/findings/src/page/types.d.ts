@@ -52,8 +52,8 @@ type Point = {
 type Overview = {
   version: string;
   upstream: string;
-  listen: string;
-  is_tls: boolean;
+  url: string | null;
+  watching: string | null;
   measuring: boolean;
   now: number;
   since: number;

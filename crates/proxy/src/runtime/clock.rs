@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use base::time::Stamp;
+use base::time::{Moment, Stamp};
 
 /// As the runtime's timers count, and as `nanos_on` does. The timers' is read later, so no timer is early.
 static EPOCH: LazyLock<(i64, Instant)> = LazyLock::new(|| (nanos_on(MONOTONIC), Instant::now()));
@@ -28,6 +28,11 @@ pub fn now() -> Stamp {
 /// Where an instant lies on the wall clock as that clock now stands.
 pub fn wall_time(at: Stamp) -> SystemTime {
     UNIX_EPOCH + Duration::from_nanos(at.as_nanos().saturating_add_signed(sample_offset()))
+}
+
+pub fn moment() -> Moment {
+    let now = now();
+    Moment { now, wall: wall_time(now) }
 }
 
 /// The same instant, for the runtime's timers.
