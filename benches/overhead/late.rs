@@ -11,7 +11,7 @@ use crate::published::Percentiles;
 use crate::table::{Bench, heading};
 use crate::trial::{Disturbance, Trial, ms};
 
-const SSE: Load = Load {
+pub const SSE: Load = Load {
     streams: 200,
     chunks: 60,
     gap: Duration::from_millis(10),
@@ -37,7 +37,7 @@ struct Count {
 
 /// By `Figure`, the least and the most that each can have been. A write happens somewhere between the two
 /// readings of the clock around it, and those lie milliseconds apart if the writer is descheduled in between.
-fn truth(trial: &Trial, record: &Record) -> [[f64; 2]; 3] {
+pub fn truth(trial: &Trial, record: &Record) -> [[f64; 2]; 3] {
     let stream = trial.stream_of(record);
     let (before, after) = (stream.writes.borrow(), stream.written.borrow());
     let (last, together) = (before.len() - 1, trial.run.load.chunks_per_write);

@@ -19,6 +19,9 @@ mod linux {
     pub mod instructions;
     pub mod late;
     pub mod load;
+    #[path = "../../tests/sockets/packets.rs"]
+    #[expect(dead_code, reason = "the tests use the rest")]
+    pub mod packets;
     pub mod peers;
     pub mod published;
     pub mod sections;
@@ -26,10 +29,13 @@ mod linux {
     pub mod support;
     pub mod table;
     pub mod trial;
+    pub mod watch;
 }
 
 #[cfg(target_os = "linux")]
-use linux::{events, frames, http1, http2, load, peers, published, support, table, trial};
+use linux::{
+    events, frames, http1, http2, late, load, packets, peers, published, support, table, trial,
+};
 
 #[cfg(not(target_os = "linux"))]
 fn main() {
@@ -38,7 +44,7 @@ fn main() {
 
 #[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
-    const SECTIONS: [&str; 10] = [
+    const SECTIONS: [&str; 11] = [
         "accuracy",
         "late",
         "instructions",
@@ -49,6 +55,7 @@ fn main() -> std::process::ExitCode {
         "burdens",
         "growth",
         "scrape",
+        "watch",
     ];
     let arguments: Vec<_> =
         std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -90,6 +97,7 @@ fn main() -> std::process::ExitCode {
                 "saturated" => bench.saturated().await,
                 "memory" => bench.memory().await,
                 "growth" => bench.growth().await,
+                "watch" => bench.watch().await,
                 _ => bench.scrape().await,
             }
         }

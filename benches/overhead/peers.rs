@@ -18,18 +18,20 @@ pub enum Peer {
     Tokenclock,
     Nginx,
     Haproxy,
+    /// `tokenclock watch`, beside clients that connect directly.
+    Watch,
 }
 
 impl Peer {
     pub const ALL: [Self; 4] = [Self::Tokenclock, Self::Nginx, Self::Haproxy, Self::Direct];
 
     pub fn name(self) -> &'static str {
-        ["direct", "tokenclock", "nginx", "haproxy"][self as usize]
+        ["direct", "tokenclock", "nginx", "haproxy", "watch"][self as usize]
     }
 
     /// `None` if it is not installed.
     pub fn version(self) -> Option<String> {
-        if matches!(self, Self::Direct | Self::Tokenclock) {
+        if matches!(self, Self::Direct | Self::Tokenclock | Self::Watch) {
             return Some(self.name().into());
         }
         let output = Command::new(self.name()).arg("-v").output().ok()?;
@@ -113,6 +115,10 @@ impl Running {
                 let sidecar =
                     cores.start(|| Sidecar::start(upstream, &format!("{} {tls}", load.settings)));
                 return Self { address: sidecar.address, sidecar: Some(sidecar), other: None };
+            }
+            Peer::Watch => {
+                let sidecar = cores.start(|| Sidecar::watch(upstream));
+                return Self { address: upstream, sidecar: Some(sidecar), other: None };
             }
             Peer::Nginx => (
                 nginx(address, upstream, is_grpc, pem),

@@ -7,6 +7,7 @@ the command line to run only those. Set KEEP to a folder to keep the logs and pa
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from datetime import datetime
 from pathlib import Path
 
 from engines import weights
-from harness import ROOT, Sidecar, check, close, free_address, post, running, summary, tokenclock
+from harness import BINARY, ROOT, Json, Sidecar, check, close, free_address, post, running, summary, tokenclock
 from vllm_server import prefix
 
 PACED = ROOT / "tests/peers/paced"
@@ -85,6 +86,32 @@ def incidents() -> None:
     check(-1 < late < 10 and abs(int(longer) - 40) <= 5, f"it is found {late:.0f} s late, as {longer}% for 40%")
 
 
+def watched() -> None:
+    """`watch` on the engine's port, beside a sidecar in front of it. This needs root."""
+    with engine("--max-num-seqs 24") as (address, _):
+        flags = ["--port", address.split(":")[1], "--interface", "lo", "--set", "labels.headers.tenant=x-tenant"]
+        flags += ["--admin-listen", free_address(), "--request-log", str(FOLDER / "watch.jsonl")]
+        with running(BINARY, "watch", *flags, ready="live page at"):
+            load = f"rate=3 seconds=100 unary=0.1 agents=4 steps={FOLDER / f'steps-{address}'}"
+            record(address, "beside", load)
+    ours, theirs = (
+        {it["request_id"]: it for it in map(json.loads, (FOLDER / f"{name}.jsonl").open())}
+        for name in ("watch", "beside")
+    )
+
+    def counts(records: dict[str, Json]) -> Json:
+        return {
+            name: (it["outcome"], it["unmeasured"], it["usage"], it["sequences"][0]["chunks"])
+            for name, it in records.items()
+        }
+
+    check(counts(ours) == counts(theirs), f"watch gives the sidecar's outcomes and counts for {len(ours)} requests")
+    placed = sum(
+        min(ms, theirs[name]["time_ms"][part]) for name, it in ours.items() for part, ms in it["time_ms"].items()
+    )
+    close("the time that both put in the same part", placed, sum(it["duration_ms"] for it in theirs.values()), 0.03)
+
+
 def replayed_agents() -> None:
     agents = "rate=0.5 seconds=80 long=0 agents=8"
     with engine("--num-gpu-blocks-override 1100") as (address, _):
@@ -138,6 +165,14 @@ def too_small_a_cache() -> None:
 
 
 if __name__ == "__main__":
-    for scenario in (incidents, replayed_agents, headroom, too_few_slots, too_small_a_budget, too_small_a_cache):
+    for scenario in (
+        incidents,
+        watched,
+        replayed_agents,
+        headroom,
+        too_few_slots,
+        too_small_a_budget,
+        too_small_a_cache,
+    ):
         if scenario.__name__ in sys.argv or len(sys.argv) == 1:
             scenario()

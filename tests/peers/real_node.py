@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import BINARY, CACHE, ROOT, Json, check, wait_for
@@ -229,6 +230,27 @@ def explained_from_kubectl_logs() -> None:
             check(has_key == (way is helm_sidecar), f"{way.__name__}: whether sessions have shared ids: {has_key}")
 
 
+def watched_with_kubectl_debug() -> None:
+    """The command of docs/watch.md, on a pod that has no sidecar, while a tenant's long prompt stalls the others."""
+    [command] = re.findall("^kubectl debug .*?[^\\\\]$", (ROOT / "docs/watch.md").read_text(), re.MULTILINE | re.DOTALL)
+    words = "word " * 15_000
+    body = {"model": "m", "max_tokens": 5, "stream": True, "messages": [{"role": "user", "content": words}]}
+    with installed(without_us, 1) as (url, _), clients("users", url) as (wake, result), ThreadPoolExecutor() as pool:
+        wake()
+        [pod], began = pods(), time.monotonic()
+        command = command.replace("POD", pod["metadata"]["name"]).replace("registry.example.com/", "")
+        watching = pool.submit(run, command)
+        time.sleep(15)
+        run(f"curl -sf --noproxy '*' {url}/v1/chat/completions -H 'x-request-id: staged' --json @-", json.dumps(body))
+        said, seconds = watching.result(), time.monotonic() - began
+        [after] = pods()
+    check(
+        bool(re.search(r"^Culprits.*\nstaged ", said, re.MULTILINE)) and seconds < 60, f"after {seconds:.0f} s: {said}"
+    )
+    is_same = after["status"]["containerStatuses"] == pod["status"]["containerStatuses"]
+    check(is_same and result["failed"] == 0, f"nothing restarted, and none of {result['sent']} requests failed")
+
+
 def main() -> None:
     def chosen(step: Callable[[], object]) -> bool:
         return step.__name__ in sys.argv or len(sys.argv) == 1
@@ -244,7 +266,13 @@ def main() -> None:
             ours = three_events(way)
             holds = ours[0] == 0 and all(own <= theirs for own, theirs in zip(ours, direct, strict=True))
             check(holds, f"{way.__name__}: a rollout, a crash and a hang fail {ours} requests, and {direct} without us")
-        steps = (broken_settings, guaranteed_pods_and_upgrades, small_container, explained_from_kubectl_logs)
+        steps = (
+            broken_settings,
+            guaranteed_pods_and_upgrades,
+            small_container,
+            explained_from_kubectl_logs,
+            watched_with_kubectl_debug,
+        )
         for step in filter(chosen, steps):
             step()
     finally:

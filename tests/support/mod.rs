@@ -149,6 +149,18 @@ impl Sidecar {
         Self { process, address, admin, log, _folder: folder }
     }
 
+    /// Starts `watch` on a server's port, which needs CAP_NET_RAW.
+    pub fn watch(address: SocketAddr) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let log = folder.path().join("requests.jsonl");
+        let line = format!(
+            "watch --interface lo --port {} --admin-listen {ANY_PORT} --request-log",
+            address.port()
+        );
+        let process = Process::start(command().args(words(&line)).arg(&log).stdout(Stdio::null()));
+        Self { admin: process.announced("page at http://"), process, address, log, _folder: folder }
+    }
+
     /// The status and body of an admin route.
     pub fn get(&self, path: &str) -> (u16, String) {
         let (head, body) = get(self.admin, path, "");

@@ -44,8 +44,8 @@ pub struct Adrift {
     reason: Option<Unmeasured>,
     /// The current reply has been counted, or has a record.
     is_counted: bool,
-    /// The reply that comes next belongs to a request that has a record.
-    awaits_recorded_reply: bool,
+    /// The reply that comes next belongs to a request that has been counted, or has a record.
+    awaits_counted_reply: bool,
     /// It is TLS or HTTP/2.
     is_opaque: bool,
     streamed_at: Option<Stamp>,
@@ -92,9 +92,9 @@ impl Conversation {
             Self::Adrift(adrift) => {
                 adrift.recognise(bytes, at, shared);
                 if bytes.starts_with(b"HTTP/1.") && !bytes.starts_with(b"HTTP/1.1 100") {
-                    adrift.is_counted = std::mem::take(&mut adrift.awaits_recorded_reply);
+                    adrift.is_counted = std::mem::take(&mut adrift.awaits_counted_reply);
                 }
-                let is_new = !adrift.awaits_recorded_reply
+                let is_new = !adrift.awaits_counted_reply
                     && !std::mem::replace(&mut adrift.is_counted, true);
                 if let Some(reason) = adrift.reason.filter(|_| is_new) {
                     shared.count_unrecorded(reason, at);
@@ -123,8 +123,11 @@ impl Conversation {
             Fault::NoRoom => Unmeasured::MemoryBudget,
         };
         self.lose(reason, at, shared);
-        if let Self::Adrift(adrift) = self {
-            adrift.recognise(bytes, at, shared);
+        let Self::Adrift(adrift) = self else { return };
+        adrift.recognise(bytes, at, shared);
+        if reason == Unmeasured::MemoryBudget && !adrift.is_counted {
+            shared.count_unrecorded(reason, at);
+            adrift.awaits_counted_reply = true;
         }
     }
 
@@ -142,7 +145,7 @@ impl Conversation {
         *self = Self::Adrift(Adrift {
             reason: Some(reason),
             is_counted,
-            awaits_recorded_reply: is_counted && !has_reply,
+            awaits_counted_reply: is_counted && !has_reply,
             is_opaque: false,
             streamed_at: has_reply.then_some(at),
         });

@@ -80,10 +80,10 @@ pub fn joined(tables: &[Table]) -> String {
 }
 
 pub fn render(report: &Report, shows_intervals: bool) -> String {
-    if report.all.requests == 0 {
-        return emptiness(report);
-    }
     let opening: String = report.findings.iter().map(|finding| wrapped(&finding.text)).collect();
+    if report.all.requests == 0 {
+        return if opening.is_empty() { emptiness(report) } else { opening };
+    }
     let mut text =
         format!("{}{opening}\n{}", selection(report), joined(&tables(report, shows_intervals)));
     for (model, own) in &report.models {
