@@ -13,6 +13,7 @@ mod cli;
 mod driver;
 mod files;
 mod metrics;
+mod runbook;
 mod server;
 mod session_key;
 mod sinks;

@@ -1,5 +1,6 @@
 //! The live page's data.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use tokio::sync::Semaphore;
 use super::reply::{Reply, reply};
 use super::state::{Admin, in_background};
 use crate::sinks::live::{Overview, Present};
+use crate::tools::flags;
 use findings::{Finding, Topic};
 use proxy::Stage;
 
@@ -25,6 +27,8 @@ struct Live {
     /// The URL that clients use, or else the ports that are watched.
     url: Option<String>,
     watching: Option<String>,
+    /// The start of a command that reads the request log, if one is kept.
+    command: Option<String>,
     draining: bool,
 }
 
@@ -60,10 +64,22 @@ pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply>
             present,
             url: admin.listen.map(|address| format!("{scheme}://{address}")),
             watching: source.watching().map(|it| it.ports.clone()),
+            command: source.config().request_log.as_deref().map(report_command),
             draining,
         })
     })
     .await
+}
+
+fn report_command(log: &Path) -> String {
+    let pod = std::env::var("KUBERNETES_SERVICE_HOST").and(std::env::var("HOSTNAME"));
+    match (log == "-", pod) {
+        (true, Ok(pod)) => {
+            format!("kubectl logs {} --all-containers | tokenclock report", flags::quoted(&pod))
+        }
+        (true, _) => flags::report_command([log]),
+        _ => flags::report_command([&*std::path::absolute(log).unwrap_or_else(|_| log.into())]),
+    }
 }
 
 pub async fn timeline(admin: Arc<Admin>, turns: Arc<Semaphore>, uri: http::Uri) -> Result<Reply> {

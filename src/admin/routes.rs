@@ -86,6 +86,13 @@ impl Router {
             "/readyz" => (self.readiness, "the upstream did not answer in time"),
             "/flowing" => (self.flowing, "looking at the streams took too long"),
             DRAINED => (self.drained, ""),
+            "/runbook.json" => {
+                return reply(
+                    StatusCode::OK,
+                    "application/json",
+                    serde_json::json!(crate::runbook::sections()).to_string(),
+                );
+            }
             "/healthz" => return text(StatusCode::OK, "ok"),
             _ => {
                 return text(

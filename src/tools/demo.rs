@@ -235,7 +235,7 @@ async fn print_summaries(telemetry: Arc<Telemetry>) {
         let ok = overview.outcomes.get(&Outcome::Ok).unwrap_or(&0);
         _ = writeln!(
             std::io::stdout(),
-            "first token {} | between {} {} | {:.0} tokens/s | {} in flight, {} stalled | {ok} of {} ok",
+            "TTFT {} | between {} {} | {:.0} tokens/s | {} in flight, {} hung | {ok} of {} ok",
             range(point.ttft_ms),
             match (point.itl_chunk_share > Some(0.0), point.tokens_per_chunk) {
                 (true, Some(tokens)) => format!("chunks (of {tokens:.1} tokens)"),

@@ -1,5 +1,7 @@
 //! Values on the command line that several commands take.
 
+use std::path::Path;
+
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use tokenclock_core::scheduler::Order;
 
@@ -19,6 +21,12 @@ pub fn goal(text: &str) -> Result<f64, &'static str> {
 /// As one word of a command that we print for the user to run.
 pub fn quoted(word: &str) -> String {
     shlex::try_quote(word).unwrap_or_default().into()
+}
+
+/// The start of a command that reads these logs again, for a page to complete. `-` is a log that was piped.
+pub fn report_command<'a>(logs: impl IntoIterator<Item = &'a Path>) -> String {
+    let words = logs.into_iter().map(|log| quoted(&log.to_string_lossy()));
+    format!("tokenclock report {}", words.collect::<Vec<_>>().join(" "))
 }
 
 pub fn order() -> impl TypedValueParser<Value = Order> {

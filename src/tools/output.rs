@@ -9,7 +9,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use findings::page::{self, Document};
+use serde_json::{Value, json};
 
 use crate::files::check_writable;
 
@@ -34,7 +35,7 @@ impl Kind {
             Self::Page => {
                 let mut start = Vec::new();
                 file.take(1024).read_to_end(&mut start)?;
-                return Ok(findings::page::is_own_document(&start));
+                return Ok(page::is_own_document(&start));
             }
             // A proxy that was under such a load has logged the same ids, but names its instance.
             Self::BenchLog => |line| {
@@ -85,8 +86,11 @@ impl Output {
         Ok(Self { path: path.into(), file: None })
     }
 
-    pub fn replace_with(&self, content: &str) -> Result<()> {
-        std::fs::write(&self.path, content)
+    /// Adds what every page has to its `data`.
+    pub fn write_page(&self, document: Document, mut data: Value) -> Result<()> {
+        (data["cautions"], data["runbook"]) =
+            (json!(base::cautions::so_far()), json!(crate::runbook::sections()));
+        std::fs::write(&self.path, page::self_contained(document, &data)?)
             .with_context(|| format!("cannot write {}", self.path.display()))
     }
 }

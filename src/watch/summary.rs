@@ -43,17 +43,11 @@ impl Summary {
     ) -> Result<()> {
         self.tally.notes.extend(notes.map(|text| Finding::new(Topic::Health, text)));
         self.tally.unrecorded = unrecorded.clone();
-        let log_name =
-            log.filter(|log| *log != "-").map(|log| flags::quoted(&log.to_string_lossy()));
+        let command = log.map(|log| flags::report_command([log]));
         let (report, written) = match self.page {
             None => (self.tally.into_report(String::new()), Ok(())),
             Some((incident, output)) => {
-                let (report, page) = incident.conclude(
-                    title,
-                    &log_name.unwrap_or_default(),
-                    self.tally,
-                    String::new(),
-                );
+                let (report, page) = incident.conclude(title, command, self.tally, String::new());
                 (report, page.write(&output, None))
             }
         };

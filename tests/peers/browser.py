@@ -1,10 +1,14 @@
-"""Opens pages in headless Chromium. Set SCREENSHOTS to a folder to keep pictures of them."""
+"""Opens pages in headless Chromium. Set SCREENSHOTS to a folder to keep pictures of them.
+
+Name scenarios on a check's command line to run only those.
+"""
 
 from __future__ import annotations
 
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,9 +22,9 @@ CLIPPED = """[...document.querySelectorAll("td, .tile strong")].filter((cell) =>
   cell.scrollWidth > cell.clientWidth + 1 || cell.getBoundingClientRect().right > innerWidth).map((cell) => cell.innerText)"""
 
 
-def picture(page: Page, name: str) -> None:
+def picture(page: Page, name: str, is_whole: bool = True) -> None:
     if SCREENSHOTS:
-        page.screenshot(path=Path(SCREENSHOTS, f"{name}.png"), full_page=True)
+        page.screenshot(path=Path(SCREENSHOTS, f"{name}.png"), full_page=is_whole)
 
 
 def watch(page: Page) -> list[str]:
@@ -34,7 +38,7 @@ def watch(page: Page) -> list[str]:
 
 def looks_right(page: Page, name: str) -> None:
     backgrounds = set()
-    for width in (375, 960, 1400):
+    for width in (375, 430, 960, 1400):
         page.set_viewport_size({"width": width, "height": 800})
         for scheme in ("dark", "light"):
             page.emulate_media(color_scheme=scheme)
@@ -71,6 +75,6 @@ def run(*scenarios: Callable[[Page], None]) -> None:
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
-        for scenario in scenarios:
+        for scenario in (it for it in scenarios if it.__name__ in sys.argv or len(sys.argv) == 1):
             with browser.new_page(viewport={"width": 1200, "height": 800}) as page:
                 scenario(page)

@@ -18,17 +18,17 @@ TWINS = ["Meta-Llama-3.1-70B-Instruct-AWQ", "Meta-Llama-3.1-70B-Instruct-FP8"]
 def finds_the_culprit(page: Page, name: str) -> None:
     expect(page.locator("#culprits")).to_contain_text("batchco")
     page.get_by_role("searchbox").fill("demo-batchco")
-    page.locator(".matches button").first.click()
+    page.locator(".matches a").first.click()
     expect(page.locator("#timeline .story .ledger")).to_be_visible()
     told = page.locator("#timeline .story p:not(.legend)").first.inner_text()
     page.reload()
     expect(page.locator("#timeline .story")).to_contain_text(told)
     page.get_by_role("searchbox").fill("nobody")
-    expect(page.locator(".matches")).to_contain_text("--request nobody")
+    expect(page.locator(".choice")).to_contain_text("0 requests")
     page.get_by_role("searchbox").fill("")
     page.get_by_role("button", name="Longest stall").click()
     page.get_by_role("searchbox").fill("demo-batchco")
-    page.locator(".matches button").first.click()
+    page.locator(".matches a").first.click()
     page.get_by_role("searchbox").fill("")
     page.locator("#timeline rect.stall.others_prefill", has_text="batchco").last.dispatch_event("click")
     expect(page.locator("#timeline .story")).to_contain_text(re.compile("stood still.*batchco.*was in prefill"))
@@ -71,7 +71,7 @@ def under_traffic(page: Page) -> None:
         for model in (MARKUP, *TWINS):
             expect(page.locator("#by-model")).to_contain_text(model)
         expect(page.locator("#tenants")).to_contain_text("batchco")
-        expect(page.locator("#oldest tbody tr").first).to_contain_text("stalled")
+        expect(page.locator("#oldest tbody tr").first).to_contain_text("hung")
         if SCREENSHOTS:
             page.wait_for_timeout(20_000)
 
@@ -92,7 +92,7 @@ def under_traffic(page: Page) -> None:
         plot.press("Enter")
         expect(page.locator("#timeline .story")).to_contain_text("began at")
 
-        page.get_by_role("button", name="Pause").click()
+        page.get_by_role("button", name="Freeze").click()
         paused = page.locator("main").inner_text()
         for _ in range(2):
             page.wait_for_event("requestfinished", lambda request: "timeline.json" in request.url)
@@ -120,7 +120,7 @@ def a_frozen_engine(page: Page) -> None:
                 pool.submit(post, url, body, {"x-simulate": "stall"})
             page.goto(f"http://{sidecar.admin}/")
             expect(page.locator("#notice")).to_contain_text("with 2 open streams. The engine has hung")
-            page.get_by_role("button", name="Pause").click()
+            page.get_by_role("button", name="Freeze").click()
             check("engine silent" in page.locator("#tiles").inner_text(), "a frozen engine is the main cause")
             check(page.locator("#timeline rect.silent").count() == 2, "its streams are drawn as silent")
 

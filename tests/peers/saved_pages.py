@@ -55,9 +55,38 @@ def two_sides(page: Page) -> None:
     log = SAMPLES / "requests-v1-ledger.jsonl"
     seen = open_saved(page, "report", log, "--compare", log, view="#request=nobody")
     expect(page.locator("#side-base .ledger, #side-other .ledger")).to_have_count(2)
-    expect(page.locator("#timeline .story")).to_contain_text("--request nobody")
+    expect(page.locator("#timeline .story")).to_contain_text("does not hold nobody")
+    expect(page.locator("#notice")).to_contain_text(f"The base is {log}")
     looks_right(page, "both")
     check(len(seen) == 1, f"a comparison shows both sides {seen[1:]}")
+
+
+def a_split(page: Page) -> None:
+    log = log_of(record(n, 1060 * (n >= 30)) for n in range(60))
+    open_saved(page, "report", log, "--split", "2026-01-02T03:00:30Z")
+    expect(page.locator("#notice")).to_contain_text("before and after 2026-01-02T03:00:30")
+    lengths = "(bar) => bar.lastChild.getBoundingClientRect().right - bar.getBoundingClientRect().left"
+    before, after = (page.locator(f"#side-{side} .ledger").evaluate(lengths) for side in ("before", "after"))
+    check(abs(after / before - 2) < 0.05, "compared bars have one scale")
+
+
+def what_the_terminal_says(page: Page) -> None:
+    open_saved(page, "report", log_of([record(0)]), "--where", "modle=m")
+    expect(page.locator("#notice")).to_contain_text("No request matches modle=m")
+    expect(page.locator("#notice")).to_contain_text('no record has the key "modle"')
+    with simulator("--failure-rate 1") as engine:
+        open_saved(
+            page, "bench", "--target", f"http://{engine}", "--model", "m", "--requests", "4", "--output-len", "4"
+        )
+    check("4 requests failed, the first because" in page.locator("#notice").inner_text(), "a page has its warnings")
+
+
+def figures_without_meaning(page: Page) -> None:
+    keys = {"time_ms": {"proxy": 0.2, "unknown": 5000}, "duration_ms": 5000.2, "delay_caused_ms": 0.01}
+    open_saved(page, "report", log_of(record(n, labels={"tenant": f"t{n % 2}"}) | keys for n in range(9)))
+    expect(page.locator(".tile", has_text="Top culprit")).not_to_contain_text("0.0 ms")
+    causes = page.locator('#tenants td[data-label="main cause"]').all_inner_texts()
+    check(causes == ["unknown"] * 2, f"a trifle is neither a culprit nor a main cause: {causes}")
 
 
 def a_peak_in_a_long_log(page: Page) -> None:
@@ -75,7 +104,7 @@ def a_peak_in_a_long_log(page: Page) -> None:
 def a_repeated_id(page: Page) -> None:
     open_saved(page, "report", log_of(record(60 * n, 1000 * n, request_id="again") for n in (1, 3, 2)))
     for row, wait in enumerate(("3.0 s", "2.0 s", "1.0 s")):
-        page.locator("#longest tbody button").nth(row).click()
+        page.locator("#longest tbody a").nth(row).click()
         expect(page.locator("#timeline .story")).to_contain_text(f"queue {wait}")
     page.reload()
     check("queue 1.0 s" in page.locator("#timeline .story").inner_text(), "each row and link opens its own request")
@@ -100,6 +129,7 @@ def a_plan(page: Page) -> None:
     for plot in ("ttft", "tpot", "goodput"):
         expect(page.locator(f"#{plot} svg")).to_contain_text("today")
     expect(page.locator("#notes")).to_contain_text("tokenclock bench --target URL --replay")
+    expect(page.locator("#notice")).to_contain_text("The targets are --slo-tpot 13ms")
     looks_right(page, "plan")
     check(len(seen) == 1, f"a plan marks today's load, and ends with its proof {seen[1:]}")
 
@@ -113,6 +143,8 @@ def a_sweep(page: Page) -> None:
     for setting in ("--slo-ttft 9000ms", "128 input and 8 output tokens"):
         expect(page.locator("body")).to_contain_text(setting)
     looks_right(page, "sweep")
+    page.locator("#levels a").first.click()
+    expect(page.locator(".story")).to_contain_text("It ended as")
     check(len(seen) == 1, f"a load test's page has its targets and lengths {seen[1:]}")
 
 
@@ -120,6 +152,9 @@ if __name__ == "__main__":
     run(
         a_log_without_causes,
         two_sides,
+        a_split,
+        what_the_terminal_says,
+        figures_without_meaning,
         a_peak_in_a_long_log,
         a_repeated_id,
         a_quiet_culprit_among_many_tenants,

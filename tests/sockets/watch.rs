@@ -212,6 +212,24 @@ fn figures_are_withheld_only_where_the_client_held_the_server_back() {
 }
 
 #[test]
+fn a_window_whose_scale_was_not_seen_is_not_taken_for_a_small_one() {
+    let mut connection = Connection::open(40_000, PORT, 0.0);
+    connection.acknowledges = false;
+    connection.ask(1.0, "scaled", 5);
+    connection.begin_reply(2.0);
+    for token in 0..10 {
+        let ms = 101.0 + 20.0 * token as f64;
+        if token == 6 {
+            // On a busy core, a client that reads late does so just before the server next writes.
+            connection.acknowledge(ms - 0.05);
+        }
+        connection.token(ms, token);
+    }
+    connection.end_reply(281.0, 10);
+    assert_exact(&watch(&connection.packets[3..]).records, 1, "without its handshake");
+}
+
+#[test]
 fn outcomes_are_those_that_the_proxy_gives() {
     let mut packets = Vec::new();
     for (number, (by_server, is_reset)) in

@@ -4,6 +4,7 @@
 //! stamps bytes with a [`time::Arrival`] and ends an exchange with an [`Outcome`], and both read a [`config::Config`].
 
 pub mod budget;
+pub mod cautions;
 pub mod config;
 pub mod gauge;
 pub mod media;

@@ -44,7 +44,7 @@ pub struct Sender {
 #[derive(Clone, Copy)]
 struct Release {
     at: Stamp,
-    window_end: u32,
+    window_end: Option<u32>,
     was_congested: bool,
     ends_nagle_wait: bool,
 }
@@ -60,10 +60,15 @@ impl Sender {
         Some(ack.wrapping_add(u32::from(window) << self.window_scale))
     }
 
+    /// Without its scale the window may be thousands of times as wide as it looks, so it counts only once it has shrunk.
+    fn may_be_window_limited(&self) -> bool {
+        self.is_scale_known || self.acknowledged.is_some_and(|(_, window)| window <= self.widest_window / 2)
+    }
+
     /// A segment from the client. Returns whether its window is shut.
     pub fn client_segment(&mut self, segment: &Segment) -> bool {
         let Some(ack) = segment.ack.filter(|_| !segment.syn && !segment.rst) else { return false };
-        let (earlier, window_end) = (self.acknowledged, self.window_end());
+        let (earlier, window_end) = (self.acknowledged, self.window_end().filter(|_| self.may_be_window_limited()));
         let advance = earlier.map_or(0, |(earlier, _)| distance(earlier, ack));
         if advance < 0 || earlier == Some((ack, segment.window)) {
             return false;
@@ -74,7 +79,7 @@ impl Sender {
         let had_loss = self.lost_at.is_some_and(|lost| segment.at.after(lost) < AFTER_LOSS);
         // Of several acknowledgements in a quick row, the first shows what stood in the way.
         let first = self.latest_release.filter(|it| segment.at.after(it.at) <= RELEASE);
-        self.latest_release = window_end.map(|window_end| Release {
+        self.latest_release = Some(Release {
             at: segment.at,
             window_end: first.map_or(window_end, |it| it.window_end),
             was_congested: first.is_some_and(|it| it.was_congested)
@@ -121,15 +126,14 @@ impl Sender {
             self.window_scale += 1;
         }
         // When the window is too small for a write, the kernel waits for a timer and then sends just what fits.
-        let is_closing = self.is_scale_known || window <= self.widest_window / 2;
-        let fills_window = is_closing && room(self) == 0;
+        let fills_window = self.may_be_window_limited() && room(self) == 0;
 
         let previous = self.sent.replace((end, segment.at)).map_or(segment.at, |(_, at)| at);
         let release = self.latest_release.filter(|it| segment.at.after(it.at) <= RELEASE);
         let since_previous = segment.at.after(previous);
         self.waited = match release {
             _ if fills_window => self.waited + since_previous,
-            Some(it) if it.was_congested || distance(it.window_end, end) > 0 => {
+            Some(it) if it.was_congested || it.window_end.is_some_and(|limit| distance(limit, end) > 0) => {
                 self.waited + since_previous
             }
             // All that Nagle's algorithm held leaves together, so these waits do not add up.

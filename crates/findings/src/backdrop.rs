@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::breakdown::{Breakdown, Mishaps};
+use super::brief::Brief;
 use super::fleet::Fleet;
 use super::periods::Periods;
 use super::speed::Speeds;
@@ -20,6 +22,12 @@ pub struct Backdrop {
     pub periods: Periods<Period>,
     pub speeds: Speeds,
     pub fleet: Fleet,
+    pub models: Breakdown,
+    pub instances: Breakdown,
+    pub failures: Mishaps,
+    pub refusals: Mishaps,
+    pub abandoned: Mishaps,
+    pub costliest_misses: BTreeMap<Miss, MissedTurn>,
     /// How often each error came, in words.
     errors: BTreeMap<(Outcome, String), u64>,
     /// How often each place in a prompt was named in a miss.
@@ -29,6 +37,12 @@ pub struct Backdrop {
     /// The time for which prompts stalled streams, and the same weighted by each prompt's new tokens.
     stalling_ms: f64,
     stalling_token_ms: f64,
+}
+
+pub struct MissedTurn {
+    pub lost_ms: f64,
+    pub request: Brief,
+    pub session: Option<String>,
 }
 
 /// A stretch of the log that holds most of its lost time.
@@ -49,6 +63,22 @@ impl Backdrop {
         let tenant = record.tenant();
         let spending = Spending::of(record);
         self.periods.at(record.start.0).add(tenant.clone(), spending.clone());
+        self.models.add(record.model.as_deref(), record, &spending);
+        self.instances.add(record.instance.as_deref(), record, &spending);
+        for (reason, misses) in &spending.cache_misses {
+            if self.costliest_misses.get(reason).is_none_or(|known| misses.lost_ms > known.lost_ms)
+            {
+                let (request, session) = (Brief::of(record), record.session.clone());
+                self.costliest_misses
+                    .insert(*reason, MissedTurn { lost_ms: misses.lost_ms, request, session });
+            }
+        }
+        let mishaps = [
+            (record.outcome.is_failure(), &mut self.failures),
+            (record.outcome == Outcome::Rejected, &mut self.refusals),
+            (record.is_abandoned_wait(), &mut self.abandoned),
+        ];
+        mishaps.into_iter().filter(|(applies, _)| *applies).for_each(|(_, it)| it.add(record));
         self.tenants.add(tenant, spending);
         self.speeds.add(record);
         self.fleet.add(record);

@@ -9,6 +9,8 @@ use record::{Record, to_the_microsecond};
 
 const MOST_KEPT: usize = 4096;
 const LISTED: usize = 5;
+/// A request or a tenant that cost others less than this is no culprit.
+pub const LEAST_HARM_MS: f64 = 1.0;
 
 fn prune<T>(entries: &mut BTreeMap<String, T>, weight: impl Fn(&T) -> f64) {
     if entries.len() > MOST_KEPT {
@@ -111,6 +113,7 @@ impl Culprits {
 
     pub fn top(&self, suspects: &Suspects) -> Vec<Culprit> {
         let mut all: Vec<_> = self.0.iter().map(|(id, blame)| (id, blame.harm())).collect();
+        all.retain(|(_, harm)| harm.weight() >= LEAST_HARM_MS);
         all.sort_by(|a, b| b.1.weight().total_cmp(&a.1.weight()));
         let unknown = |id: &String| Brief { request_id: Some(id.clone()), ..Brief::default() };
         let culprit = |(id, harm): (&String, Harm)| Culprit {

@@ -105,14 +105,18 @@ impl Distribution {
         let (Some(micros), Some((min, max))) = (self.histogram(), self.range) else {
             return Vec::new();
         };
-        let band = |ms: f64| (ms.max(1e-3).log10() * BANDS_PER_DECADE).round() as i32;
-        let mut bands: Vec<_> = (band(min) - 1..=band(max) + 1)
+        let mut bands: Vec<_> = (band_of(min) - 1..=band_of(max) + 1)
             .map(|band| (10f64.powf(f64::from(band) / BANDS_PER_DECADE), 0))
             .collect();
         for found in micros.iter_recorded() {
             let ms = (found.value_iterated_to() as f64 / 1e3).clamp(min, max);
-            bands[(band(ms) - band(min) + 1) as usize].1 += found.count_at_value();
+            bands[(band_of(ms) - band_of(min) + 1) as usize].1 += found.count_at_value();
         }
         bands
     }
+}
+
+/// The number of the band that holds a sample, in a plot of a distribution.
+pub fn band_of(ms: f64) -> i32 {
+    (ms.max(1e-3).log10() * BANDS_PER_DECADE).round() as i32
 }

@@ -1,5 +1,6 @@
 //! A summary's counts and caveats, each with its name.
 
+use super::link::{ANY, Link, Rank, YES};
 use super::summary::{Summary, TokenComparison};
 use super::text::{number, span};
 
@@ -45,7 +46,7 @@ pub fn facts(summary: &Summary) -> Vec<[String; 2]> {
             "{} of {} gave up before a first token, and are in no TTFT",
             waits.count, summary.requests
         );
-        lines.push(["Abandoned".into(), note]);
+        lines.push(["Gave up".into(), note]);
     }
     lines.push(["Stalled".into(), stalled(summary)]);
     for (reason, count) in &summary.spending.unexplained {
@@ -101,7 +102,7 @@ fn stalled(summary: &Summary) -> String {
         .each()
         .into_iter()
         .filter(|(_, ms)| *ms > 0.0)
-        .map(|(cause, ms)| format!("{} {}", cause.name(), span(ms)))
+        .map(|(cause, ms)| format!("{} {}", cause.as_wait(), span(ms)))
         .collect();
     if causes.is_empty() {
         "none".into()
@@ -127,4 +128,19 @@ fn comparison(found: TokenComparison) -> Option<String> {
 fn counts<'a>(counts: impl Iterator<Item = (&'a str, &'a u64)>) -> String {
     let listed: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
     if listed.is_empty() { String::new() } else { format!(" ({})", listed.join(", ")) }
+}
+
+/// The requests behind the fact of this name.
+pub fn link(name: &str) -> Link {
+    match name {
+        "Input tokens" | "Cached input" => Link::most(Rank::Input),
+        "Output tokens" | "Server vs tokenizer" | "Tokens per chunk" => Link::most(Rank::Output),
+        "Successes" => Link::to("outcome", "ok"),
+        "Gave up" => Link::to("gave_up", YES),
+        "Stalled" => Link::most(Rank::Gap),
+        "Unexplained" => Link::to("unexplained", ANY),
+        "Unmeasured" => Link::to("unmeasured", ANY),
+        "Withheld" => Link::to("withheld", YES),
+        _ => Link::to("outcome", ANY),
+    }
 }

@@ -2,10 +2,12 @@
 //! limit on a tenant mends a router.
 
 use super::balance::{overloads, shrinkage};
+use super::fleet::Window;
+use super::link::{Link, Rank};
 use super::remedies::{self, Remedy};
 use super::report::{Finding, Report, Topic};
 use super::text::{counted, listed, moment, percent, printable, span};
-use record::Miss;
+use record::{Miss, Part};
 
 /// Fewer turns than this are not worth a sentence.
 const TELLING_TURNS: u64 = 3;
@@ -20,17 +22,28 @@ pub struct FleetFinding {
 
 /// The costliest first.
 pub fn fleet_findings(report: &Report) -> Vec<FleetFinding> {
-    let mut found: Vec<_> = [imbalance, fewer_replicas, speed, routing, hop]
-        .into_iter()
-        .filter_map(|find| find(report))
-        .collect();
+    let models = report.backdrop.fleet.windows();
+    let all = [
+        imbalance(report, &models),
+        fewer_replicas(report, &models),
+        speed(report),
+        routing(report),
+        hop(report),
+    ];
+    let mut found: Vec<_> = all.into_iter().flatten().collect();
     found.sort_by(|a, b| b.cost_ms.total_cmp(&a.cost_ms));
     found
 }
 
-fn found(topic: Topic, text: String, remedy: Remedy, cost_ms: f64) -> Option<FleetFinding> {
+fn found(
+    topic: Topic,
+    text: String,
+    remedy: Remedy,
+    cost_ms: f64,
+    link: Link,
+) -> Option<FleetFinding> {
     Some(FleetFinding {
-        finding: Finding { topic, text, cost_ms: Some(cost_ms.round()) },
+        finding: Finding { topic, text, cost_ms: Some(cost_ms.round()), link: Some(link) },
         remedy,
         cost_ms,
     })
@@ -45,8 +58,7 @@ fn is_notable(report: &Report, queue_ms: f64) -> bool {
         && all.time_ms.is_some_and(|time| queue_ms > 0.05 * time.total())
 }
 
-fn imbalance(report: &Report) -> Option<FleetFinding> {
-    let models = report.backdrop.fleet.windows();
+fn imbalance(report: &Report, models: &[Vec<Window>]) -> Option<FleetFinding> {
     let each = models.iter().map(|windows| {
         let found = overloads(windows);
         (found.iter().map(|(_, it)| it.cost_ms).sum::<f64>(), found)
@@ -54,7 +66,7 @@ fn imbalance(report: &Report) -> Option<FleetFinding> {
     let (cost_ms, overloaded) = each.max_by(|a, b| a.0.total_cmp(&b.0))?;
     let ((instance, worst), rest) = overloaded.split_first()?;
     let text = format!(
-        "The router sent {} {} requests while the replicas with room got {:.0} each.{} Requests queued for {} because of that, {} of all time lost.",
+        "The router sent {} {} requests while the replicas with room got {:.0} each.{} Requests queued for {} because of that, {} of all lost time.",
         printable(instance),
         worst.requests,
         worst.others_requests,
@@ -62,8 +74,14 @@ fn imbalance(report: &Report) -> Option<FleetFinding> {
         span(cost_ms),
         percent(cost_ms / report.all.spending.waited_ms())
     );
-    found(Topic::Imbalance, text, remedies::IMBALANCE, cost_ms)
-        .filter(|_| is_notable(report, cost_ms))
+    found(
+        Topic::Imbalance,
+        text,
+        remedies::IMBALANCE,
+        cost_ms,
+        Link::most(Rank::Lost).with("instance", instance),
+    )
+    .filter(|_| is_notable(report, cost_ms))
 }
 
 /// A sentence that names the first few of these replicas, or nothing if there are none.
@@ -73,8 +91,7 @@ fn also<'a>(opening: &str, instances: impl ExactSizeIterator<Item = &'a str>) ->
     if names.is_empty() { names } else { format!(" {opening} {names} too.") }
 }
 
-fn fewer_replicas(report: &Report) -> Option<FleetFinding> {
-    let models = report.backdrop.fleet.windows();
+fn fewer_replicas(report: &Report, models: &[Vec<Window>]) -> Option<FleetFinding> {
     let it = models
         .iter()
         .filter_map(|windows| shrinkage(windows))
@@ -86,8 +103,14 @@ fn fewer_replicas(report: &Report) -> Option<FleetFinding> {
         it.replicas_before,
         span(it.cost_ms)
     );
-    found(Topic::Imbalance, text, remedies::IMBALANCE, it.cost_ms)
-        .filter(|_| is_notable(report, it.cost_ms))
+    found(
+        Topic::Imbalance,
+        text,
+        remedies::IMBALANCE,
+        it.cost_ms,
+        Link::most(Rank::Part(Part::Queue)).with("since", &it.from_ms.to_string()),
+    )
+    .filter(|_| is_notable(report, it.cost_ms))
 }
 
 fn speed(report: &Report) -> Option<FleetFinding> {
@@ -102,8 +125,12 @@ fn speed(report: &Report) -> Option<FleetFinding> {
     let others = also("It was so on", rest.iter().map(|it| it.instance.as_str()));
     let cost = (requests > 0)
         .then(|| format!(" That cost {} about {}.", counted(requests, "request"), span(cost_ms)));
+    let link = Link::most(Rank::Tpot);
+    // Records that `bench` or `import` wrote name no instance.
+    let is_named = report.backdrop.instances.0.contains_key(&slowest.instance);
+    let link = if is_named { link.with("instance", &slowest.instance) } else { link };
     let text = format!("{}{others}{}", slowest.words, cost.unwrap_or_default());
-    found(Topic::Speed, text, remedies::SLOWER_ENGINE, cost_ms)
+    found(Topic::Speed, text, remedies::SLOWER_ENGINE, cost_ms, link)
 }
 
 fn routing(report: &Report) -> Option<FleetFinding> {
@@ -118,14 +145,20 @@ fn routing(report: &Report) -> Option<FleetFinding> {
         counted(moved.turns, "turn"),
         span(moved.lost_ms)
     );
-    found(Topic::Routing, text, remedies::for_miss(Miss::OtherEngine), moved.lost_ms)
+    found(
+        Topic::Routing,
+        text,
+        remedies::for_miss(Miss::OtherEngine),
+        moved.lost_ms,
+        Link::most(Rank::Missed).with("miss", Miss::OtherEngine.name()),
+    )
 }
 
 /// Says so if sessions cannot be followed from one replica to another, and what would let them be.
 pub fn doubt_about_routing(report: &Report) -> Option<Finding> {
     let fleet = &report.backdrop.fleet;
     let text = format!(
-        "Whether routing causes cache misses cannot be told: {} of conversations have no session id that other replicas would know. Have clients send one, give the sidecars one `sessions.key_file`, or add the log of an instance before the router.",
+        "Whether routing causes cache misses cannot be told: {} of conversations have no session id that other replicas would know. Have clients send one, give the sidecars one `sessions.key_file`, or add the log of an instance in front of the router.",
         counted(fleet.untraceable_turns, "later turn")
     );
     let is_in_doubt = fleet.has_replicas()
@@ -147,5 +180,5 @@ fn hop(report: &Report) -> Option<FleetFinding> {
         printable(from),
         printable(to)
     );
-    found(Topic::Hop, text, remedies::BETWEEN_HOPS, hops.held_ms)
+    found(Topic::Hop, text, remedies::BETWEEN_HOPS, hops.held_ms, Link::most(Rank::Held))
 }

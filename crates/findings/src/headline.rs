@@ -2,7 +2,10 @@
 //! or what caused it, and what to try. Each states figures, and none guesses.
 
 use super::backdrop::Tenants;
+use super::culprits::LEAST_HARM_MS;
+use super::errors::errors;
 use super::fleet_findings::{FleetFinding, doubt_about_routing, fleet_findings};
+use super::link::{Link, Rank};
 use super::remedies;
 use super::report::Report;
 use super::report::{Finding, Topic};
@@ -12,28 +15,28 @@ use record::{Miss, Outcome, Part};
 
 /// Waits matter once requests take this much longer than they would alone.
 const NOTABLE_SLOWDOWN: f64 = 1.25;
+const NOTABLY_SLOWER_MODEL: f64 = 3.0;
 
 pub fn findings(report: &Report) -> Vec<Finding> {
-    let mut opening =
-        Opening { report, said: Vec::new(), remedies: Vec::new(), is_fleets_fault: false };
-    opening.errors();
+    let (said, remedies) = errors(report);
+    let mut opening = Opening { report, said, remedies, is_fleets_fault: false };
     for FleetFinding { finding, remedy, cost_ms } in fleet_findings(report) {
         opening.is_fleets_fault |= cost_ms > 0.5 * report.all.spending.waited_ms();
         opening.said.push(finding);
-        opening.remedies.push(remedy.to_string());
+        opening.advise(remedy);
     }
+    opening.slow_model();
     opening.misses();
     opening.said.extend(doubt_about_routing(report));
     opening.waits();
-    let Opening { mut said, remedies, .. } = opening;
-    said.extend(remedies.into_iter().map(|text| Finding::new(Topic::Remedy, text)));
-    said
+    [opening.said, opening.remedies].concat()
 }
 
 /// The tenant that caused most of the delay, with its share.
 pub fn top_tenant(tenants: &Tenants) -> Option<(&str, &Spending, f64)> {
     let (name, own) = *tenants.ranked(Spending::caused_ms).first()?;
-    (tenants.0.len() > 1).then(|| (name, own, own.caused_ms() / tenants.total().caused_ms()))
+    (tenants.0.len() > 1 && own.caused_ms() >= LEAST_HARM_MS)
+        .then(|| (name, own, own.caused_ms() / tenants.total().caused_ms()))
 }
 
 /// How many times as long the requests took as they would have alone, if that is worth a word.
@@ -45,53 +48,40 @@ pub fn slowdown(spending: &Spending) -> Option<f64> {
 struct Opening<'a> {
     report: &'a Report,
     said: Vec<Finding>,
-    remedies: Vec<String>,
+    remedies: Vec<Finding>,
     /// A replica or the router accounts for most of the lost time, so tenants and settings are not to blame.
     is_fleets_fault: bool,
 }
 
 impl Opening<'_> {
-    fn say(&mut self, topic: Topic, text: String) {
-        self.said.push(Finding::new(topic, text));
+    fn say(&mut self, topic: Topic, text: String, link: impl Into<Option<Link>>) {
+        self.said.push(Finding::new(topic, text).linked(link));
     }
 
-    fn errors(&mut self) {
-        let (all, backdrop) = (&self.report.all, &self.report.backdrop);
-        let kinds = [
-            (
-                all.failures(),
-                "failed",
-                Outcome::is_failure as fn(Outcome) -> bool,
-                remedies::FAILURES,
-            ),
-            (
-                all.refusals(),
-                "were refused",
-                |outcome| outcome == Outcome::Rejected,
-                remedies::REFUSALS,
-            ),
-        ];
-        for (count, what, is_meant, remedy) in
-            kinds.into_iter().filter(|(count, ..)| 100 * count > all.requests)
+    /// It leads to the same requests as the latest sentence.
+    fn advise(&mut self, remedy: impl ToString) {
+        let link = self.said.last().and_then(|finding| finding.link.clone());
+        self.remedies.push(Finding::new(Topic::Remedy, remedy.to_string()).linked(link));
+    }
+
+    /// Models differ in size, so this is no fault. But it explains a p99 that is far above the median.
+    fn slow_model(&mut self) {
+        let models = self.report.backdrop.models.0.iter().filter(|(_, it)| it.tpot_ms.count >= 10);
+        let mut paces: Vec<_> =
+            models.filter_map(|(name, it)| Some((name, it.tpot_ms.value()?))).collect();
+        paces.sort_by(|a, b| a.1.total_cmp(&b.1));
+        if let [(fastest, least), .., (slowest, most)] = paces[..]
+            && least > 0.0
+            && most >= NOTABLY_SLOWER_MODEL * least
         {
-            let error = backdrop
-                .commonest_error(is_meant)
-                .map(|words| format!(". The commonest error: {}", printable(words)));
-            self.say(
-                Topic::Errors,
-                format!(
-                    "{count} of {} requests {what}{}.",
-                    all.requests,
-                    error.unwrap_or_default()
-                ),
+            let text = format!(
+                "Model {} has a mean TPOT of {}, which is {:.1} times that of {}.",
+                printable(slowest),
+                span(most),
+                most / least,
+                printable(fastest)
             );
-            self.remedies.extend((20 * count > all.requests).then(|| remedy.to_string()));
-        }
-        if let Some(waits) = all.abandoned_wait_ms.filter(|waits| 100 * waits.count > all.requests)
-        {
-            let count = waits.count;
-            let after = span(waits.p50);
-            self.say(Topic::Errors, format!("{count} of {} requests gave up before a first token, after {after} at the median.", all.requests));
+            self.say(Topic::Model, text, Link::most(Rank::Tpot).with("model", slowest));
         }
     }
 
@@ -113,7 +103,9 @@ impl Opening<'_> {
                     )
                 }
                 Miss::Evicted => "the engine had evicted their last turn".into(),
-                Miss::OtherEngine => "they went to another engine than their last turn".into(),
+                Miss::OtherEngine => {
+                    "they went to another replica or rank than their last turn".into()
+                }
                 Miss::Rewritten => format!(
                     "they held a message that servers move or drop, most often {}",
                     place_in_prompt(backdrop.commonest_change(*reason))
@@ -136,8 +128,17 @@ impl Opening<'_> {
             let turns = misses.turns;
             let ms = span(misses.lost_ms);
             let tenant = tenant.unwrap_or_default();
-            self.say(Topic::Cache, format!("{turns} turns missed the prefix cache because {why}. That took {ms} of prefill{share}.{tenant}"));
-            self.remedies.push(remedies::for_miss(*reason).to_string());
+            let worst = backdrop.costliest_misses.get(reason).map(|it| {
+                let session =
+                    it.session.as_deref().map(|id| format!(", in session {}", printable(id)));
+                format!(" The costliest was {}{}.", it.request.name(), session.unwrap_or_default())
+            });
+            let worst = worst.unwrap_or_default();
+            let text = format!(
+                "{turns} turns missed the prefix cache because {why}. That took {ms} of prefill{share}.{tenant}{worst}"
+            );
+            self.say(Topic::Cache, text, Link::most(Rank::Missed).with("miss", reason.name()));
+            self.advise(remedies::for_miss(*reason));
         }
     }
 
@@ -147,6 +148,7 @@ impl Opening<'_> {
         let trouble = trouble.filter(|it| slowdown(&it.tenants.total()).is_some());
         let tenants = trouble.as_ref().map_or(&report.backdrop.tenants, |it| &it.tenants);
         let all = tenants.total();
+        let then = |link: Link| trouble.iter().fold(link, |link, it| link.started(it.span.clone()));
         let Some(ledger) = all.time_ms.filter(|ledger| ledger.total() > 0.0) else {
             let words = "Where the time went is unavailable: these records hold no ledger.";
             return self.said.extend((all.requests > 0).then(|| Finding::new(Topic::Doubt, words)));
@@ -162,7 +164,7 @@ impl Opening<'_> {
                 percent(unknown),
                 why.unwrap_or_default()
             );
-            self.say(Topic::Doubt, words);
+            self.say(Topic::Doubt, words, then(Link::most(Rank::Part(Part::Unknown))));
         }
         let (Some(times), Some((main, _))) = (slowdown(&all), all.main_wait()) else {
             let is_served = report
@@ -171,9 +173,10 @@ impl Opening<'_> {
                 .get(&Outcome::Ok)
                 .is_some_and(|ok| 2 * ok > report.all.requests);
             let words = "Requests took less than a quarter longer than they would have alone.";
-            return self
-                .said
-                .extend((unknown <= 0.1 && is_served).then(|| Finding::new(Topic::Time, words)));
+            return self.said.extend(
+                (unknown <= 0.1 && is_served)
+                    .then(|| Finding::new(Topic::Time, words).linked(Link::most(Rank::Lost))),
+            );
         };
         let when = trouble.as_ref().map_or("Requests".into(), |it| {
             format!(
@@ -193,7 +196,7 @@ impl Opening<'_> {
             format!("{} ({})", part.as_wait(all.queue_for()), percent(*share))
         }));
         let each = span(all.waited_ms() / all.requests as f64);
-        self.say(Topic::Time, format!("{when} took {times:.1} times as long as they would have alone. On average each lost {each}, to {parts}."));
+        self.say(Topic::Time, format!("{when} took {times:.1} times as long as they would have alone. On average each lost {each}, to {parts}."), then(Link::most(Rank::Lost)));
         self.victims(tenants, &all);
         if self.is_fleets_fault {
             return;
@@ -201,33 +204,35 @@ impl Opening<'_> {
         if !matches!(main, Part::Upload | Part::Proxy | Part::Load | Part::Pause) {
             self.culprits(tenants, &all);
         }
-        match main {
-            Part::OthersPrefill => self.remedy_for_others_prefill(),
+        let remedy = match main {
+            Part::OthersPrefill => Some(self.remedy_for_others_prefill()),
             // A full cache preempts again and again. One stream that stood still has more likely hung.
-            Part::PutAside if report.backdrop.put_aside < 3 => {}
-            _ => self
-                .remedies
-                .extend(remedies::for_wait(main, all.queue_for()).map(|it| it.to_string())),
-        }
+            Part::PutAside if report.backdrop.put_aside < 3 => None,
+            _ => remedies::for_wait(main, all.queue_for()).map(|it| it.to_string()),
+        };
+        let link = then(Link::most(Rank::Part(main)));
+        self.remedies.extend(remedy.map(|text| Finding::new(Topic::Remedy, text).linked(link)));
     }
 
     /// A smaller budget helps only if steps are long enough to stall streams, and prompts large enough to be cut.
-    fn remedy_for_others_prefill(&mut self) {
+    fn remedy_for_others_prefill(&self) -> String {
         let all = &self.report.all;
         let stalled = all.stalled_ms.unwrap_or_default().prefill;
         let is_spread =
             all.spending.time_ms.is_some_and(|whole| stalled < 0.25 * whole[Part::OthersPrefill]);
         let tokens = self.report.backdrop.stalling_prompt_tokens();
-        self.remedies.push(match tokens {
+        match tokens {
             _ if is_spread => remedies::BUSY_WITH_PROMPTS.to_string(),
-            Some(tokens) if tokens < 4 * remedies::LEAST_BUDGET => remedies::BUSY_WITH_PROMPTS.to_string(),
+            Some(tokens) if tokens < 4 * remedies::LEAST_BUDGET => {
+                remedies::BUSY_WITH_PROMPTS.to_string()
+            }
             Some(tokens) => format!(
                 "The prompts that stalled streams had about {} new tokens, so only a budget well below that helps. {}",
                 thousands(tokens),
                 remedies::SMALLER_STEPS
             ),
             None => remedies::SMALLER_STEPS.to_string(),
-        });
+        }
     }
 
     fn victims(&mut self, tenants: &Tenants, all: &Spending) {
@@ -248,6 +253,7 @@ impl Opening<'_> {
                     "Most time was lost by the requests of {}.",
                     listed(victims.iter().take(3).map(each))
                 ),
+                Link::most(Rank::Lost).with("tenant", victims[0].0),
             );
         }
     }
@@ -269,6 +275,7 @@ impl Opening<'_> {
                         percent(share),
                         percent(requests)
                     ),
+                    Link::most(Rank::Caused).with("tenant", tenant),
                 );
                 let is_heavy = share > 3.0 * requests;
                 // The largest tenant causes most delay at any time. It is at fault only if it sent more than it usually does.
@@ -277,13 +284,13 @@ impl Opening<'_> {
                 // A log of the trouble alone does not show what is usual.
                 let is_all_trouble = 10 * all.requests > 9 * self.report.all.requests;
                 if is_heavy || requests > 1.3 * usual {
-                    self.remedies.push(remedies::for_tenant(&name, is_heavy));
+                    self.advise(remedies::for_tenant(&name, is_heavy));
                 } else if is_all_trouble && share >= 0.75 {
-                    self.remedies.push(remedies::for_large_tenant(&name));
+                    self.advise(remedies::for_large_tenant(&name));
                 }
             }
             Some((name, _, share)) => {
-                self.say(Topic::Cause, format!("No one tenant caused most of the delay. The largest share, {}, is that of {}.", percent(share), printable(name)));
+                self.say(Topic::Cause, format!("No one tenant caused most of the delay. The largest share, {}, is that of {}.", percent(share), printable(name)), Link::most(Rank::Caused).with("tenant", name));
             }
             None => {}
         }
@@ -297,6 +304,7 @@ impl Opening<'_> {
                     culprit.request.introduction(),
                     span(ms)
                 ),
+                Link::request(&culprit.request),
             );
         }
     }

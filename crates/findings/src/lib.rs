@@ -7,18 +7,24 @@
 //! 2. [`Tally::into_report`] finishes that into a [`Report`]. `headline` writes its opening sentences, the [`Finding`]s,
 //!    and takes the advice in them from [`remedies`].
 //! 3. [`tables`] and [`tiles`] lay a report out, for the terminal or for a [`page`]. [`story`] tells one request.
+//! 4. On a page, every figure has a [`Link`] to its requests, and [`Notable`] chooses the requests that the page keeps.
 
 mod backdrop;
 mod balance;
+mod breakdown;
+mod breakdown_tables;
 mod brief;
 mod culprits;
 mod distribution;
+mod errors;
 mod facts;
 mod fleet;
 mod fleet_findings;
 mod group;
 mod headline;
 mod lane;
+pub mod link;
+mod notable;
 pub mod page;
 mod periods;
 pub mod remedies;
@@ -34,9 +40,11 @@ mod tiles;
 
 pub use backdrop::Period;
 pub use brief::Brief;
-pub use distribution::Z_95;
+pub use distribution::{Z_95, band_of};
 pub use group::Measure;
-pub use lane::Lane;
+pub use lane::{Lane, Open};
+pub use link::{Link, Rank};
+pub use notable::Notable;
 pub use periods::{Merge, Periods};
 pub use report::Report;
 pub use report::{Finding, Topic};

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::backdrop::Backdrop;
 use super::fleet::Share;
+use super::link::Link;
 use super::speed::SpeedChange;
 use super::spending::Spending;
 use super::summary::Summary;
@@ -20,6 +22,7 @@ named_enum! {
         Imbalance = "imbalance",
         Routing = "routing",
         Hop = "hop",
+        Model = "model",
         Cache = "cache",
         Time = "time",
         Victims = "victims",
@@ -37,11 +40,22 @@ pub struct Finding {
     /// The time that it cost, if it is about a replica or the router.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost_ms: Option<f64>,
+    /// The requests behind it. Only pages show this.
+    #[serde(skip)]
+    pub link: Option<Link>,
 }
 
 impl Finding {
     pub fn new(topic: Topic, text: impl Into<String>) -> Self {
-        Self { topic, text: text.into(), cost_ms: None }
+        Self { topic, text: text.into(), cost_ms: None, link: None }
+    }
+
+    pub fn linked(self, link: impl Into<Option<Link>>) -> Self {
+        Self { link: link.into(), ..self }
+    }
+
+    pub fn for_page(all: &[Self]) -> Value {
+        all.iter().map(|it| json!({"topic": it.topic, "text": it.text, "link": it.link})).collect()
     }
 }
 
@@ -55,6 +69,9 @@ pub struct Report {
     /// The key of `groups`, if any were asked for.
     pub by: Option<String>,
     pub groups: BTreeMap<String, Summary>,
+    /// Whether `by` is one of the operator's labels.
+    #[serde(skip)]
+    pub is_by_label: bool,
     /// The filters in words, with their times in UTC.
     #[serde(skip)]
     pub selection: String,

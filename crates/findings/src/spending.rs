@@ -72,6 +72,13 @@ impl Spending {
         self.time_ms?.waits().filter(|(_, ms)| *ms > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
+    /// The same, or `Unknown` if more time than that has no known cause. `None` if neither is a hundredth of the time.
+    pub fn main_cause(&self) -> Option<(Part, f64)> {
+        let ledger = self.time_ms?;
+        let causes = self.main_wait().into_iter().chain([(Part::Unknown, ledger[Part::Unknown])]);
+        causes.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, ms)| *ms > 0.01 * ledger.total())
+    }
+
     /// What most of the queue was for, if that is known.
     pub fn queue_for(&self) -> Option<QueueFor> {
         let (reason, ms) = self.queue_ms_for.iter().max_by(|a, b| a.1.total_cmp(b.1))?;

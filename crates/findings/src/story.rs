@@ -145,7 +145,9 @@ pub fn miss(record: &Record) -> Option<String> {
             format!("{tokens} tokens of its last turn had been evicted{idle}")
         }
         Miss::OtherEngine => {
-            format!("its last turn had gone to another engine, so {tokens} tokens were read again")
+            format!(
+                "its last turn had gone to another replica or rank, so {tokens} tokens were read again"
+            )
         }
         Miss::Rewritten => format!(
             "servers are known to move or drop {}, and {tokens} tokens were read again",
@@ -155,9 +157,9 @@ pub fn miss(record: &Record) -> Option<String> {
             "{tokens} tokens of its last turn were read again, for a reason that its request does not show"
         ),
     };
-    let cost = cache
-        .lost_ms
-        .map_or("It missed the prefix cache".into(), |ms| format!("It waited {}", span(ms)));
+    let cost = cache.lost_ms.map_or("It missed the prefix cache".into(), |ms| {
+        format!("Its prefill took {} longer", span(ms))
+    });
     let is_inferred =
         cache.source == PartsSource::Inferred && cache.miss != Some(Miss::PrefixChanged);
     Some(format!("{cost} because {why}{}.", if is_inferred { " (inferred)" } else { "" }))

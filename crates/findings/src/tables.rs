@@ -1,16 +1,17 @@
 //! A report as tables, which the terminal prints and the pages show.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 
+pub use super::breakdown_tables::groups;
+use super::breakdown_tables::{misses, models, replicas, tenants};
 use super::brief::Brief;
-use super::facts::facts;
+use super::facts::{self, facts};
+use super::link::{Link, Rank, YES};
 use super::report::Report;
-use super::spending::{OTHER, Spending};
+use super::spending::Spending;
 use super::summary::{Percentiles, Slow, Summary};
-use super::text::{columns, number, percent, printable, span, thousands, wrapped};
-use record::Part;
+use super::text::{columns, number, percent, printable, span, wrapped};
+use record::{Ledger, Part};
 
 /// With fewer samples, a p99 is just the largest.
 const ENOUGH_FOR_P99: u64 = 100;
@@ -24,8 +25,9 @@ pub struct Table {
     pub rows: Vec<Vec<String>>,
     /// So many of the first columns hold names, and the rest numbers.
     pub names: usize,
-    /// If its rows are requests, the id and start of each.
-    pub requests: Vec<[Option<String>; 2]>,
+    /// For each row, the requests behind it, and the mean ledger that a page draws beside it.
+    pub links: Vec<Option<Link>>,
+    pub bars: Vec<Option<Ledger>>,
     pub note: String,
 }
 
@@ -54,11 +56,8 @@ impl Table {
         }
     }
 
-    fn about<'a>(self, requests: impl Iterator<Item = &'a Brief>) -> Self {
-        Self {
-            requests: requests.map(|it| [it.request_id.clone(), it.start.clone()]).collect(),
-            ..self
-        }
+    pub fn about<'a>(self, requests: impl Iterator<Item = &'a Brief>) -> Self {
+        Self { links: requests.map(Link::request).collect(), ..self }
     }
 
     pub fn text(&self) -> String {
@@ -99,9 +98,12 @@ pub fn tables(report: &Report, shows_intervals: bool) -> Vec<Table> {
     let skipped = (report.skipped_lines > 0)
         .then(|| format!("Damaged lines skipped: {}", report.skipped_lines));
     tables[0].note = skipped.unwrap_or_default();
-    tables.extend(report.by.as_deref().map(|key| groups("groups", key, &report.groups)));
+    tables.extend(
+        report.by.as_deref().map(|key| groups("groups", key, report.is_by_label, &report.groups)),
+    );
     tables.extend([
         replicas(report),
+        models(report),
         tenants(report),
         misses(report),
         culprits(all),
@@ -136,8 +138,10 @@ pub fn emptiness(report: &Report) -> String {
 }
 
 fn summary(summary: &Summary, shows_intervals: bool) -> [Table; 3] {
-    let rows = facts(summary).into_iter().map(Vec::from).collect();
-    let facts = Table { id: "facts", title: "Summary".into(), rows, names: 2, ..Table::default() };
+    let rows: Vec<_> = facts(summary).into_iter().map(Vec::from).collect();
+    let links = rows.iter().map(|row| Some(facts::link(&row[0]))).collect();
+    let facts =
+        Table { id: "facts", title: "Summary".into(), rows, links, names: 2, ..Table::default() };
     [facts, latencies(summary, shows_intervals), ledger(&summary.spending)]
 }
 
@@ -158,11 +162,26 @@ fn latencies(summary: &Summary, shows_intervals: bool) -> Table {
         id: "latencies",
         title: "Latency. The first four rows are of successes".into(),
         headings,
+        links: rows.iter().map(|row| latency_link(&row[0])).collect(),
         rows,
         names: 1,
         note,
         ..Table::default()
     }
+}
+
+/// The requests behind a row of latencies, or behind one whose name starts as that row's does.
+pub fn latency_link(name: &str) -> Option<Link> {
+    let links = [
+        ("TTFT", Link::most(Rank::Ttft)),
+        ("TPOT", Link::most(Rank::Tpot)),
+        ("Longest gap", Link::most(Rank::Gap)),
+        ("Duration", Link::most(Rank::Duration)),
+        ("Queue", Link::most(Rank::Part(Part::Queue))),
+        ("Prefill", Link::most(Rank::Part(Part::OwnPrefill))),
+        ("Abandoned wait", Link::to("gave_up", YES)),
+    ];
+    links.into_iter().find(|(start, _)| name.starts_with(start)).map(|(_, link)| link)
 }
 
 fn latency(name: &str, found: Percentiles, shows_intervals: bool) -> Vec<Vec<String>> {
@@ -212,13 +231,15 @@ fn ledger(spending: &Spending) -> Table {
     let row = |name: String, ms: f64| {
         vec![name, span(ms), span(ms / spending.requests as f64), percent(ms / ledger.total())]
     };
-    let mut rows = Vec::new();
+    let (mut rows, mut links) = (Vec::new(), Vec::new());
     for (part, ms) in parts {
+        let link = Link::most(Rank::Part(part));
         rows.push(row(part.in_words().into(), ms));
-        let reasons = spending.queue_ms_for.iter().filter(|_| part == Part::Queue);
-        rows.extend(
-            reasons.map(|(reason, ms)| row(format!("  of which {}", reason.in_words()), *ms)),
-        );
+        links.push(Some(link.clone()));
+        for (reason, ms) in spending.queue_ms_for.iter().filter(|_| part == Part::Queue) {
+            rows.push(row(format!("  of which {}", reason.in_words()), *ms));
+            links.push(Some(link.clone().with("queue_for", reason.name())));
+        }
     }
     let note = if spending.time_ms.is_none() {
         "Where the time went is unavailable in these records."
@@ -227,6 +248,7 @@ fn ledger(spending: &Spending) -> Table {
     };
     Table {
         note: note.into(),
+        links,
         ..Table::new(
             "causes",
             "Where the time went",
@@ -235,156 +257,6 @@ fn ledger(spending: &Spending) -> Table {
             rows,
         )
     }
-}
-
-pub fn groups(id: &'static str, key: &str, groups: &BTreeMap<String, Summary>) -> Table {
-    let headings = [
-        key,
-        "main wait",
-        "requests",
-        "failed",
-        "refused",
-        "gave up",
-        "TTFT p50",
-        "TTFT p99",
-        "TPOT p50",
-        "TPOT p99",
-        "duration p50",
-        "queue p99",
-        "stalled, s",
-        "stalled others, s",
-        "lost, s",
-        "delay caused, s",
-        "met, %",
-    ];
-    let row = |(name, group): (&String, &Summary)| {
-        let counts = [
-            group.requests,
-            group.failures(),
-            group.refusals(),
-            group.abandoned_wait_ms.map_or(0, |waits| waits.count),
-        ];
-        let [ttft, tpot] = [group.ttft_ms, group.tpot_ms]
-            .map(|found| [found.map(|it| it.p50), found.map(|it| it.p99)]);
-        let spending = &group.spending;
-        let stalls = [group.stalled_ms.map(|stalled| stalled.total()), group.stalled_others_ms]
-            .map(|ms| ms.filter(|_| spending.time_ms.is_none()));
-        let seconds = stalls
-            .into_iter()
-            .chain([spending.time_ms.map(|_| spending.lost_ms()), spending.delay_caused_ms])
-            .map(|ms| Some(ms? / 1e3));
-        let met = group.goodput.and_then(|goodput| Some(goodput.share? * 100.0));
-        let others = [group.duration_ms.map(|it| it.p50), group.queue_ms.map(|it| it.p99)];
-        let figures = ttft.into_iter().chain(tpot).chain(others).chain(seconds).chain([met]);
-        [printable(name), main_wait(spending)]
-            .into_iter()
-            .chain(counts.map(|count| count.to_string()))
-            .chain(figures.map(number))
-            .collect()
-    };
-    let rest = if groups.contains_key(OTHER) {
-        "The row `other` holds all that have none of their own."
-    } else {
-        ""
-    };
-    let title = format!("By {}, with times in ms", printable(key));
-    Table {
-        note: rest.into(),
-        ..Table::new(id, &title, &headings, 2, groups.iter().map(row).collect())
-    }
-}
-
-fn main_wait(spending: &Spending) -> String {
-    spending.main_wait().map_or("-", |(part, _)| part.in_words()).into()
-}
-
-/// Those that queued longest come first.
-fn replicas(report: &Report) -> Table {
-    let mut replicas: Vec<_> = report.replicas.iter().collect();
-    replicas.sort_by(|a, b| b.1.queue_ms.total_cmp(&a.1.queue_ms));
-    let rows = replicas.iter().take(20).map(|(name, it)| {
-        let mean = it.time_ms / it.requests.max(1) as f64;
-        vec![
-            printable(name),
-            it.requests.to_string(),
-            span(mean),
-            span(it.queue_ms),
-            span(it.work_ms),
-        ]
-    });
-    let headings = ["Replica", "requests", "mean duration", "queued", "engine's work"];
-    let rest = (replicas.len() > 20).then(|| format!("{} more queued less.", replicas.len() - 20));
-    Table {
-        note: rest.unwrap_or_default(),
-        ..Table::new("replicas", "Replicas side by side", &headings, 1, rows.collect())
-    }
-}
-
-fn tenants(report: &Report) -> Table {
-    let all = &report.all.spending;
-    let share = |own: Option<f64>, all: Option<f64>| {
-        own.zip(all.filter(|ms| *ms > 0.0)).map_or("-".into(), |(own, all)| percent(own / all))
-    };
-    let mut tenants: Vec<_> = report
-        .tenants
-        .iter()
-        .filter(|_| report.tenants.len() > 1 && all.time_ms.is_some())
-        .collect();
-    tenants.sort_by(|a, b| b.1.caused_ms().total_cmp(&a.1.caused_ms()));
-    let row = |(name, it): &(&String, &Spending)| {
-        let name = if name.is_empty() { "(none)".into() } else { printable(name) };
-        let shares =
-            [share(it.delay_caused_ms, all.delay_caused_ms), share(it.engine_ms, all.engine_ms)];
-        [name, main_wait(it), it.requests.to_string(), span(it.lost_ms()), span(it.caused_ms())]
-            .into_iter()
-            .chain(shares)
-            .collect()
-    };
-    let headings = [
-        "Tenant",
-        "main wait",
-        "requests",
-        "lost",
-        "delay caused",
-        "of all delay",
-        "of the engine's work",
-    ];
-    let rest = tenants
-        .len()
-        .checked_sub(20)
-        .filter(|rest| *rest > 0)
-        .map(|rest| format!("{rest} more caused less. --by LABEL lists them."));
-    let rows = tenants.iter().take(20).map(row).collect();
-    Table {
-        note: rest.unwrap_or_default(),
-        ..Table::new("tenants", "Who lost time, and who caused it", &headings, 2, rows)
-    }
-}
-
-fn misses(report: &Report) -> Table {
-    let mut misses: Vec<_> = report
-        .tenants
-        .iter()
-        .flat_map(|(name, it)| it.cache_misses.iter().map(move |miss| (name, miss)))
-        .collect();
-    misses.sort_by(|(_, (_, a)), (_, (_, b))| b.lost_ms.total_cmp(&a.lost_ms));
-    let rows = misses.into_iter().map(|(name, (reason, it))| {
-        let name = if name.is_empty() { "-".into() } else { printable(name) };
-        vec![
-            reason.name().into(),
-            name,
-            it.turns.to_string(),
-            thousands(it.tokens),
-            span(it.lost_ms),
-        ]
-    });
-    Table::new(
-        "misses",
-        "Prefix cache misses",
-        &["Cache misses", "tenant", "turns", "tokens", "lost"],
-        2,
-        rows.collect(),
-    )
 }
 
 pub fn culprits(summary: &Summary) -> Table {
@@ -426,8 +298,8 @@ pub fn slow(id: &'static str, title: &str, list: &[Slow]) -> Table {
             .collect()
     };
     let headings = [
-        title, "start", "tenant", "model", "outcome", "cause", "input", "duration", "TTFT", "lost",
-        "tokens",
+        title, "start", "tenant", "model", "outcome", "cause", "input", "duration", "TTFT",
+        "waited", "tokens",
     ];
     Table::new(
         id,

@@ -8,8 +8,8 @@ use super::group::Group;
 use super::report::{Finding, Report};
 use super::spending::{OTHER, fold_into_other};
 use super::summary::Summary;
+use base::caution;
 use base::config::Slo;
-use base::tell;
 use record::{Record, Unmeasured};
 
 const REPORT_VERSION: u32 = 1;
@@ -39,10 +39,12 @@ struct Groups {
     key: String,
     by_value: BTreeMap<String, Group>,
     has_overflowed: bool,
+    is_label: bool,
 }
 
 impl Groups {
     fn add(&mut self, record: &Record, targets: Option<&Slo>) {
+        self.is_label |= record.labels.contains_key(&self.key);
         self.by_value.entry(record.value_of(&self.key).into()).or_default().add(record, targets);
         if self.by_value.len() > MOST_FOLLOWED {
             self.has_overflowed = true;
@@ -53,7 +55,7 @@ impl Groups {
     fn into_summaries(mut self, suspects: &Suspects) -> BTreeMap<String, Summary> {
         fold_into_other(&mut self.by_value, MOST_LISTED, Group::weight, Group::merge);
         if self.has_overflowed {
-            tell!(
+            caution!(
                 "warning: there are over {MOST_FOLLOWED} values of {}, so `{OTHER}` can hold the first requests of a row; --where gives one value whole",
                 self.key
             );
@@ -75,6 +77,7 @@ impl Tally {
             key: key.into(),
             by_value: BTreeMap::new(),
             has_overflowed: false,
+            is_label: false,
         };
         Self { models: by_model.then(|| groups("model")), groups: by.map(groups), ..self }
     }
@@ -100,6 +103,7 @@ impl Tally {
         let mut report = Report {
             v: REPORT_VERSION,
             by: self.groups.as_ref().map(|groups| groups.key.clone()),
+            is_by_label: self.groups.as_ref().is_some_and(|groups| groups.is_label),
             models: summaries(self.models),
             groups: summaries(self.groups),
             skipped_lines: self.skipped_lines,

@@ -4,10 +4,15 @@ pub fn number(value: Option<f64>) -> String {
     value.map_or("-".into(), |value| format!("{value:.2}"))
 }
 
-/// Names come from clients, and must not be able to steer a terminal.
+/// Names come from clients, and must not be able to steer a terminal, or to turn the text after them round.
 pub fn printable(text: &str) -> String {
     let letter = |letter: char| {
-        if letter.is_control() { letter.escape_default().to_string() } else { letter.into() }
+        let sets_direction = matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if letter.is_control() || sets_direction {
+            letter.escape_default().to_string()
+        } else {
+            letter.into()
+        }
     };
     text.chars().take(128).map(letter).collect()
 }

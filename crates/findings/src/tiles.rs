@@ -3,10 +3,12 @@
 use serde::Serialize;
 
 use super::headline::{slowdown, top_tenant};
+use super::link::{Link, Rank, YES};
 use super::report::Report;
+use super::spending::Spending;
 use super::summary::Percentiles;
-use super::text::{percent, printable, span};
-use record::Part;
+use super::text::{percent, printable, span, thousands};
+use record::{Outcome, Part};
 
 #[derive(Serialize)]
 pub struct Tile {
@@ -14,18 +16,23 @@ pub struct Tile {
     pub value: String,
     pub note: String,
     pub is_bad: bool,
+    pub link: Option<Link>,
 }
 
 impl Tile {
-    pub const MAIN_CAUSE: &str = "Main cause of waiting";
+    pub const MAIN_CAUSE: &str = "Main cause of lost time";
 
     pub fn new(title: &'static str, value: impl Into<String>, note: impl Into<String>) -> Self {
-        Self { title, value: value.into(), note: note.into(), is_bad: false }
+        Self { title, value: value.into(), note: note.into(), is_bad: false, link: None }
+    }
+
+    pub fn linked(self, link: impl Into<Option<Link>>) -> Self {
+        Self { link: link.into(), ..self }
     }
 }
 
-/// `cause` replaces the main cause of waiting, for what the records of ended requests cannot show.
-pub fn tiles(report: &Report, cause: Option<Tile>) -> Vec<Tile> {
+/// The throughput is over so many `seconds`. `cause` replaces the main cause, for what ended requests cannot show.
+pub fn tiles(report: &Report, seconds: Option<f64>, cause: Option<Tile>) -> Vec<Tile> {
     let all = &report.all;
     let failed = all.failures();
     let refused = all.refusals();
@@ -37,28 +44,92 @@ pub fn tiles(report: &Report, cause: Option<Tile>) -> Vec<Tile> {
     };
     let errors =
         Tile::new("Errors", share, format!("{failed} failed and {refused} refused, of {requests}"));
-    let latency = |title, found: Option<Percentiles>, more: String| {
+    let worst = if failed >= refused {
+        Link::to("failed", YES)
+    } else {
+        Link::to("outcome", Outcome::Rejected.name())
+    };
+    let errors = errors.linked((failed + refused > 0).then_some(worst));
+    let latency = |title, rank, found: Option<Percentiles>, more: String| {
         let few = if found.is_some_and(|it| it.count < 100) { ", few samples" } else { "" };
         let median = found.map_or("no samples".into(), |it| format!("p50 {}{few}", span(it.p50)));
         Tile::new(title, found.map_or("–".into(), |it| span(it.p99)), median + &more)
+            .linked(found.map(|_| Link::most(rank)))
     };
     let gave_up = all.abandoned_wait_ms.map(|waits| format!("; {} gave up first", waits.count));
     let per_chunk = (all.tpots_per_chunk() > 0).then(|| "; some are per chunk".into());
     let fullness = match report.engine_saturation.or(report.engine_fullness) {
         Some(share) => Tile {
             is_bad: share > 0.8,
-            ..Tile::new("Engine full", percent(share), "near 100%, more traffic queues")
+            ..Tile::new("Saturation", percent(share), "near 100%, more traffic queues")
+                .linked(Link::most(Rank::Work))
         },
-        None => Tile::new("Engine full", "–", "its costs are not known"),
+        None => Tile::new("Saturation", "–", "the engine's costs are not known"),
     };
     vec![
         Tile { is_bad: 20 * (failed + refused) > requests, ..errors },
-        latency("First token, p99", all.ttft_ms, gave_up.unwrap_or_default()),
-        latency("Time per token, p99", all.tpot_ms, per_chunk.unwrap_or_default()),
+        latency("TTFT, p99", Rank::Ttft, all.ttft_ms, gave_up.unwrap_or_default()),
+        latency("TPOT, p99", Rank::Tpot, all.tpot_ms, per_chunk.unwrap_or_default()),
+        throughput(report, seconds),
         cause.unwrap_or_else(|| main_cause(report)),
+        most_affected(report),
         top_culprit(report),
         fullness,
     ]
+}
+
+fn throughput(report: &Report, seconds: Option<f64>) -> Tile {
+    let rate =
+        |count: u64| seconds.filter(|seconds| *seconds > 0.0).map(|seconds| count as f64 / seconds);
+    let tokens = report.all.output_tokens.and_then(rate);
+    let value =
+        tokens.map_or("–".into(), |rate| format!("{} tokens/s", thousands(rate.round() as u64)));
+    let successes = rate(report.all.outcomes.get(&Outcome::Ok).copied().unwrap_or(0));
+    let note = successes.map(|rate| format!("of output; {rate:.2} successes/s"));
+    Tile::new("Throughput", value, note.unwrap_or_default())
+        .linked(tokens.map(|_| Link::most(Rank::Output)))
+}
+
+/// The tenant whose requests lost most time together, or else the replica or the model.
+fn most_affected(report: &Report) -> Tile {
+    let (title, backdrop) = ("Most affected", &report.backdrop);
+    if slowdown(&report.all.spending).is_none() {
+        return Tile::new(
+            title,
+            if report.all.spending.time_ms.is_some() { "none" } else { "unavailable" },
+            "",
+        );
+    }
+    let tenants = backdrop.tenants.ranked(Spending::waited_ms);
+    let [replicas, models] = [&backdrop.instances, &backdrop.models]
+        .map(|it| it.0.iter().map(|(name, it)| (&**name, &it.spending)).collect::<Vec<_>>());
+    let kinds = [
+        ("tenant", "tenant", tenants),
+        ("replica", "instance", replicas),
+        ("model", "model", models),
+    ];
+    let worst = kinds.into_iter().filter(|(.., all)| all.len() > 1).find_map(|(kind, key, all)| {
+        Some((
+            kind,
+            key,
+            all.into_iter().max_by(|a, b| a.1.waited_ms().total_cmp(&b.1.waited_ms()))?,
+        ))
+    });
+    let each = |it: &Spending| span(it.waited_ms() / it.requests as f64);
+    match worst {
+        Some((kind, key, (name, own))) => Tile::new(
+            title,
+            printable(name),
+            format!("this {kind}'s requests lost {} each", each(own)),
+        )
+        .linked(Link::most(Rank::Lost).with(key, name)),
+        None => Tile::new(
+            title,
+            "all requests",
+            format!("they lost {} each", each(&report.all.spending)),
+        )
+        .linked(Link::most(Rank::Lost)),
+    }
 }
 
 fn main_cause(report: &Report) -> Tile {
@@ -67,16 +138,19 @@ fn main_cause(report: &Report) -> Tile {
     let Some(ledger) = spending.time_ms.filter(|ledger| ledger.total() > 0.0) else {
         return Tile::new(title, "unavailable", "no record has a ledger");
     };
-    let unknown = ledger[Part::Unknown];
-    let (name, ms) = match spending
-        .main_wait()
-        .filter(|(_, ms)| *ms > unknown && slowdown(spending).is_some())
-    {
-        Some((part, ms)) => (part.in_words(), ms),
-        None if unknown > 0.1 * ledger.total() => ("unknown", unknown),
-        None => return Tile::new(title, "none", "requests hardly waited"),
+    let is_notable = |(part, ms): &(Part, f64)| match part {
+        Part::Unknown => *ms > 0.1 * ledger.total(),
+        _ => slowdown(spending).is_some(),
     };
-    Tile::new(title, name, format!("{} of all time", percent(ms / ledger.total())))
+    match spending.main_cause().filter(is_notable) {
+        Some((part, ms)) => Tile::new(
+            title,
+            part.in_words(),
+            format!("{} of all time", percent(ms / ledger.total())),
+        )
+        .linked(Link::most(Rank::Part(part))),
+        None => Tile::new(title, "none", "requests hardly waited"),
+    }
 }
 
 /// Tenants are ranked by all their requests together. Without tenants, requests are.
@@ -90,7 +164,8 @@ fn top_culprit(report: &Report) -> Tile {
             title,
             printable(name),
             format!("caused {} of delay, {} of all", span(own.caused_ms()), percent(share)),
-        ),
+        )
+        .linked(Link::most(Rank::Caused).with("tenant", name)),
         (None, Some(culprit)) => {
             let ms = culprit.delay_caused_ms.unwrap_or(culprit.stalled_others_ms);
             Tile::new(
@@ -98,6 +173,7 @@ fn top_culprit(report: &Report) -> Tile {
                 culprit.request.name(),
                 format!("{}: cost others {}", culprit.request.about(), span(ms)),
             )
+            .linked(Link::request(&culprit.request))
         }
         (None, None) => Tile::new(
             title,

@@ -258,7 +258,9 @@ impl Record {
     /// for which its longest gap stands in if there are none either.
     pub fn wait_ms(&self) -> f64 {
         if let Some(ledger) = self.time_ms.filter(|_| self.unexplained.is_none()) {
-            return super::to_the_microsecond(ledger.total() - ledger[Part::OwnDecode]);
+            // Without a stream, time that is unknown may well have been its own decoding.
+            let unseen = if self.stream { 0.0 } else { ledger[Part::Unknown] };
+            return super::to_the_microsecond(ledger.total() - ledger[Part::OwnDecode] - unseen);
         }
         let longest_gap =
             || self.sequences.iter().filter_map(|sequence| sequence.max_gap_ms).fold(0.0, f64::max);

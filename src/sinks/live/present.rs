@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::recent::{KEPT, ROWS, Recent};
 use super::timeline::so_far;
 use base::time::{Moment, Stamp};
+use findings::link::YES;
 use findings::tables::{self, Table};
 use findings::text::{counted, moment, printable, span};
-use findings::{Brief, Finding, Lane, Report, Slow, Tally, Tile, Topic, remedies, tiles};
+use findings::{Brief, Finding, Link, Report, Slow, Tally, Tile, Topic, remedies, tiles};
 use record::{Record, millis, unix_millis};
 use tokenclock_core::pipeline::{EngineSilence, OpenRequest, Phase};
 
@@ -24,6 +25,7 @@ pub struct RequestsNow {
     moment: Moment,
     ended: Vec<(Stamp, Arc<Record>)>,
     slowest: Vec<Arc<Record>>,
+    has_all: bool,
     open: Vec<OpenRequest>,
     silence: Option<EngineSilence>,
 }
@@ -32,11 +34,17 @@ pub struct RequestsNow {
 pub struct Present {
     /// The worst thing that is wrong, in a word or two.
     pub problem: Option<&'static str>,
+    #[serde(serialize_with = "for_page")]
     pub findings: Vec<Finding>,
     tiles: Vec<Tile>,
     tables: Vec<Table>,
-    /// The rows of the table of longest waits, which may be older than any that the timeline sends.
-    slowest: Vec<Lane>,
+    /// When the requests began to end that the findings and tiles cover, and those that the tables cover.
+    minute_since_ms: f64,
+    tables_since_ms: f64,
+}
+
+fn for_page<S: Serializer>(findings: &[Finding], serializer: S) -> Result<S::Ok, S::Error> {
+    Finding::for_page(findings).serialize(serializer)
 }
 
 impl RequestsNow {
@@ -48,8 +56,9 @@ impl RequestsNow {
     ) -> Self {
         Self {
             moment,
-            ended: recent.after(0).cloned().collect(),
+            ended: recent.latest().cloned().collect(),
             slowest: recent.slowest(moment.now),
+            has_all: !recent.is_full(),
             open,
             silence,
         }
@@ -77,7 +86,7 @@ impl RequestsNow {
         let problems = [
             (20 * all.failures() > all.requests, "Failing"),
             (2 * all.refusals() > all.requests, "Refusing"),
-            (has_hung || hung > 0, "Stalled"),
+            (has_hung || hung > 0, "Hung"),
             (silence.is_some(), "No output"),
             (5 * gave_up > all.requests, "Users are giving up"),
         ];
@@ -86,23 +95,28 @@ impl RequestsNow {
         let silent = Tile {
             is_bad: true,
             ..Tile::new(Tile::MAIN_CAUSE, "engine silent", "no open stream is moving")
+                .linked(Link::to("open", YES))
         };
-        let tiles = tiles(&minute, has_hung.then_some(silent));
+        let reach =
+            self.ended.first().filter(|_| !self.has_all).map_or(Stamp::default(), |(at, _)| *at);
+        let covered = |within: Duration| self.moment.now.since(reach).min(within);
+        let tiles = tiles(&minute, Some(covered(NOW).as_secs_f64()), has_hung.then_some(silent));
         if has_hung {
             findings.retain(|finding| finding.topic == Topic::Errors);
         }
-        let some_hung = (hung > 0)
-            .then(|| format!("Silent for too long: {hung} of {} open requests.", self.open.len()));
-        if let Some(text) = silence.map(silence_in_words).or(some_hung) {
-            findings.insert(0, Finding::new(Topic::Health, text));
-        }
-        let since = self
-            .ended
-            .iter()
-            .find(|(at, _)| self.moment.now.since(*at) < KEPT)
-            .map(|(at, _)| moment(unix_millis(self.moment.wall_time(*at))));
+        // The open requests are sorted with the hung first.
+        let some_hung = self.open.first().filter(|it| it.is_hung).map(|worst| {
+            let (name, silence) = (Brief::of(&so_far(worst, self.moment)).introduction(), span(millis(worst.silence)));
+            let text = format!("Silent for too long: {hung} of {} open requests. One is {name}, which has sent nothing for {silence}.", self.open.len());
+            Finding::new(Topic::Health, text).linked(Link::to("hung", YES))
+        });
+        let all_silent = silence.map(|it| {
+            Finding::new(Topic::Health, silence_in_words(it)).linked(Link::to("open", YES))
+        });
+        findings.splice(0..0, all_silent.or(some_hung));
+        let since_ms = |within| unix_millis(self.moment.wall - covered(within));
         let dated = |table: Table| Table {
-            title: format!("{}, since {}", table.title, since.as_deref().unwrap_or("the start")),
+            title: format!("{}, since {}", table.title, moment(since_ms(KEPT))),
             ..table
         };
         let slowest: Vec<_> = self.slowest.iter().map(|record| Slow::of(record)).collect();
@@ -110,7 +124,7 @@ impl RequestsNow {
             self.open_requests(),
             tables::slow("slowest", "Longest waits of five minutes", &slowest),
         ];
-        shown.push(dated(tables::groups("by-model", "model", &kept.models)));
+        shown.push(dated(tables::groups("by-model", "model", false, &kept.models)));
         shown.extend(
             tables::tables(&kept, false)
                 .into_iter()
@@ -123,7 +137,8 @@ impl RequestsNow {
             tiles: if self.ended.len() + self.open.len() > 0 { tiles } else { Vec::new() },
             findings,
             tables: shown,
-            slowest: self.slowest.into_iter().map(Lane::ended).collect(),
+            minute_since_ms: since_ms(NOW),
+            tables_since_ms: since_ms(KEPT),
         })
     }
 
@@ -136,7 +151,7 @@ impl RequestsNow {
         };
         let row = |(request, brief): (&OpenRequest, Brief)| {
             let phase = match request.phase {
-                _ if request.is_hung => "stalled",
+                _ if request.is_hung => "hung",
                 Phase::Unary => "not streamed",
                 phase => phase.name(),
             };
@@ -152,7 +167,7 @@ impl RequestsNow {
         };
         let rest = self.open.len().saturating_sub(ROWS);
         Table {
-            requests: listed().map(|(_, brief)| [brief.request_id, brief.start]).collect(),
+            links: listed().map(|(_, brief)| Link::request(&brief)).collect(),
             note: if rest > 0 {
                 format!("{rest} more are on the timeline.")
             } else {

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::recent::Recent;
 use base::time::Moment;
-use findings::Lane;
+use findings::{Lane, Open};
 use record::{Record, Time, millis};
 use tokenclock_core::pipeline::OpenRequest;
 
@@ -22,7 +22,7 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn after(seen: u64, recent: &Recent) -> Self {
-        let ended = recent.after(seen).map(|(_, record)| Lane::ended(Arc::clone(record)));
+        let ended = recent.after(seen).into_iter().map(Lane::ended);
         Self { seen: recent.count, ended: ended.collect(), open: Vec::new() }
     }
 
@@ -30,7 +30,7 @@ impl Timeline {
         open.sort_unstable_by_key(OpenRequest::urgency);
         let lane = |request: &OpenRequest| Lane {
             record: Arc::new(so_far(request, moment)),
-            silent_ms: Some(millis(request.silence)),
+            open: Some(Open { silent_ms: millis(request.silence), is_hung: request.is_hung }),
         };
         Self { open: open.iter().take(MOST_OPEN_LANES).map(lane).collect(), ..self }
     }

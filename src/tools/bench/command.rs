@@ -14,11 +14,12 @@ use super::results::cache_warning;
 use super::search::Search;
 use super::sweep::{Point, Sweep};
 use crate::tokenizer::Tokenizer;
+use crate::tools::flags;
 use crate::tools::output::{Kind, Output};
 use crate::tools::report::compare::Comparison;
-use base::tell;
-use findings::page::{self, Document};
-use findings::tables;
+use base::{caution, tell};
+use findings::page::Document;
+use findings::{Link, tables};
 
 /// The shell's convention for a process that was interrupted.
 const INTERRUPTED: u8 = 130;
@@ -67,26 +68,25 @@ fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8>
     results.legacy.elapsed = sending.elapsed;
     let (report, content) = match results.incident {
         Some(incident) => {
-            let log = options
-                .request_log
-                .as_ref()
-                .map_or("LOG".into(), |path| path.display().to_string());
             let (report, content) =
-                incident.conclude(&title(options), &log, results.tally, String::new());
+                incident.conclude(&title(options), command(options), results.tally, String::new());
             (report, Some(content.with_table(options.in_words())))
         }
         None => (results.tally.into_report(String::new()), None),
     };
     if let Some(warning) = cache_warning(&report.all, options) {
-        tell!("{warning}");
+        caution!("{warning}");
     }
     _ = write!(std::io::stderr(), "{}", results.legacy);
     let mut json = serde_json::to_value(&report)?;
     let mut text = tables::render(&report, true);
     let original = replay.map(|replay| replay.original.into_report(String::new()));
-    let comparison = original
-        .as_ref()
-        .map(|original| Comparison { names: ["original", "replay"], reports: [original, &report] });
+    let comparison = original.as_ref().map(|original| Comparison {
+        names: ["original", "replay"],
+        reports: [original, &report],
+        about: "The original is the log that was replayed.".into(),
+        shown: [None, Some(Link::default())],
+    });
     if let Some(comparison) = &comparison {
         let mut compared = comparison.json()?;
         (json["original"], json["change"], json["speed"]) =
@@ -111,7 +111,7 @@ fn sweep(
     let mut sweep = Sweep::new(options);
     let mut search = Search::new(first);
     let mut listed = options.loads().iter().copied();
-    let (mut status, mut fault) = (0, None);
+    let (mut status, mut fault, mut lanes) = (0, None, Vec::new());
     while let Some(load) = if options.find_capacity { search.next_load() } else { listed.next() } {
         let level = runner.run(load, log)?;
         status = status.max(warn(&level, sweep.levels.is_empty()));
@@ -120,11 +120,12 @@ fn sweep(
             break;
         }
         let verdict = level.verdict;
+        lanes.extend(level.results.incident.iter().flat_map(|incident| incident.lanes(false)));
         let summary = level.results.tally.into_report(String::new()).all;
         // A lower rate will not mend a wrong address or model.
         let is_hopeless = search.passed.is_none() && level.results.failures == summary.requests;
         if let Some(warning) = cache_warning(&summary, options) {
-            tell!("{warning}");
+            caution!("{warning}");
         }
         search.note(load, verdict.is_some_and(|verdict| verdict.passes));
         let request_rate =
@@ -146,8 +147,12 @@ fn sweep(
     print(options, &json, sweep.text())?;
     if let Some(output) = page {
         (json["title"], json["verdict"]) = (title(options).into(), json!(sweep.answer()));
+        for (number, level) in sweep.levels.iter().enumerate() {
+            json["levels"][number]["link"] = json!(level.link());
+        }
         json["tables"] = json!([sweep.table(), options.in_words()]);
-        output.replace_with(&page::self_contained(Document::LoadTest, &json)?)?;
+        (json["lanes"], json["command"]) = (json!(lanes), json!(command(options)));
+        output.write_page(Document::LoadTest, json)?;
     }
     fault.map_or(Ok(status), Err)
 }
@@ -155,16 +160,20 @@ fn sweep(
 /// Returns the exit status that the level calls for.
 fn warn(Level { sending, results, planned, replay, .. }: &Level, is_first: bool) -> u8 {
     let notes = replay.iter().filter(|_| is_first).flat_map(|replay| replay.notes.clone());
-    notes.chain(results.warnings(sending)).for_each(|warning| tell!("{warning}"));
+    notes.chain(results.warnings(sending)).for_each(|warning| caution!("{warning}"));
     if !sending.was_interrupted {
         return (results.failures > 0).into();
     }
     let planned = planned.unwrap_or(sending.sent);
-    tell!(
+    caution!(
         "interrupted: {} of {planned} requests did not finish, and are left out",
         planned.saturating_sub(results.finished)
     );
     INTERRUPTED
+}
+
+fn command(options: &Options) -> Option<String> {
+    options.request_log.as_deref().map(|log| flags::report_command([log]))
 }
 
 /// Without the target, whose URL may hold a password.

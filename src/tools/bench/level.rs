@@ -20,7 +20,7 @@ use super::workload::Workload;
 use super::{Options, schedule};
 use crate::tokenizer::Tokenizer;
 use crate::tools::traffic::Writer;
-use base::tell;
+use base::caution;
 
 const SEARCH_LEVEL: Duration = Duration::from_secs(30);
 /// Bytes of prompts that are ready before the clock starts, and the most jobs that ever are.
@@ -95,7 +95,7 @@ impl<'a> Runner<'a> {
         let level = self.send(load, self.sent as usize, count, replay, log)?;
         let rows = self.workload.rows() as u64;
         if (self.sent..self.sent + level.sending.sent).contains(&rows) && rows > 0 {
-            tell!(
+            caution!(
                 "warning: the dataset's {rows} prompts were sent more than once, and a prefix cache shortens the TTFT of repeats"
             );
         }

@@ -34,7 +34,7 @@ impl<'a> Results<'a> {
             options,
             legacy: Legacy::default(),
             tally: Tally::new(options.presentation.targets()),
-            incident: (options.html.is_some() && !options.has_levels()).then(Incident::default),
+            incident: options.html.is_some().then(Incident::default),
             finished: 0,
             failures: 0,
             first_failure: None,

@@ -23,8 +23,8 @@ use crate::tokenizer::{Tokenizer, TokenizerQueues};
 use crate::tools::report::Counts;
 use crate::tools::traffic::MOST_SEQUENCES;
 use base::budget::Budget;
+use base::caution;
 use base::config::{Config, UpstreamUrl};
-use base::tell;
 use proxy::runtime::clock;
 use proxy::{Proxy, Shared};
 use tokenclock_core::observe::Settings;
@@ -266,7 +266,7 @@ fn authorization(variable: Option<&str>, url: &UpstreamUrl) -> Result<Option<Hea
     let name = variable.unwrap_or("OPENAI_API_KEY");
     let Some(key) = std::env::var(name).ok().filter(|key| !key.is_empty()) else { return Ok(None) };
     if !may_send_key(url, variable.is_some()) {
-        tell!("note: {name} is not sent over plain HTTP; give --api-key-env {name} to send it");
+        caution!("note: {name} is not sent over plain HTTP; give --api-key-env {name} to send it");
         return Ok(None);
     }
     let value = HeaderValue::try_from(format!("Bearer {}", key.trim()));

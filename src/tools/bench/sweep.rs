@@ -4,9 +4,11 @@ use serde::Serialize;
 
 use super::Options;
 use super::verdict::{Limit, Verdict};
+use findings::link::ANY;
 use findings::tables::Table;
 use findings::text::number;
-use findings::{Percentiles, Summary};
+use findings::{Link, Percentiles, Summary};
+use record::{Time, unix_millis};
 
 #[derive(Serialize)]
 pub struct Point {
@@ -15,6 +17,14 @@ pub struct Point {
     pub request_rate: Option<f64>,
     pub verdict: Option<Verdict>,
     pub summary: Summary,
+}
+
+impl Point {
+    /// Levels run one after the other, so their requests are told apart by time.
+    pub fn link(&self) -> Option<Link> {
+        let start = unix_millis(Time::parse(self.summary.start.as_deref()?)?.0);
+        Some(Link::to("outcome", ANY).started(start..start + 1e3 * self.summary.seconds? - 1.0))
+    }
 }
 
 #[derive(Serialize)]
@@ -84,6 +94,7 @@ impl Sweep {
                 .into();
         Table {
             note,
+            links: levels.iter().map(|level| level.link()).collect(),
             ..Table::new(
                 "levels",
                 "Levels",

@@ -13,7 +13,7 @@ use super::job::{Facts, Job};
 use crate::tokenizer::Tokenizer;
 use crate::tools::input;
 use crate::tools::traffic::{DEFAULT_TOKENS, Passage, Text, Writer};
-use base::tell;
+use base::caution;
 
 const DEFAULT_REQUESTS: usize = 100;
 
@@ -103,12 +103,12 @@ fn read_dataset(path: &Path, options: &Options, tokenizer: Option<&Tokenizer>) -
         !jobs.is_empty(),
         "{name} has no usable row ({skipped} skipped); a row is {{\"conversations\": [{{\"value\": PROMPT}}, {{\"value\": ANSWER}}]}}, or has messages, an instruction or turns"
     );
-    tell!(
+    caution!(
         "read {} rows from {name}, and skipped {skipped} without a prompt and its answer",
         jobs.len()
     );
     if tokenizer.is_none() && options.output_len.is_none() {
-        tell!(
+        caution!(
             "note: without --tokenizer the answers' token counts are unavailable, so each output limit is a quarter of the answer's characters"
         );
     }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Timed, failure};
-use base::tell;
+use base::caution;
 use record::{Outcome, Usage, clip};
 
 #[derive(Deserialize)]
@@ -41,7 +41,7 @@ pub fn read(input: impl BufRead, name: &str) -> Result<Vec<Timed>> {
     {
         match line {
             Err(error) if error.is_eof() && number > 1 => {
-                tell!(
+                caution!(
                     "warning: {name} is cut short in row {number}; what comes before that was read"
                 );
                 break;

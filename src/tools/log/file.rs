@@ -8,7 +8,7 @@ use indicatif::ProgressBar;
 
 use super::wrapping::Unwrapper;
 use crate::tools::{import, input};
-use base::tell;
+use base::caution;
 use record::Record;
 
 /// Loki's API gives thousands of records in one line.
@@ -21,7 +21,7 @@ pub fn read(
     bar: &ProgressBar,
     mut take: impl FnMut(Record) -> Result<()>,
 ) -> Result<u64> {
-    let warn = |words: String| bar.suspend(|| tell!("warning: {words}"));
+    let warn = |words: String| bar.suspend(|| caution!("warning: {words}"));
     let ((input, benchmark), name) = (import::open(path)?, input::name(path));
     if let Some(format) = benchmark {
         return import::records(input, format, &name)?.into_iter().try_for_each(take).map(|()| 0);

@@ -47,7 +47,7 @@ pub fn read(files: &[PathBuf], mut take: impl FnMut(Record)) -> Result<u64> {
     })?;
     let unjoined = hops.finish(&mut pass_on);
     if unjoined > 0 {
-        bar.suspend(|| base::tell!("warning: {unjoined} replies are in the logs of two instances but could not be joined, so they count twice. Those hosts' clocks may be over five seconds apart; leave out the log of the instance before the router"));
+        bar.suspend(|| base::caution!("warning: {unjoined} replies are in the logs of two instances but could not be joined, so they count twice. Those hosts' clocks may be over five seconds apart; leave out the log of the instance before the router"));
     }
     Ok(skipped)
 }

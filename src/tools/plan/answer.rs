@@ -31,6 +31,9 @@ pub struct Answer {
     pub proof: String,
     /// What was assumed, and what the log cannot tell.
     pub notes: Vec<String>,
+    /// As flags.
+    #[serde(skip)]
+    pub targets: Vec<String>,
     /// For the page: predictions at other multiples of the traffic.
     #[serde(skip)]
     pub curve: Vec<(f64, Prediction)>,

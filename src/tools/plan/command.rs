@@ -18,7 +18,7 @@ use crate::tools::output::{Kind, Output};
 use crate::tools::report::{Condition, Filters, Presentation, Selection};
 use crate::tools::traffic::{self, Row, Unit};
 use crate::tools::{flags, input};
-use findings::page::{self, Document};
+use findings::page::Document;
 use findings::text::{counted, thousands};
 use record::Record;
 use tokenclock_core::scheduler::{Limits, Order};
@@ -88,7 +88,7 @@ pub fn run(options: &Options) -> Result<()> {
     let output = options.html.as_deref().map(output).transpose()?;
     let answer = answer(options)?;
     if let Some(output) = output {
-        output.replace_with(&page::self_contained(Document::Plan, &answer.page(options.load))?)?;
+        output.write_page(Document::Plan, answer.page(options.load))?;
     }
     options.presentation.print(&answer, || answer.text())
 }
@@ -171,7 +171,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let untraceable = source.records().filter(|record| record.is_untraceable()).count();
     ensure!(
         options.routing == Routing::Recorded || 20 * untraceable < source.records().count(),
-        "another routing cannot be predicted: {untraceable} turns have no session id that other replicas would know. Have clients send one, give the sidecars one `sessions.key_file`, or add the log of an instance before the router"
+        "another routing cannot be predicted: {untraceable} turns have no session id that other replicas would know. Have clients send one, give the sidecars one `sessions.key_file`, or add the log of an instance in front of the router"
     );
     let routed = |routing| traffic_in_question(options, source, &model, routing);
     let traffic = routed(options.routing)?;
@@ -223,6 +223,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         fleet,
         goal: slo.as_ref().map(|_| options.goal),
         proof: options.proof(),
+        targets: options.presentation.target_flags(),
         curve: loads
             .map(|load| (load, forecaster.predict(Scenario { load, ..scenario })))
             .collect(),
@@ -287,7 +288,7 @@ impl Options {
             self.replicas.map(|count| counted(count.into(), "replica")),
             (self.routing != Routing::Recorded).then(|| format!("{} routing", self.routing.name())),
             self.slots.map(|count| counted(count.into(), "slot")),
-            self.batch_tokens.map(|count| format!("{count} prompt tokens a step")),
+            self.batch_tokens.map(|count| format!("a token budget of {count}")),
             self.kv_tokens.map(|count| format!("a KV cache of {count} tokens")),
             self.order.map(|order| format!("the order of {order:?}")),
         ];

@@ -45,6 +45,16 @@ impl Answer {
         sentences.extend(
             (!self.question.is_empty()).then(|| format!("With {}:", self.question.join(", "))),
         );
+        let targets = (!self.targets.is_empty())
+            .then(|| format!(" The targets are {}.", self.targets.join(" ")));
+        sentences.insert(
+            0,
+            format!(
+                "The recorded traffic is {} requests.{}",
+                thousands(self.requests),
+                targets.unwrap_or_default()
+            ),
+        );
         let better_routing = self.fleet.as_ref().and_then(|fleet| fleet.better_routing.as_ref());
         sentences.extend(better_routing.map(|it| {
             format!(
@@ -110,7 +120,7 @@ impl Answer {
         let Advice { from, to, vllm, sglang, price, .. } = advice;
         let name = match advice.setting {
             Knob::Slots => "the slots",
-            Knob::BatchTokens => "the prompt tokens in a step",
+            Knob::BatchTokens => "the token budget",
             Knob::KvTokens => "the KV cache's tokens",
             Knob::Replicas => "the replicas",
         };
@@ -157,7 +167,7 @@ impl Answer {
         let loss = self
             .fleet
             .as_ref()
-            .map(|it| format!("If one replica is lost, {}", self.compared(&it.one_replica_lost)));
+            .map(|it| format!("If one replica fails, {}", self.compared(&it.one_replica_lost)));
         loss.into_iter().chain([check]).chain(unknown).chain(self.notes.iter().cloned()).collect()
     }
 

@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 
@@ -16,7 +17,9 @@ use crate::tools::moment::{Moment, utc};
 use crate::tools::output::{Kind, Output};
 use crate::tools::{flags, input, log};
 use base::tell;
-use findings::{Report, Tally, tables};
+use findings::text::{listed, printable};
+use findings::{Link, Report, Tally, tables};
+use record::unix_millis;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -74,13 +77,27 @@ pub fn run(options: &Options) -> Result<()> {
     let other =
         options.compare.as_ref().map(|other| read(std::slice::from_ref(other))).transpose()?;
     let (other, page) = other.map_or((None, page), |other| (Some(other.report), other.page));
-    let comparison = match (&halves, &other) {
-        (Some([before, after]), _) => {
-            Some(Comparison { names: ["before", "after"], reports: [before, after] })
-        }
-        (None, other) => other
-            .as_ref()
-            .map(|other| Comparison { names: ["base", "other"], reports: [&report, other] }),
+    let named = |files: &[PathBuf]| listed(files.iter().map(|file| printable(&input::name(file))));
+    let comparison = match (&halves, other.as_ref().zip(options.compare.clone())) {
+        (Some((split, [before, after])), _) => Some(Comparison {
+            names: ["before", "after"],
+            reports: [before, after],
+            about: format!(
+                "The two sides are the requests that started before and after {} (UTC).",
+                utc(*split)
+            ),
+            shown: [
+                Link::default().with("until", &unix_millis(*split).to_string()),
+                Link::default().with("since", &unix_millis(*split).to_string()),
+            ]
+            .map(Some),
+        }),
+        (None, other) => other.map(|(other, file)| Comparison {
+            names: ["base", "other"],
+            reports: [&report, other],
+            about: format!("The base is {}, and the other is {}.", named(files), named(&[file])),
+            shown: [None, Some(Link::default())],
+        }),
     };
     if let Some((page, output)) = page.zip(output) {
         page.write(&output, comparison.as_ref())?;
@@ -119,8 +136,8 @@ fn find_session(id: &str, files: &[PathBuf], options: &Options) -> Result<Sessio
 
 struct Summarised {
     report: Report,
-    /// The two sides of a split.
-    halves: Option<[Report; 2]>,
+    /// The time of a split, and its two sides.
+    halves: Option<(SystemTime, [Report; 2])>,
     page: Option<Page>,
 }
 
@@ -156,11 +173,7 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<Summarised> {
     whole.skipped_lines = skipped;
     selection.warn_of_unknown_keys(options.by.as_deref());
     let halves = halves.map(|(split, sides)| {
-        let words = [
-            selection.describe(),
-            format!("either side of {} (UTC)", utc(selection.time_of(split))),
-        ];
-        sides.map(|side| side.into_report(words.join(", ").trim_start_matches(", ").into()))
+        (selection.time_of(split), sides.map(|side| side.into_report(selection.describe())))
     });
     let Some(incident) = incident else {
         return Ok(Summarised {
@@ -175,7 +188,7 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<Summarised> {
         .collect();
     let (report, page) = incident.conclude(
         &names.join(", "),
-        &names.iter().map(|name| flags::quoted(name)).collect::<Vec<_>>().join(" "),
+        Some(flags::report_command(files.iter().map(PathBuf::as_path))),
         whole,
         selection.describe(),
     );

@@ -3,15 +3,19 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use findings::tables::{Table, emptiness, joined, selection};
+use findings::tables::{Table, emptiness, joined, latency_link, selection};
 use findings::text::{number, printable, wrapped};
-use findings::{Interval, Report, Summary};
+use findings::{Finding, Interval, Link, Report, Summary};
 use record::Outcome;
 
 pub struct Comparison<'a> {
     /// They head the two columns.
     pub names: [&'static str; 2],
     pub reports: [&'a Report; 2],
+    /// A sentence that says what the two are.
+    pub about: String,
+    /// For each side whose requests the page holds, the link that chooses them.
+    pub shown: [Option<Link>; 2],
 }
 
 impl Comparison<'_> {
@@ -31,9 +35,17 @@ impl Comparison<'_> {
     }
 
     pub fn for_page(&self) -> Value {
-        let side = |(name, report): (_, &Report)| json!({"name": name, "findings": report.findings, "time_ms": report.all.spending.time_ms, "requests": report.all.requests});
-        let sides: Vec<_> = self.names.into_iter().zip(self.reports).map(side).collect();
-        json!({"sentences": self.sentences(), "sides": sides, "tables": self.tables()})
+        let side = |side: usize| {
+            let report = self.reports[side];
+            let on_side = |finding: &Finding| {
+                let link = finding.link.clone().zip(self.shown[side].as_ref());
+                finding.clone().linked(link.map(|(link, side)| side.clone().within(&link)))
+            };
+            let findings =
+                Finding::for_page(&report.findings.iter().map(on_side).collect::<Vec<_>>());
+            json!({"name": self.names[side], "findings": findings, "time_ms": report.all.spending.time_ms, "requests": report.all.requests})
+        };
+        json!({"sentences": self.sentences(), "sides": [side(0), side(1)], "tables": self.tables()})
     }
 
     /// How much of the change is the engine's speed, and how much the traffic.
@@ -44,12 +56,21 @@ impl Comparison<'_> {
         let changes = self.reports[0].speed_changes(self.reports[1]);
         let unknown = "Whether the engine's speed changed is unavailable: that needs its costs on both sides.";
         let speeds = changes.iter().map(|(model, change)| change.in_words(model));
-        empty.chain(speeds).chain(changes.is_empty().then(|| unknown.into())).collect()
+        [self.about.clone()]
+            .into_iter()
+            .chain(empty)
+            .chain(speeds)
+            .chain(changes.is_empty().then(|| unknown.into()))
+            .collect()
     }
 
     fn tables(&self) -> Vec<Table> {
         let [base, other] = self.reports;
         let mut tables = vec![side_by_side("", self.names, &base.all, &other.all)];
+        // A row leads to the requests of the second side, which a page always holds.
+        let on_second =
+            |row: &Vec<String>| Some(latency_link(&row[0])?.within(self.shown[1].as_ref()?));
+        tables[0].links = tables[0].rows.iter().map(on_second).collect();
         let key = base.by.as_deref().unwrap_or_default();
         let none = Summary::default();
         for (title, base, other) in
@@ -205,7 +226,10 @@ fn figures(summary: &Summary) -> Vec<Figure> {
             mean.map(|ms| ms.round() as u64),
         ));
     }
-    figures.push(count("Lost to cache misses, ms", Some(summary.spending.missed_ms() as u64)));
+    figures.push(count(
+        "Extra prefill of cache misses, ms",
+        Some(summary.spending.missed_ms() as u64),
+    ));
     for (name, found) in summary.latencies().into_iter().chain(summary.waits()) {
         let known = found.unwrap_or_default();
         for ((column, value), interval) in

@@ -1,6 +1,6 @@
 //! What the HTML report shows beside the summary: figures over time, and the timeline's lanes.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -9,14 +9,15 @@ use serde_json::{Value, json};
 
 use super::compare::Comparison;
 use crate::tools::output::Output;
-use base::ranking;
-use findings::page::{self, Document};
-use findings::{Lane, Measure, Merge, Period, Periods, Report, Tally, tables, tiles};
+use findings::page::Document;
+use findings::{
+    Finding, Lane, Measure, Merge, Notable, Period, Periods, Report, Tally, Topic, band_of, tables,
+    tiles,
+};
 use record::{Figure, Outcome, Record};
 
-const MOST_LANES: usize = 10_000;
-/// For each period and measure. It is as many as a table lists, so that each of its rows has a lane.
-const MOST_NOTABLE: usize = 5;
+/// The page holds so many requests in a row, and beside them those to which its links lead.
+const MOST_IN_A_ROW: usize = 10_000;
 
 #[derive(Default)]
 struct Interval {
@@ -24,12 +25,8 @@ struct Interval {
     latencies: [Option<Histogram<u32>>; 2],
     /// Requests, failures, refusals and abandoned waits.
     counts: [u64; 4],
-    /// The requests with most of each of a lane's measures.
-    notable: [Vec<(f64, Arc<Record>)>; 5],
-}
-
-fn offer(notable: &mut Vec<(f64, Arc<Record>)>, amount: f64, record: &Arc<Record>) {
-    ranking::offer(notable, MOST_NOTABLE, |it| it.0, amount, || (amount, Arc::clone(record)));
+    output_tokens: u64,
+    notable: Notable<12>,
 }
 
 impl Merge for Interval {
@@ -42,24 +39,31 @@ impl Merge for Interval {
                 None => *sum = sum.take().or(part),
             }
         }
-        for (ours, theirs) in self.notable.iter_mut().zip(other.notable) {
-            theirs.iter().for_each(|(amount, record)| offer(ours, *amount, record));
-        }
+        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
+        self.notable.merge(other.notable);
     }
 }
+
+/// With its place in the log.
+type Numbered = (u64, Arc<Record>);
 
 #[derive(Default)]
 pub struct Incident {
     intervals: Periods<Interval>,
-    latest: VecDeque<Arc<Record>>,
+    count: u64,
+    notable: Notable<400>,
+    /// One request for each point of the distributions of TTFT and of TPOT.
+    by_band: BTreeMap<(Figure, i32), Numbered>,
+    latest: VecDeque<Numbered>,
     /// The lanes around the longest wait so far, once they are all there.
-    around_worst: VecDeque<Arc<Record>>,
+    around_worst: VecDeque<Numbered>,
     longest_wait: f64,
     since_worst: usize,
 }
 
 impl Incident {
     pub fn add(&mut self, record: Arc<Record>) {
+        self.count += 1;
         let interval = self.intervals.at(record.start.0);
         let counted = [
             true,
@@ -77,6 +81,9 @@ impl Incident {
                 interval.latencies.iter_mut().zip([Figure::Ttft, Figure::Tpot])
             {
                 let Some(ms) = sequence.sample(figure) else { continue };
+                self.by_band
+                    .entry((figure, band_of(ms)))
+                    .or_insert_with(|| (self.count, Arc::clone(&record)));
                 let histogram = histogram.get_or_insert_with(|| {
                     Histogram::new(2).expect("two digits are a valid precision")
                 });
@@ -84,17 +91,17 @@ impl Incident {
                 _ = histogram.record((ms * 1e3) as u64);
             }
         }
-        for (notable, (_, amount)) in interval.notable.iter_mut().zip(Lane::measures(&record)) {
-            offer(notable, amount, &record);
-        }
+        interval.output_tokens = interval.output_tokens.saturating_add(record.total_output_tokens().unwrap_or(0));
+        interval.notable.add(self.count, &record);
+        self.notable.add(self.count, &record);
 
         self.since_worst =
             if record.wait_ms() > self.longest_wait { 0 } else { self.since_worst + 1 };
         self.longest_wait = self.longest_wait.max(record.wait_ms());
-        self.latest.push_back(record);
-        self.latest.drain(..self.latest.len().saturating_sub(MOST_LANES));
-        if self.since_worst >= MOST_LANES / 2
-            && self.latest.len() == MOST_LANES
+        self.latest.push_back((self.count, record));
+        self.latest.drain(..self.latest.len().saturating_sub(MOST_IN_A_ROW));
+        if self.since_worst >= MOST_IN_A_ROW / 2
+            && self.latest.len() == MOST_IN_A_ROW
             && self.around_worst.is_empty()
         {
             self.around_worst = self.latest.clone();
@@ -103,11 +110,30 @@ impl Incident {
         }
     }
 
-    /// Sums the tally up. `files` are the logs, as a command would name them.
+    /// The requests to which links lead, and with them a long run of requests if `is_whole`.
+    pub fn lanes(&self, is_whole: bool) -> Vec<Lane> {
+        let run = if self.around_worst.is_empty() { &self.latest } else { &self.around_worst };
+        let run = run
+            .iter()
+            .filter(|_| is_whole)
+            .chain(self.by_band.values())
+            .map(|(number, it)| (*number, it));
+        let of_intervals = self
+            .intervals
+            .each()
+            .flat_map(|(_, it)| it)
+            .filter(|_| is_whole)
+            .flat_map(|it| it.notable.records());
+        let distinct: BTreeMap<_, _> =
+            run.chain(of_intervals).chain(self.notable.records()).collect();
+        distinct.into_values().cloned().map(Lane::ended).collect()
+    }
+
+    /// Sums the tally up. `command` reads the same records again, if they were kept.
     pub fn conclude(
         self,
         title: &str,
-        files: &str,
+        command: Option<String>,
         tally: Tally,
         selection: String,
     ) -> (Report, Page) {
@@ -115,6 +141,11 @@ impl Incident {
         let title =
             if selection.is_empty() { title.into() } else { format!("{title}, only {selection}") };
         let report = tally.into_report(selection);
+        let mut findings = report.findings.clone();
+        findings.extend(
+            (report.all.requests == 0 && findings.is_empty())
+                .then(|| Finding::new(Topic::Doubt, tables::emptiness(&report))),
+        );
         let spent = report.backdrop.periods.each().map(|(_, period)| period);
         let intervals: Vec<_> = self
             .intervals
@@ -122,25 +153,11 @@ impl Incident {
             .zip(spent)
             .map(|((time, it), spent)| point(time, it, spent))
             .collect();
-        let notable = self
-            .intervals
-            .each()
-            .flat_map(|(_, it)| it)
-            .flat_map(|it| it.notable.iter().flatten())
-            .map(|(_, record)| record);
-        let run = if self.around_worst.is_empty() { &self.latest } else { &self.around_worst };
-        let mut seen = HashSet::new();
-        let lanes = run
-            .iter()
-            .chain(notable)
-            .filter(|record| seen.insert(Arc::as_ptr(record)))
-            .cloned()
-            .map(Lane::ended);
         let data = json!({
-            "title": title, "files": files, "start": report.all.start, "seconds": report.all.seconds, "requests": report.all.requests,
-            "findings": report.findings, "tiles": tiles(&report, None), "tables": tables::tables(&report, false),
+            "title": title, "command": command, "start": report.all.start, "seconds": report.all.seconds, "requests": report.all.requests,
+            "findings": Finding::for_page(&findings), "tiles": tiles(&report, report.all.seconds, None), "tables": tables::tables(&report, false),
             "interval_ms": self.intervals.length_ms(), "intervals": intervals, "distributions": distributions,
-            "lanes": lanes.collect::<Vec<_>>(),
+            "lanes": self.lanes(true),
         });
         (report, Page(data))
     }
@@ -163,6 +180,7 @@ fn point(time: u64, interval: Option<&Interval>, spent: Option<&Period>) -> Valu
     json!({
         "time": time, "ttft_ms": percentiles(0), "tpot_ms": percentiles(1),
         "requests": requests, "failed": failed, "refused": refused, "gave_up": gave_up,
+        "output_tokens": interval.map_or(0, |it| it.output_tokens),
         "time_ms": spent.and_then(|it| it.total().time_ms), "work_ms": work,
     })
 }
@@ -179,6 +197,6 @@ impl Page {
 
     pub fn write(mut self, output: &Output, comparison: Option<&Comparison>) -> Result<()> {
         self.0["comparison"] = comparison.map(Comparison::for_page).unwrap_or_default();
-        output.replace_with(&page::self_contained(Document::Report, &self.0)?)
+        output.write_page(Document::Report, self.0)
     }
 }

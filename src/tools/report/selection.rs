@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::SystemTime;
 
 use crate::tools::moment::{Moment, utc};
-use base::tell;
+use base::caution;
 use record::Record;
 
 const BUILT_IN_KEYS: [&str; 5] = ["model", "outcome", "protocol", "instance", "engine"];
@@ -137,7 +137,7 @@ impl<'a> Selection<'a> {
         let used =
             self.filters.conditions.iter().map(|condition| &*condition.key).chain(grouped_by);
         for key in used.filter(|key| self.log_start.is_some() && !known.contains(key)) {
-            tell!("warning: no record has the key {key:?}; the keys are {known:?}");
+            caution!("warning: no record has the key {key:?}; the keys are {known:?}");
         }
     }
 }

@@ -73,8 +73,8 @@ impl Session {
             "reusable",
             "cached",
             "idle",
-            "first token",
-            "lost",
+            "TTFT",
+            "extra prefill",
         ];
         let table = Table::new("turns", "", &headings, 5, self.turns.iter().map(row).collect());
         let miss = |record: &Record| {

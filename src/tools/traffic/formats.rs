@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::rows::{Row, Rows, Unit};
 use crate::tools::{import, log};
-use base::tell;
+use base::caution;
 
 /// A file may open with a title, a message, or the rest of a line that was cut.
 const LINES_TO_KNOW_BY: u64 = 20;
@@ -53,7 +53,7 @@ fn up_to_a_cut(rows: Rows) -> Rows {
     Box::new(rows.take_while(move |row| {
         let cut = row.as_ref().err().filter(is_cut);
         if let Some(row) = &cut {
-            tell!("warning: the log is cut short in {row}");
+            caution!("warning: the log is cut short in {row}");
         }
         cut.is_none()
     }))
@@ -62,7 +62,7 @@ fn up_to_a_cut(rows: Rows) -> Rows {
 /// A log that is still being written, or that outlived a crash, has lines that are cut short.
 fn logged(input: impl BufRead + 'static) -> Rows {
     Box::new(log::lines(input).filter_map(|(number, line)| {
-        let warn = |cause: &anyhow::Error| tell!("warning: row {number}: skipped: {cause}");
+        let warn = |cause: &anyhow::Error| caution!("warning: row {number}: skipped: {cause}");
         let row = line.map(|line| line.inspect_err(warn).ok().map(Row::logged));
         row.with_context(|| format!("row {number}")).transpose()
     }))

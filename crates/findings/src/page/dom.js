@@ -1,18 +1,24 @@
 // @ts-check
 // Builds and updates elements. Text from traffic only ever becomes a text node, never markup.
 
+import { fragment } from "./address.js";
+
 /** @typedef {Node | string} Child */
 /** @typedef {Record<string, string | number>} Attributes */
 
 /** @param {string} id @returns {HTMLElement} */
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
+/** Spells out the characters with which a name could turn the text after it round. @param {string} text @returns {string} */
+const inOneDirection = (text) =>
+  text.replace(/\p{Bidi_Control}/gu, (letter) => `\\u{${letter.charCodeAt(0).toString(16)}}`);
+
 /** @template {Element} T @param {T} node @param {Attributes} attributes @param {Child[]} children @returns {T} */
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, String(value));
   // The live page's policy forbids style attributes, but not this.
   if (node instanceof HTMLElement && node.dataset.share) node.style.flexGrow = node.dataset.share;
-  node.append(...children);
+  node.append(...children.map((child) => (typeof child === "string" ? inOneDirection(child) : child)));
   return node;
 }
 
@@ -27,21 +33,9 @@ export const svg = (tag, attributes, ...children) =>
 /** @param {string} text @returns {HTMLElement} */
 export const empty = (text) => html("p", { class: "empty" }, text);
 
-/**
- * Ids can repeat, so a link holds its request's start too.
- * @param {string | null} id
- * @param {number | undefined} start
- * @param {string | null} text
- * @returns {Child}
- */
-export const requestLink = (id, start, text = id) =>
-  id === null
-    ? "–"
-    : html(
-        "button",
-        { type: "button", class: "link", "data-request": id, "data-start": start ?? "" },
-        text ?? "",
-      );
+/** @param {Link | null | undefined} link @param {Child} text @param {string} className @returns {Child} */
+export const linked = (link, text, className = "") =>
+  link ? html("a", { href: fragment(link), class: className }, text) : text;
 
 /**
  * Makes `parent` hold `children`, changing only what differs, so that focus and scroll stay.
@@ -92,17 +86,25 @@ export function table(headings, rows, names) {
     html("table", {}, html("thead", {}, head), html("tbody", {}, ...body)),
   );
   // A container query cannot read a variable, so the width that the columns need is given as the frame's em.
-  frame.style.fontSize = `${130 * names + 70 * (headings.length - names)}px`;
+  const length = (/** @type {Child} */ cell) =>
+    (typeof cell === "string" ? cell : (cell.textContent ?? "")).length;
+  const widths = (rows[0] ?? []).map((_, column) => {
+    const longest = Math.max(...rows.map((row) => length(row[column] ?? "")));
+    const longestWord = Math.max(...(headings[column] ?? "").split(" ").map(length));
+    // Names can wrap, and numbers cannot.
+    return column < names ? 105 : 12 + 8.5 * Math.max(longest, longestWord);
+  });
+  frame.style.fontSize = `${widths.reduce((sum, width) => sum + width, 0)}px`;
   return frame;
 }
 
-/** @param {string} title @param {string} value @param {string} note @param {boolean} isBad @returns {HTMLElement} */
-export const tile = (title, value, note, isBad = false) =>
+/** @param {Tile} data @returns {HTMLElement} */
+export const tile = ({ title, value, note, is_bad: isBad, link }) =>
   html(
-    "div",
-    { class: "tile" },
+    link ? "a" : "div",
+    { class: "tile", ...(link && { href: fragment(link) }) },
     title,
-    html("strong", { class: isBad ? "bad" : "" }, value),
+    html("strong", { class: `${isBad ? "bad" : ""} ${value.length > 16 ? "long" : ""}` }, value),
     html("span", { class: "dim" }, note),
   );
 

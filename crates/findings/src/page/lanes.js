@@ -11,6 +11,10 @@ import { PARTS, PART_OF, clock, clockTicks, duration } from "./format.js";
 
 export const ROW = 14;
 
+/** @param {Lane} lane @param {"engine" | "tenant"} group @returns {string} */
+export const groupOf = ({ keys }, group) =>
+  group === "tenant" ? keys.tenant : `${keys.instance ?? ""} ${keys.engine ?? ""}`.trim();
+
 /** @param {View} view @returns {number} */
 const gutter = ({ width }) => (width < 600 ? 96 : 190);
 
@@ -48,7 +52,10 @@ function drawLane(view, lane, row, choice) {
     class: lane === choice.lane ? "chosen" : lane === choice.culprit ? "culprit" : "",
     "data-row": row,
   });
-  const [name, room] = [(view.group ? lane[view.group] : lane.id) || "–", Math.floor(gutter(view) / 7)];
+  const [name, room] = [
+    (view.group ? groupOf(lane, view.group) : lane.id) || "–",
+    Math.floor(gutter(view) / 7),
+  ];
   group.append(
     svg("title", {}, `${lane.id} (${lane.about})`),
     svg("rect", { class: "row", x: 0, y, width: view.width, height: ROW }),
@@ -76,7 +83,7 @@ function drawLane(view, lane, row, choice) {
     part,
     ms: lane.stalls.reduce(
       (rest, stall) => rest - (PART_OF[stall.cause] === part ? stall.ms : 0),
-      lane.time_ms?.[part] ?? 0,
+      lane.amounts[part] ?? 0,
     ),
   }));
   const first = lane.first_token_ms ?? lane.duration_ms;
@@ -96,7 +103,7 @@ function drawLane(view, lane, row, choice) {
       svg("title", {}, `${duration(stall.ms)}: ${PARTS[PART_OF[stall.cause]]} ${stall.by ?? ""}`),
     );
   });
-  if (lane.outcome && lane.outcome !== "ok")
+  if ((lane.keys.outcome ?? "ok") !== "ok")
     bar("unfinished", lane.duration_ms, lane.duration_ms + (view.to - view.from) / 400);
   return group;
 }

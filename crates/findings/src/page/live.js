@@ -1,40 +1,38 @@
 // @ts-check
 // Keeps the live page up to date.
 
-import { byId, html, patch, table } from "./dom.js";
+import { byId, html, patch, table, tile } from "./dom.js";
 import { amount, clock, dateAndClock, duration } from "./format.js";
-import { sentences, showTables, tileRow } from "./panels.js";
+import { sentences, showTables } from "./panels.js";
 import { Plot, TIME, percentileLines } from "./plot.js";
+import { offerRunbook } from "./runbook.js";
 import { timeByPart, workByTenant } from "./shares.js";
 import { Timeline } from "./timeline.js";
 
 const REFRESH_MS = 2000;
-const KEPT_MS = 300_000;
 const POINT_MS = 10_000;
+/** Past this, the page starts again from the requests that the server still keeps. */
 const MOST_LANES = 20_000;
+const LIMIT =
+  "This page keeps the latest 5,000 requests for up to five minutes, and the slowest and the failed ones for an hour. The others have expired.";
 
 /** @param {string} id @returns {HTMLElement} */
 const bodyOf = (id) => /** @type {HTMLElement} */ (byId(id).lastElementChild);
 
 /**
  * A point counts first tokens and gaps as they come, and the ledger when a request ends.
- * @type {Record<string, [string, (lane: Lane) => number[]]>}
+ * @type {Record<string, Link>}
  */
 const LEADS = {
-  ttft: ["ttft", (lane) => Array(2).fill(lane.start + (lane.first_token_ms ?? Infinity))],
-  itl: ["tpot", (lane) => [lane.start, lane.start + lane.duration_ms]],
-  waiting: ["lost", (lane) => [lane.start + lane.duration_ms, lane.start + lane.duration_ms + 1000]],
-  work: ["work", (lane) => [lane.start + lane.duration_ms, lane.start + lane.duration_ms + 1000]],
-  "in-flight": ["lost", (lane) => [lane.start, lane.start + lane.duration_ms]],
-  throughput: ["duration", (lane) => [lane.start, lane.start + lane.duration_ms]],
+  ttft: { most: "ttft", when: "first" },
+  itl: { most: "gap", when: "any" },
+  waiting: { most: "lost", when: "end" },
+  work: { most: "work", when: "end" },
+  "in-flight": { most: "trouble", when: "any" },
+  throughput: { most: "output", when: "end" },
 };
-const timeline = new Timeline(bodyOf("timeline"), "LOG", true);
-const plots = Object.fromEntries(
-  Object.entries(LEADS).map(([id, [measure, counted]]) => [
-    id,
-    new Plot(bodyOf(id), (time) => timeline.showSpan(time - POINT_MS, time, measure, counted)),
-  ]),
-);
+const timeline = new Timeline(bodyOf("timeline"), true);
+const plots = Object.fromEntries(Object.keys(LEADS).map((id) => [id, new Plot(bodyOf(id))]));
 
 /**
  * @type {{overview?: Overview, ended: Lane[], open: Lane[], seen: number, hasRestarted: boolean, isPaused: boolean}}
@@ -57,52 +55,85 @@ function gapTitle(points) {
 /** @param {Overview} data */
 function drawPlots({ points, now }) {
   const xs = points.map((point) => point.time * 1e3);
-  const frame = {
+  /** @param {string} id */
+  const frame = (id) => ({
+    link: (/** @type {number} */ time) => ({
+      ...LEADS[id],
+      // A request counts once its ledger is worked out, which is a moment after its end.
+      since: String(Math.floor(time - POINT_MS - (LEADS[id].when === "end" ? REFRESH_MS : 0))),
+      until: String(Math.ceil(time)),
+    }),
     xs,
     axis: TIME,
     from: Math.min(xs[0], now * 1e3 - 30_000),
     to: now * 1e3,
     whenEmpty: "Nothing in the last five minutes",
-  };
+  });
   /** @param {string} label @param {(point: Point) => number} read @returns {import("./plot.js").Line} */
   const line = (label, read) => ({ label, values: points.map(read) });
   patch(byId("itl").children[0], [new Text(gapTitle(points))]);
-  plots.ttft.show({ ...frame, format: duration, lines: percentileLines(points, (point) => point.ttft_ms) });
-  plots.itl.show({ ...frame, format: duration, lines: percentileLines(points, (point) => point.itl_ms) });
+  plots.ttft.show({
+    ...frame("ttft"),
+    format: duration,
+    lines: percentileLines(points, (point) => point.ttft_ms),
+  });
+  plots.itl.show({
+    ...frame("itl"),
+    format: duration,
+    lines: percentileLines(points, (point) => point.itl_ms),
+  });
   plots.waiting.show({
-    ...frame,
+    ...frame("waiting"),
     ...timeByPart(
       points.map((point) => point.time_ms),
       1000,
     ),
   });
   plots.work.show({
-    ...frame,
+    ...frame("work"),
     ...workByTenant(
       points.map((point) => point.work_ms),
       1000,
     ),
   });
   plots.throughput.show({
-    ...frame,
+    ...frame("throughput"),
     format: amount,
     lines: [line("tokens", (p) => p.tokens_per_second), line("chunks", (p) => p.chunks_per_second)],
   });
   plots["in-flight"].show({
-    ...frame,
+    ...frame("in-flight"),
     format: amount,
     lines: [
       line("all", (p) => p.in_flight),
-      line("waiting", (p) => p.waiting),
-      line("stalled", (p) => p.stalled),
+      { ...line("waiting", (p) => p.waiting), link: { most: "waited" } },
+      { ...line("hung", (p) => p.stalled), link: { most: "gap" } },
     ],
   });
 }
 
+/**
+ * Makes links choose only among the requests that ended in the last minute, unless they are to open ones.
+ * @template {{link: Link | null}} T @param {Overview} data @param {T[]} figures @returns {T[]}
+ */
+const ofTheMinute = (data, figures) =>
+  figures.map((it) => {
+    const isOwn = !it.link || ["request", "since", "open", "hung"].some((key) => it.link?.[key]);
+    return isOwn ? it : { ...it, link: { ...endedSince(data.minute_since_ms, data), ...it.link } };
+  });
+
+/** @param {number} ms @param {Overview} data @returns {Link} */
+const endedSince = (ms, data) => ({
+  when: "end",
+  since: String(Math.floor(ms - REFRESH_MS)),
+  until: String(Math.ceil(data.now * 1e3)),
+  outcome: "*",
+});
+
 /** @param {Overview} data @returns {HTMLElement[]} */
 function notices(data) {
-  const lines = sentences(data.findings);
-  if (data.findings.length > 0) lines.unshift(html("h2", {}, "The last minute"));
+  const lines = [html("h2", {}, "The last minute"), ...sentences(ofTheMinute(data, data.findings))];
+  if (data.findings.length === 0 && data.tiles.length > 0) lines.push(html("p", {}, "No request has ended."));
   if (state.hasRestarted && data.now - data.since < 300)
     lines.push(
       html("p", {}, `tokenclock restarted at ${clock(data.since * 1e3)} UTC. Earlier figures are gone.`),
@@ -119,7 +150,7 @@ function notices(data) {
   const body = '{"model":"MODEL","stream":true,"messages":[{"role":"user","content":"Hello"}]}';
   const curl = html(
     "code",
-    {},
+    { class: "block" },
     `curl -N ${address}/v1/chat/completions -H 'content-type: application/json' -d '${body}'`,
   );
   return [...lines, html("p", {}, `No requests yet.${other} Point a client at ${address}, or try:`, curl)];
@@ -128,7 +159,7 @@ function notices(data) {
 /** @param {string} word @param {string} className @param {HTMLElement[]} lines */
 function announce(word, className, lines) {
   patch(Object.assign(byId("status"), { className }), [new Text(word)]);
-  patch(Object.assign(byId("notice"), { hidden: lines.length === 0 }), lines);
+  patch(byId("notice"), lines);
   document.body.classList.toggle("disconnected", word === "Disconnected");
 }
 
@@ -139,13 +170,9 @@ function draw(data) {
     new Text(`${data.version}, ${place}, up since ${dateAndClock(data.since * 1e3)}`),
   ]);
   announce(data.problem ?? "Live", data.problem ? "bad" : "", notices(data));
-  patch(byId("tiles"), tileRow(data.tiles));
+  patch(byId("tiles"), ofTheMinute(data, data.tiles).map(tile));
   drawPlots(data);
-  const older = data.slowest.filter(
-    ({ id, start }) => !state.ended.some((it) => it.start === start && it.id === id),
-  );
-  timeline.show([...older, ...state.ended, ...state.open], data.now * 1e3);
-  showTables(byId("tables"), data.tables);
+  showTables(byId("tables"), data.tables, endedSince(data.tables_since_ms, data));
   const routes = Object.entries(data.forwarded_routes).sort((a, b) => b[1] - a[1]);
   byId("unmeasured").hidden = routes.length === 0;
   patch(bodyOf("unmeasured"), [
@@ -155,6 +182,8 @@ function draw(data) {
       1,
     ),
   ]);
+  const limit = state.seen > state.ended.length || state.hasRestarted ? LIMIT : "";
+  timeline.show([...state.ended, ...state.open], data.now * 1e3, { limit, command: data.command });
 }
 
 /** @param {string} path @param {string} list A member that every sound reply has. @returns {Promise<any>} */
@@ -170,11 +199,9 @@ async function update() {
   const overview = await get("live.json", "points");
   if (state.overview && Math.abs(overview.since - state.overview.since) > 0.5)
     Object.assign(state, { ended: [], seen: 0, hasRestarted: true });
+  if (state.ended.length > MOST_LANES) Object.assign(state, { ended: [], seen: 0 });
   const { seen, ended, open } = await get(`timeline.json?seen=${state.seen}`, "open");
-  const kept = [...state.ended, ...ended].filter(
-    (lane) => lane.start + lane.duration_ms > overview.now * 1e3 - KEPT_MS,
-  );
-  Object.assign(state, { overview, seen, open, ended: kept.slice(-MOST_LANES) });
+  Object.assign(state, { overview, seen, open, ended: state.ended.concat(ended) });
   if (!state.isPaused) draw(overview);
 }
 
@@ -195,9 +222,10 @@ async function refresh() {
 byId("pause").addEventListener("click", () => {
   state.isPaused = !state.isPaused;
   Object.assign(byId("pause"), {
-    textContent: state.isPaused ? "Resume" : "Pause",
+    textContent: state.isPaused ? "Resume" : "Freeze",
     ariaPressed: String(state.isPaused),
   });
-  if (state.isPaused) Object.assign(byId("status"), { textContent: "Paused", className: "dim" });
+  if (state.isPaused) Object.assign(byId("status"), { textContent: "Frozen", className: "dim" });
 });
 await refresh();
+offerRunbook(await (await fetch("runbook.json")).json());

@@ -11,15 +11,17 @@ macro_rules! scripts {
 
 /// Each imports only from those before it.
 const SHARED: &[(&str, &str)] = scripts![
+    "address.js",
     "dom.js",
     "format.js",
-    "address.js",
-    "panels.js",
-    "plot.js",
     "shares.js",
+    "panels.js",
+    "runbook.js",
+    "plot.js",
+    "choice.js",
     "story.js",
     "lanes.js",
-    "search.js",
+    "list.js",
     "timeline.js"
 ];
 const LIVE: &[(&str, &str)] = scripts!["live.js"];

@@ -3,19 +3,23 @@
 
 import { addSection, byId, html } from "./dom.js";
 import { amount, duration, percent } from "./format.js";
-import { addTables } from "./panels.js";
+import { addTables, cautionsOf, withCode } from "./panels.js";
 import { Plot } from "./plot.js";
 
 /** @type {PlanData} */
 const plan = JSON.parse(byId("data").textContent ?? "");
-const paragraphs = (/** @type {string[]} */ texts) => texts.map((text) => html("p", {}, text));
+const paragraphs = (/** @type {string[]} */ texts) => texts.map((text) => html("p", {}, ...withCode(text)));
 const xs = plan.curve.map(({ load }) => load);
 /** @type {import("./plot.js").Axis} */
 const axis = {
   name: (load) => `${amount(load)} ×`,
   ticks: (_from, _to, most) => xs.filter((_, at) => at % Math.ceil(xs.length / most) === 0),
 };
-const marks = [{ x: 1, label: "today" }, ...(plan.headroom ? [{ x: plan.headroom, label: "limit" }] : [])];
+const marks = [
+  { x: 1, label: "today" },
+  ...(plan.load === 1 ? [] : [{ x: plan.load, label: "asked" }]),
+  ...(plan.headroom ? [{ x: plan.headroom, label: "limit" }] : []),
+];
 
 /**
  * @param {string} id
@@ -44,7 +48,7 @@ function plot(id, title, read, format) {
 }
 
 byId("subtitle").textContent = plan.title;
-byId("notice").append(...paragraphs(plan.opening));
+byId("notice").append(...cautionsOf(plan.cautions), ...paragraphs(plan.opening));
 plot("ttft", "p99 time to first token", (it) => it.ttft_ms?.p99, duration);
 plot("tpot", "Mean time per output token", (it) => it.tpot_ms?.mean, duration);
 plot("met", "Requests that meet the targets", (it) => it.met, percent);
@@ -58,5 +62,5 @@ plot(
 addTables(plan.tables);
 addSection("notes", "How far to trust this", true).append(
   ...paragraphs(plan.closing),
-  html("code", {}, plan.proof),
+  html("code", { class: "block" }, plan.proof),
 );

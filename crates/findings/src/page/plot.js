@@ -1,15 +1,16 @@
 // @ts-check
-// A line plot that gives its values under the pointer or the keyboard.
+// A line plot that gives its values under the pointer or the keyboard, and leads from a point to its requests.
 
+import { follow } from "./address.js";
 import { empty, html, patch, svg } from "./dom.js";
 import { clock, clockTicks, dateAndClock } from "./format.js";
 
 /**
- * @typedef {{label: string, paint?: string, values: (number | null | undefined)[]}} Line
+ * @typedef {{label: string, paint?: string, link?: Link, values: (number | null | undefined)[]}} Line
  * @typedef {{name: (x: number) => string, ticks: (from: number, to: number, most: number) => number[],
  *   tick?: (x: number, span: number) => string}} Axis
  * @typedef {{xs: number[], lines: Line[], format: (value: number) => string, axis: Axis, from?: number,
- *   to?: number, whenEmpty: string, isStacked?: boolean, marks?: {x: number, label: string}[]}} Series
+ *   to?: number, whenEmpty: string, isStacked?: boolean, link?: (x: number) => Link, marks?: {x: number, label: string}[]}} Series
  */
 
 const HEIGHT = 150;
@@ -61,34 +62,58 @@ export class Plot {
   /** The x that is being read. It stays put while new points come. @type {number | undefined} */
   #cursor;
 
-  /** @param {HTMLElement} root @param {(x: number) => void} onChoose */
-  constructor(root, onChoose = () => {}) {
+  /** The line that is being read, if the lines lead to different requests. @type {number | undefined} */
+  #line;
+  /** Where a value is drawn. @type {(value: number) => number} */
+  #top = () => 0;
+
+  /** @param {HTMLElement} root */
+  constructor(root) {
     this.root = root;
     root.className = "plot";
     root.tabIndex = 0;
     root.setAttribute("role", "group");
     root.setAttribute(
       "aria-label",
-      `${root.previousElementSibling?.textContent}. Arrow keys read values; Enter chooses a point.`,
+      `${root.previousElementSibling?.textContent}. Arrow keys read values; Enter shows a point's requests.`,
     );
-    const choose = () => this.#cursor !== undefined && onChoose(this.#cursor);
     root.addEventListener("pointermove", (event) => this.#point(event));
     root.addEventListener("pointerleave", () => document.activeElement !== root && this.#read(undefined));
     root.addEventListener("blur", () => this.#read(undefined));
-    root.addEventListener("click", (event) => (this.#point(event), choose()));
-    root.addEventListener("keydown", (event) => (event.key === "Enter" ? choose() : this.#move(event)));
+    root.addEventListener("click", (event) => (this.#point(event), this.#choose()));
+    root.addEventListener("keydown", (event) => (event.key === "Enter" ? this.#choose() : this.#move(event)));
     addEventListener("resize", () => this.#draw());
   }
 
   /** @param {Series} series */
   show(series) {
     this.#series = series;
+    this.root.classList.toggle("leads", Boolean(series.link));
     this.#draw();
   }
 
-  /** @param {number | undefined} x */
-  #read(x) {
-    this.#cursor = x;
+  #choose() {
+    const [series, x] = [this.#series, this.#cursor];
+    if (!series?.link || x === undefined) return;
+    follow({ ...series.link(x), ...series.lines[this.#lineAt(series, series.xs.indexOf(x))]?.link });
+  }
+
+  /**
+   * Unless the reader has picked a line, it is the one that stands furthest above its own mean at this point.
+   * @param {Series} series @param {number} at @returns {number}
+   */
+  #lineAt({ lines }, at) {
+    const height = (/** @type {Line} */ { values }) =>
+      (values[at] ?? 0) / (values.reduce((/** @type {number} */ sum, value) => sum + (value ?? 0), 0) || 1);
+    return (
+      this.#line ??
+      lines.reduce((best, line, index) => (height(line) > height(lines[best]) ? index : best), 0)
+    );
+  }
+
+  /** @param {number | undefined} x @param {number | undefined} line */
+  #read(x, line = undefined) {
+    [this.#cursor, this.#line] = [x, line];
     this.#draw();
   }
 
@@ -107,13 +132,34 @@ export class Plot {
     /** @param {number} x @returns {number} */
     const distance = (x) =>
       Math.abs(this.#left(series, x) - (event.clientX - this.root.getBoundingClientRect().left));
-    this.#read(series.xs.reduce((nearest, x) => (distance(x) < distance(nearest) ? x : nearest)));
+    // A peak can be narrower than a pixel, so of the points under the pointer it takes the highest.
+    const total = (/** @type {number} */ at) =>
+      series.lines.reduce((sum, line) => sum + (line.values[at] ?? 0), 0);
+    const order = series.xs.map((x, at) => ({ at, away: Math.max(3, distance(x)), size: total(at) }));
+    const [{ at }] = order.sort(
+      (a, b) => Number(b.size > 0) - Number(a.size > 0) || a.away - b.away || b.size - a.size,
+    );
+    const y = event.clientY - (this.root.querySelector("svg")?.getBoundingClientRect().top ?? 0);
+    let below = 0;
+    const spans = series.lines.map(({ values }) => {
+      const value = values[at] ?? 0;
+      const [low, high] = series.isStacked ? [below, (below += value)] : [value, value];
+      return value > 0 && y < this.#top(low) + 6 && y > this.#top(high) - (series.isStacked ? 0 : 6);
+    });
+    // Where lines coincide, the later is the more particular, as failures are among all requests.
+    const line = series.isStacked ? spans.indexOf(true) : spans.lastIndexOf(true);
+    this.#read(series.xs[at], line < 0 ? undefined : line);
   }
 
   /** @param {KeyboardEvent} event */
   #move(event) {
     const xs = this.#series?.xs ?? [];
     const at = this.#cursor === undefined ? xs.length : xs.indexOf(this.#cursor);
+    const [step, count] = [{ ArrowUp: 1, ArrowDown: -1 }[event.key], this.#series?.lines.length ?? 0];
+    if (step && this.#series && this.#cursor !== undefined) {
+      event.preventDefault();
+      return this.#read(this.#cursor, (this.#lineAt(this.#series, at) + step + count) % count);
+    }
     const next = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: xs.length }[event.key];
     if (next === undefined) return;
     event.preventDefault();
@@ -135,6 +181,8 @@ export class Plot {
     const width = this.root.clientWidth;
     /** @param {number} value @returns {number} */
     const top = (value) => HEIGHT - MARGIN.bottom - share(value) * (HEIGHT - MARGIN.top - MARGIN.bottom);
+
+    this.#top = top;
 
     const chart = svg("svg", { viewBox: `0 0 ${width} ${HEIGHT}`, "aria-hidden": "true" });
     for (const level of levels) {
@@ -184,7 +232,9 @@ export class Plot {
       legend.append(
         html(
           "span",
-          { class: `swatch ${paint}` },
+          {
+            class: `swatch ${paint} ${isReading && line.link && index === this.#lineAt(series, read) ? "picked" : ""}`,
+          },
           `${line.label} ${typeof value === "number" ? format(value) : "–"}`,
         ),
       );

@@ -1,11 +1,12 @@
 // @ts-check
 // The page that `report --html` writes.
 
-import { addSection, byId, html } from "./dom.js";
+import { addSection, byId, html, tile } from "./dom.js";
 import { amount, dateAndClock, duration, percent } from "./format.js";
-import { addTables, sentences, tileRow } from "./panels.js";
+import { addTables, cautionsOf, sentences } from "./panels.js";
 import { Plot, TIME, percentileLines } from "./plot.js";
-import { ledgerBar, timeByPart, workByTenant } from "./shares.js";
+import { offerRunbook } from "./runbook.js";
+import { ledgerBar, timeByPart, totalOf, workByTenant } from "./shares.js";
 import { Timeline } from "./timeline.js";
 
 /** @type {ReportData} */
@@ -31,26 +32,43 @@ function distribution(name, bands) {
     lines,
     axis,
     format: percent,
+    link: (power) => ({ most: name.toLowerCase(), near: (10 ** power).toPrecision(6), outcome: "ok" }),
     whenEmpty: "No samples",
   });
 }
 
 /**
- * A choice on it leads to the request with most of `measure`.
+ * A point leads to the requests that started in its interval, ordered by `most`.
  * @param {HTMLElement} body
- * @param {string} measure
+ * @param {string} most
  * @param {Pick<import("./plot.js").Series, "lines" | "format">} series
  */
-function overTime(body, measure, series) {
-  const plot = new Plot(body, (time) =>
-    timeline.showSpan(time, time + intervalMs, measure, ({ start }) => [start, start]),
-  );
-  plot.show({
+function overTime(body, most, series) {
+  new Plot(body).show({
     xs: intervals.map(({ time }) => time),
     axis: TIME,
     whenEmpty: "Unavailable in these records",
+    link: (time) => ({ most, since: String(time), until: String(time + intervalMs) }),
     ...series,
   });
+}
+
+/** @param {NonNullable<ReportData["comparison"]>} comparison */
+function addSides({ sides, tables }) {
+  const means = sides.map(({ time_ms: ledger, requests }) =>
+    Object.fromEntries(Object.entries(ledger ?? {}).map(([part, ms]) => [part, ms / requests])),
+  );
+  sides.forEach(({ name, findings, requests }, side) =>
+    addSection(
+      `side-${name}`,
+      `${name}: ${amount(requests)} requests, and where each one's time went`,
+    ).append(...ledgerBar(means[side], Math.max(...means.map(totalOf))), ...sentences(findings)),
+  );
+  addTables(tables);
+  addSection("rest", `The rest of this page is of ${report.title}`, true).append(
+    html("div", { class: "tiles" }, ...report.tiles.map(tile)),
+    ...sentences(report.findings),
+  );
 }
 
 const span = report.start
@@ -58,16 +76,13 @@ const span = report.start
   : "";
 byId("subtitle").textContent = report.title + span;
 byId("notice").append(
+  ...cautionsOf(report.cautions),
   ...(comparison?.sentences.map((text) => html("p", {}, text)) ?? sentences(report.findings)),
 );
-byId("tiles").append(...(comparison ? [] : tileRow(report.tiles)));
-for (const { name, findings, time_ms: ledger, requests } of comparison?.sides ?? [])
-  addSection(`side-${name}`, `${name}: ${amount(requests)} requests`).append(
-    ...(ledger ? ledgerBar(ledger, requests) : []),
-    ...sentences(findings),
-  );
-addTables(comparison?.tables ?? []);
-if (comparison) addSection("rest", `The rest of this page is of ${report.title}`, true);
+if (comparison) addSides(comparison);
+else if (report.requests > 0) byId("tiles").append(...report.tiles.map(tile));
+const isOverview = (/** @type {Table} */ { id }) => ["replicas", "models"].includes(id);
+addTables(report.tables.filter(isOverview));
 
 overTime(addSection("ttft", "Time to first token"), "ttft", {
   format: duration,
@@ -86,37 +101,34 @@ overTime(
   ),
 );
 overTime(
-  addSection("work", "Whose work fills the engine, by when requests began"),
+  addSection("work", "Engine work by tenant: seconds each second, by when requests began"),
   "work",
   workByTenant(
     intervals.map((it) => it.work_ms),
     intervalMs,
   ),
 );
-const lanesBody = addSection("timeline", "Timeline", true);
-if (lanes.length < report.requests)
-  lanesBody.append(
-    html(
-      "p",
-      { class: "dim" },
-      `It holds ${amount(lanes.length)} requests: those around the longest wait, and the worst of each point.` +
-        " For others, use --since and --until.",
-    ),
-  );
-const timeline = new Timeline(lanesBody, report.files, false);
-addTables(report.tables);
-Object.entries(report.distributions).forEach(([name, bands]) => distribution(name, bands));
 const counts = /** @type {const} */ ([
-  ["started", "requests"],
-  ["gave up", "gave_up"],
-  ["failed", "failed"],
-  ["refused", "refused"],
+  ["started", "requests", {}],
+  ["gave up", "gave_up", { gave_up: "yes" }],
+  ["failed", "failed", { failed: "yes" }],
+  ["refused", "refused", { outcome: "rejected" }],
 ]);
-overTime(addSection("requests", `Requests in each ${duration(intervalMs)}`, true), "lost", {
+overTime(addSection("requests", `Requests that began in each ${duration(intervalMs)}`), "trouble", {
   format: amount,
-  lines: counts.map(([label, key]) => ({ label, values: intervals.map((it) => it[key]) })),
+  lines: counts.map(([label, key, link]) => ({ label, link, values: intervals.map((it) => it[key]) })),
 });
+overTime(addSection("throughput", "Output tokens per second, by when requests began"), "output", {
+  format: amount,
+  lines: [{ label: "tokens", values: intervals.map((it) => (1000 * it.output_tokens) / intervalMs) }],
+});
+const timeline = new Timeline(addSection("timeline", "Requests", true), false);
+addTables(report.tables.filter((it) => !isOverview(it)));
+Object.entries(report.distributions).forEach(([name, bands]) => distribution(name, bands));
+offerRunbook(report.runbook);
+const limit = `This page holds ${amount(lanes.length)} of ${amount(report.requests)} requests: those around the longest wait, and the worst behind each figure.`;
 timeline.show(
   lanes,
   lanes.reduce((end, lane) => Math.max(end, lane.start + lane.duration_ms), 0),
+  { limit: lanes.length < report.requests ? limit : "", command: report.command },
 );

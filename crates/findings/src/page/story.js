@@ -1,8 +1,17 @@
 // @ts-check
 // One request's story, as tokenclock tells it, with links to the requests that it names.
 
-import { html, requestLink } from "./dom.js";
-import { ledgerBar } from "./shares.js";
+import { linkTo } from "./choice.js";
+import { html, linked } from "./dom.js";
+import { barWithLegend, ledgerBar } from "./shares.js";
+
+/** @type {Record<string, string>} */
+const HOPS = {
+  between: "between hops",
+  failed_try: "a failed try",
+  prefill: "prefill",
+  engine: "the engine",
+};
 
 /** @param {Lane} lane @param {(id: string) => Lane | undefined} culpritNamed @returns {HTMLElement[]} */
 export function story(lane, culpritNamed) {
@@ -10,17 +19,18 @@ export function story(lane, culpritNamed) {
   const show = (piece) => {
     if (typeof piece === "string") return [piece];
     const culprit = culpritNamed(piece.request);
-    return [requestLink(piece.request, culprit?.start), culprit?.about ? ` (${culprit.about})` : ""];
+    const link = culprit ? linkTo(culprit) : { request: piece.request };
+    return [linked(link, piece.request), culprit?.about ? ` (${culprit.about})` : ""];
   };
-  const told = lane.story.map((sentence) => html("p", {}, ...sentence.flatMap(show)));
-  const turns = lane.session
-    ? [
-        html(
-          "button",
-          { type: "button", class: "link", "data-find": lane.session },
-          "All turns of its session",
-        ),
-      ]
+  const [opening, ...told] = lane.story.map((sentence) => html("p", {}, ...sentence.flatMap(show)));
+  const hops = lane.hops.map(([role, instance, ms]) => ({
+    paint: `hop-${role}`,
+    words: HOPS[role] + (instance ? ` on ${instance}` : ""),
+    ms,
+  }));
+  const { session } = lane.keys;
+  const turns = session
+    ? [html("p", {}, linked({ session, ...linkTo(lane) }, "All turns of its session"))]
     : [];
-  return [...(lane.time_ms ? ledgerBar(lane.time_ms) : []), ...told, ...turns];
+  return [opening, ...barWithLegend(hops), ...ledgerBar(lane.amounts), ...told, ...turns];
 }

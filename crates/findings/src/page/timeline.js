@@ -1,14 +1,15 @@
 // @ts-check
-// The timeline: a lane for each request in a window of time, and the story of the one that is chosen.
+// The requests that the address chooses: their list, a lane for each request in a window of time, and one's story.
 
-import { readAddress, writeAddress } from "./address.js";
+import { follow, readAddress, writeAddress } from "./address.js";
+import { choiceIn, choose, linkTo, longestStall } from "./choice.js";
 import { empty, html, patch } from "./dom.js";
 import { PARTS } from "./format.js";
-import { Search, notHeld } from "./search.js";
-import { ROW, drawClock, drawLanes } from "./lanes.js";
+import { ROW, drawClock, drawLanes, groupOf } from "./lanes.js";
+import { List, beyondThePage } from "./list.js";
 import { story } from "./story.js";
 
-const ROWS_IN_SIGHT = 36;
+const ROWS_IN_SIGHT = 24;
 const HINT =
   "Choose a lane to read its story, or a stall to see its culprit. With the keyboard: arrows, and Enter for the culprit.";
 const KINDS = [
@@ -17,6 +18,8 @@ const KINDS = [
   ["whole", "not streamed, or not told apart"],
   ["unfinished", "failed or left"],
 ];
+/** The links with these amounts open on their request's longest stall, and others on its wait for a first token. */
+const ABOUT_STALLS = ["gap", "tpot", "others_prefill", "pause", "put_aside"];
 
 /**
  * An open request's start is the one thing about it that never changes.
@@ -25,9 +28,6 @@ const KINDS = [
  * @returns {boolean}
  */
 const isSame = (a, b) => b !== undefined && Math.abs(a.start - b.start) < 0.02;
-
-/** @param {Lane} lane @returns {Stall | undefined} */
-const longestStall = (lane) => [...lane.stalls].sort((a, b) => b.ms - a.ms)[0];
 
 export class Timeline {
   /** In the order of their starts. @type {Lane[]} */
@@ -41,157 +41,134 @@ export class Timeline {
   /** @type {"engine" | "tenant" | undefined} */
   #group;
   #hasShown = false;
+  /** @type {import("./list.js").Holding} */
+  #holding = { limit: "", command: null };
   #held = html("strong", { class: "bad", hidden: "" }, "Held. Choose Now to follow the present.");
-  /** @type {{start: number, id: string | null, stallAt?: number} | undefined} */
+  /** It stays, even after the live page has let go of the others of its time. @type {Lane | undefined} */
   #chosen;
+  /** @type {number | undefined} */
+  #stallAt;
   #clock = html("div", {});
   #story = html("div", { class: "story" });
   #lanes = html("div", { class: "lanes", tabindex: 0, role: "group", "aria-label": "Requests over time" });
 
-  /** @param {HTMLElement} root @param {string} files The log, as a command would name it. @param {boolean} isLive */
-  constructor(root, files, isLive) {
+  /** @param {HTMLElement} root @param {boolean} isLive */
+  constructor(root, isLive) {
     this.root = root;
-    this.files = files;
     this.isLive = isLive;
-    this.search = new Search(root, files, () => this.#all);
+    this.list = new List(root, () => this.#draw());
     /** @type {[string, () => void][]} */
     const actions = [
       ["Earlier", () => this.#pan(-0.5)],
       ["Later", () => this.#pan(0.5)],
       ["Zoom in", () => this.#zoom(0.5)],
       ["Zoom out", () => this.#zoom(2)],
-      ["Longest stall", () => this.showWorst()],
+      ["Longest stall", () => follow({ most: "gap" })],
     ];
     for (const group of /** @type {const} */ (["engine", "tenant"]))
       actions.push([
         `By ${group}`,
-        () => ((this.#group = this.#group === group ? undefined : group), this.#draw()),
+        () => ((this.#group = this.#group === group ? undefined : group), this.#remember(false)),
       ]);
-    if (isLive)
-      actions.push(["Now", () => ((this.#end = undefined), (this.#chosen = undefined), this.#draw())]);
+    if (isLive) actions.push(["Now", () => follow({})]);
     const buttons = actions.map(([name, onclick]) =>
-      Object.assign(html("button", { type: "button" }, name), {
-        onclick: () => (onclick(), this.#remember()),
-      }),
+      Object.assign(html("button", { type: "button" }, name), { onclick }),
     );
-    const legend = html(
-      "p",
-      { class: "legend dim" },
-      ...KINDS.map(([kind, name]) => html("span", { class: `swatch ${kind}` }, name)),
-    );
-    root.append(
-      legend,
-      html("p", { class: "controls" }, ...buttons, this.#held),
-      this.#clock,
-      this.#lanes,
-      this.#story,
-    );
+    const legend = KINDS.map(([kind, name]) => html("span", { class: `swatch ${kind}` }, name));
+    root.append(this.#clock, this.#lanes, this.#story, html("p", { class: "legend dim" }, ...legend));
+    this.#clock.before(html("p", { class: "controls" }, ...buttons, this.#held));
     this.#lanes.addEventListener("scroll", () => this.#drawRows());
     this.#lanes.addEventListener("click", (event) => this.#click(/** @type {Element} */ (event.target)));
     this.#lanes.addEventListener("keydown", (event) => this.#key(event));
     addEventListener("resize", () => this.#draw());
-    addEventListener("hashchange", () => this.#recall());
-    addEventListener("click", ({ target }) => {
-      if (!(target instanceof HTMLElement) || target.dataset.request === undefined) return;
-      this.showRequest(target.dataset.request, Number(target.dataset.start || this.#now));
-      this.root.scrollIntoView({ block: "nearest" });
-    });
+    addEventListener("hashchange", () => this.#open());
   }
 
-  #remember() {
-    const [to, span] = this.#end === undefined ? [] : [Math.round(this.#end), Math.round(this.#span)];
-    writeAddress({
-      request: this.#chosen?.id ?? undefined,
-      start: this.#chosen?.start,
-      stall: this.#chosen?.stallAt,
-      to,
-      span,
-      by: this.#group,
-    });
-  }
-
-  /** Opens the view that the URL names. Without one, a report opens on its longest stall. */
-  #recall() {
-    const { request, start, stall, to, span, by } = readAddress();
-    this.#group = by === "engine" || by === "tenant" ? by : undefined;
-    if (request) this.showRequest(request, Number(start) || this.#now);
-    else if (!this.isLive && !to) this.showWorst();
-    if (this.#chosen && request && to) this.#chosen.stallAt = stall ? Number(stall) : undefined;
-    if (Math.abs(Number(to)) < 4e12 && Number(span) > 0)
-      [this.#end, this.#span] = [Number(to), Math.min(Number(span), 3e9)];
-    this.#remember();
-    this.#draw();
-  }
-
-  /** @param {Lane[]} lanes @param {number} now */
-  show(lanes, now) {
-    this.#all = [...lanes].sort((a, b) => a.start - b.start);
-    this.#now = now;
+  /** Call this once the rest of the page is drawn, since it may scroll there. @param {Lane[]} lanes @param {number} now @param {import("./list.js").Holding} holding */
+  show(lanes, now, holding) {
+    const before = this.#chosen;
+    const alike = lanes.filter((lane) => isSame(lane, before));
+    this.#chosen = alike.find(({ id }) => id === before?.id) ?? alike[0] ?? before;
+    this.#all = [...lanes, ...(before && alike.length === 0 ? [before] : [])].sort(
+      (a, b) => a.start - b.start,
+    );
+    [this.#now, this.#holding] = [now, holding];
     if (this.#hasShown) this.#draw();
-    else this.#recall();
+    else this.#open();
     this.#hasShown = true;
   }
 
-  /**
-   * Chooses the request that made a point of a plot: of those counted in its span, the one with most of its measure.
-   * @param {number} from @param {number} to @param {string} measure @param {(lane: Lane) => number[]} counted
-   */
-  showSpan(from, to, measure, counted) {
-    const [worst] = this.#all
-      .filter((lane) => counted(lane)[0] < to && counted(lane)[1] >= from)
-      .sort((a, b) => b.measures[measure] - a.measures[measure]);
-    [this.#end, this.#span] = [to, to - from];
-    if (worst) this.#frame(worst, measure === "tpot" ? longestStall(worst) : undefined);
-    else this.#choose(undefined, undefined);
-    this.root.scrollIntoView({ block: "nearest" });
-  }
-
-  /** Of the requests with this id, the one that started nearest a time. @param {string} id @param {number} near */
-  showRequest(id, near) {
-    const [lane] = this.#all
-      .filter((other) => other.id === id)
+  /** Opens the view that the address names, with its subject in sight. Without one, a report shows its longest stall. */
+  #open() {
+    const address = readAddress();
+    const { request, start, stall, to, span, by } = address;
+    const hasSubject = request !== undefined || Object.keys(choiceIn(address)).length > 0;
+    const link = hasSubject || to || this.isLive ? choiceIn(address) : { most: "gap" };
+    // Ids can repeat, so it is the one that started nearest the time in the link.
+    const near = Number(start) || Date.parse(start) || this.#now;
+    const named = this.#all
+      .filter(({ id }) => (id ?? "") === request)
       .sort((a, b) => Math.abs(a.start - near) - Math.abs(b.start - near));
-    if (lane) return this.#frame(lane, undefined);
-    this.#chosen = { id, start: 0 };
-    this.#remember();
+    const [lane] =
+      request !== undefined ? named : Object.keys(link).length > 0 ? choose(this.#all, link) : [];
+    this.#group = by === "engine" || by === "tenant" ? by : undefined;
+    this.#chosen = lane;
+    const focus =
+      lane?.stalls.find(({ at_ms: at }) => at === Number(stall)) ??
+      (lane && ABOUT_STALLS.includes(link.most) ? longestStall(lane, link) : undefined);
+    this.#stallAt = focus?.at_ms;
+    [this.#end, this.#span] = [this.isLive ? undefined : this.#now, 6000];
+    if (lane) {
+      const [from, length] = focus
+        ? [focus.at_ms, focus.ms]
+        : [0, link.most === "ttft" ? (lane.first_token_ms ?? 0) : lane.duration_ms];
+      this.#span = Math.max(2500, (focus ? 2.5 : 1.5) * length);
+      this.#end = lane.start + from + length / 2 + this.#span / 2;
+    }
+    if (Math.abs(Number(to)) < 4e12 && Number(span) > 0)
+      [this.#end, this.#span] = [Number(to), Math.min(Number(span), 3e9)];
+    // The address names the request from now on, since on the live page another may later come first.
+    if (lane && hasSubject && request === undefined) writeAddress({ ...address, ...linkTo(lane) }, false);
+    this.#draw();
+    this.#reveal();
+    if (hasSubject || to) this.root.parentElement?.scrollIntoView({ block: "start" });
+  }
+
+  /** @param {boolean} isNewView */
+  #remember(isNewView) {
+    const [to, span] = this.#end === undefined ? [] : [Math.round(this.#end), Math.round(this.#span)];
+    const view = {
+      ...(this.#chosen && linkTo(this.#chosen)),
+      stall: this.#stallAt,
+      to,
+      span,
+      by: this.#group,
+    };
+    writeAddress({ ...choiceIn(readAddress()), ...view }, isNewView);
     this.#draw();
   }
 
-  showWorst() {
-    const weight = (/** @type {Lane} */ lane) => longestStall(lane)?.ms ?? lane.measures.lost / 1e9;
-    const lane = this.#all.reduce(
-      (worst, other) => (weight(other) > weight(worst) ? other : worst),
-      this.#all[0],
-    );
-    if (lane) this.#frame(lane, longestStall(lane));
-  }
-
-  /** @param {Lane} lane @param {Stall | undefined} stall */
-  #frame(lane, stall) {
-    const [from, length] = stall ? [stall.at_ms, stall.ms] : [0, lane.first_token_ms ?? lane.duration_ms];
-    this.#span = Math.max(2500, 2.5 * length);
-    this.#end = lane.start + from + length / 2 + this.#span / 2;
-    this.#choose(lane, stall);
-  }
-
-  /** @param {Lane | undefined} lane @param {Stall | undefined} stall */
-  #choose(lane, stall) {
+  /** @param {Lane | undefined} lane @param {Stall | undefined} stall @param {boolean} isNewView */
+  #choose(lane, stall, isNewView) {
     this.#end ??= this.#now;
-    this.#chosen = lane && { start: lane.start, id: lane.id, stallAt: stall?.at_ms };
-    this.#remember();
-    this.#draw();
-    const choice = this.#choice();
-    const top = this.#shown.indexOf(/** @type {Lane} */ (choice.culprit ?? choice.lane)) * ROW;
+    [this.#chosen, this.#stallAt] = [lane, stall?.at_ms];
+    this.#remember(isNewView);
+    this.#reveal();
+  }
+
+  #reveal() {
+    const top = this.#shown.indexOf(/** @type {Lane} */ (this.#chosen)) * ROW;
     const { scrollTop, clientHeight } = this.#lanes;
-    if (top >= 0 && (top < scrollTop || top + ROW > scrollTop + clientHeight))
+    if (top >= 0 && (top < scrollTop || top + 2 * ROW > scrollTop + clientHeight))
       this.#lanes.scrollTop = top - clientHeight / 2;
+    this.#drawRows();
+    this.list.reveal();
   }
 
   /** @returns {import("./lanes.js").Choice} */
   #choice() {
-    const alike = this.#all.filter((lane) => isSame(lane, this.#chosen));
-    const lane = alike.find(({ id }) => id === this.#chosen?.id) ?? alike[0];
-    const stall = lane?.stalls.find(({ at_ms: at }) => at === this.#chosen?.stallAt);
+    const lane = this.#chosen;
+    const stall = lane?.stalls.find(({ at_ms: at }) => at === this.#stallAt);
     return {
       lane,
       stall,
@@ -212,7 +189,7 @@ export class Timeline {
   /** @param {Element} target */
   #click(target) {
     const lane = this.#shown[Number(target.closest("[data-row]")?.getAttribute("data-row") ?? NaN)];
-    this.#choose(lane, lane?.stalls[Number(target.getAttribute("data-stall") ?? NaN)]);
+    this.#choose(lane, lane?.stalls[Number(target.getAttribute("data-stall") ?? NaN)], true);
   }
 
   /** @param {KeyboardEvent} event */
@@ -220,15 +197,17 @@ export class Timeline {
     const { lane, culprit } = this.#choice();
     /** @param {number} step */
     const move = (step) => {
-      const next = this.#shown[lane ? this.#shown.indexOf(lane) + step : 0];
-      if (next) this.#choose(next, longestStall(next));
+      // The culprit's lane is out of its place, so it is passed over.
+      const lanes = this.#inWindow();
+      const next = lanes[lane ? lanes.indexOf(lane) + step : 0];
+      if (next) this.#choose(next, longestStall(next), false);
     };
     const action = {
       ArrowUp: () => move(-1),
       ArrowDown: () => move(1),
       ArrowLeft: () => this.#pan(-0.25),
       ArrowRight: () => this.#pan(0.25),
-      Enter: () => culprit && this.#frame(culprit, undefined),
+      Enter: () => culprit && follow(linkTo(culprit)),
     }[event.key];
     if (action) event.preventDefault();
     action?.();
@@ -237,8 +216,7 @@ export class Timeline {
   /** @param {number} share */
   #pan(share) {
     this.#end = (this.#end ?? this.#now) + share * this.#span;
-    this.#remember();
-    this.#draw();
+    this.#remember(false);
   }
 
   /** @param {number} factor */
@@ -246,7 +224,8 @@ export class Timeline {
     const span = Math.max(200, Math.min(this.#span * factor, 3e9));
     if (this.#end !== undefined) this.#end += (span - this.#span) / 2;
     this.#span = span;
-    this.#draw();
+    this.#remember(false);
+    this.#reveal();
   }
 
   /** @returns {import("./lanes.js").View} */
@@ -255,18 +234,34 @@ export class Timeline {
     return { from: to - this.#span, to, width: this.#lanes.clientWidth, group: this.#group };
   }
 
+  /** @returns {Lane[]} */
+  #inWindow() {
+    const [{ from, to }, group] = [this.#view(), this.#group];
+    const lanes = this.#all.filter((lane) => lane.start <= to && lane.start + lane.duration_ms >= from);
+    return group ? lanes.sort((a, b) => groupOf(a, group).localeCompare(groupOf(b, group))) : lanes;
+  }
+
   #draw() {
-    const { from, to } = this.#view();
-    this.#shown = this.#all.filter((lane) => lane.start <= to && lane.start + lane.duration_ms >= from);
-    const [{ lane }, group] = [this.#choice(), this.#group];
-    if (group) this.#shown.sort((a, b) => a[group].localeCompare(b[group]));
-    const untold = this.#chosen?.id
-      ? notHeld(this.files, this.#chosen.id)
-      : html("p", { class: "dim" }, HINT);
-    const told = lane ? story(lane, (id) => this.#culprit(id, lane.start + lane.duration_ms)) : [untold];
+    const [{ lane, culprit }, address] = [this.#choice(), readAddress()];
+    // Hundreds of lanes can lie between a stalled request and its culprit, so the culprit is drawn just below it.
+    this.#shown = this.#inWindow().flatMap((it) =>
+      it === culprit ? [] : it === lane && culprit ? [lane, culprit] : [it],
+    );
+    const choice = choiceIn(address);
+    this.list.draw(
+      choice,
+      Object.keys(choice).length > 0 ? choose(this.#all, choice) : undefined,
+      lane,
+      this.#holding,
+    );
+    const untold = address.request
+      ? [
+          html("p", {}, `This page does not hold ${address.request}.`),
+          ...(this.#holding.limit ? [beyondThePage(this.#holding, address)] : []),
+        ]
+      : [html("p", { class: "dim" }, HINT)];
+    patch(this.#story, lane ? story(lane, (id) => this.#culprit(id, lane.start + lane.duration_ms)) : untold);
     this.#held.hidden = !this.isLive || this.#end === undefined;
-    this.search.draw();
-    patch(this.#story, told);
     this.#drawRows();
     if (
       this.#end === undefined &&
@@ -276,7 +271,7 @@ export class Timeline {
       this.#lanes.scrollTop = this.#lanes.scrollHeight;
       this.#followedTo = this.#lanes.scrollTop;
     }
-    patch(this.#clock, this.#shown.length > 0 ? [drawClock(this.#view())] : []);
+    patch(this.#clock, [drawClock(this.#view())]);
   }
 
   /** Where the rows were last scrolled to in order to show the newest. A reader's own scroll stays. */

@@ -3,35 +3,37 @@
 type Cause = "prefill" | "pause" | "alone" | "unknown";
 type Stall = { at_ms: number; ms: number; cause: Cause; by: string | null };
 type Ledger = Record<string, number>;
-type Finding = { topic: string; text: string };
-type Tile = { title: string; value: string; note: string; is_bad: boolean };
+/** Which requests it leads to. `choice.js` has its keys. */
+type Link = Record<string, string>;
+type Finding = { topic: string; text: string; link: Link | null };
+type Tile = { title: string; value: string; note: string; is_bad: boolean; link: Link | null };
 type Table = {
   id: string;
   title: string;
   headings: string[];
   rows: string[][];
   names: number;
-  requests: (string | null)[][];
+  links: (Link | null)[];
+  bars: (Ledger | null)[];
   note: string;
 };
 
 type Lane = {
   id: string | null;
   about: string;
-  tenant: string;
-  engine: string;
-  session: string | null;
+  keys: Record<string, string>;
+  turn: number | null;
   start: number;
   duration_ms: number;
-  outcome: string | null;
   silent_ms: number | null;
   stream: boolean;
   first_token_ms: number | null;
   queue_ms: number | null;
   prefill_ms: number | null;
   stalls: Stall[];
-  time_ms: Ledger | null;
-  measures: Record<string, number>;
+  /** With the parts of its ledger. */
+  amounts: Record<string, number>;
+  hops: [string, string | null, number][];
   story: (string | { request: string })[][];
 };
 
@@ -65,7 +67,9 @@ type Overview = {
   findings: Finding[];
   tiles: Tile[];
   tables: Table[];
-  slowest: Lane[];
+  minute_since_ms: number;
+  tables_since_ms: number;
+  command: string | null;
 };
 
 type Percentiles = { p50: number; p90: number; p99: number };
@@ -83,13 +87,14 @@ type Interval = {
   failed: number;
   refused: number;
   gave_up: number;
+  output_tokens: number;
   time_ms: Ledger | null;
   work_ms: Record<string, number>;
 };
 type Side = { name: string; findings: Finding[]; time_ms: Ledger | null; requests: number };
-type ReportData = {
-  title: string;
-  files: string;
+type Saved = { title: string; cautions: string[]; runbook: Record<string, string> };
+type ReportData = Saved & {
+  command: string | null;
   start: string | null;
   seconds: number | null;
   requests: number;
@@ -102,19 +107,20 @@ type ReportData = {
   distributions: Record<string, [number, number][]>;
   lanes: Lane[];
 };
-type LoadData = {
-  title: string;
+type LoadData = Saved & {
+  command: string | null;
+  lanes: Lane[];
   unit: string;
   verdict: string | null;
   tables: Table[];
-  levels: { load: number; summary: Summary }[];
+  levels: { load: number; summary: Summary; link: Link | null }[];
 };
 
 type Estimate = { value: number | null; low: number; high: number };
 type Statistics = { mean: Estimate; p99: Estimate };
 type Prediction = { ttft_ms: Statistics | null; tpot_ms: Statistics | null; met: Estimate | null };
-type PlanData = {
-  title: string;
+type PlanData = Saved & {
+  load: number;
   opening: string[];
   closing: string[];
   proof: string;

@@ -1,0 +1,135 @@
+//! A few figures for each model or replica, and when and whose the requests were that went wrong.
+
+use std::collections::BTreeMap;
+
+use super::periods::{Merge, Periods};
+use super::spending::Spending;
+use record::{Figure, Outcome, Record};
+
+/// Later names are left out.
+const MOST_NAMES: usize = 512;
+
+fn entry<'a, T: Default>(map: &'a mut BTreeMap<String, T>, name: &str) -> Option<&'a mut T> {
+    if !map.contains_key(name) && map.len() < MOST_NAMES {
+        map.insert(name.into(), T::default());
+    }
+    map.get_mut(name)
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Mean {
+    sum: f64,
+    pub count: u64,
+}
+
+impl Mean {
+    fn add(&mut self, value: Option<f64>) {
+        self.sum += value.unwrap_or(0.0);
+        self.count += u64::from(value.is_some());
+    }
+
+    pub fn value(self) -> Option<f64> {
+        (self.count > 0).then(|| self.sum / self.count as f64)
+    }
+}
+
+#[derive(Default)]
+pub struct Figures {
+    pub spending: Spending,
+    pub failures: u64,
+    /// These are of successes.
+    pub ttft_ms: Mean,
+    pub tpot_ms: Mean,
+    pub duration_ms: Mean,
+}
+
+#[derive(Default)]
+pub struct Breakdown(pub BTreeMap<String, Figures>);
+
+impl Breakdown {
+    pub fn add(&mut self, name: Option<&str>, record: &Record, spending: &Spending) {
+        // A model that is only ever refused is a typo, and must not take the room of a real one.
+        let name =
+            name.filter(|name| record.outcome != Outcome::Rejected || self.0.contains_key(*name));
+        let Some(figures) = name.and_then(|name| entry(&mut self.0, name)) else { return };
+        figures.spending.merge(spending.clone());
+        figures.failures += u64::from(record.outcome.is_failure());
+        if record.outcome == Outcome::Ok {
+            figures.duration_ms.add(record.duration_ms);
+            for sequence in &record.sequences {
+                figures.ttft_ms.add(sequence.sample(Figure::Ttft));
+                figures.tpot_ms.add(sequence.sample(Figure::Tpot));
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Count(u64);
+
+impl Merge for Count {
+    fn merge(&mut self, other: Self) {
+        self.0 += other.0;
+    }
+}
+
+/// The requests that went wrong in one way.
+#[derive(Default)]
+pub struct Mishaps {
+    pub count: u64,
+    by_end: Periods<Count>,
+    pub tenants: BTreeMap<String, u64>,
+    pub models: BTreeMap<String, u64>,
+    pub instances: BTreeMap<String, u64>,
+}
+
+/// So many ended between two instants, in milliseconds since 1970.
+pub struct Spell {
+    pub count: u64,
+    pub from_ms: u64,
+    pub to_ms: u64,
+}
+
+impl Mishaps {
+    pub fn add(&mut self, record: &Record) {
+        self.count += 1;
+        self.by_end.at(record.ended()).0 += 1;
+        let tenant = Some(record.tenant()).filter(|name| !name.is_empty());
+        for (counts, name) in [
+            (&mut self.tenants, &tenant),
+            (&mut self.models, &record.model),
+            (&mut self.instances, &record.instance),
+        ] {
+            if let Some(count) = name.as_deref().and_then(|name| entry(counts, name)) {
+                *count += 1;
+            }
+        }
+    }
+
+    /// The shortest time that holds four fifths of them, so that a stray one does not stretch it over the whole log.
+    pub fn spell(&self) -> Option<Spell> {
+        let periods: Vec<_> =
+            self.by_end.each().filter_map(|(at, count)| Some((at, count?.0))).collect();
+        let length = self.by_end.length_ms();
+        let from = |first: usize| {
+            let mut count = 0;
+            let (last, _) = periods[first..].iter().find(|(_, more)| {
+                count += more;
+                5 * count >= 4 * self.count
+            })?;
+            Some(Spell { count, from_ms: periods[first].0, to_ms: last + length })
+        };
+        let whole = Spell {
+            count: self.count,
+            from_ms: periods.first()?.0,
+            to_ms: periods.last()?.0 + length,
+        };
+        let shortest =
+            (0..periods.len()).filter_map(from).min_by_key(|it| it.to_ms - it.from_ms)?;
+        Some(if 3 * (shortest.to_ms - shortest.from_ms) < whole.to_ms - whole.from_ms {
+            shortest
+        } else {
+            whole
+        })
+    }
+}

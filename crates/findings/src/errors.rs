@@ -1,0 +1,91 @@
+//! The opening sentences on requests that failed, were refused or gave up: how many, when, and whose they were.
+
+use super::breakdown::Mishaps;
+use super::link::{Link, YES};
+use super::remedies;
+use super::report::{Finding, Report, Topic};
+use super::text::{counted, moment, percent, printable, span};
+use record::Outcome;
+
+/// So many are worth a sentence however long the log is. Fewer need to be over one in a hundred.
+const NOTABLE_COUNT: u64 = 10;
+
+/// The findings, and then their remedies.
+pub fn errors(report: &Report) -> (Vec<Finding>, Vec<Finding>) {
+    let (all, backdrop) = (&report.all, &report.backdrop);
+    let commonest = |is_meant: fn(Outcome) -> bool| {
+        backdrop
+            .commonest_error(is_meant)
+            .map(|words| format!(" The commonest error: {}.", printable(words)))
+    };
+    let after = all.abandoned_wait_ms.map(|waits| span(waits.p50)).unwrap_or_default();
+    let gave_up = format!("gave up before a first token, after {after} at the median");
+    let kinds = [
+        (
+            &backdrop.failures,
+            "failed",
+            commonest(Outcome::is_failure),
+            Link::to("failed", YES),
+            Some(remedies::FAILURES),
+        ),
+        (
+            &backdrop.refusals,
+            "were refused",
+            commonest(|outcome| outcome == Outcome::Rejected),
+            Link::to("outcome", Outcome::Rejected.name()),
+            Some(remedies::REFUSALS),
+        ),
+        (&backdrop.abandoned, &gave_up, None, Link::to("gave_up", YES), None),
+    ];
+    let (mut said, mut remedies) = (Vec::new(), Vec::new());
+    for (mishaps, what, error, link, remedy) in kinds {
+        let count = mishaps.count;
+        if 100 * count <= all.requests && count < NOTABLE_COUNT {
+            continue;
+        }
+        let (error, requests) = (error.unwrap_or_default(), all.requests);
+        let text = format!(
+            "{count} of {requests} requests {what}.{error}{}{}",
+            when(mishaps),
+            whose(mishaps, report)
+        );
+        said.push(Finding::new(Topic::Errors, text).linked(link.clone()));
+        let remedy = remedy.filter(|_| 20 * count > requests);
+        remedies.extend(remedy.map(|it| Finding::new(Topic::Remedy, it.to_string()).linked(link)));
+    }
+    (said, remedies)
+}
+
+fn when(mishaps: &Mishaps) -> String {
+    let Some(spell) = mishaps.spell() else { return String::new() };
+    let who = match spell.count {
+        _ if mishaps.count == 1 => "It".into(),
+        count if count == mishaps.count => "They".into(),
+        count => format!("{count} of them"),
+    };
+    let seconds = counted((spell.to_ms - spell.from_ms) / 1000, "second");
+    format!(" {who} ended within {seconds} from {}.", moment(spell.from_ms as f64))
+}
+
+/// Names the tenant, the model and the replica that had most of them, where there are others.
+fn whose(mishaps: &Mishaps, report: &Report) -> String {
+    let backdrop = &report.backdrop;
+    let kinds = [
+        ("Tenant", &mishaps.tenants, true),
+        (
+            "Model",
+            &mishaps.models,
+            backdrop.models.0.len() > 1
+                || !mishaps.models.keys().all(|it| backdrop.models.0.contains_key(it)),
+        ),
+        ("Replica", &mishaps.instances, backdrop.instances.0.len() > 1),
+    ];
+    let sentence =
+        |(kind, counts, has_others): (&str, &std::collections::BTreeMap<String, u64>, bool)| {
+            let (name, count) = counts.iter().max_by_key(|(_, count)| **count)?;
+            let share = *count as f64 / mishaps.count as f64;
+            (has_others && share > 0.5)
+                .then(|| format!(" {kind} {} had {} of them.", printable(name), percent(share)))
+        };
+    kinds.into_iter().filter_map(sentence).collect()
+}
