@@ -101,7 +101,7 @@ def planted_log() -> Iterator[Json]:
         missed = {"miss": "evicted", "lost_ms": 9000 if number == 1 else 1000} if number % 3 == 1 else {}
         cache = {"prompt_tokens": 1000, "shared_tokens": 900, "reusable_tokens": 900, "source": "inferred"} | missed
         yield record(200.05 + number, request_id=f"turn-{number}", session=session, turn=turn, cache=cache)
-    yield from (record(1900.05 + number) for number in range(3))
+    yield from (record(1300.05 + number, 9000 + number, request_id=f"queued-{number}") for number in range(3))
 
 
 def a_saved_page(page: Page) -> None:
@@ -123,6 +123,7 @@ def a_saved_page(page: Page) -> None:
         ("#notice .sentence", "missed the prefix cache", "turn-1"),
         ("a.tile", "Errors", "failed-399"),
         ("a.tile", "TTFT", "late"),
+        ("a.tile", "Most affected", "failed-399"),
         ("a.tile", "Top culprit", "hog"),
         ("#models a", "large", "sluggish"),
         ("#tenants a", "t0", "late"),
@@ -135,7 +136,7 @@ def a_saved_page(page: Page) -> None:
     page.go_back()
     shows(page, "stalled")
     check(page.locator("#timeline g.culprit").count() == 1, "Back returns to the request before, beside its culprit")
-    peak_leads(page, "ttft", 2, "late")
+    peak_leads(page, "ttft", 2, "queued-2")
     peak_leads(page, "requests", 2, "failed-399")
     peak_leads(page, "work", 0, "hog")
     page.locator("#spread-TPOT .plot").press("End")
@@ -163,8 +164,10 @@ def a_fleet(page: Page) -> None:
     page.locator("#notice .sentence", has_text="held between two instances").click()
     expect(page.locator(".story .ledger .hop-between")).to_be_in_viewport()
     picture(page, "hops", is_whole=False)
-    page.locator("#replicas a", has_text="pod-b").click()
-    check("on pod-b" in page.locator(".story p").first.inner_text(), "a replica leads to its requests, with their hops")
+    page.locator("#replicas a", has_text="vllm-b").click()
+    check(
+        "on vllm-b" in page.locator(".story p").first.inner_text(), "a replica leads to its requests, with their hops"
+    )
 
 
 class Engine(BaseHTTPRequestHandler):

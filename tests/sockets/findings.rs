@@ -89,7 +89,7 @@ fn a_turn_on_another_replica_is_found_in_merged_logs() {
     let turn = |second, instance| {
         record(second, json!({"session": "s", "instance": instance, "cache": cache}))
     };
-    assert!(report([turn(5, "b"), turn(0, "a")], "--session s").contains("r5: It missed the prefix cache because its last turn had gone to another engine, so 1,000 tokens"));
+    assert!(report([turn(5, "b"), turn(0, "a")], "--session s").contains("r5: It missed the prefix cache because its last turn had gone to another replica or rank, so 1,000 tokens"));
     assert!(report([turn(5, "b"), turn(0, "a")], "").contains("other_engine 1 1,000"));
     assert!(report([turn(5, "a"), turn(0, "a")], "--session s").contains("of which 0 missed"));
 }

@@ -62,13 +62,15 @@ impl Sender {
 
     /// Without its scale the window may be thousands of times as wide as it looks, so it counts only once it has shrunk.
     fn may_be_window_limited(&self) -> bool {
-        self.is_scale_known || self.acknowledged.is_some_and(|(_, window)| window <= self.widest_window / 2)
+        self.is_scale_known
+            || self.acknowledged.is_some_and(|(_, window)| window <= self.widest_window / 2)
     }
 
     /// A segment from the client. Returns whether its window is shut.
     pub fn client_segment(&mut self, segment: &Segment) -> bool {
         let Some(ack) = segment.ack.filter(|_| !segment.syn && !segment.rst) else { return false };
-        let (earlier, window_end) = (self.acknowledged, self.window_end().filter(|_| self.may_be_window_limited()));
+        let (earlier, window_end) =
+            (self.acknowledged, self.window_end().filter(|_| self.may_be_window_limited()));
         let advance = earlier.map_or(0, |(earlier, _)| distance(earlier, ack));
         if advance < 0 || earlier == Some((ack, segment.window)) {
             return false;
@@ -133,7 +135,10 @@ impl Sender {
         let since_previous = segment.at.after(previous);
         self.waited = match release {
             _ if fills_window => self.waited + since_previous,
-            Some(it) if it.was_congested || it.window_end.is_some_and(|limit| distance(limit, end) > 0) => {
+            Some(it)
+                if it.was_congested
+                    || it.window_end.is_some_and(|limit| distance(limit, end) > 0) =>
+            {
                 self.waited + since_previous
             }
             // All that Nagle's algorithm held leaves together, so these waits do not add up.

@@ -106,6 +106,17 @@ impl Mishaps {
         }
     }
 
+    /// Whether they are over one in a hundred of all `requests`, or enough to matter however long the log is.
+    pub fn is_notable(&self, requests: u64) -> bool {
+        100 * self.count > requests || self.count >= 10
+    }
+
+    /// The name in one of its maps that had over half of them, and its share.
+    pub fn main_owner<'a>(&self, counts: &'a BTreeMap<String, u64>) -> Option<(&'a str, f64)> {
+        let (name, count) = counts.iter().find(|(_, count)| 2 * **count > self.count)?;
+        Some((name, *count as f64 / self.count as f64))
+    }
+
     /// The shortest time that holds four fifths of them, so that a stray one does not stretch it over the whole log.
     pub fn spell(&self) -> Option<Spell> {
         let periods: Vec<_> =

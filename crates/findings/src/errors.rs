@@ -1,14 +1,13 @@
 //! The opening sentences on requests that failed, were refused or gave up: how many, when, and whose they were.
 
-use super::breakdown::Mishaps;
+use std::collections::BTreeMap;
+
+use super::breakdown::{Breakdown, Mishaps};
 use super::link::{Link, YES};
 use super::remedies;
 use super::report::{Finding, Report, Topic};
 use super::text::{counted, moment, percent, printable, span};
 use record::Outcome;
-
-/// So many are worth a sentence however long the log is. Fewer need to be over one in a hundred.
-const NOTABLE_COUNT: u64 = 10;
 
 /// The findings, and then their remedies.
 pub fn errors(report: &Report) -> (Vec<Finding>, Vec<Finding>) {
@@ -40,7 +39,7 @@ pub fn errors(report: &Report) -> (Vec<Finding>, Vec<Finding>) {
     let (mut said, mut remedies) = (Vec::new(), Vec::new());
     for (mishaps, what, error, link, remedy) in kinds {
         let count = mishaps.count;
-        if 100 * count <= all.requests && count < NOTABLE_COUNT {
+        if !mishaps.is_notable(all.requests) {
             continue;
         }
         let (error, requests) = (error.unwrap_or_default(), all.requests);
@@ -67,25 +66,19 @@ fn when(mishaps: &Mishaps) -> String {
     format!(" {who} ended within {seconds} from {}.", moment(spell.from_ms as f64))
 }
 
-/// Names the tenant, the model and the replica that had most of them, where there are others.
+/// Names the tenant that had most of them. A model or a replica is named if it had far more than its share of the traffic.
 fn whose(mishaps: &Mishaps, report: &Report) -> String {
     let backdrop = &report.backdrop;
     let kinds = [
-        ("Tenant", &mishaps.tenants, true),
-        (
-            "Model",
-            &mishaps.models,
-            backdrop.models.0.len() > 1
-                || !mishaps.models.keys().all(|it| backdrop.models.0.contains_key(it)),
-        ),
-        ("Replica", &mishaps.instances, backdrop.instances.0.len() > 1),
+        ("Tenant", &mishaps.tenants, None),
+        ("Model", &mishaps.models, Some(&backdrop.models)),
+        ("Replica", &mishaps.instances, Some(&backdrop.instances)),
     ];
-    let sentence =
-        |(kind, counts, has_others): (&str, &std::collections::BTreeMap<String, u64>, bool)| {
-            let (name, count) = counts.iter().max_by_key(|(_, count)| **count)?;
-            let share = *count as f64 / mishaps.count as f64;
-            (has_others && share > 0.5)
-                .then(|| format!(" {kind} {} had {} of them.", printable(name), percent(share)))
-        };
+    let sentence = |(kind, counts, traffic): (&str, &BTreeMap<String, u64>, Option<&Breakdown>)| {
+        let (name, share) = mishaps.main_owner(counts)?;
+        let requests = traffic.and_then(|all| all.0.get(name)).map_or(0, |it| it.spending.requests);
+        let stands_out = share > 1.5 * requests as f64 / report.all.requests as f64;
+        stands_out.then(|| format!(" {kind} {} had {} of them.", printable(name), percent(share)))
+    };
     kinds.into_iter().filter_map(sentence).collect()
 }

@@ -90,9 +90,17 @@ fn throughput(report: &Report, seconds: Option<f64>) -> Tile {
         .linked(tokens.map(|_| Link::most(Rank::Output)))
 }
 
-/// The tenant whose requests lost most time together, or else the replica or the model.
+/// The tenant that had most failures. Otherwise the tenant, replica or model whose requests lost most time together.
 fn most_affected(report: &Report) -> Tile {
     let (title, backdrop) = ("Most affected", &report.backdrop);
+    let failures = &backdrop.failures;
+    if let Some((name, share)) =
+        failures.main_owner(&failures.tenants).filter(|_| failures.is_notable(report.all.requests))
+    {
+        let note = format!("this tenant had {} of the failures", percent(share));
+        return Tile::new(title, printable(name), note)
+            .linked(Link::to("failed", YES).with("tenant", name));
+    }
     if slowdown(&report.all.spending).is_none() {
         return Tile::new(
             title,

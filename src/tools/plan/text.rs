@@ -141,8 +141,8 @@ impl Answer {
             if to > from { "Raise" } else { "Lower" },
             thousands(*from),
             thousands(*to),
-            met.unwrap_or_default(),
             headroom.unwrap_or_default(),
+            met.unwrap_or_default(),
         )
     }
 

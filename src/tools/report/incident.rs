@@ -91,7 +91,8 @@ impl Incident {
                 _ = histogram.record((ms * 1e3) as u64);
             }
         }
-        interval.output_tokens = interval.output_tokens.saturating_add(record.total_output_tokens().unwrap_or(0));
+        interval.output_tokens =
+            interval.output_tokens.saturating_add(record.total_output_tokens().unwrap_or(0));
         interval.notable.add(self.count, &record);
         self.notable.add(self.count, &record);
 
