@@ -140,7 +140,7 @@ def waiting() -> list[Json]:
             "Open requests by phase, and those that have been silent too long.",
             "short",
             (gauge("tokenclock_requests_in_flight", "phase"), "{{phase}}"),
-            (f"sum(tokenclock_stalled_streams{{{SELECTED}}})", "stalled"),
+            (f"sum(tokenclock_stalled_streams{{{SELECTED}}})", "hung"),
         ),
         lines(
             "Oldest wait",
@@ -197,7 +197,7 @@ def engines() -> list[Json]:
 
     return [
         lines(
-            "How full each engine is",
+            "Saturation of each engine",
             "Near 100%, more traffic would mostly queue, whether for work, slots or memory.",
             "percentunit",
             (f"tokenclock_engine_saturation_ratio{{{TARGET}}}", "{{instance}} {{engine}}"),

@@ -102,7 +102,7 @@ groups:
         labels: {severity: critical}
         annotations:
           runbook: docs/runbook.md#the-engine-pauses-or-hangs
-          summary: "Requests to {{ $labels.gen_ai_request_model }} on {{ $labels.instance }} have stalled"
+          summary: "Requests to {{ $labels.gen_ai_request_model }} on {{ $labels.instance }} have hung"
       - alert: TokenclockUnmeasured
         expr: |
           sum by (job) (rate(tokenclock_unmeasured_total[10m])) / sum by (job) (rate(tokenclock_requests_total[10m])) > 0.05
@@ -161,7 +161,7 @@ groups:
         labels: {severity: warning}
         annotations:
           runbook: docs/runbook.md#near-saturation
-          summary: "The engine behind {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
+          summary: "The engine behind {{ $labels.instance }} is {{ $value | humanizePercentage }} saturated"
       # Slow clients raise the forward delay too, but cause no late reads and do not delay requests.
       - alert: TokenclockStarvedOfCpu
         expr: |

@@ -103,7 +103,7 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, gen_ai_request_model: m}
-            exp_annotations: {runbook: "docs/runbook.md#the-engine-pauses-or-hangs", summary: Requests to m on a have stalled}
+            exp_annotations: {runbook: "docs/runbook.md#the-engine-pauses-or-hangs", summary: Requests to m on a have hung}
 
   - name: a large unmeasured share fires, and a small one does not
     interval: 1m
@@ -175,7 +175,7 @@ tests:
         eval_time: 115m
         exp_alerts:
           - exp_labels: {severity: warning, job: b, instance: full}
-            exp_annotations: {runbook: "docs/runbook.md#near-saturation", summary: The engine behind full is 90% full}
+            exp_annotations: {runbook: "docs/runbook.md#near-saturation", summary: The engine behind full is 90% saturated}
 
   - name: a replica that is sent too much is named, but not one of a full fleet, nor one that is only slow
     interval: 1m

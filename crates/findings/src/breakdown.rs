@@ -111,9 +111,9 @@ impl Mishaps {
         100 * self.count > requests || self.count >= 10
     }
 
-    /// The name in one of its maps that had over half of them, and its share.
+    /// The name in one of its maps that had three quarters of them or more, and its share.
     pub fn main_owner<'a>(&self, counts: &'a BTreeMap<String, u64>) -> Option<(&'a str, f64)> {
-        let (name, count) = counts.iter().find(|(_, count)| 2 * **count > self.count)?;
+        let (name, count) = counts.iter().find(|(_, count)| 4 * **count >= 3 * self.count)?;
         Some((name, *count as f64 / self.count as f64))
     }
 

@@ -45,7 +45,7 @@ pub fn errors(report: &Report) -> (Vec<Finding>, Vec<Finding>) {
         let (error, requests) = (error.unwrap_or_default(), all.requests);
         let text = format!(
             "{count} of {requests} requests {what}.{error}{}{}",
-            when(mishaps),
+            when(mishaps, all.seconds.unwrap_or(0.0)),
             whose(mishaps, report)
         );
         said.push(Finding::new(Topic::Errors, text).linked(link.clone()));
@@ -55,14 +55,18 @@ pub fn errors(report: &Report) -> (Vec<Finding>, Vec<Finding>) {
     (said, remedies)
 }
 
-fn when(mishaps: &Mishaps) -> String {
+fn when(mishaps: &Mishaps, all_seconds: f64) -> String {
     let Some(spell) = mishaps.spell() else { return String::new() };
+    let seconds = (spell.to_ms - spell.from_ms) / 1000;
+    if seconds > 10 && seconds as f64 > 0.8 * all_seconds {
+        return " They were spread over the whole time.".into();
+    }
     let who = match spell.count {
         _ if mishaps.count == 1 => "It".into(),
         count if count == mishaps.count => "They".into(),
         count => format!("{count} of them"),
     };
-    let seconds = counted((spell.to_ms - spell.from_ms) / 1000, "second");
+    let seconds = counted(seconds, "second");
     format!(" {who} ended within {seconds} from {}.", moment(spell.from_ms as f64))
 }
 

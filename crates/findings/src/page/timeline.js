@@ -80,7 +80,7 @@ export class Timeline {
     this.#lanes.addEventListener("scroll", () => this.#drawRows());
     this.#lanes.addEventListener("click", (event) => this.#click(/** @type {Element} */ (event.target)));
     this.#lanes.addEventListener("keydown", (event) => this.#key(event));
-    addEventListener("resize", () => this.#draw());
+    addEventListener("resize", () => ((this.#followedTo = this.#lanes.scrollTop), this.#draw()));
     addEventListener("hashchange", () => this.#open());
   }
 
@@ -113,6 +113,7 @@ export class Timeline {
       request !== undefined ? named : Object.keys(link).length > 0 ? choose(this.#all, link) : [];
     this.#group = by === "engine" || by === "tenant" ? by : undefined;
     this.#chosen = lane;
+    this.#followedTo = this.#lanes.scrollTop;
     const focus =
       lane?.stalls.find(({ at_ms: at }) => at === Number(stall)) ??
       (lane && ABOUT_STALLS.includes(link.most) ? longestStall(lane, link) : undefined);
