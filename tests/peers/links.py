@@ -152,6 +152,9 @@ def a_saved_page(page: Page) -> None:
         page.get_by_role("searchbox").fill(text)
         expect(page.locator(".choice")).to_contain_text(count)
         expect(page.locator(".matches a").first).to_be_visible()
+        command = page.locator(".matches code").inner_text().replace("tokenclock", BINARY, 1)
+        told = subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
+        check(told.startswith(("Session s-1-2", "Only ")), f"the command for all that match {text} works")
     page.get_by_role("link", name="Runbook: Cache misses").click()
     expect(page.locator("#runbook")).to_be_in_viewport()
     check(all(url.startswith("file:") for url in seen), f"it stands alone, and logs no error {seen[1:]}")

@@ -57,6 +57,9 @@ def two_sides(page: Page) -> None:
     expect(page.locator("#side-base .ledger, #side-other .ledger")).to_have_count(2)
     expect(page.locator("#timeline .story")).to_contain_text("does not hold nobody")
     expect(page.locator("#notice")).to_contain_text(f"The base is {log}")
+    page.locator("#side-base .sentence").first.click()
+    expect(page.locator("#timeline .story")).to_contain_text("began at")
+    check("side=base" in page.url, "the base side's sentences lead to its own requests")
     looks_right(page, "both")
     check(len(seen) == 1, f"a comparison shows both sides {seen[1:]}")
 

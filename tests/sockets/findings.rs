@@ -235,3 +235,33 @@ fn a_record_with_any_impossible_figure_is_skipped() {
             .unwrap();
     assert_eq!(report["skipped_lines"], count);
 }
+
+#[test]
+fn those_who_queue_are_not_blamed_for_requests_that_began_earlier_or_have_no_record() {
+    let keys = |tenant: &str, queue_ms: u32, caused_ms: u32| {
+        json!({
+            "labels": {"tenant": tenant}, "delay_caused_ms": caused_ms, "duration_ms": queue_ms + 1000, "queue_for": "slots",
+            "time_ms": {"queue": queue_ms, "own_decode": 1000}, "engine_saturation": 1,
+            "engine_costs": {"step_ms": 10},
+        })
+    };
+    let quiet = (0..100).map(|second| record(second, keys("acme", 0, 0)));
+    let queued = (0..10).map(|number| record(50 + number % 3, keys("victim", 8000, 500)));
+    let holder = record(20, keys("holder", 0, 75_000));
+    let said = report(quiet.clone().chain(queued.clone()).chain([holder]), "");
+    assert!(said.contains("Tenant holder caused 94%"), "{said}");
+    let said = report(quiet.chain(queued), "");
+    assert!(said.contains("no known culprit") && !said.contains("Tenant victim caused"), "{said}");
+}
+
+#[test]
+fn a_burst_of_failures_has_its_time_and_its_tenant_among_scattered_ones() {
+    let failed = |second, tenant| {
+        record(second, json!({"outcome": "truncated", "labels": {"tenant": tenant}}))
+    };
+    let usual = (0..150).map(|second| record(second, json!({"labels": {"tenant": "acme"}})));
+    let scattered = (0..17).map(|number| failed(9 * number, "acme"));
+    let said = report(usual.chain(scattered).chain((0..25).map(|_| failed(100, "unlucky"))), "");
+    let expected = "of them ended within 2 seconds from 2026-01-02 03:01:40 UTC. Tenant unlucky had 60% of them.";
+    assert!(said.contains(expected), "{said}");
+}

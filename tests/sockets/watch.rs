@@ -151,7 +151,22 @@ fn a_connection_is_picked_up_at_its_next_request_and_a_reply_that_is_cut_off_has
 #[test]
 fn figures_are_withheld_only_where_the_client_held_the_server_back() {
     type Client = fn(&mut Connection, f64, usize);
-    let cases: [(&str, bool, Client); 5] = [
+    let cases: [(&str, bool, Client); 6] = [
+        (
+            "two segments in flight after a loss, which has shrunk the congestion window",
+            true,
+            |it, ms, token| {
+                it.acknowledges = token < 2;
+                if token == 3 {
+                    let lost = it.packets.iter().rfind(|packet| packet.has("w2x")).unwrap().clone();
+                    it.packets.push(Packet { ms: ms - 10.0, ..lost });
+                    it.acknowledge(ms - 5.0);
+                }
+                if token > 4 && token % 2 == 1 {
+                    it.acknowledge(ms - 0.01)
+                }
+            },
+        ),
         ("a window that shuts", true, |it, ms, token| {
             it.window = if token == 4 { 0 } else { 502 };
             it.acknowledge(ms - 15.0);
@@ -416,6 +431,7 @@ fn the_prefill_of_a_request_that_was_not_seen_is_neither_a_pause_nor_another_req
         assert_eq!(summary["unmeasured"], json!({reason: 1}));
         let most = |of: fn(&Record) -> f64| records.iter().map(of).fold(0.0, f64::max);
         assert_eq!(most(|it| it.time_ms.unwrap()[Part::Pause]), 0.0, "{reason}");
+        assert!(records.iter().all(|it| it.queue_for.is_none()), "{reason}");
         assert!(most(|it| it.engine_ms.map_or(0.0, |work| work.prefill)) < 100.0, "{reason}");
         assert!(most(|it| it.time_ms.unwrap()[Part::Unknown]) > 0.9 * stood_still, "{reason}");
     }

@@ -13,6 +13,8 @@ use tokenclock_core::observe::Observer;
 
 /// A reply that we cannot read is taken to be in its engine's batch for this long after each of its segments.
 const RUNNING: Span = Span::from_millis(2000);
+/// An encrypted or HTTP/2 reply that goes on for longer than this is taken for one stream.
+const ONE_WRITE: Span = Span::from_millis(5);
 /// An encrypted or HTTP/2 segment that is smaller is flow control or a ping, and no request.
 const SMALLEST_REQUEST: usize = 64;
 
@@ -48,6 +50,8 @@ pub struct Adrift {
     awaits_counted_reply: bool,
     /// It is TLS or HTTP/2.
     is_opaque: bool,
+    /// When such a connection's server first sent something after the client's latest request.
+    replied_at: Option<Stamp>,
     streamed_at: Option<Stamp>,
 }
 
@@ -69,6 +73,7 @@ impl Conversation {
         if let Self::Adrift(adrift) = self {
             if adrift.is_opaque && bytes.len() >= SMALLEST_REQUEST {
                 shared.note_unread(at);
+                adrift.replied_at = None;
             }
             if !message::starts_request(bytes) {
                 return adrift.recognise(bytes, at, shared);
@@ -103,8 +108,10 @@ impl Conversation {
                     .strip_suffix(b"0\r\n\r\n")
                     .is_some_and(|it| it.is_empty() || it.ends_with(b"\n"));
                 let is_only_head = bytes.starts_with(b"HTTP/") && bytes.ends_with(b"\r\n\r\n");
-                let goes_on =
-                    bytes.ends_with(b"\n") && !is_last && !is_only_head && !adrift.is_opaque;
+                let goes_on = match adrift.is_opaque {
+                    true => at.after(*adrift.replied_at.get_or_insert(at)) > ONE_WRITE,
+                    false => bytes.ends_with(b"\n") && !is_last && !is_only_head,
+                };
                 adrift.streamed_at = goes_on.then_some(at);
             }
         }
@@ -147,6 +154,7 @@ impl Conversation {
             is_counted,
             awaits_counted_reply: is_counted && !has_reply,
             is_opaque: false,
+            replied_at: None,
             streamed_at: has_reply.then_some(at),
         });
     }

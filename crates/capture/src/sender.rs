@@ -11,12 +11,10 @@ use base::time::{Span, Stamp};
 const RELEASE: Span = Span::from_micros(200);
 /// A shorter wait bends no figure by more than the default `tolerance.absolute`.
 const HARMLESS: Span = Span::from_millis(1);
-/// Linux's initial congestion window. A stream of tokens is too slow to make that grow.
-const CONGESTION_WINDOW: u32 = 10;
+/// Segments. Linux's congestion window starts at this, and only a loss makes it smaller.
+const INITIAL_WINDOW: u32 = 10;
 /// A segment that is smaller than this is not full-sized on any usual path, so Nagle's algorithm applies to it.
 const SMALL_BYTES: u32 = 1200;
-/// For this long after a retransmission, the congestion window may be a single segment.
-const AFTER_LOSS: Span = Span::from_millis(2000);
 /// A client that has let a segment go unacknowledged for this long is not receiving.
 const UNREACHABLE: Span = Span::from_millis(1000);
 
@@ -34,7 +32,11 @@ pub struct Sender {
     /// Since the client last acknowledged everything: the segments, and whether the latest was small.
     segments_in_flight: u32,
     was_small: bool,
-    lost_at: Option<Stamp>,
+    has_had_loss: bool,
+    /// The most segments in flight since any loss, which the congestion window must allow.
+    most_in_flight: u32,
+    /// Until this is acknowledged, what is in flight was sent under the window as it stood before the loss.
+    recovers_at: Option<u32>,
     latest_release: Option<Release>,
     /// The wait so far in a row of segments that were each released by an acknowledgement.
     waited: Span,
@@ -76,16 +78,18 @@ impl Sender {
             return false;
         }
         self.acknowledged = Some((ack, segment.window));
+        self.recovers_at.take_if(|until| distance(*until, ack) >= 0);
         self.widest_window = self.widest_window.max(segment.window);
         let left = self.sent.map_or(0, |(sent, _)| distance(ack, sent).max(0));
-        let had_loss = self.lost_at.is_some_and(|lost| segment.at.after(lost) < AFTER_LOSS);
+        let congestion_window =
+            self.most_in_flight.max(if self.has_had_loss { 1 } else { INITIAL_WINDOW });
         // Of several acknowledgements in a quick row, the first shows what stood in the way.
         let first = self.latest_release.filter(|it| segment.at.after(it.at) <= RELEASE);
         self.latest_release = Some(Release {
             at: segment.at,
             window_end: first.map_or(window_end, |it| it.window_end),
             was_congested: first.is_some_and(|it| it.was_congested)
-                || advance > 0 && (had_loss || self.segments_in_flight >= CONGESTION_WINDOW),
+                || advance > 0 && self.segments_in_flight >= congestion_window,
             ends_nagle_wait: advance > 0 && left == 0 && self.was_small,
         });
         // The segments in flight are taken to be of one size.
@@ -105,8 +109,11 @@ impl Sender {
         // A keep-alive repeats an acknowledged byte, and a packet that passes two interfaces is seen twice at once.
         let is_unacknowledged =
             self.acknowledged.is_some_and(|(ack, _)| distance(ack, segment.end()) > 0);
-        if is_unacknowledged && waited > HARMLESS {
-            self.lost_at = Some(segment.at);
+        let is_copy =
+            waited <= HARMLESS && self.sent.is_some_and(|(sent, _)| sent == segment.end());
+        if is_unacknowledged && !is_copy {
+            (self.has_had_loss, self.most_in_flight, self.recovers_at) =
+                (true, 0, self.sent.map(|(sent, _)| sent));
         }
         is_unacknowledged && waited > UNREACHABLE
     }
@@ -148,6 +155,9 @@ impl Sender {
         // An offloaded segment is many on the wire.
         self.segments_in_flight =
             self.segments_in_flight.saturating_add(segment.length().div_ceil(1448));
+        if self.recovers_at.is_none() {
+            self.most_in_flight = self.most_in_flight.max(self.segments_in_flight);
+        }
         self.was_small = segment.length() < SMALL_BYTES;
         self.waited > HARMLESS
     }

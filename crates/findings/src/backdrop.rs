@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::breakdown::{Breakdown, Mishaps};
 use super::brief::Brief;
 use super::fleet::Fleet;
-use super::periods::Periods;
+use super::periods::{Periods, best_run};
 use super::speed::Speeds;
 use super::spending::{ByTenant, Spending};
 use record::{Miss, Outcome, Record};
@@ -113,7 +113,7 @@ impl Backdrop {
     }
 
     /// When the trouble was: the run of periods in which requests lost most time, counting only what they lost beyond twice
-    /// the usual. That is the maximum-subarray problem. `None` if no run stands out.
+    /// the usual. `None` if no run stands out.
     pub fn trouble(&self) -> Option<Trouble> {
         let periods: Vec<_> = self
             .periods
@@ -128,20 +128,9 @@ impl Backdrop {
         });
         // If requests usually lose nothing, a quiet period must still count against a run, or it would span the whole log.
         let allowed = (2.0 * each.get(each.len() / 4)?).max(0.5 * lost / requests);
-        let (mut best, mut run) = ((0.0, 0..0), (0.0, 0..0));
-        for (position, (.., it)) in periods.iter().enumerate() {
-            let excess = it.lost_ms() - allowed * it.requests as f64;
-            run = if run.0 > 0.0 {
-                (run.0 + excess, run.1.start..position + 1)
-            } else {
-                (excess, position..position + 1)
-            };
-            if run.0 > best.0 {
-                best = run.clone();
-            }
-        }
-        let excess = best.0;
-        let within = &periods[best.1];
+        let (excess, run) =
+            best_run(periods.iter().map(|(.., it)| it.lost_ms() - allowed * it.requests as f64));
+        let within = &periods[run];
         let mut tenants = Tenants::default();
         within
             .iter()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::periods::{Merge, Periods};
+use super::periods::{Merge, Periods, best_run};
 use super::spending::Spending;
 use record::{Figure, Outcome, Record};
 
@@ -111,36 +111,18 @@ impl Mishaps {
         100 * self.count > requests || self.count >= 10
     }
 
-    /// The name in one of its maps that had three quarters of them or more, and its share.
-    pub fn main_owner<'a>(&self, counts: &'a BTreeMap<String, u64>) -> Option<(&'a str, f64)> {
-        let (name, count) = counts.iter().find(|(_, count)| 4 * **count >= 3 * self.count)?;
-        Some((name, *count as f64 / self.count as f64))
-    }
-
-    /// The shortest time that holds four fifths of them, so that a stray one does not stretch it over the whole log.
+    /// The densest run of periods if that stands out, and otherwise the time from the first to the last.
     pub fn spell(&self) -> Option<Spell> {
         let periods: Vec<_> =
-            self.by_end.each().filter_map(|(at, count)| Some((at, count?.0))).collect();
-        let length = self.by_end.length_ms();
-        let from = |first: usize| {
-            let mut count = 0;
-            let (last, _) = periods[first..].iter().find(|(_, more)| {
-                count += more;
-                5 * count >= 4 * self.count
-            })?;
-            Some(Spell { count, from_ms: periods[first].0, to_ms: last + length })
+            self.by_end.each().map(|(at, count)| (at, count.map_or(0, |it| it.0))).collect();
+        let spell = |run: &[(u64, u64)]| {
+            let (from_ms, to_ms) = (run.first()?.0, run.last()?.0 + self.by_end.length_ms());
+            Some(Spell { count: run.iter().map(|(_, count)| count).sum(), from_ms, to_ms })
         };
-        let whole = Spell {
-            count: self.count,
-            from_ms: periods.first()?.0,
-            to_ms: periods.last()?.0 + length,
-        };
-        let shortest =
-            (0..periods.len()).filter_map(from).min_by_key(|it| it.to_ms - it.from_ms)?;
-        Some(if 3 * (shortest.to_ms - shortest.from_ms) < whole.to_ms - whole.from_ms {
-            shortest
-        } else {
-            whole
-        })
+        let allowed = 3.0 * self.count as f64 / periods.len() as f64;
+        let (_, densest) = best_run(periods.iter().map(|(_, count)| *count as f64 - allowed));
+        spell(&periods[densest])
+            .filter(|it| it.count >= 5.max(self.count / 4))
+            .or_else(|| spell(&periods))
     }
 }

@@ -70,19 +70,42 @@ fn when(mishaps: &Mishaps, all_seconds: f64) -> String {
     format!(" {who} ended within {seconds} from {}.", moment(spell.from_ms as f64))
 }
 
-/// Names the tenant that had most of them. A model or a replica is named if it had far more than its share of the traffic.
+/// The name that had over half of them, with its share, if that is far more than its share of all requests.
+fn main_owner<'a>(
+    mishaps: &Mishaps,
+    counts: &'a BTreeMap<String, u64>,
+    share_of_requests: impl Fn(&str) -> f64,
+) -> Option<(&'a str, f64)> {
+    let (name, count) = counts.iter().find(|(_, count)| 2 * **count > mishaps.count)?;
+    let share = *count as f64 / mishaps.count as f64;
+    (share > 2.0 * share_of_requests(name)).then_some((name, share))
+}
+
+/// Whom to tell matters however large the tenant is, so one that had nearly all of them is always named.
+pub fn main_tenant<'a>(mishaps: &'a Mishaps, report: &Report) -> Option<(&'a str, f64)> {
+    let requests = |name: &str| report.tenants.get(name).map_or(0, |it| it.requests);
+    main_owner(mishaps, &mishaps.tenants, |name| {
+        (requests(name) as f64 / report.all.requests as f64).min(0.4)
+    })
+}
+
 fn whose(mishaps: &Mishaps, report: &Report) -> String {
-    let backdrop = &report.backdrop;
-    let kinds = [
-        ("Tenant", &mishaps.tenants, None),
-        ("Model", &mishaps.models, Some(&backdrop.models)),
-        ("Replica", &mishaps.instances, Some(&backdrop.instances)),
-    ];
-    let sentence = |(kind, counts, traffic): (&str, &BTreeMap<String, u64>, Option<&Breakdown>)| {
-        let (name, share) = mishaps.main_owner(counts)?;
-        let requests = traffic.and_then(|all| all.0.get(name)).map_or(0, |it| it.spending.requests);
-        let stands_out = share > 1.5 * requests as f64 / report.all.requests as f64;
-        stands_out.then(|| format!(" {kind} {} had {} of them.", printable(name), percent(share)))
+    let among = |counts, all: &Breakdown| {
+        let requests = |name: &str| all.0.get(name).map_or(0, |it| it.spending.requests);
+        // Where there are only two, each has about half of the requests.
+        main_owner(mishaps, counts, |name| {
+            0.75 * requests(name) as f64 / report.all.requests as f64
+        })
     };
-    kinds.into_iter().filter_map(sentence).collect()
+    let owners = [
+        ("Tenant", main_tenant(mishaps, report)),
+        ("Model", among(&mishaps.models, &report.backdrop.models)),
+        ("Replica", among(&mishaps.instances, &report.backdrop.instances)),
+    ];
+    let sentence = |(kind, owner): (&str, Option<(&str, f64)>)| {
+        owner.map(|(name, share)| {
+            format!(" {kind} {} had {} of them.", printable(name), percent(share))
+        })
+    };
+    owners.into_iter().filter_map(sentence).collect()
 }

@@ -1,7 +1,7 @@
 //! The few sentences that a report opens with: what went wrong and when, who suffered, where their time went, who
 //! or what caused it, and what to try. Each states figures, and none guesses.
 
-use super::backdrop::Tenants;
+use super::backdrop::{Tenants, Trouble};
 use super::culprits::LEAST_HARM_MS;
 use super::errors::errors;
 use super::fleet_findings::{FleetFinding, doubt_about_routing, fleet_findings};
@@ -43,6 +43,17 @@ pub fn top_tenant(tenants: &Tenants) -> Option<(&str, &Spending, f64)> {
 pub fn slowdown(spending: &Spending) -> Option<f64> {
     let (total, waited) = (spending.time_ms?.total(), spending.waited_ms());
     Some(total / (total - waited).max(1e-3)).filter(|times| *times > NOTABLE_SLOWDOWN)
+}
+
+/// The stretch of the log that stands out, if requests were notably slow in it.
+pub fn worst_time(report: &Report) -> Option<Trouble> {
+    report.backdrop.trouble().filter(|it| slowdown(&it.tenants.total()).is_some())
+}
+
+/// Whether requests that have no record caused most of the delay. That is judged only where the engine's saturation is
+/// known, since the delay that each request caused rests on the same model of its costs.
+pub fn has_unknown_culprits(report: &Report) -> bool {
+    !report.is_partial && report.engine_saturation.is_some() && report.all.spending.lacks_culprits()
 }
 
 struct Opening<'a> {
@@ -144,8 +155,7 @@ impl Opening<'_> {
 
     fn waits(&mut self) {
         let report = self.report;
-        let trouble = report.backdrop.trouble();
-        let trouble = trouble.filter(|it| slowdown(&it.tenants.total()).is_some());
+        let trouble = worst_time(report);
         let tenants = trouble.as_ref().map_or(&report.backdrop.tenants, |it| &it.tenants);
         let all = tenants.total();
         let then = |link: Link| trouble.iter().fold(link, |link, it| link.started(it.span.clone()));
@@ -202,7 +212,10 @@ impl Opening<'_> {
             return;
         }
         if !matches!(main, Part::Upload | Part::Proxy | Part::Load | Part::Pause) {
-            self.culprits(tenants, &all);
+            // The requests that held the engine during the worst time may have begun before it.
+            let began_earlier = all.lacks_culprits() && !report.all.spending.lacks_culprits();
+            let tenants = if began_earlier { &report.backdrop.tenants } else { tenants };
+            self.culprits(tenants, &tenants.total());
         }
         let remedy = match main {
             Part::OthersPrefill => Some(self.remedy_for_others_prefill()),
@@ -259,6 +272,10 @@ impl Opening<'_> {
     }
 
     fn culprits(&mut self, tenants: &Tenants, all: &Spending) {
+        if has_unknown_culprits(self.report) {
+            let words = "Most of the delay has no known culprit. Requests that have no record here, such as those that were already running, may have caused it.";
+            return self.say(Topic::Doubt, words.into(), Link::most(Rank::Lost));
+        }
         // The requests that a filter left out may have caused more than any that it kept.
         match top_tenant(tenants).filter(|_| !self.report.is_partial) {
             Some((tenant, own, share)) if share >= 0.5 => {

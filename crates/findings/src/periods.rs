@@ -45,3 +45,19 @@ impl<T: Merge> Periods<T> {
         numbers.map(|number| (number * self.length_ms(), self.by_number.get(&number)))
     }
 }
+
+/// The run of values with the largest sum, and that sum: the maximum-subarray problem. It is empty if none is positive.
+pub fn best_run(values: impl Iterator<Item = f64>) -> (f64, std::ops::Range<usize>) {
+    let (mut best, mut run) = ((0.0, 0..0), (0.0, 0..0));
+    for (position, value) in values.enumerate() {
+        run = if run.0 > 0.0 {
+            (run.0 + value, run.1.start..position + 1)
+        } else {
+            (value, position..position + 1)
+        };
+        if run.0 > best.0 {
+            best = run.clone();
+        }
+    }
+    best
+}

@@ -67,6 +67,15 @@ impl Spending {
         self.delay_caused_ms.unwrap_or(0.0)
     }
 
+    /// Whether most of what these requests lost to others was caused by requests that are not among them.
+    pub fn lacks_culprits(&self) -> bool {
+        let to_others =
+            |it: Ledger| it[Part::Queue] + it[Part::OthersPrefill] + it[Part::OthersDecode];
+        self.delay_caused_ms
+            .zip(self.time_ms)
+            .is_some_and(|(caused, ledger)| 2.0 * caused < to_others(ledger))
+    }
+
     /// The part that took most of `waited_ms`.
     pub fn main_wait(&self) -> Option<(Part, f64)> {
         self.time_ms?.waits().filter(|(_, ms)| *ms > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))

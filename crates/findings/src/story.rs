@@ -246,5 +246,15 @@ fn ending(record: &Record) -> String {
         .unwrap_or_default();
     let cause = record.error_in_words().filter(|_| record.outcome != Outcome::Ok);
     let cause = cause.map(|words| format!(": {}", printable(&words))).unwrap_or_default();
-    format!("It ended as {}{time}{tokens}{cause}.", record.outcome.name())
+    let unmeasured = record
+        .unmeasured
+        .map(|reason| format!(" Some of its figures were not measured ({}).", reason.name()));
+    match record.outcome {
+        Outcome::Unknown => format!("How it ended was not seen.{}", unmeasured.unwrap_or_default()),
+        outcome => format!(
+            "It ended as {}{time}{tokens}{cause}.{}",
+            outcome.name(),
+            unmeasured.unwrap_or_default()
+        ),
+    }
 }

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use super::headline::{slowdown, top_tenant};
+use super::errors::main_tenant;
+use super::headline::{has_unknown_culprits, slowdown, top_tenant, worst_time};
 use super::link::{Link, Rank, YES};
 use super::report::Report;
 use super::spending::Spending;
@@ -95,13 +96,13 @@ fn most_affected(report: &Report) -> Tile {
     let (title, backdrop) = ("Most affected", &report.backdrop);
     let failures = &backdrop.failures;
     if let Some((name, share)) =
-        failures.main_owner(&failures.tenants).filter(|_| failures.is_notable(report.all.requests))
+        main_tenant(failures, report).filter(|_| failures.is_notable(report.all.requests))
     {
         let note = format!("this tenant had {} of the failures", percent(share));
         return Tile::new(title, printable(name), note)
             .linked(Link::to("failed", YES).with("tenant", name));
     }
-    if slowdown(&report.all.spending).is_none() {
+    if slowdown(&report.all.spending).is_none() && worst_time(report).is_none() {
         return Tile::new(
             title,
             if report.all.spending.time_ms.is_some() { "none" } else { "unavailable" },
@@ -142,7 +143,9 @@ fn most_affected(report: &Report) -> Tile {
 
 fn main_cause(report: &Report) -> Tile {
     let title = Tile::MAIN_CAUSE;
-    let spending = &report.all.spending;
+    let worst = worst_time(report).filter(|_| slowdown(&report.all.spending).is_none());
+    let spending =
+        &worst.as_ref().map_or_else(|| report.all.spending.clone(), |it| it.tenants.total());
     let Some(ledger) = spending.time_ms.filter(|ledger| ledger.total() > 0.0) else {
         return Tile::new(title, "unavailable", "no record has a ledger");
     };
@@ -151,19 +154,28 @@ fn main_cause(report: &Report) -> Tile {
         _ => slowdown(spending).is_some(),
     };
     match spending.main_cause().filter(is_notable) {
-        Some((part, ms)) => Tile::new(
-            title,
-            part.in_words(),
-            format!("{} of all time", percent(ms / ledger.total())),
-        )
-        .linked(Link::most(Rank::Part(part))),
+        Some((part, ms)) => {
+            let when = if worst.is_some() { " in the worst period" } else { "" };
+            let link = worst
+                .iter()
+                .fold(Link::most(Rank::Part(part)), |link, it| link.started(it.span.clone()));
+            Tile::new(
+                title,
+                part.in_words(),
+                format!("{} of all time{when}", percent(ms / ledger.total())),
+            )
+            .linked(link)
+        }
         None => Tile::new(title, "none", "requests hardly waited"),
     }
 }
 
 /// Tenants are ranked by all their requests together. Without tenants, requests are.
 fn top_culprit(report: &Report) -> Tile {
-    let title = "Top culprit";
+    let (title, all) = ("Top culprit", &report.all.spending);
+    if has_unknown_culprits(report) && slowdown(all).is_some() {
+        return Tile::new(title, "unknown", "most of the delay has no known culprit");
+    }
     match (
         top_tenant(&report.backdrop.tenants).filter(|_| !report.is_partial),
         report.all.culprits.first(),

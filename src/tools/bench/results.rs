@@ -9,7 +9,7 @@ use super::collector::Finished;
 use super::legacy::Legacy;
 use super::sender::Sending;
 use crate::tools::report::{Counts, Incident};
-use findings::text::printable;
+use findings::text::{counted, printable};
 use findings::{Summary, Tally};
 use record::Outcome;
 
@@ -92,7 +92,7 @@ impl<'a> Results<'a> {
             sending.lateness.warning(),
             (without_input > 0).then(|| format!("note: input token counts are unavailable for {without_input} requests, and show as 0; give --tokenizer")),
             (short_replies > 0 && !self.options.early_stopping).then(|| format!("warning: {short_replies} replies were shorter than asked, so the load was lighter; the server may not honour ignore_eos")),
-            self.first_failure.as_ref().map(|cause| format!("warning: {failures} requests failed, the first because {cause}{}", words.unwrap_or_default())),
+            self.first_failure.as_ref().map(|cause| format!("warning: {} failed, the first because {cause}{}", counted(failures, "request"), words.unwrap_or_default())),
         ];
         warnings.into_iter().flatten().collect()
     }

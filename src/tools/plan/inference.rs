@@ -20,6 +20,9 @@ const USUAL: Limits = Limits {
 };
 /// A setting replaces the usual one only if it explains the log this much better.
 const CLEARLY_BETTER: f64 = 0.97;
+/// The same for a limit that the log's own queue reasons do not point to. Any limit just under the busiest moment
+/// delays a few requests, and can match their waits by luck.
+const FAR_BETTER: f64 = 0.78;
 /// Powers of two.
 const BUDGETS: RangeInclusive<u32> = 6..=15;
 const ENOUGH_REQUESTS: usize = 3000;
@@ -115,7 +118,7 @@ impl Search<'_> {
     }
 
     /// A full cache also holds the batch at a nearly constant size, so slots are a limit only if the log shows that, or
-    /// if they explain it clearly better than memory does. Requests that stream nothing may hold some more of them.
+    /// if they explain it far better than memory does. Requests that stream nothing may hold some more of them.
     fn fit_room(&mut self, room: Room, unlimited: u32) {
         let slots = if room.is_by_slots { room.most_streaming } else { unlimited };
         *self = self.with(|engine| (engine.limits.slots, engine.limits.kv_tokens) = (slots, None));
@@ -124,26 +127,21 @@ impl Search<'_> {
         if !room.is_by_slots {
             let mut by_slots = self.clone();
             by_slots.choose(more, CLEARLY_BETTER, |engine, it| engine.limits.slots = it);
-            self.fit_memory();
-            // Being whole numbers, slots can match the queue of a few requests by luck.
+            self.fit_memory(if room.is_by_memory { CLEARLY_BETTER } else { FAR_BETTER });
             let is_settled = room.is_by_memory && self.best.limits.kv_tokens.is_some();
-            if !is_settled && by_slots.error < self.error * CLEARLY_BETTER.powi(8) {
+            if !is_settled && by_slots.error < self.error * FAR_BETTER {
                 *self = by_slots;
             }
         }
     }
 
-    fn fit_memory(&mut self) {
+    fn fit_memory(&mut self, margin: f64) {
         let set = |engine: &mut SimulatedEngine, tokens: f64| {
             engine.limits.kv_tokens = Some((tokens / 1e3).ceil() as u64 * 1000)
         };
         let peak = self.run(&self.best).most_tokens as f64;
         let near_peak = (1..4).map(|step| peak * 0.95f64.powi(step));
-        self.choose(
-            (-8..=10).map(|step| peak * 1.25f64.powi(step)).chain(near_peak),
-            CLEARLY_BETTER,
-            set,
-        );
+        self.choose((-8..=10).map(|step| peak * 1.25f64.powi(step)).chain(near_peak), margin, set);
         if let Some(near) = self.best.limits.kv_tokens {
             self.choose((-4..=4).map(|step| near as f64 * 1.03f64.powi(step)), 1.0, set);
         }

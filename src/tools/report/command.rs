@@ -76,7 +76,10 @@ pub fn run(options: &Options) -> Result<()> {
     let Summarised { report, halves, page } = read(files)?;
     let other =
         options.compare.as_ref().map(|other| read(std::slice::from_ref(other))).transpose()?;
-    let (other, page) = other.map_or((None, page), |other| (Some(other.report), other.page));
+    let (page, base_page) = if other.is_some() { (None, page) } else { (page, None) };
+    let (other, page) = other.map_or((None, page), |other| {
+        (Some(other.report), other.page.zip(base_page).map(|(own, base)| own.with_base(base)))
+    });
     let named = |files: &[PathBuf]| listed(files.iter().map(|file| printable(&input::name(file))));
     let comparison = match (&halves, other.as_ref().zip(options.compare.clone())) {
         (Some((split, [before, after])), _) => Some(Comparison {
@@ -96,7 +99,7 @@ pub fn run(options: &Options) -> Result<()> {
             names: ["base", "other"],
             reports: [&report, other],
             about: format!("The base is {}, and the other is {}.", named(files), named(&[file])),
-            shown: [None, Some(Link::default())],
+            shown: [Some(Link::default().with("side", "base")), Some(Link::default())],
         }),
     };
     if let Some((page, output)) = page.zip(output) {

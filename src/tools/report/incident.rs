@@ -196,6 +196,12 @@ impl Page {
         self
     }
 
+    /// Adds the requests of the log that this one is compared with. Only links that name that side lead to them.
+    pub fn with_base(mut self, mut base: Self) -> Self {
+        self.0["base_lanes"] = base.0["lanes"].take();
+        self
+    }
+
     pub fn write(mut self, output: &Output, comparison: Option<&Comparison>) -> Result<()> {
         self.0["comparison"] = comparison.map(Comparison::for_page).unwrap_or_default();
         output.write_page(Document::Report, self.0)

@@ -142,12 +142,15 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         let prompt_steps =
             if has_prompts { (prefill + step_ms).min(step.length() - left) } else { 0.0 };
         let (plain, prompts_from) = (step.length() - left - prompt_steps, step.to - prompt_steps);
+        // A prompt that we could not read may have filled this step, which keeps others out as a lack of room does.
+        let is_crowded_out = self.may_have_unread(&step) && slot.excess - prefill > SLOW * step_ms;
         let (overdue, limits) = (self.overdue(entry, plain, prompts_from), &mut self.known.limits);
         limits.note(step.load.batch, step.length());
         // Room that has just come free takes a step or two to fill, which says nothing about the limit.
         let is_telling = self.steps_since_departure > PLANNED_STEPS;
-        let lacking =
-            overdue.and_then(|tokens| limits.lacking(step.load.batch, tokens, is_telling));
+        let lacking = overdue
+            .filter(|_| !is_crowded_out)
+            .and_then(|tokens| limits.lacking(step.load.batch, tokens, is_telling));
         let is_kept_out = lacking.is_some() && limits.are_believed(step.load.waiting);
         let may_hide_prompt =
             (overdue.is_some() && !is_kept_out && !self.known.is_elsewhere.holds())

@@ -83,6 +83,13 @@ impl Rhythm {
         (if count == 0 { 1.0 } else { sum / count as f64 }, count)
     }
 
+    /// Whether it made several rounds for each of the chunks. On a fast engine with many bursts, any chunk is near one.
+    fn outpaces(&self, chunks: &[f64]) -> bool {
+        let begun = |at: &f64| self.rounds.partition_point(|began| began <= at);
+        let rounds = chunks.windows(2).map(|gap| (begun(&gap[1]) - begun(&gap[0])) as f64);
+        super::fit::median(rounds).is_some_and(|rounds| rounds >= 2.0)
+    }
+
     /// Whether one of its rounds began in each gap between the chunks. A gap can have none, since the rounds shift when
     /// the stream that marked them leaves.
     fn keeps_level_with(&self, chunks: &[f64]) -> bool {
@@ -240,7 +247,8 @@ impl Sorter {
         }
         let compare = |(id, it): &(usize, &Rhythm)| {
             let (misfit, count) = it.misfit(chunks, pace.unwrap_or(f64::MAX));
-            (*id, misfit, 2 * count >= chunks.len())
+            let is_slower_model = !it.serves(model) && it.outpaces(chunks);
+            (*id, if is_slower_model { 1.0 } else { misfit }, 2 * count >= chunks.len())
         };
         let compared: Vec<_> = engines.iter().map(compare).collect();
         let is_own = |id: usize| self.engines[id].serves(model);

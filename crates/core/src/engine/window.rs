@@ -130,6 +130,9 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             }
         }
         let behind = median(self.plain_steps.iter().map(|(batch, ms)| ms / shape(*batch)));
+        // A front end that catches up sends a few rounds in quick succession, and a long prefill may follow those.
+        let least = if self.known.curves.is_telling() { 1.0 / SPEED_CHANGE } else { 0.0 };
+        let behind = behind.map(|level| level.max(least));
         // At first, a short round is the best guess. One round alone does not show that a long one is usual.
         let guess = || {
             let rounds = || {
@@ -278,7 +281,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         step.from < self.latest_stray + LONGEST_WAIT_MS || self.may_have_unread(step)
     }
 
-    fn may_have_unread(&self, step: &Step) -> bool {
+    pub fn may_have_unread(&self, step: &Step) -> bool {
         self.unread.is_some_and(|unread| step.from < unread.prefilled_by)
     }
 

@@ -349,3 +349,13 @@ fn a_long_gap_is_a_stall_even_in_the_first_stream_of_a_process() {
         assert!(record.stalled_ms.unwrap().unknown >= 9000.0, "{chunks:?}");
     }
 }
+
+#[test]
+fn a_slow_model_is_not_put_aside_by_a_fast_one_whose_steps_it_happens_to_meet() {
+    let steps = steps(&[]);
+    let body = json!({"model": "large", "stream": true, "messages": []});
+    let slow = stream("slow", 1000.0, body, after(&steps, 1100.0, 180).into_iter().step_by(9));
+    let records = beside(&steps, [slow]);
+    assert_eq!(records["slow"].engine.as_deref(), Some("large#1"));
+    assert_part(&records["slow"], Part::PutAside, 0.0, 0.0);
+}

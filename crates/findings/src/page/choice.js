@@ -21,6 +21,7 @@ export const AMOUNTS = {
   ttft: "TTFT",
   tpot: "TPOT",
   gap: "gap",
+  stall: "longest stall",
   duration: "duration",
   lost: "lost time",
   waited: "wait",
@@ -35,11 +36,18 @@ export const AMOUNTS = {
 const KEYS = { instance: "replica", miss: "cache miss", queue_for: "queued for", gave_up: "gave up" };
 
 /** @param {Lane} lane @returns {Link} */
-export const linkTo = (lane) => ({ request: lane.id ?? "", start: String(lane.start) });
+export const linkTo = (lane) => ({
+  request: lane.id ?? "",
+  start: String(lane.start),
+  ...(lane.keys.side && { side: lane.keys.side }),
+});
 
 /** @param {Link} address @returns {Link} */
-export const choiceIn = (address) =>
-  Object.fromEntries(Object.entries(address).filter(([key]) => !VIEW.includes(key)));
+export const choiceIn = (address) => {
+  const choice = Object.fromEntries(Object.entries(address).filter(([key]) => !VIEW.includes(key)));
+  // The side of a comparison only says which log a request is from.
+  return Object.keys(choice).some((key) => key !== "side") ? choice : {};
+};
 
 /** @param {Link} link @returns {[string, string][]} */
 const keysIn = (link) => Object.entries(link).filter(([key]) => !NO_KEYS.includes(key));
@@ -58,10 +66,14 @@ export function longestStall(lane, link = {}) {
 export function amountOf(lane, link) {
   const { amounts } = lane;
   if (link.most === "trouble") return lane.duration_ms;
+  if (link.most === "stall") return longestStall(lane)?.ms ?? amounts.gap;
   if (link.most !== "gap") return amounts[link.most];
   // A long stream's stall counts only in the span in which it came. Otherwise its gaps were its usual ones.
   const usual = link.when === "any" && lane.stalls.length > 0 ? amounts.tpot : amounts.gap;
-  return Math.max(longestStall(lane, link)?.ms ?? 0, usual ?? 0) || undefined;
+  // A stall can be several gaps in a row.
+  return (
+    Math.max(Math.min(longestStall(lane, link)?.ms ?? 0, amounts.gap ?? Infinity), usual ?? 0) || undefined
+  );
 }
 
 /** @param {Lane} lane @param {Link} link @returns {boolean} */
@@ -92,6 +104,7 @@ export function choose(lanes, link) {
   const keys = keysIn(link);
   const chosen = (link.find ? found(lanes, link.find) : lanes).filter(
     (lane) =>
+      lane.keys.side === link.side &&
       isInSpan(lane, link) &&
       keys.every(([key, value]) =>
         value === "*" ? key in lane.keys : (lane.keys[key] ?? "unknown") === value,

@@ -103,7 +103,7 @@ function drawLane(view, lane, row, choice) {
       svg("title", {}, `${duration(stall.ms)}: ${PARTS[PART_OF[stall.cause]]} ${stall.by ?? ""}`),
     );
   });
-  if ((lane.keys.outcome ?? "ok") !== "ok")
+  if (!["ok", "unknown"].includes(lane.keys.outcome ?? "ok"))
     bar("unfinished", lane.duration_ms, lane.duration_ms + (view.to - view.from) / 400);
   return group;
 }

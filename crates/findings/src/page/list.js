@@ -14,24 +14,38 @@ const PROMPT = "Find an id, session, tenant, model or replica";
  * @typedef {{limit: string, command: string | null}} Holding
  */
 
-/** Says how to get what the page lacks. @param {Holding} holding @param {Link} link @returns {HTMLElement} */
-export function beyondThePage({ limit, command }, link) {
-  const quoted = (/** @type {string} */ word) =>
-    /^[\w.:/=-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
-  const time = (/** @type {string} */ ms) =>
-    Math.abs(Number(ms)) < 8e15 ? new Date(Number(ms)).toISOString() : ms;
-  const conditions = Object.entries(link).filter(
-    ([key, value]) => /^(model|instance|engine|outcome|label\..*)$/.test(key) && value !== "*",
+/** @param {string} word @returns {string} */
+const quoted = (word) => (/^[\w.:/=-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
+/**
+ * The flags of `report` that choose the same requests, as far as it has any. One of them is the `example`.
+ * @param {Link} link @param {Lane | undefined} example @returns {string[]}
+ */
+function flagsFor(link, example) {
+  const keys = { ...example?.keys };
+  const text = link.find?.trim().toLowerCase();
+  const foundBy = ["session", "tenant", "model", "instance", "engine"].find(
+    (key) => text && keys[key]?.toLowerCase().includes(text),
   );
-  const id = link.request ?? link.find;
-  const flags = id
-    ? ["--request", id]
-    : link.session
-      ? ["--session", link.session]
-      : [
-          ...["since", "until"].flatMap((end) => (link[end] ? [`--${end}`, time(link[end])] : [])),
-          ...conditions.flatMap(([key, value]) => ["--where", `${key.replace("label.", "")}=${value}`]),
-        ];
+  const isId = text && (!foundBy || example?.id?.toLowerCase() === text);
+  if (link.request ?? isId) return ["--request", link.request ?? example?.id ?? link.find];
+  const wanted = foundBy ? { [foundBy]: keys[foundBy] } : link;
+  if (wanted.session) return ["--session", wanted.session];
+  const labels = Object.entries(keys).filter(([key]) => wanted.tenant && key.startsWith("label."));
+  const conditions = [...Object.entries(wanted), ...labels]
+    .filter(([key, value]) => /^(model|instance|engine|outcome|label\..*)$/.test(key) && value !== "*")
+    .map(([key, value]) => `${key.replace("label.", "")}=${value}`);
+  if (wanted.failed || wanted.gave_up) conditions.push("outcome!=ok");
+  const times = ["since", "until"].filter((end) => Math.abs(Number(link[end])) < 8e15);
+  return [
+    ...times.flatMap((end) => [`--${end}`, new Date(Number(link[end])).toISOString()]),
+    ...conditions.flatMap((condition) => ["--where", condition]),
+  ];
+}
+
+/** Says how to get what the page lacks. @param {Holding} holding @param {Link} link @param {Lane | undefined} example @returns {HTMLElement} */
+export function beyondThePage({ limit, command }, link, example = undefined) {
+  const flags = flagsFor(link, example);
   if (!command)
     return html(
       "p",
@@ -110,7 +124,11 @@ export class List {
       lanes.length > MOST_ROWS
         ? [html("p", { class: "dim" }, `${amount(lanes.length - MOST_ROWS)} more are not listed.`)]
         : [];
-    const beyond = holding.limit ? [beyondThePage(holding, choice)] : [];
+    const beyond = holding.limit && !choice.side ? [beyondThePage(holding, choice, lanes[0])] : [];
+    if (choice.unmeasured && lanes.length === 0)
+      beyond.push(
+        html("p", { class: "dim" }, "A reply whose request could not be read is counted, but has no record."),
+      );
     patch(this.#matches, [...lanes.slice(0, MOST_ROWS).map(row), ...rest, ...beyond]);
   }
 

@@ -159,7 +159,9 @@ function notices(data) {
 /** @param {string} word @param {string} className @param {HTMLElement[]} lines */
 function announce(word, className, lines) {
   patch(Object.assign(byId("status"), { className }), [new Text(word)]);
-  patch(byId("notice"), lines);
+  const notice = byId("notice");
+  patch(notice, lines);
+  byId("unfold").classList.toggle("needed", notice.scrollHeight > notice.clientHeight + 1);
   document.body.classList.toggle("disconnected", word === "Disconnected");
 }
 
@@ -219,6 +221,10 @@ async function refresh() {
   setTimeout(refresh, REFRESH_MS);
 }
 
+byId("unfold").addEventListener("click", () => {
+  byId("notice").classList.add("unfolded");
+  byId("unfold").classList.remove("needed");
+});
 byId("pause").addEventListener("click", () => {
   state.isPaused = !state.isPaused;
   Object.assign(byId("pause"), {

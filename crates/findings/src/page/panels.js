@@ -23,11 +23,14 @@ export const sentences = (findings) =>
     );
   });
 
-/** What the command said on standard error. @param {string[]} cautions @returns {HTMLElement[]} */
-export const cautionsOf = (cautions) =>
-  sentences(
+/** What the command said on standard error. Many warnings are folded away. @param {string[]} cautions @returns {HTMLElement[]} */
+export function cautionsOf(cautions) {
+  const all = sentences(
     cautions.map((text) => ({ topic: text.startsWith("note") ? "doubt" : "health", text, link: null })),
   );
+  const summary = html("summary", { class: "bad" }, `${all.length - 2} more warnings`);
+  return all.length > 3 ? [...all.slice(0, 2), html("details", {}, summary, ...all.slice(2))] : all;
+}
 
 /** @param {Table} data @param {Link} within Its links choose only among these requests. @returns {HTMLElement[]} */
 export function tableOf({ headings, rows, names, links, bars, note }, within = {}) {

@@ -41,6 +41,7 @@ function plot(id, title, read, format) {
     xs,
     axis,
     marks,
+    restsAt: xs.findIndex((load) => load >= Math.min(plan.load, xs[xs.length - 1])),
     lines,
     format,
     whenEmpty: "It needs streams, and a target",

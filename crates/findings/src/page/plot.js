@@ -10,7 +10,7 @@ import { clock, clockTicks, dateAndClock } from "./format.js";
  * @typedef {{name: (x: number) => string, ticks: (from: number, to: number, most: number) => number[],
  *   tick?: (x: number, span: number) => string}} Axis
  * @typedef {{xs: number[], lines: Line[], format: (value: number) => string, axis: Axis, from?: number,
- *   to?: number, whenEmpty: string, isStacked?: boolean, link?: (x: number) => Link, marks?: {x: number, label: string}[]}} Series
+ *   to?: number, whenEmpty: string, isStacked?: boolean, restsAt?: number, link?: (x: number) => Link, marks?: {x: number, label: string}[]}} Series
  */
 
 const HEIGHT = 150;
@@ -207,7 +207,7 @@ export class Plot {
       (found, _, at) => (lines.some((line) => typeof line.values[at] === "number") ? at : found),
       0,
     );
-    const read = isReading ? xs.indexOf(this.#cursor ?? 0) : latest;
+    const read = isReading ? xs.indexOf(this.#cursor ?? 0) : (series.restsAt ?? latest);
     const legend = html(
       "p",
       { class: "legend", "aria-live": isReading ? "polite" : "off" },

@@ -128,7 +128,7 @@ Object.entries(report.distributions).forEach(([name, bands]) => distribution(nam
 offerRunbook(report.runbook);
 const limit = `This page holds ${amount(lanes.length)} of ${amount(report.requests)} requests: those around the longest wait, and the worst behind each figure.`;
 timeline.show(
-  lanes,
+  [...lanes, ...(report.base_lanes ?? []).map((lane) => ({ ...lane, keys: { ...lane.keys, side: "base" } }))],
   lanes.reduce((end, lane) => Math.max(end, lane.start + lane.duration_ms), 0),
   { limit: lanes.length < report.requests ? limit : "", command: report.command },
 );

@@ -19,7 +19,7 @@ const KINDS = [
   ["unfinished", "failed or left"],
 ];
 /** The links with these amounts open on their request's longest stall, and others on its wait for a first token. */
-const ABOUT_STALLS = ["gap", "tpot", "others_prefill", "pause", "put_aside"];
+const ABOUT_STALLS = ["stall", "gap", "tpot", "others_prefill", "pause", "put_aside"];
 
 /**
  * An open request's start is the one thing about it that never changes.
@@ -63,7 +63,7 @@ export class Timeline {
       ["Later", () => this.#pan(0.5)],
       ["Zoom in", () => this.#zoom(0.5)],
       ["Zoom out", () => this.#zoom(2)],
-      ["Longest stall", () => follow({ most: "gap" })],
+      ["Longest stall", () => follow({ most: "stall" })],
     ];
     for (const group of /** @type {const} */ (["engine", "tenant"]))
       actions.push([
@@ -103,11 +103,11 @@ export class Timeline {
     const address = readAddress();
     const { request, start, stall, to, span, by } = address;
     const hasSubject = request !== undefined || Object.keys(choiceIn(address)).length > 0;
-    const link = hasSubject || to || this.isLive ? choiceIn(address) : { most: "gap" };
+    const link = hasSubject || to || this.isLive ? choiceIn(address) : { most: "stall" };
     // Ids can repeat, so it is the one that started nearest the time in the link.
     const near = Number(start) || Date.parse(start) || this.#now;
     const named = this.#all
-      .filter(({ id }) => (id ?? "") === request)
+      .filter(({ id, keys }) => (id ?? "") === request && keys.side === address.side)
       .sort((a, b) => Math.abs(a.start - near) - Math.abs(b.start - near));
     const [lane] =
       request !== undefined ? named : Object.keys(link).length > 0 ? choose(this.#all, link) : [];
@@ -184,7 +184,9 @@ export class Timeline {
    * @returns {Lane | undefined}
    */
   #culprit(id, by) {
-    return this.#all.filter((lane) => lane.id === id && lane.start <= by).pop();
+    return this.#all
+      .filter((lane) => lane.id === id && lane.start <= by && lane.keys.side === this.#chosen?.keys.side)
+      .pop();
   }
 
   /** @param {Element} target */
@@ -238,7 +240,12 @@ export class Timeline {
   /** @returns {Lane[]} */
   #inWindow() {
     const [{ from, to }, group] = [this.#view(), this.#group];
-    const lanes = this.#all.filter((lane) => lane.start <= to && lane.start + lane.duration_ms >= from);
+    const lanes = this.#all.filter(
+      (lane) =>
+        lane.start <= to &&
+        lane.start + lane.duration_ms >= from &&
+        lane.keys.side === this.#chosen?.keys.side,
+    );
     return group ? lanes.sort((a, b) => groupOf(a, group).localeCompare(groupOf(b, group))) : lanes;
   }
 

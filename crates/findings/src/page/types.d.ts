@@ -105,6 +105,7 @@ type ReportData = Saved & {
   interval_ms: number;
   intervals: Interval[];
   distributions: Record<string, [number, number][]>;
+  base_lanes?: Lane[];
   lanes: Lane[];
 };
 type LoadData = Saved & {
