@@ -35,6 +35,8 @@ pub struct PrefillRange {
 pub struct Account<Tag> {
     pub ledger: Ledger,
     pub missed: Option<Box<Missed>>,
+    /// The gaps in which it missed rounds, and did not come back with their tokens.
+    pub missed_gaps: u32,
     /// Time before its first chunk, which only hidden tokens would prove to be its own decoding.
     pub unshown_ms: f64,
     /// The rounds in which it was taken to decode.

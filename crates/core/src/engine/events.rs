@@ -137,6 +137,12 @@ impl<Tag> Followed<Tag> {
         self.asked.prompt.size / BYTES_PER_TOKEN + self.tokens
     }
 
+    /// Preemption interrupts a stream that otherwise keeps step with its engine. One that misses rounds in most of its
+    /// gaps belongs to a slower engine, and was too short for the sorter to tell.
+    pub fn keeps_its_own_pace(&self) -> bool {
+        self.account.missed_gaps > 1 && 2 * self.account.missed_gaps >= self.chunks
+    }
+
     /// No engine is known to have begun on it.
     pub fn is_unplaced(&self) -> bool {
         self.engine.is_none() && self.asked_at.is_some() && self.fate() != Some(Fate::Refused)

@@ -416,6 +416,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         let saw_steps = request.first_chunk.is_some() || request.account.ledger.total() > 0.0;
         let unexplained = match request.engine {
             _ if request.account.unsorted_ms * 4.0 > to - from => Some(Unexplained::OutOfStep),
+            Some(_) if request.keeps_its_own_pace() => Some(Unexplained::WhichEngine),
             Some(_) if saw_steps => None,
             None if request.fate() == Some(Fate::Refused) || request.asked_at.is_none() => None,
             None if serving.len() > 1 => Some(Unexplained::WhichEngine),

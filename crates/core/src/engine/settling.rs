@@ -293,6 +293,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
                 account.ledger[Part::OthersPrefill] -= again.work_ms;
                 account.ledger[Part::PutAside] += again.work_ms;
                 account.prefill_work_ms += again.work_ms;
+                account.missed_gaps += 1;
                 if is_understood {
                     let all = account.missed.get_or_insert_default();
                     all.ledger.add(&ledger);

@@ -359,3 +359,14 @@ fn a_slow_model_is_not_put_aside_by_a_fast_one_whose_steps_it_happens_to_meet() 
     assert_eq!(records["slow"].engine.as_deref(), Some("large#1"));
     assert_part(&records["slow"], Part::PutAside, 0.0, 0.0);
 }
+
+#[test]
+fn a_short_stream_that_misses_rounds_in_every_gap_was_not_preempted() {
+    let steps = steps(&[]);
+    let slow =
+        stream("slow", 1000.0, prompt(7, 5), after(&steps, 1100.0, 60).into_iter().step_by(9));
+    let record = &beside(&steps, [slow])["slow"];
+    assert_eq!(record.unexplained, Some(Unexplained::WhichEngine));
+    assert_part(record, Part::PutAside, 0.0, 0.0);
+    assert!(stalls(record).iter().all(|stall| *stall == (Cause::Unknown, None)));
+}
