@@ -15,7 +15,7 @@ use proxy::runtime::clock;
 use proxy::runtime::diagnostics::warn_rarely;
 
 /// Packets carry their own stamps, so they can gather in the kernel this long. That saves a wake-up for each.
-const GATHER: Duration = Duration::from_millis(20);
+const GATHER: Duration = Duration::from_millis(50);
 /// A packet can be queued this long after its stamp, on another core.
 const QUEUEING: Duration = Duration::from_millis(10);
 /// tcpdump passes packets on once a second. A pipe that is quiet for longer than this has had no traffic.

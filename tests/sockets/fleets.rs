@@ -107,6 +107,22 @@ fn neither_order_nor_repeats_nor_a_log_systems_wrapping_change_a_report() {
 }
 
 #[test]
+fn pretty_printed_records_read_like_the_log_and_one_that_is_cut_short_is_named() {
+    let lines = lines_of("slow-router");
+    let records: Vec<record::Record> =
+        lines.iter().map(|it| serde_json::from_str(it).unwrap()).collect();
+    let mut each: Vec<_> =
+        records.iter().map(|it| serde_json::to_string_pretty(it).unwrap()).collect();
+    let clean = answer("report", lines);
+    assert_eq!(answer("report", each.clone()), clean);
+    assert_eq!(answer("report", vec![serde_json::to_string_pretty(&records).unwrap()]), clean);
+    each.last_mut().unwrap().truncate(200);
+    let file = saved(each);
+    let said = text(&run(&format!("report {}", file.path().display())).stderr).to_string();
+    assert!(said.contains("skipped: the record is cut short"), "{said}");
+}
+
+#[test]
 fn a_plan_mends_the_routing_before_it_buys_a_replica() {
     let plan = answer("plan --slo-ttft 5s", lines_of("unbalanced"));
     assert_eq!(plan["settings"]["replicas"]["value"], 3);

@@ -65,7 +65,7 @@ pub fn lines(mut input: impl BufRead) -> impl Iterator<Item = (u64, io::Result<R
         let read = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
         let is_too_long = line.len() as u64 == LONGEST_LINE && !line.ends_with(b"\n");
         let found = match if is_too_long { input.skip_until(b'\n').and(read) } else { read } {
-            Ok(0) => return None,
+            Ok(0) => unwrapper.finish()?.into_iter().map(Ok).collect(),
             Ok(_) => unwrapper.records_in(&line).into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         };

@@ -18,23 +18,44 @@ const LONGEST_JOINED: usize = 32 << 20;
 const MOST_FAILURES: usize = 16;
 const LEVELS: [&str; 5] = ["INFO", "WARN", "ERROR", "error: ", "-- "];
 
-/// Container runtimes split a line of over 16 KiB into several. This holds the parts so far.
+/// Container runtimes split a line of over 16 KiB into several, and `jq .` gives each key a line.
 #[derive(Default)]
-pub struct Unwrapper(Vec<u8>);
+pub struct Unwrapper {
+    /// The parts of such a record so far.
+    parts: Vec<u8>,
+    /// Inside a pretty-printed record: how far its own keys are indented.
+    key_indent: Option<usize>,
+}
 
 impl Unwrapper {
     /// Nothing for a message, and an error for a line that may have been meant as a record.
     pub fn records_in(&mut self, line: &[u8]) -> Vec<Result<Record>> {
         // Logs that were joined can have a byte-order mark on any line.
         let line = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).trim_ascii_end();
-        let Some((part, is_last)) = cri_part(line).or_else(|| docker_part(line)) else {
-            return records_or_complaint(line);
-        };
-        self.0.extend(part);
-        match is_last || self.0.len() > LONGEST_JOINED {
-            true => records_or_complaint(&std::mem::take(&mut self.0)),
-            false => Vec::new(),
+        let part = self.pretty_part(line).or_else(|| cri_part(line)).or_else(|| docker_part(line));
+        let Some((part, is_last)) = part else { return records_or_complaint(line) };
+        self.parts.extend(part);
+        if !is_last && self.parts.len() <= LONGEST_JOINED {
+            return Vec::new();
         }
+        self.finish().unwrap_or_default()
+    }
+
+    /// What the parts so far hold, if there are any. At the end of a file, that is usually a record that was cut short.
+    pub fn finish(&mut self) -> Option<Vec<Result<Record>>> {
+        let parts = std::mem::take(self).parts;
+        (!parts.is_empty()).then(|| records_or_complaint(&parts))
+    }
+
+    /// A record's first key is `v`, and its closing brace is the next line that is indented less.
+    fn pretty_part(&mut self, line: &[u8]) -> Option<(Vec<u8>, bool)> {
+        let text = line.trim_ascii_start();
+        let indent = line.len() - text.len();
+        if let Some(key_indent) = self.key_indent {
+            return Some((text.to_vec(), indent < key_indent && !text.is_empty()));
+        }
+        self.key_indent = (indent > 0 && text.starts_with(br#""v":"#)).then_some(indent);
+        self.key_indent.map(|_| ([b"{", text].concat(), false))
     }
 }
 
