@@ -34,3 +34,4 @@ mod support;
 mod tls;
 mod tokenizers;
 mod watch;
+mod watch_causes;
