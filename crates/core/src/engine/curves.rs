@@ -221,7 +221,8 @@ impl Curves {
         }
     }
 
-    /// Where the rows cannot tell, a curve is straight, and the terms beside the curves are zero.
+    /// Where the rows cannot tell, a curve is straight, and the terms beside the curves are zero. The decode curve is
+    /// then flat below the smallest batch, since any rise there would be blamed on other streams without evidence.
     fn prior(&self) -> LeastSquares<TERMS> {
         let sum = |of: &dyn Fn(&Row) -> f64| self.kept().map(of).sum::<f64>();
         let round_ms = median(self.kept().map(|it| (it.ms - it.prefill_ms) / it.rounds().max(1.0)));
@@ -247,6 +248,10 @@ impl Curves {
             let usual = sum(&|row| row.terms[term]) / sum(&|row| row.ms);
             believe(&[(term, usual)], SIDE_TERMS);
         }
+        let smallest_batch = self.kept().map(Row::sequences).reduce(f64::min).unwrap_or(1.0);
+        let mut unseen = Row::default();
+        unseen.add_rise(DECODE_SLOPES, &SEQUENCES, 1.0..smallest_batch, 1.0 / round_ms);
+        prior.add(&unseen.terms, 0.0, SIDE_TERMS.powi(2));
         prior
     }
 

@@ -55,7 +55,8 @@ pub const PREFILL_SPREAD: f64 = 4.0;
 pub const DECODE_SMOOTHNESS: f64 = 0.45;
 /// The same for the prefill curve, where prompts that all have one size need it.
 pub const PREFILL_SMOOTHNESS: f64 = 0.15;
-/// The same for the belief that a term beside the curves is zero. It only settles what the rows cannot tell apart.
+/// The same for the beliefs that a term beside the curves is zero, and that the decode curve is flat below the smallest
+/// batch. It only settles what the rows cannot tell apart.
 pub const SIDE_TERMS: f64 = 0.02;
 /// A factor. A smaller change of speed is noise: on an A40, the same batch varies by 6%.
 pub const SPEED_CHANGE: f64 = 1.08;
