@@ -85,7 +85,8 @@ def planted_log() -> Iterator[Json]:
     yield record(1500.05, request_id="sluggish", model="large", **paced(120, 120))
     stall = {"at_ms": 100, "ms": 5000, "cause": "prefill", "by": "hog"}
     ledger = {"own_prefill": 60, "own_decode": 1000, "others_prefill": 5000}
-    yield record(1600.05, request_id="stalled", **paced(60, 5000) | {"stalls": [stall], "time_ms": ledger})
+    stalled: Json = paced(60, 5000) | {"stalls": [stall], "time_ms": ledger}
+    yield record(1600.05, request_id="stalled", **stalled)
     work = {"prefill": 50_000, "decode": 0}
     yield record(1600.06, request_id="hog", labels={"tenant": "a\u202eb"}, delay_caused_ms=90_000, engine_ms=work)
     failure: Json = {"outcome": "upstream_error", "sequences": [], "ttft_ms": None, "time_ms": None}
