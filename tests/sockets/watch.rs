@@ -336,12 +336,15 @@ fn a_damaged_file_gives_its_cause_and_what_came_before() {
         "{}",
         damaged.errors
     );
+    let pcapng = packets::file(&[], Format { container: Container::Pcapng, ..ETHERNET });
+    let too_short_a_block = [&pcapng[..], b"\x01\0\0\x80\x04\0\0\0\0\0\0\0"].concat();
     for (bytes, words) in [
         (
             &b"12:00:00.1 IP 10.0.0.1.40000 > 10.0.0.2.8000: Flags [S]"[..],
             "neither pcap nor pcapng",
         ),
         (b"", "empty"),
+        (&too_short_a_block, "damaged"),
     ] {
         let refused = watch_bytes(bytes, "");
         assert!(refused.status == Some(2) && refused.errors.contains(words), "{}", refused.errors);

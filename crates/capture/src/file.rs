@@ -16,6 +16,8 @@ const READ_BYTES: usize = 256 << 10;
 const LONGEST_BLOCK: usize = 4 << 20;
 const MOST_INTERFACES: usize = 65_536;
 const PCAPNG_MAGIC: [u8; 4] = [0x0A, 0x0D, 0x0D, 0x0A];
+/// A pcapng block has at least its type, and its length twice.
+const SHORTEST_BLOCK: u32 = 12;
 const NANOS: u64 = 1_000_000_000;
 /// A day and more of silence is shortened to a day, so that stamps cannot overflow.
 const LONGEST_SILENCE: u64 = 86_400 * NANOS;
@@ -95,6 +97,12 @@ fn whole<T>(parsed: Result<T, nom::Err<PcapError<&[u8]>>>, otherwise: &str) -> R
     }
 }
 
+/// pcap-parser overflows on such a block for some types. It does check a section's header, whose byte order is its own.
+fn has_impossible_length(block: &[u8], is_big_endian: bool) -> bool {
+    let read = if is_big_endian { u32::from_be_bytes } else { u32::from_le_bytes };
+    matches!(block.as_chunks().0, [kind, length, ..] if *kind != PCAPNG_MAGIC && read(*length) < SHORTEST_BLOCK)
+}
+
 impl Parser<'_> {
     /// Takes the header, packet or other block that `bytes` begin with, and returns what follows it.
     fn block<'a>(&mut self, bytes: &'a [u8]) -> Result<Option<&'a [u8]>> {
@@ -126,6 +134,7 @@ impl Parser<'_> {
                 Ok(Some(rest))
             }
             Some(Format::Pcapng { is_big_endian, interfaces }) => {
+                ensure!(!has_impossible_length(bytes, *is_big_endian), "it is damaged");
                 let parsed = match is_big_endian {
                     true => pcap_parser::parse_block_be(bytes),
                     false => pcap_parser::parse_block_le(bytes),
