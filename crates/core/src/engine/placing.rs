@@ -205,7 +205,10 @@ fn groups(slots: &[Slot], claims: &[Claim]) -> Vec<Group> {
 /// is greatest. Jitter can hide a slow step, so the first that looks normal does not end the search.
 fn first_step(slots: &[Slot], asked: f64) -> usize {
     let last = slots.len() - 1;
-    let (mut first, mut evidence, mut usual) = (last, 0.0, slots[last].excess);
+    // Time in which no stream ran may be any number of steps, so it does not say how much excess one of them has.
+    let one_steps_excess = |slot: &Slot| (slot.step.view != View::Blind).then_some(slot.excess);
+    let (mut first, mut evidence) = (last, 0.0);
+    let mut usual = one_steps_excess(&slots[last]).unwrap_or(0.0);
     for (step, slot) in slots[..last].iter().enumerate().rev() {
         let is_possible = slot.began_after(asked) || slot.room_for(asked, false) > 0.0;
         if !is_possible || first - step > HOLE_STEPS {
@@ -214,7 +217,8 @@ fn first_step(slots: &[Slot], asked: f64) -> usize {
         let least = (SLOW * slot.step_ms).max(LIKE_NEXT_STEP * usual);
         evidence += (slot.excess - least).min(least.max(slot.step_ms));
         if evidence > 0.0 || slot.step.view != View::InStep {
-            (first, evidence, usual) = (step, 0.0, usual.midpoint(slot.excess));
+            (first, evidence) = (step, 0.0);
+            usual = usual.midpoint(one_steps_excess(slot).unwrap_or(usual));
         }
     }
     first

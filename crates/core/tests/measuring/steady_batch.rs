@@ -1,5 +1,5 @@
 //! Clients that each ask again as soon as they are answered keep an engine's batch at one size. Its steps then say
-//! nothing of what a stream would take alone.
+//! nothing of what a stream would take alone, and all of its streams end at once.
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -11,7 +11,6 @@ use crate::rig::{DONE, content};
 use crate::traces::words;
 
 const REPLY_TOKENS: usize = 60;
-const LONG_PROMPT_AT_MS: f64 = 14_000.0;
 
 struct Stream {
     exchange: Exchange,
@@ -22,7 +21,7 @@ struct Stream {
 
 /// A step takes 25 ms whatever its batch, plus 0.2 µs for each token of context and 0.1 ms for each prompt token.
 /// The clients all begin together. Once, a long prompt with a short reply passes through.
-fn exchanges(clients: usize, jitter: f64, seed: u64) -> Vec<Exchange> {
+fn exchanges(clients: usize, long_prompt_at_ms: f64, jitter: f64, seed: u64) -> Vec<Exchange> {
     let (mut random, mut asked) = (StdRng::seed_from_u64(seed), 0);
     let mut ask = |ms: f64, prompt: usize, tokens_left: usize| {
         asked += 1;
@@ -52,8 +51,8 @@ fn exchanges(clients: usize, jitter: f64, seed: u64) -> Vec<Exchange> {
             }
             ended.push(stream.exchange);
         }
-        if (began..now).contains(&LONG_PROMPT_AT_MS) {
-            running.push(ask(LONG_PROMPT_AT_MS, 15_000, 5));
+        if (began..now).contains(&long_prompt_at_ms) {
+            running.push(ask(long_prompt_at_ms, 15_000, 5));
         }
     }
     ended
@@ -64,10 +63,24 @@ fn a_batch_that_never_shrinks_is_not_blamed_for_the_time_of_a_step() {
     let mut invented = Vec::new();
     for clients in [4, 10, 40] {
         for (seed, jitter) in (0..).zip([0.0, 0.01, 0.03, 0.1]) {
-            let records = play(&exchanges(clients, jitter, seed));
+            let records = play(&exchanges(clients, 14_000.0, jitter, seed));
             let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
             invented.push((clients, jitter, sum(Part::OthersDecode) / sum(Part::OwnDecode)));
         }
     }
     assert!(invented.iter().all(|(.., share)| *share < 0.08), "{invented:.3?}");
+}
+
+/// If all replies end during the prompt's prefill, no stream times its last steps.
+#[test]
+fn a_long_prompt_is_no_pause_wherever_the_replies_end() {
+    for step in 0..=REPLY_TOKENS {
+        let records = play(&exchanges(10, 14_000.0 + 25.0 * step as f64, 0.01, 1));
+        let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
+        assert_eq!(sum(Part::Pause), 0.0, "{step}");
+        assert!(sum(Part::Unknown) < 1.0, "{step}: {}", sum(Part::Unknown));
+        // Its 1.5 s of prefill held each of the ten clients up, in a stream or in the queue.
+        let held_up_ms = sum(Part::OthersPrefill) + sum(Part::Queue);
+        assert!((15_000.0..18_000.0).contains(&held_up_ms), "{step}: {held_up_ms}");
+    }
 }
