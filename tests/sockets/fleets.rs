@@ -116,10 +116,26 @@ fn pretty_printed_records_read_like_the_log_and_one_that_is_cut_short_is_named()
     let clean = answer("report", lines);
     assert_eq!(answer("report", each.clone()), clean);
     assert_eq!(answer("report", vec![serde_json::to_string_pretty(&records).unwrap()]), clean);
-    each.last_mut().unwrap().truncate(200);
+    // As after `jq --sort-keys`, and inside a database's own object.
+    let sorted = json!(records);
+    assert!(format!("{:#}", sorted[0]).ends_with("\"v\": 1\n}"));
+    let sorted_each = sorted.as_array().unwrap().iter().map(|it| format!("{it:#}"));
+    assert_eq!(answer("report", sorted_each.clone()), clean);
+    assert_eq!(answer("report", [format!("{:#}", json!({"data": sorted, "rows": 1}))]), clean);
+    let (traffic, log) = (saved(sorted_each), saved(lines_of("slow-router")));
+    json_of(&format!(
+        "plan --json {} --traffic {}",
+        log.path().display(),
+        traffic.path().display()
+    ));
+
+    for cut in [3, each.len() - 1] {
+        each[cut].truncate(200);
+    }
     let file = saved(each);
     let said = text(&run(&format!("report {}", file.path().display())).stderr).to_string();
-    assert!(said.contains("skipped: the record is cut short"), "{said}");
+    assert_eq!(said.matches("skipped: the record is cut short").count(), 2, "{said}");
+    assert_eq!(said.lines().count(), 2, "{said}");
 }
 
 #[test]

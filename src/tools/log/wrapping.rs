@@ -21,10 +21,19 @@ const LEVELS: [&str; 5] = ["INFO", "WARN", "ERROR", "error: ", "-- "];
 /// Container runtimes split a line of over 16 KiB into several, and `jq .` gives each key a line.
 #[derive(Default)]
 pub struct Unwrapper {
-    /// The parts of such a record so far.
+    /// The parts of a split line so far.
     parts: Vec<u8>,
-    /// Inside a pretty-printed record: how far its own keys are indented.
-    key_indent: Option<usize>,
+    /// The pretty-printed objects that have begun and not ended, the innermost last, and their text so far.
+    objects: Vec<Object>,
+    pretty: Vec<u8>,
+}
+
+struct Object {
+    indent: usize,
+    /// Where it begins in `pretty`.
+    from: usize,
+    /// It has a record's key `v`, which is the last one after `jq --sort-keys`.
+    is_record: bool,
 }
 
 impl Unwrapper {
@@ -32,30 +41,50 @@ impl Unwrapper {
     pub fn records_in(&mut self, line: &[u8]) -> Vec<Result<Record>> {
         // Logs that were joined can have a byte-order mark on any line.
         let line = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).trim_ascii_end();
-        let part = self.pretty_part(line).or_else(|| cri_part(line)).or_else(|| docker_part(line));
-        let Some((part, is_last)) = part else { return records_or_complaint(line) };
+        let mut found = Vec::from_iter(self.pretty_record(line));
+        let Some((part, is_last)) = cri_part(line).or_else(|| docker_part(line)) else {
+            found.extend(records_or_complaint(line));
+            return found;
+        };
         self.parts.extend(part);
-        if !is_last && self.parts.len() <= LONGEST_JOINED {
-            return Vec::new();
+        if is_last || self.parts.len() > LONGEST_JOINED {
+            found.extend(records_or_complaint(&std::mem::take(&mut self.parts)));
         }
-        self.finish().unwrap_or_default()
+        found
     }
 
-    /// What the parts so far hold, if there are any. At the end of a file, that is usually a record that was cut short.
+    /// What the end of a file has cut short, if anything.
     pub fn finish(&mut self) -> Option<Vec<Result<Record>>> {
-        let parts = std::mem::take(self).parts;
-        (!parts.is_empty()).then(|| records_or_complaint(&parts))
+        let Self { parts, objects, pretty } = std::mem::take(self);
+        match objects.last() {
+            Some(_) => Some(vec![whole_record(&pretty)]),
+            None => (!parts.is_empty()).then(|| records_or_complaint(&parts)),
+        }
     }
 
-    /// A record's first key is `v`, and its closing brace is the next line that is indented less.
-    fn pretty_part(&mut self, line: &[u8]) -> Option<(Vec<u8>, bool)> {
+    /// The record that this line ends. An object ends at the next line that is indented no further than its first.
+    fn pretty_record(&mut self, line: &[u8]) -> Option<Result<Record>> {
         let text = line.trim_ascii_start();
-        let indent = line.len() - text.len();
-        if let Some(key_indent) = self.key_indent {
-            return Some((text.to_vec(), indent < key_indent && !text.is_empty()));
+        let (indent, is_closing) = (line.len() - text.len(), text.starts_with(b"}"));
+        if self.pretty.len() > LONGEST_JOINED {
+            self.objects.clear();
         }
-        self.key_indent = (indent > 0 && text.starts_with(br#""v":"#)).then_some(indent);
-        self.key_indent.map(|_| ([b"{", text].concat(), false))
+        let open = self.objects.partition_point(|it| it.indent < indent || text.is_empty());
+        self.pretty.extend(text.iter().filter(|_| is_closing));
+        let ended = self.objects.drain(open..).next().filter(|it| it.is_record || !is_closing);
+        let record = ended.map(|object| whole_record(&self.pretty.split_off(object.from)));
+        match self.objects.last_mut() {
+            Some(object) => {
+                let version = text.strip_prefix(br#""v":"#).and_then(|it| it.trim_ascii().first());
+                object.is_record |= version.is_some_and(u8::is_ascii_digit);
+                self.pretty.extend(text.iter().filter(|_| !is_closing));
+            }
+            None => self.pretty = if text == b"{" { text.into() } else { Vec::new() },
+        }
+        if text.ends_with(b"{") && !self.pretty.is_empty() {
+            self.objects.push(Object { indent, from: self.pretty.len() - 1, is_record: false });
+        }
+        record
     }
 }
 
@@ -89,7 +118,11 @@ fn records_or_complaint(line: &[u8]) -> Vec<Result<Record>> {
     if !found.is_empty() || is_layout || LEVELS.into_iter().any(has) {
         return found;
     }
-    vec![value_at(line).map_err(described).and_then(|(record, _)| checked(record))]
+    vec![whole_record(line)]
+}
+
+fn whole_record(text: &[u8]) -> Result<Record> {
+    value_at(text).map_err(described).and_then(|(record, _)| checked(record))
 }
 
 fn search(line: &[u8], depth: usize) -> Vec<Result<Record>> {

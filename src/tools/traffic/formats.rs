@@ -8,8 +8,8 @@ use super::rows::{Row, Rows, Unit};
 use crate::tools::{import, log};
 use base::caution;
 
-/// A file may open with a title, a message, or the rest of a line that was cut.
-const LINES_TO_KNOW_BY: u64 = 20;
+/// A file may open with a title, a message, or the rest of a line that was cut. Or it may give each key a line.
+const LINES_TO_KNOW_BY: u64 = 64;
 const TELLING_BYTES: u64 = 1 << 20;
 
 /// The format is known by the first line that is of one.
@@ -29,7 +29,8 @@ pub fn rows(mut input: Box<dyn BufRead>, unit: Option<Unit>) -> Result<Rows> {
             return Ok(super::json::rows(Cursor::new(opening).chain(input), unit));
         } else if is_json && line.contains("\"block_size\"") {
             return Ok(super::weka::rows(Cursor::new(opening).chain(input)));
-        } else if line.starts_with('{') && line.contains("\"v\"") {
+        } else if is_json && ["\"v\":", "\"delay_caused_ms\":"].iter().any(|key| line.contains(key))
+        {
             return Ok(up_to_a_cut(logged(Cursor::new(opening).chain(input))));
         } else if line.contains("timestamp") && !is_json {
             let delimiter = [b';', b'\t'].into_iter().find(|mark| line.contains(char::from(*mark)));
