@@ -201,7 +201,8 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     };
     let predicted = forecaster.predict(scenario);
     let headroom = slo.as_ref().map(|slo| forecaster.headroom(scenario, slo));
-    let fleet = super::fleet::questions(&forecaster, scenario, &predicted, routed)?;
+    let fleet =
+        super::fleet::questions(&forecaster, scenario, (options.routing, &predicted), routed)?;
     let mut advice = slo.as_ref().zip(headroom).map_or(Vec::new(), |(slo, headroom)| {
         super::advice::advise(&forecaster, scenario, slo, &predicted, headroom, !are_slots_assumed)
     });

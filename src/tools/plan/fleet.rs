@@ -10,11 +10,12 @@ use super::sample::Traffic;
 /// A routing is advised if it leaves at most this share of the mean TTFT. A smaller gain may be the luck of one deal.
 const WORTHWHILE: f64 = 0.85;
 
-/// `None` for a single engine. `routed` gives the same requests as another router would spread them.
+/// `None` for a single engine. `today` is the prediction for the routing that was `asked` about, and `routed` gives the
+/// same requests as another router would spread them.
 pub fn questions(
     forecaster: &Forecaster,
     scenario: Scenario,
-    today: &Prediction,
+    (asked, today): (Routing, &Prediction),
     routed: impl Fn(Routing) -> Result<Traffic>,
 ) -> Result<Option<Fleet>> {
     if scenario.replicas < 2 {
@@ -24,8 +25,9 @@ pub fn questions(
     let mut to_beat = mean_ttft(today).unwrap_or(0.0);
     let mut better_routing = None;
     // Sticky routing comes second, and so must clearly beat the simpler policy too.
-    for routing in
-        [Routing::LeastLoaded, Routing::Sticky].into_iter().filter(|_| forecaster.engines > 1)
+    for routing in [Routing::LeastLoaded, Routing::Sticky]
+        .into_iter()
+        .filter(|it| forecaster.engines > 1 && *it != asked)
     {
         let traffic = routed(routing)?;
         let predicted = forecaster.with_traffic(&traffic).predict(scenario);
