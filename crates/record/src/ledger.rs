@@ -143,7 +143,7 @@ named_enum! {
 impl QueueFor {
     pub fn in_words(self) -> &'static str {
         match self {
-            Self::Prefill => "behind other prompts",
+            Self::Prefill => "behind prompt processing",
             Self::Slots => "for a free slot",
             Self::Memory => "for room in the KV cache",
         }

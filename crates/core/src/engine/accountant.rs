@@ -325,5 +325,6 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
 pub fn load_of<Tag>(request: &Followed<Tag>) -> Load {
     let sequences = request.sequences();
     let batch = Batch { sequences, context: sequences * request.context() };
-    Load { streams: request.is_flowing.into(), batch, waiting: 0.0 }
+    let assumed = if request.engine.is_none() { sequences } else { 0.0 };
+    Load { streams: request.is_flowing.into(), batch, assumed, waiting: 0.0 }
 }

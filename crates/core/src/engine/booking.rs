@@ -145,7 +145,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         // A prompt that we could not read may have filled this step, which keeps others out as a lack of room does.
         let is_crowded_out = self.may_have_unread(&step) && slot.excess - prefill > SLOW * step_ms;
         let (overdue, limits) = (self.overdue(entry, plain, prompts_from), &mut self.known.limits);
-        limits.note(step.load.batch, step.length());
+        limits.note(step.load, step.length());
         // Room that has just come free takes a step or two to fill, which says nothing about the limit.
         let is_telling = self.steps_since_departure > PLANNED_STEPS;
         let lacking = overdue
@@ -273,8 +273,11 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
                     if has_prompts { excess - prefill } else { step.length() },
                 );
             }
-
             View::InStep => (excess - prefill, round_ms),
+            // No step nearby says how long this one should have taken, and the curve has seen no such batch.
+            View::InTurns if self.known.curves.is_beyond(step.load.batch.sequences / 2.0) => {
+                (0.0, 0.0)
+            }
             View::InTurns => {
                 let over =
                     self.round_so_far + step.length() - prefill - round_ms * step.rounds.max(1.0);
@@ -301,7 +304,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         if let Some(model) = &self.known.curves.model {
             let mut rounds = ms / model.decode_ms(load.batch).max(1e-3);
             // If a batch beyond any so far is slower than modelled, its size is the reason.
-            if sequences > model.sequences_seen[1] + 0.5 {
+            if self.known.curves.is_beyond(sequences) {
                 rounds = rounds.min(ms / slot.round_ms);
             }
             totals[Total::Alone] = rounds * model.decode.at(1.0);

@@ -121,7 +121,7 @@ pub struct Curves {
     speed: Option<f64>,
     /// At the present speed, and for a round of chunks, which may be several steps.
     pub model: Option<CostModel>,
-    /// In tokens.
+    /// The tokens of the largest prompt that has cost about what the model says.
     pub largest_prompt: f64,
 }
 
@@ -134,8 +134,24 @@ impl Curves {
         self.model.as_ref().is_some_and(|it| it.prefill.is_some())
     }
 
+    /// Whether the decode curve has seen no batch of so many `sequences`.
+    pub fn is_beyond(&self, sequences: f64) -> bool {
+        self.model.as_ref().is_some_and(|it| sequences > it.sequences_seen[1] + 0.5)
+    }
+
     pub fn is_telling(&self) -> bool {
         self.rows >= TELLING_ROWS as u64
+    }
+
+    /// Notes what a prompt was found to cost. If the engine `seemed_to_pause` meanwhile, the model may be too cheap for
+    /// prompts of this size, and would then find a pause before each of them. So it has to earn that trust again.
+    pub fn check(&mut self, tokens: f64, ms: f64, seemed_to_pause: bool) {
+        let modelled = self.model.as_ref().and_then(|it| it.prompt_ms(tokens, 0.0, 0.0));
+        if seemed_to_pause {
+            self.largest_prompt = self.largest_prompt.min(tokens / (2.0 * MOST_OVER_MODEL));
+        } else if modelled.is_none_or(|modelled| ms < 2.0 * modelled) {
+            self.largest_prompt = self.largest_prompt.max(tokens);
+        }
     }
 
     /// For a second pass over the same traffic, which begins at the first speed again.

@@ -2,7 +2,6 @@
 
 use super::accountant::{Accountant, Job, JobKind};
 use super::curves::Row;
-use super::events::BYTES_PER_TOKEN;
 use super::placing::{Slot, Work};
 use super::steps::View;
 use super::tuning::*;
@@ -33,8 +32,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
     pub fn vet_prompt(&mut self, slot: &Slot, job: Job, all_ms: f64) {
         let Work { hit, miss, .. } = self.work_in(slot, job.prompt);
         let is_in_doubt = self.may_have_strays(&slot.step);
-        let curves = &mut self.known.curves;
-        let may_have_missed = curves.knows_prefill()
+        let may_have_missed = self.known.curves.knows_prefill()
             && job.prompt.shared > job.prompt.size / 4.0
             && all_ms > hit + (miss - hit).min(hit) / 2.0 + slot.step_ms;
         let is_stray = job.kind == JobKind::Unseen && is_in_doubt;
@@ -44,8 +42,6 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             || matches!(job.kind, JobKind::Again | JobKind::Unfinished)
         {
             self.row = None;
-        } else if self.row.is_some() {
-            curves.largest_prompt = curves.largest_prompt.max(job.prompt.size / BYTES_PER_TOKEN);
         }
     }
 

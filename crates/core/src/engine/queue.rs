@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use super::fit::Verdict;
+use super::steps::Load;
 use super::timeline::{Total, Totals};
 use super::tuning::*;
 use record::{Batch, QueueFor};
@@ -26,7 +27,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn note(&mut self, held: Batch, ms: f64) {
+    pub fn note(&mut self, load: Load, ms: f64) {
+        let held = load.with_more(-load.assumed).batch;
         let fading = 0.5f64.powf(ms / PEAK_HALF_LIFE_MS);
         self.peak.sequences = held.sequences.max(self.peak.sequences * fading);
         self.peak.context = held.context.max(self.peak.context * fading);

@@ -58,6 +58,10 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         let is_modelled = self.known.curves.knows_prefill();
         let is_timed =
             job.kind == JobKind::Seen && !job.prompt.has_more && steps[Total::Unknown] == 0.0;
+        if job.kind == JobKind::Seen && !job.prompt.has_more {
+            let paused = self.timeline.between(began - self.step_ms, at)[Total::Pause] > 0.0;
+            self.known.curves.check(job.prompt.size / BYTES_PER_TOKEN, prefill.work_ms, paused);
+        }
         let beside =
             slot.map_or(0.0, |slot| slot.excess - prefill.work_ms).max(ledger[Part::OthersPrefill]);
         let doubt = LIKE_NEXT_STEP * work.hit + PROMPT_ERROR * beside + self.step_ms;
@@ -111,7 +115,9 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         let (wait, account) = (readings[1].plus(readings[0], -1.0), &mut request.account);
         let behind_prompts = wait[Total::PromptSteps];
         let plain = wait[Total::Decoding] + wait[Total::Prefill] - behind_prompts;
-        let kept_out = (plain - PLANNED_STEPS * self.step_ms - TOKENIZING * work_ms).max(0.0);
+        let overdue = (plain - PLANNED_STEPS * self.step_ms).max(0.0);
+        let tokenizing = overdue.min(TOKENIZING * work_ms);
+        let kept_out = overdue - tokenizing;
         let (slots, memory) = (wait[Total::OutOfSlots], wait[Total::OutOfMemory]);
         let was_at_limit = kept_out > 0.0 && slots + memory > kept_out / 2.0;
         let limits = &mut self.known.limits;
@@ -133,7 +139,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             for (holder, ms) in self.holders.shares(readings[0], readings[1]) {
                 account.charge(holder, ms);
             }
-        } else if 2.0 * behind_prompts > account.ledger[Part::Queue] {
+        } else if 2.0 * (behind_prompts + tokenizing) > account.ledger[Part::Queue] + unexplained {
             account.queued_for = Some(QueueFor::Prefill);
         }
         unexplained
@@ -161,7 +167,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         row.add_prefill(prompt, 0.0);
         (row.ms, row.prefill_ms) = (served, served);
         if served > 0.0 && !job.prompt.has_more {
-            self.known.waits.largest_prompt = self.known.waits.largest_prompt.max(tokens);
+            self.known.waits.check(tokens, served, false);
             self.known.waits.learn(row);
         }
         if !self.known.reads_prompts_elsewhere() {

@@ -16,6 +16,8 @@ pub struct Load {
     pub streams: f64,
     /// With the requests that are not streamed.
     pub batch: Batch,
+    /// The sequences in the batch that are only assumed to run, since nothing has shown their prefill yet.
+    pub assumed: f64,
     pub waiting: f64,
 }
 
@@ -24,6 +26,7 @@ impl Load {
         self.streams += more.streams * times;
         self.batch.sequences += more.batch.sequences * times;
         self.batch.context += more.batch.context * times;
+        self.assumed += more.assumed * times;
         self.waiting += more.waiting * times;
     }
 

@@ -1,5 +1,7 @@
 //! Looks at an engine's unbooked steps together: how long each should have taken, and which prompts were read in them.
 
+use std::ops::Range;
+
 use super::accountant::{Accountant, Job, JobKind};
 use super::curves::Curves;
 use super::events::{BYTES_PER_TOKEN, Followed, Prompt, Requests, Ticket};
@@ -80,6 +82,8 @@ enum Search {
     EndsAt(f64),
     /// It may yet turn out to have been read, from this instant on.
     OpenFrom(f64),
+    /// It is still waiting for room, and so are those behind it.
+    InQueue,
     NotHere,
 }
 
@@ -94,7 +98,9 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         let first_waiting = around.unplaced(requests).find(|(_, it, _)| it.awaits_output());
         let first_waiting = first_waiting.map(|(_, it, _)| (it.waits_since(), it.asked.prompt));
         let awaited = first_waiting.map_or(f64::MAX, |(asked, _)| asked);
-        let slots = self.slots(awaited, is_forced || self.steps.load.streams < 0.5)?;
+        let unseen = around.unplaced(requests).find(|(_, _, is_ours)| *is_ours);
+        let may_be_read = unseen.map_or(awaited, |(_, it, _)| awaited.min(it.waits_since()));
+        let slots = self.slots(may_be_read, is_forced || self.steps.load.streams < 0.5)?;
         let (jobs, undecided) = self.jobs_in(&slots, is_forced, around, requests);
         // A prompt that has yet to give output may still claim the slow steps back to the last normal ones.
         let is_normal = |slots: &[Slot]| {
@@ -197,7 +203,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
                 self.opening(request).is_some_and(|opened| opened + latest.step_ms < around.now);
             if !request.awaits_output() || (is_ours && has_opened) {
                 unseen.extend(next_in_line.is_none().then_some(job));
-            } else if is_ours && asked >= self.admitted_until {
+            } else if asked >= self.admitted_until {
                 next_in_line.get_or_insert(Job {
                     output: latest.step.to,
                     kind: JobKind::Unfinished,
@@ -205,13 +211,13 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
                 });
             }
         }
-        let (seen, mut undecided) = (jobs.len(), f64::MAX);
+        let mut undecided = f64::MAX;
         for job in unseen {
             let is_ours = job.output < f64::MAX || around.unplaced.contains(&(job.ticket, true));
             let may_wait = !is_forced && job.output == f64::MAX;
             match self.search(
                 (job, &requests[job.ticket]),
-                &jobs[..seen],
+                &jobs,
                 slots,
                 &mut unclaimed,
                 is_ours,
@@ -219,6 +225,7 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
             ) {
                 Search::EndsAt(output) => jobs.push(Job { output, ..job }),
                 Search::OpenFrom(due) => undecided = undecided.min(due),
+                Search::InQueue => break,
                 Search::NotHere => {}
             }
         }
@@ -245,15 +252,20 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
     ) -> Search {
         let latest = &slots[slots.len() - 1];
         let (work, opening) = (self.work_in(latest, job.prompt), self.opening(request));
-        let outputs = |are_earlier: bool| {
-            seen.iter().filter(move |it| (it.asked <= job.asked) == are_earlier).map(|it| it.output)
+        let outputs = |asked: Range<f64>| {
+            seen.iter().filter(move |it| asked.contains(&it.asked)).map(|it| it.output)
         };
-        let due = outputs(true).fold(job.asked.max(request.first_in_line_at), f64::max);
+        let due =
+            outputs(f64::MIN..job.asked).fold(job.asked.max(request.first_in_line_at), f64::max);
         let due = due.max(opening.unwrap_or(0.0) - work.miss.min(LONGEST_WAIT_MS));
-        let passed = outputs(false).filter(|output| *output >= due).fold(job.output, f64::min);
+        // While a long prompt is being tokenized, shorter ones that came after it can reach the engine first.
+        let later = job.asked + TOKENIZING * work.hit..f64::MAX;
+        let passed = outputs(later).filter(|output| *output >= due).fold(job.output, f64::min);
         let patience = (NEARBY_STEPS as f64 * latest.step_ms + work.hit).min(LONGEST_WAIT_MS / 2.0);
-        let until =
-            if request.asked.streams && opening.is_none() { f64::MAX } else { due + patience };
+        // An engine that is at its limit lets a prompt in only when a request leaves, however long that takes.
+        let lacks_room = self.known.limits.share_in_use(latest.step.load.batch) > NEAR_PEAK;
+        let is_open_ended = if request.asked.streams { opening.is_none() } else { lacks_room };
+        let until = if is_open_ended { f64::MAX } else { due + patience };
         let until = until.min(passed).min(request.ended_at.unwrap_or(f64::MAX));
         let first =
             slots.partition_point(|slot| !slot.began_after(job.asked)).max(step_of(slots, due));
@@ -264,6 +276,9 @@ impl<Tag: Clone + PartialEq> Accountant<Tag> {
         let within = first..(step_of(slots, until) + 1).min(slots.len());
         let found = find_unseen(slots, unclaimed, within, least, work)
             .filter(|_| until > slots[0].step.from);
+        if lacks_room && found.is_none() && until == f64::MAX {
+            return Search::InQueue;
+        }
         if may_wait && found.map_or(until > latest.step.to, |last| last + 1 == slots.len()) {
             return Search::OpenFrom(due);
         }

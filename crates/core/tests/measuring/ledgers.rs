@@ -158,6 +158,21 @@ fn other_traces() {
     assert_eq!(paths.split_whitespace().flat_map(missed).collect::<Vec<_>>(), [""; 0]);
 }
 
+/// `SEEDS=0..200 cargo test --profile quick --test measuring random_engines -- --ignored --nocapture`
+#[test]
+#[ignore = "a survey for those who change the method; some mixes miss the targets, as docs/why-slow.md says"]
+fn random_engines() {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
+    let (first, last) = seeds.split_once("..").unwrap();
+    let mut missed = Vec::new();
+    for seed in first.parse().unwrap()..last.parse().unwrap() {
+        let (simulation, name) = Simulation::random(seed);
+        let trace = simulation.run();
+        missed.extend(shortfalls(&name, &scores(&trace, &records_of(&trace, seed % 2 == 0))));
+    }
+    assert_eq!(missed, [""; 0]);
+}
+
 /// A run of vLLM with a real model, on a CPU.
 #[derive(Deserialize)]
 struct RealRun {

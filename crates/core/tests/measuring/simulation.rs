@@ -59,7 +59,47 @@ pub struct Simulation {
     pub seed: u64,
 }
 
+type Trait = (&'static str, fn(&mut Simulation));
+
+/// What sets one deployment apart from another. Those in one row exclude each other.
+const TRAITS: [&[Trait]; 6] = [
+    &[
+        ("experts", |it| (it.gpu, it.rate) = (Gpu::Experts, 0.7 * it.rate)),
+        ("graphs", |it| (it.gpu, it.rate) = (Gpu::Graphs, 0.7 * it.rate)),
+    ],
+    &[
+        ("interval2", |it| it.interval = 2),
+        ("interval3", |it| it.interval = 3),
+        ("interval5", |it| it.interval = 5),
+        ("speculative", |it| it.speculated = 3),
+    ],
+    &[("slots", |it| it.limits.slots = 12), ("memory", |it| it.limits.kv_tokens = Some(48_000))],
+    &[
+        ("budget256", |it| it.limits.batch_tokens = 256),
+        ("budget8192", |it| it.limits.batch_tokens = 8192),
+    ],
+    &[
+        ("unstreamed", |it| it.unstreamed = 0.3),
+        ("ranks", |it| (it.ranks, it.rate) = (2, 2.0 * it.rate)),
+    ],
+    &[("sglang", |it| it.limits.order = Order::Sglang)],
+];
+
 impl Simulation {
+    /// An engine with about two traits, and a name that lists them.
+    pub fn random(seed: u64) -> (Self, String) {
+        let mut random = StdRng::seed_from_u64(seed);
+        let (pace, rate) = (random.random_range(1.5..4.0), random.random_range(3.0..9.0));
+        let (mut simulation, mut name) = (Self { pace, rate, seed, ..BASE }, seed.to_string());
+        for row in TRAITS {
+            if let Some((words, apply)) = row.get(random.random_range(0..3 * row.len())) {
+                apply(&mut simulation);
+                name += &format!("-{words}");
+            }
+        }
+        (simulation, name)
+    }
+
     pub fn run(self) -> Trace {
         let Self { pace, limits, .. } = self;
         let mut random = StdRng::seed_from_u64(self.seed);
