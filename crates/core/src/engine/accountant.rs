@@ -1,330 +1,265 @@
-//! One engine's books. This file takes its streams' chunks, `booking` turns the steps into running totals, and
-//! `settling` turns those into each request's account.
+//! Explains one engine. It *books* each step once enough of what follows it is known, and then settles the requests
+//! that were waiting for that step.
 
-use std::collections::VecDeque;
-
-use super::curves::{Curves, Row};
-use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Ticket};
-use super::fit::{FadingMean, Verdict};
-use super::queue::{Holders, Limits};
-use super::steps::{Load, Steps};
-use super::timeline::{PrefillLog, Timeline};
+use super::books::Books;
+use super::division::Division;
+use super::elsewhere::Elsewhere;
+use super::events::{Followed, Requests, Ticket};
+use super::knowledge::Knowledge;
+use super::learning::Learner;
+use super::placing::Slot;
+use super::saturation::Saturation;
+use super::steps::{Step, View};
+use super::streams::{Job, JobKind, Span, Streams};
+use super::surroundings::{BlindSpots, Surroundings};
+use super::timeline::Total;
 use super::tuning::*;
-use record::{Batch, EngineCosts};
+use super::unseen::Search;
+use super::window::{Entry, Window};
+use record::{EngineCosts, QueueFor};
 
-/// What has been learnt about an engine, apart from any request.
-#[derive(Clone, Default)]
-pub struct Knowledge {
-    pub curves: Curves,
-    /// Whether prompts wait long and yet cost the streams nothing, and the curves of those waits.
-    pub is_elsewhere: Verdict<LASTING_MEMORY>,
-    pub waits: Curves,
-    pub limits: Limits,
-    /// The sums of text and of tokens in the prompts whose tokens were stated.
-    stated_bytes: f64,
-    stated_tokens: f64,
-}
-
-impl Knowledge {
-    pub fn reads_prompts_elsewhere(&self) -> bool {
-        self.is_elsewhere.holds() && self.is_elsewhere.count >= TELLING_PROMPTS as f64
-    }
-
-    pub fn bytes_per_token(&self) -> f64 {
-        let (bytes, tokens) = (self.stated_bytes, self.stated_tokens);
-        if tokens > 0.0 { (bytes / tokens).clamp(0.5, 20.0) } else { BYTES_PER_TOKEN }
-    }
-}
-
-/// A prefill on this engine, of which the steps have yet to be booked.
-#[derive(Clone, Copy)]
-pub struct Job {
-    pub ticket: Ticket,
-    pub asked: f64,
-    pub prompt: Prompt,
-    /// The end of the step that gave its output.
-    pub output: f64,
-    pub kind: JobKind,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum JobKind {
-    /// Its first token came at once.
-    Seen,
-    /// The stream was preempted, and its context is read again.
-    Again,
-    /// Nothing shows when it ended, since its output was held back or not streamed, or its client gave up.
-    Unseen,
-    /// It has had no output yet, and a record cannot wait for that.
-    Unfinished,
-}
-
-/// A part of a request's life, which is settled once the steps up to its end are booked.
-#[derive(Clone, Copy)]
-pub enum Span {
-    /// Its decoding, from the end of its prefill unless it came from another engine.
-    Run {
-        from: Option<f64>,
-    },
-    Gap(Gap),
-}
-
-#[derive(Clone, Copy)]
-pub struct Gap {
-    pub from: f64,
-    /// The engine's count of rounds at its two ends.
-    pub rounds: [u64; 2],
-    /// The engine went on without it.
-    pub misses_rounds: bool,
-    /// The stream came back with the tokens of all those rounds, so they were only held back.
-    pub is_made_up: bool,
-    /// Another stream missed exactly the same rounds, as those of another rank would.
-    pub is_shared: bool,
-    /// Its end was read late, and the engine may have sent the chunk this much earlier.
-    pub doubt_ms: f64,
-}
-
-/// The requests that we could not read. Prompts are read in order, so theirs are done once a later request has output.
-#[derive(Clone, Copy)]
-pub struct UnreadPrompts {
-    pub arrived_by: f64,
-    pub prefilled_by: f64,
-}
+/// More unbooked steps than this are booked, whatever may still come.
+const MOST_STEPS: usize = 1024;
+/// How often a record carries the engine's curves.
+const CURVES_EVERY_MS: f64 = 10_000.0;
 
 pub struct Accountant<Tag> {
-    pub id: usize,
     pub name: String,
     pub known: Knowledge,
-    pub steps: Steps,
-    pub jobs: Vec<Job>,
-    /// By their ends.
-    pub spans: VecDeque<(f64, Ticket, Span)>,
-    /// The latest arrival among the requests that have had output. An earlier one that still has none was passed over or
-    /// is held back, so it is not the first in line.
-    pub admitted_until: f64,
-    /// The latest arrival among the requests that stream nothing, and that another engine could have had too.
-    pub latest_stray: f64,
-    pub unread: Option<UnreadPrompts>,
-    pub timeline: Timeline,
-    pub prefills: PrefillLog<Tag>,
-    pub prefills_elsewhere: PrefillLog<Tag>,
-    pub holders: Holders<Tag>,
-    /// The latest steps that read no prompt: the batch of each, and its length.
-    pub plain_steps: VecDeque<(Batch, f64)>,
-    /// The row of the fit that is being gathered, and the time in the open round that was no prefill.
-    pub row: Option<Row>,
-    pub round_so_far: f64,
-    pub steps_since_departure: f64,
-    pub last_first_token: f64,
-    /// What the latest round and step took to decode.
-    pub round_ms: f64,
-    pub step_ms: f64,
-    pub saturation: FadingMean,
+    pub streams: Streams,
+    pub books: Books<Tag>,
+    blind_spots: BlindSpots,
+    elsewhere: Elsewhere<Tag>,
+    learner: Learner,
+    saturation: Saturation,
     /// When a record last carried the curves.
-    pub curves_sent: f64,
+    curves_sent: f64,
 }
 
-impl<Tag: Clone + PartialEq> Accountant<Tag> {
+impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
     pub fn new(id: usize, name: String, known: Knowledge, since: f64) -> Self {
+        let (streams, books) = (Streams::new(id, since), Books::starting_at(since));
+        let (blind_spots, elsewhere, learner, saturation) = Default::default();
         Self {
-            id,
             name,
             known,
-            steps: Steps::starting_at(since),
-            jobs: Vec::new(),
-            spans: VecDeque::new(),
-            admitted_until: f64::MIN,
-            latest_stray: f64::MIN,
-            unread: None,
-            timeline: Timeline::starting_at(since),
-            prefills: PrefillLog::EMPTY,
-            prefills_elsewhere: PrefillLog::EMPTY,
-            holders: Holders::EMPTY,
-            plain_steps: VecDeque::new(),
-            row: None,
-            round_so_far: 0.0,
-            steps_since_departure: f64::MAX,
-            last_first_token: f64::MIN,
-            round_ms: 0.0,
-            step_ms: 0.0,
-            saturation: FadingMean::default(),
+            streams,
+            books,
+            blind_spots,
+            elsewhere,
+            learner,
+            saturation,
             curves_sent: f64::MIN,
-        }
-    }
-
-    #[inline]
-    pub fn chunk(&mut self, ticket: Ticket, request: &mut Followed<Tag>, at: f64, chunk: Chunk) {
-        match request.last_chunk.replace(at) {
-            None => self.first_chunk(ticket, request, at, chunk),
-            Some(_) if request.engine != Some(self.id) => {
-                (request.engine, request.moved_at) =
-                    (Some(self.id), Some(self.steps.first_token(at)));
-            }
-            Some(previous) => {
-                let is_long = at - previous > PLANNED_STEPS * self.steps.pace.unwrap_or(0.0);
-                // An engine that preempts can take a stream back at once, and then reads its context in a long step.
-                let may_be_brief = is_long && chunk.tokens == 1 && self.known.limits.has_preempted;
-                let is_left_out = self.steps.rounds - request.last_round
-                    >= if may_be_brief { 2 } else { MISSED_ROUNDS };
-                if request.is_flowing && !is_left_out {
-                    let is_last = request.ending.is_some() && at >= request.latest_told;
-                    self.steps.chunk(at, previous, chunk, is_last);
-                    if is_long {
-                        let gap = self.gap(request, previous, chunk);
-                        self.add_span(at, ticket, request, Span::Gap(gap));
-                    }
-                } else {
-                    self.resume(ticket, request, previous, at, chunk);
-                }
-            }
-        }
-        self.set_flowing(request, true, at);
-        request.last_round = self.steps.rounds;
-        request.chunks += 1;
-        request.tokens += f64::from(chunk.tokens);
-    }
-
-    fn first_chunk(&mut self, ticket: Ticket, request: &mut Followed<Tag>, at: f64, chunk: Chunk) {
-        let output = self.steps.first_token(at);
-        request.first_chunk = Some(at);
-        if request.engine.replace(self.id).is_some_and(|found_on| found_on != self.id) {
-            request.moved_at = Some(output);
-        }
-        if request.prefilled_at.is_none() {
-            let follows_opening = self.opening(request).is_some_and(|opened| output > opened);
-            let was_held_back =
-                chunk.is_structured || chunk.tokens > HELD_BACK_TOKENS || follows_opening;
-            let kind = if was_held_back { JobKind::Unseen } else { JobKind::Seen };
-            let (asked, prompt) = (request.waits_since(), request.asked.prompt);
-            self.jobs.push(Job { ticket, asked, prompt, output, kind });
-            self.admitted_until = self.admitted_until.max(asked);
-            request.unsettled += 1;
-        }
-    }
-
-    /// When its opening event came, unless that was too soon to be the engine's first output.
-    pub fn opening(&self, request: &Followed<Tag>) -> Option<f64> {
-        request.opened_at.filter(|opened| opened - request.waits_since() >= self.step_ms * 0.9)
-    }
-
-    /// A chunk of a stream that the latest rounds went on without.
-    fn resume(
-        &mut self,
-        ticket: Ticket,
-        request: &mut Followed<Tag>,
-        from: f64,
-        to: f64,
-        chunk: Chunk,
-    ) {
-        let output = self.steps.first_token(to);
-        let mut gap = Gap { misses_rounds: true, ..self.gap(request, from, chunk) };
-        for (_, _, span) in self.spans.iter_mut().rev().take_while(|(end, ..)| *end >= output) {
-            if let Span::Gap(other) = span
-                && other.rounds[0] == gap.rounds[0]
-            {
-                (other.is_shared, gap.is_shared) = (true, true);
-            }
-        }
-        self.add_span(to, ticket, request, Span::Gap(gap));
-        if !gap.is_made_up {
-            // Some of its context may still be cached, but less than of any prompt, and the less the longer it was out.
-            let size = request.context() * BYTES_PER_TOKEN;
-            let prompt =
-                Prompt { size, shared: size / 2.0, age: (to - from) * 1e9, has_more: false };
-            self.jobs.push(Job { ticket, asked: from, prompt, output, kind: JobKind::Again });
-            request.unsettled += 1;
-        }
-    }
-
-    fn gap(&self, request: &Followed<Tag>, from: f64, chunk: Chunk) -> Gap {
-        let rounds = [request.last_round, self.steps.rounds];
-        let missed_tokens = (rounds[1] - rounds[0]) as f64 * self.steps.tokens_per_chunk();
-        let is_made_up = chunk.is_structured
-            || (chunk.tokens > 1 && 3.0 * f64::from(chunk.tokens) > missed_tokens);
-        let misses_rounds = rounds[1] - rounds[0] >= MISSED_ROUNDS;
-        Gap {
-            from,
-            rounds,
-            misses_rounds,
-            is_made_up,
-            is_shared: false,
-            doubt_ms: chunk.doubt_ms.into(),
-        }
-    }
-
-    pub fn add_span(&mut self, end: f64, ticket: Ticket, request: &mut Followed<Tag>, span: Span) {
-        request.unsettled += 1;
-        self.spans
-            .insert(self.spans.partition_point(|(other, ..)| *other <= end), (end, ticket, span));
-    }
-
-    #[inline]
-    fn set_flowing(&mut self, request: &mut Followed<Tag>, is_flowing: bool, at: f64) {
-        if std::mem::replace(&mut request.is_flowing, is_flowing) != is_flowing {
-            if !is_flowing && self.steps.load.streams < 1.5 {
-                self.steps.cut(at);
-            }
-            self.steps.count_load_until(at);
-            let load = Load { streams: 1.0, ..load_of(request) };
-            self.steps.load.add(load, if is_flowing { 1.0 } else { -1.0 });
         }
     }
 
     /// A request that ran here has ended, or its chunks are no longer this engine's.
     pub fn leave(&mut self, ticket: Ticket, request: &mut Followed<Tag>, at: f64) {
-        let mut end = at;
-        if let Some(last) = request.last_chunk.filter(|_| request.asked.streams) {
-            if request.ended_at.is_some() && request.fate() == Some(Fate::Cut) {
-                let gap = self.gap(request, last, Chunk::default());
-                self.add_span(at, ticket, request, Span::Gap(gap));
-            } else {
-                end = self.steps.end_of_step_with(last);
-            }
-        }
-        self.set_flowing(request, false, at);
-        self.add_span(end, ticket, request, Span::Run { from: request.moved_at });
-        // A chat template adds some tokens to any prompt, so a short one says little about its text.
-        let prompt = request.asked.prompt;
-        if let Some(tokens) = request.ending.and_then(|ended| ended.input_tokens)
-            && prompt.size >= 512.0
-            && !prompt.has_more
-        {
-            let known = &mut self.known;
-            known.stated_bytes = 0.998 * known.stated_bytes + prompt.size;
-            known.stated_tokens = 0.998 * known.stated_tokens + f64::from(tokens);
+        self.streams.leave(ticket, request, at);
+        if let Some(tokens) = request.ending.and_then(|ended| ended.input_tokens) {
+            self.known.note_stated_tokens(request.asked.prompt, tokens);
         }
     }
 
-    /// In the server's own tokens, and for one step.
+    /// Settles a request that gave up before its prefill was seen to begin.
+    pub fn settle_abandoned(&mut self, request: &mut Followed<Tag>, at: f64) {
+        let waiting = self.streams.steps.load.waiting;
+        self.books.settle_wait(request, at, None, waiting, &mut self.known.limits);
+        self.books.charge_prompts(request, request.waits_since(), at);
+        request.engine = Some(self.streams.engine);
+    }
+
+    pub fn forget_before(&mut self, instant: f64) {
+        self.books.forget_before(instant);
+        self.elsewhere.prefills.forget_before(instant);
+    }
+
     pub fn costs(&self, with_curves: bool) -> Option<EngineCosts> {
-        let Knowledge { curves, waits, .. } = &self.known;
-        let mut model = curves.model.clone().filter(|_| curves.is_telling())?;
-        let prefill_elsewhere = self.known.reads_prompts_elsewhere();
-        if prefill_elsewhere {
-            model.prefill = waits.model.as_ref().and_then(|it| it.prefill.clone());
-        }
-        let tokens = BYTES_PER_TOKEN / self.known.bytes_per_token();
-        let mut model = model.scaled(1.0 / self.steps.steps_per_round(), 1.0, tokens);
-        let short = |value: f64| (value * 1e3).round() / 1e3;
-        let stated =
-            EngineCosts { speed: Some(short(curves.speed())), prefill_elsewhere, ..model.stated() };
-        model.numbers().for_each(|number| *number = short(*number));
-        Some(EngineCosts { curves: with_curves.then(|| model.into()), ..stated })
+        self.known.costs(self.streams.steps.steps_per_round(), with_curves)
+    }
+
+    /// The curves would double a record's size, so few carry them.
+    pub fn costs_for_record(&mut self, ended: f64) -> Option<EngineCosts> {
+        let has_curves = ended - self.curves_sent >= CURVES_EVERY_MS;
+        let costs = self.costs(has_curves)?;
+        self.curves_sent = if has_curves { ended } else { self.curves_sent };
+        Some(costs)
     }
 
     /// Near one when more traffic would mostly queue. Time in which nothing ran counts as zero.
     pub fn saturation(&self, now: f64) -> Option<f64> {
-        let is_idle = self.steps.load.batch.sequences + self.steps.load.waiting < 0.5;
-        let idle_ms = if is_idle { (now - self.steps.cut_at).max(0.0) } else { 0.0 };
-        let mean = self.saturation.with(0.0, idle_ms).mean();
-        self.known.curves.is_telling().then(|| (mean * 1e3).round() / 1e3)
+        let steps = &self.streams.steps;
+        let is_idle = steps.load.batch.sequences + steps.load.waiting < 0.5;
+        let idle_ms = if is_idle { (now - steps.cut_at).max(0.0) } else { 0.0 };
+        self.known.curves.is_telling().then(|| self.saturation.after_idle(idle_ms))
     }
-}
 
-/// What a request adds to its engine while it runs.
-pub fn load_of<Tag>(request: &Followed<Tag>) -> Load {
-    let sequences = request.sequences();
-    let batch = Batch { sequences, context: sequences * request.context() };
-    let assumed = if request.engine.is_none() { sequences } else { 0.0 };
-    Load { streams: request.is_flowing.into(), batch, assumed, waiting: 0.0 }
+    pub fn advance(&mut self, around: &Surroundings, requests: &mut Requests<Tag>) {
+        self.blind_spots.update(around, requests, &self.streams.jobs);
+        let is_idle = self.streams.steps.load.streams < 0.5;
+        self.streams.steps.cut(if is_idle { around.wanted_until } else { around.overdue_until });
+        let steps = &self.streams.steps.ended;
+        let forced = steps.partition_point(|step| step.from < around.overdue_until);
+        let forced = forced.max(if steps.len() > MOST_STEPS { MOST_STEPS / 2 } else { 0 });
+        // The latest step may still get first tokens, and a step is judged by those that follow it.
+        let is_old = |step: &Step| {
+            around.now - step.to > if is_idle { self.books.step_ms } else { LOOKAHEAD_MS }
+        };
+        let ripe = steps.partition_point(is_old).max(steps.len().saturating_sub(NEARBY_STEPS));
+        if ripe.max(forced) > 0 {
+            self.book_steps(ripe, forced, around, requests);
+        }
+        // A first token can come so late after its step that the step has been booked.
+        let booked = self.books.timeline.booked_until();
+        while let Some(job) = self.streams.jobs.iter().find(|job| job.output <= booked) {
+            self.end_prefill(*job, None, around, requests);
+        }
+        self.settle_spans(around, requests);
+    }
+
+    fn book_steps(
+        &mut self,
+        ripe: usize,
+        forced: usize,
+        around: &Surroundings,
+        requests: &mut Requests<Tag>,
+    ) {
+        let Self { known, streams, .. } = &*self;
+        let first = around
+            .unplaced(requests)
+            .find(|(_, request, is_ours)| *is_ours || request.awaits_output());
+        let unplaced_since = first.map_or(f64::MAX, |(_, request, _)| request.waits_since());
+        let (is_forced, is_idle) = (forced > 0, streams.steps.load.streams < 0.5);
+        let slots = self.learner.plain_steps.slots(
+            streams,
+            &known.curves,
+            unplaced_since,
+            is_forced || is_idle,
+        );
+        let Some(slots) = &slots else { return };
+        let search = Search { slots, known, streams, around, is_forced };
+        let Some(window) = Window::new(&search, &self.blind_spots, requests, ripe, forced) else {
+            return;
+        };
+        for (number, slot) in slots[..window.bookable].iter().enumerate() {
+            if !self.book(&window.entry(number, slot), number < forced, around, requests) {
+                break;
+            }
+        }
+    }
+
+    /// Returns false if the step has to wait, since a prompt that has shown nothing yet may account for it.
+    fn book(
+        &mut self,
+        entry: &Entry,
+        must: bool,
+        around: &Surroundings,
+        requests: &mut Requests<Tag>,
+    ) -> bool {
+        let slot @ &Slot { step, step_ms, .. } = entry.slot;
+        let mut ending =
+            self.streams.spans.iter().take_while(|(end, ..)| *end <= step.from + step_ms / 2.0);
+        if ending.any(|(.., span)| matches!(span, Span::Run { .. })) {
+            self.books.steps_since_departure = 0.0;
+        }
+        let mut division = Division::new(entry, &self.known, &self.blind_spots);
+        let left = division.left;
+        let unplaced = around.unplaced(requests).take_while(|_| left > PAUSE_STEPS * step_ms);
+        for (place, (_, request, _)) in unplaced.enumerate() {
+            if self.may_have_read(request, slot, left, place == 0) {
+                if !must && request.awaits_output() {
+                    return false;
+                }
+                division.is_pause = false;
+            }
+        }
+        self.streams.steps.ended.pop_front();
+        division.check_queue(entry, &mut self.known, &self.blind_spots);
+        self.books.add_step(slot, &division, division.totals(slot, &self.known, around.is_sorted));
+        let work = self.books.add_prompts(entry, &division, requests);
+        self.saturation.note(slot, &division, &self.known);
+        self.learner.learn(entry, &division, work, &self.streams.steps, &mut self.known, requests);
+        let ended = entry.window.jobs[entry.ends.clone()].iter();
+        for job in ended.filter(|job| job.kind != JobKind::Unfinished) {
+            self.end_prefill(*job, Some(slot), around, requests);
+        }
+        self.settle_spans(around, requests);
+        true
+    }
+
+    /// Whether a request whose prefill has not been found can account for so many `ms` of a step.
+    fn may_have_read(&self, request: &Followed<Tag>, slot: &Slot, ms: f64, is_first: bool) -> bool {
+        let (asked, work) = (request.waits_since(), self.known.work_in(slot, request.asked.prompt));
+        // A prompt that the engine has been passing over is let in only when another request leaves.
+        let wait = self.books.timeline.between(asked, slot.step.from);
+        let passed_over = wait[Total::Decoding] + wait[Total::Prefill] - wait[Total::PromptSteps];
+        let is_due = if request.asked.streams {
+            (is_first && self.books.steps_since_departure <= PLANNED_STEPS)
+                || passed_over <= ROOM_STEPS * slot.step_ms + TOKENIZING * work.miss.min(ms)
+        } else {
+            request.first_in_line_at.max(asked) > slot.step.from - LONGEST_WAIT_MS
+        };
+        let is_open = request.ended_at.is_none_or(|ended| ended > slot.step.from);
+        is_open && is_due && slot.began_after(asked) && work.most > ms
+    }
+
+    /// The latest step that was booked has ended a prefill. `slot` is that step, unless the first token came too late.
+    fn end_prefill(
+        &mut self,
+        job: Job,
+        slot: Option<&Slot>,
+        around: &Surroundings,
+        requests: &mut Requests<Tag>,
+    ) {
+        let (at, request) = (self.books.timeline.booked_until(), &mut requests[job.ticket]);
+        // A request that streams nothing has no job in the list.
+        let is_listed = |it: &mut Job| it.ticket == job.ticket && it.asked == job.asked;
+        request.unsettled -= self.streams.jobs.extract_if(.., is_listed).count() as u32;
+        if job.kind == JobKind::Again {
+            return;
+        }
+        let waiting = self.streams.steps.load.waiting;
+        let seems_elsewhere =
+            self.books.settle_prefill(job, request, at, slot, waiting, &mut self.known);
+        if job.kind == JobKind::Seen {
+            if around.is_sorted && slot.is_some_and(|slot| slot.step.view != View::Blind) {
+                self.known.is_elsewhere.note(seems_elsewhere);
+            }
+            if self.known.is_elsewhere.holds()
+                && request.account.queued_for.is_none_or(|it| it == QueueFor::Prefill)
+                && let Some(ms) =
+                    self.elsewhere.prefill_ms(job, at, self.books.step_ms, &mut self.known)
+            {
+                let waiting = around.unplaced(requests).filter(|(_, it, _)| it.awaits_output());
+                let later = self.streams.jobs.iter().map(|job| job.asked);
+                let behind: Vec<_> =
+                    waiting.map(|(_, it, _)| it.waits_since()).chain(later).collect();
+                self.elsewhere.settle(job, &mut requests[job.ticket], at, ms, &behind);
+            }
+        }
+        let request = &mut requests[job.ticket];
+        (self.elsewhere.last_first_token, request.prefilled_at) = (at, Some(at));
+        self.books.charge_prompts(request, job.asked, at);
+        let is_here = *request.engine.get_or_insert(self.streams.engine) == self.streams.engine;
+        if let Some(ended) = request.ended_at.filter(|_| is_here && request.first_chunk.is_none()) {
+            self.leave(job.ticket, request, ended);
+        }
+    }
+
+    fn settle_spans(&mut self, around: &Surroundings, requests: &mut Requests<Tag>) {
+        let booked = self.books.timeline.booked_until();
+        while let Some((end, ticket, span)) =
+            self.streams.spans.pop_front_if(|(end, ..)| *end <= booked)
+        {
+            requests[ticket].unsettled -= 1;
+            match span {
+                Span::Run { from } => self.books.settle_run(&mut requests[ticket], from, end),
+                Span::Gap(gap) => {
+                    let preempts =
+                        self.books.settle_gap(ticket, gap, end, around.is_sorted, requests);
+                    self.known.limits.has_preempted |= preempts;
+                }
+            }
+        }
+    }
 }

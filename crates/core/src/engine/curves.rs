@@ -143,11 +143,12 @@ impl Curves {
         self.rows >= TELLING_ROWS as u64
     }
 
-    /// Notes what a prompt was found to cost. If the engine `seemed_to_pause` meanwhile, the model may be too cheap for
-    /// prompts of this size, and would then find a pause before each of them. So it has to earn that trust again.
-    pub fn check(&mut self, tokens: f64, ms: f64, seemed_to_pause: bool) {
+    /// Notes what a prompt was found to cost. If its steps were `slower` than the model allows, the engine may have paused.
+    /// Or the model is too cheap for this size, and would then never learn better, since no prompt is given more than it
+    /// allows. So it has to earn that trust again.
+    pub fn check(&mut self, tokens: f64, ms: f64, slower: bool) {
         let modelled = self.model.as_ref().and_then(|it| it.prompt_ms(tokens, 0.0, 0.0));
-        if seemed_to_pause {
+        if slower {
             self.largest_prompt = self.largest_prompt.min(tokens / (2.0 * MOST_OVER_MODEL));
         } else if modelled.is_none_or(|modelled| ms < 2.0 * modelled) {
             self.largest_prompt = self.largest_prompt.max(tokens);

@@ -48,6 +48,16 @@ pub struct Prompt {
     pub has_more: bool,
 }
 
+impl Prompt {
+    pub fn tokens(self) -> f64 {
+        self.size / BYTES_PER_TOKEN
+    }
+
+    pub fn shared_tokens(self) -> f64 {
+        self.shared / BYTES_PER_TOKEN
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Chunk {
     /// As stated, or else as its text suggests.
@@ -81,6 +91,8 @@ pub struct Prefill {
     pub work_ms: f64,
     /// One of its steps came just after another request had left.
     pub follows_departure: bool,
+    /// Its steps were slower than the curves allow for its size.
+    pub is_outrun: bool,
 }
 
 /// One request, as far as the wire has shown it.
@@ -134,7 +146,7 @@ impl<Tag> Followed<Tag> {
 
     /// The tokens that each of its sequences holds by now.
     pub fn context(&self) -> f64 {
-        self.asked.prompt.size / BYTES_PER_TOKEN + self.tokens
+        self.asked.prompt.tokens() + self.tokens
     }
 
     /// Preemption interrupts a stream that otherwise keeps step with its engine. One that misses rounds in most of its

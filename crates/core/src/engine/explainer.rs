@@ -5,19 +5,19 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::account::Account;
-use super::accountant::{Accountant, Knowledge, load_of};
+use super::accountant::Accountant;
 use super::events::{BYTES_PER_TOKEN, Chunk, Event, Fate, Followed, Requests, Ticket};
+use super::knowledge::Knowledge;
 use super::sorter::Sorter;
 use super::statement::Statement;
 use super::steps::Load;
+use super::streams::load_of;
+use super::surroundings::Surroundings;
 use super::tuning::*;
-use super::window::Surroundings;
 use record::{EngineCosts, Unexplained};
 
 /// Prompts are read in order, so an engine is told only of so many of those that wait.
 const MOST_UNPLACED: usize = 64;
-/// How often a record of each engine carries its curves.
-const CURVES_EVERY_MS: f64 = 10_000.0;
 
 /// A queued event. The queues hold seconds of all traffic, so an event's large parts are stored on its request.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ pub struct Explainer<Tag> {
 impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
     /// For a second pass over the same traffic, which then has no cold start.
     pub fn with_hindsight(self) -> Self {
-        let busiest = self.engines.into_values().max_by_key(|engine| engine.steps.rounds);
+        let busiest = self.engines.into_values().max_by_key(|engine| engine.streams.steps.rounds);
         let mut known = busiest.map(|engine| engine.known).unwrap_or_default();
         known.curves.rewind();
         Self { known, ..Self::default() }
@@ -126,7 +126,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
     pub fn engines(&self) -> Vec<EngineState> {
         let state = |engine: &Accountant<Tag>| {
             let (costs, saturation) = engine.costs(false).zip(engine.saturation(self.now))?;
-            self.is_sorted(engine.id).then(|| EngineState {
+            self.is_sorted(engine.streams.engine).then(|| EngineState {
                 name: engine.name.clone(),
                 costs,
                 saturation,
@@ -244,7 +244,9 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             request.moved_at = request.last_chunk;
         }
         match (mark, sorted_into.and_then(|id| self.engines.get_mut(&id))) {
-            (Mark::Chunk(chunk), Some(engine)) => engine.chunk(ticket, request, at, chunk),
+            (Mark::Chunk(chunk), Some(engine)) => {
+                engine.streams.chunk(ticket, request, at, chunk, engine.known.limits.has_preempted)
+            }
             // Either its chunks are no longer followed, or there is no room for its engine.
             (Mark::Chunk(_) | Mark::Unfollowed, _) => request.asked.streams = false,
             _ => {}
@@ -301,9 +303,9 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             let Some(engine) = request.engine.and_then(|id| self.engines.get(&id)) else {
                 continue;
             };
-            request.is_flowing &= engine.steps.rounds - request.last_round < MISSED_ROUNDS;
+            request.is_flowing &= engine.streams.steps.rounds - request.last_round < MISSED_ROUNDS;
             if request.is_flowing || !request.asked.streams || request.first_chunk.is_none() {
-                loads.entry(engine.id).or_default().add(load_of(request), 1.0);
+                loads.entry(engine.streams.engine).or_default().add(load_of(request), 1.0);
             }
         }
         let (mut has_queue, mut in_line) = (Vec::new(), Vec::new());
@@ -314,7 +316,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
                 if request.asked.streams
                     && !is_in_line
                     && engines.len() == 1
-                    && request.waits_since() >= self.engines[id].admitted_until
+                    && request.waits_since() >= self.engines[id].streams.admitted_until
                 {
                     has_queue.push(*id);
                 }
@@ -329,8 +331,8 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         let unread = self.unread_streams.iter().rev().find(|(from, _)| *from <= now);
         let unread = unread.map_or(0.0, |(_, count)| f64::from(*count) / loads.len().max(1) as f64);
         for (id, engine) in &mut self.engines {
-            engine.steps.count_load_until(now);
-            engine.steps.load =
+            engine.streams.steps.count_load_until(now);
+            engine.streams.steps.load =
                 loads.remove(id).map_or_else(Load::default, |load| load.with_more(unread));
         }
     }
@@ -373,8 +375,9 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
 
     fn is_settled(&self, ticket: Ticket) -> bool {
         let request = &self.requests[ticket];
-        let is_booked =
-            |engine: &Accountant<Tag>| Some(engine.timeline.booked_until()) >= request.ended_at;
+        let is_booked = |engine: &Accountant<Tag>| {
+            Some(engine.books.timeline.booked_until()) >= request.ended_at
+        };
         request.unsettled == 0 && (!request.is_unplaced() || self.engines.values().all(is_booked))
     }
 
@@ -383,12 +386,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         let outdated = self.unread_streams.partition_point(|(from, _)| *from <= counted);
         self.unread_streams.drain(..outdated.saturating_sub(1));
         let oldest = self.requests.iter().filter_map(|(_, it)| it.asked_at).fold(now, f64::min);
-        for engine in self.engines.values_mut() {
-            engine.timeline.forget_before(oldest);
-            engine.prefills.forget_before(oldest);
-            engine.prefills_elsewhere.forget_before(oldest);
-            engine.holders.forget_before(oldest);
-        }
+        self.engines.values_mut().for_each(|engine| engine.forget_before(oldest));
         let is_unused = |id: &usize| {
             self.requests
                 .iter()
@@ -408,10 +406,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         if let ([id], true) = (&serving[..], request.asked.streams)
             && let Some(engine) = self.engines.get_mut(id)
         {
-            // It gave up before its prefill was seen to begin.
-            engine.settle_wait(&mut request, to, 0.0, None);
-            engine.charge_prompts(&mut request, from, to);
-            request.engine = Some(*id);
+            engine.settle_abandoned(&mut request, to);
         }
         let saw_steps = request.first_chunk.is_some() || request.account.ledger.total() > 0.0;
         let unexplained = match request.engine {
@@ -425,19 +420,14 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         let id = request.engine.filter(|_| unexplained.is_none());
         let is_sorted = id.is_some_and(|id| self.engines.contains_key(&id) && self.is_sorted(id));
         let mut engine = id.and_then(|id| self.engines.get_mut(&id));
-        let costs = engine.as_mut().filter(|_| is_sorted).and_then(|engine| {
-            let has_curves = to - engine.curves_sent >= CURVES_EVERY_MS;
-            engine
-                .costs(has_curves)
-                .inspect(|_| engine.curves_sent = if has_curves { to } else { engine.curves_sent })
-        });
+        let costs = engine.as_mut().filter(|_| is_sorted).and_then(|it| it.costs_for_record(to));
         let engine = engine.as_deref();
         Statement {
             engine: engine.map(|engine| engine.name.clone()),
             saturation: engine.filter(|_| is_sorted).and_then(|engine| engine.saturation(to)),
-            round_ms: engine.map_or(0.0, |engine| engine.round_ms),
-            step_ms: engine.map_or(0.0, |engine| engine.step_ms),
-            tokens_per_chunk: engine.map_or(1.0, |engine| engine.steps.tokens_per_chunk()),
+            round_ms: engine.map_or(0.0, |engine| engine.books.round_ms),
+            step_ms: engine.map_or(0.0, |engine| engine.books.step_ms),
+            tokens_per_chunk: engine.map_or(1.0, |engine| engine.streams.steps.tokens_per_chunk()),
             bytes_per_token: engine
                 .map_or(BYTES_PER_TOKEN, |engine| engine.known.bytes_per_token()),
             costs,

@@ -1,6 +1,6 @@
 //! Least squares with no negative factor, and small statistics.
 
-use super::tuning::{SATURATION_MS, VERDICT_MEMORY};
+use super::tuning::VERDICT_MEMORY;
 
 pub fn dot<const N: usize>(a: &[f64; N], b: &[f64; N]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
@@ -28,27 +28,6 @@ impl<const MEMORY: u8> Verdict<MEMORY> {
 
     pub fn holds(self) -> bool {
         self.share > 0.5
-    }
-}
-
-/// A mean over time that forgets in [`SATURATION_MS`].
-#[derive(Clone, Copy, Default)]
-pub struct FadingMean {
-    sum: f64,
-    weight: f64,
-}
-
-impl FadingMean {
-    pub fn with(self, share: f64, ms: f64) -> Self {
-        let kept = (-ms / SATURATION_MS).exp();
-        Self {
-            sum: self.sum * kept + share.clamp(0.0, 1.0) * (1.0 - kept),
-            weight: self.weight * kept + 1.0 - kept,
-        }
-    }
-
-    pub fn mean(self) -> f64 {
-        self.sum / self.weight.max(1e-9)
     }
 }
 

@@ -60,6 +60,8 @@ pub struct Claim {
     pub work: Work,
     /// How long its shared start has lain in the cache, in any unit.
     pub age: f64,
+    /// Set by [`place`] if the steps before its first token had more excess than their prompts can have cost.
+    pub is_outrun: bool,
 }
 
 impl Claim {
@@ -76,8 +78,6 @@ pub struct Portion {
     pub step: usize,
     pub claim: usize,
     pub ms: f64,
-    /// Its share of the tokens that the claim has in these steps.
-    pub share: f64,
 }
 
 /// The prompts whose first tokens came of one step, and the steps that they were read in.
@@ -96,33 +96,31 @@ struct Group {
 
 /// `claims` are in the order of their last steps, and then of their arrival. Unless their costs `are_known`, only the
 /// ratios between them count. The portions are in the order of their steps.
-pub fn place(slots: &[Slot], claims: &[Claim], are_known: bool) -> Vec<Portion> {
+pub fn place(slots: &[Slot], claims: &mut [Claim], are_known: bool) -> Vec<Portion> {
     let mut groups = groups(slots, claims);
     let sum = |of: fn(&Group) -> f64| groups.iter().map(of).sum::<f64>();
     let scale = if are_known { 1.0 } else { sum(|it| it.excess) / sum(|it| it.expected).max(1e-9) };
     settle_overlaps(&mut groups, slots, scale);
     let mut free: Vec<_> = slots.iter().map(|slot| slot.excess).collect();
     let (mut portions, mut given) = (Vec::new(), vec![0.0; claims.len()]);
+    let mut outrun = Vec::new();
     let mut take = |claim: usize, step: usize, wanted: f64| {
         let room = slots[step].room_for(claims[claim].asked, step == claims[claim].last_step);
         let ms = wanted.min(room).min(free[step]).max(0.0);
         free[step] -= ms;
-        portions.extend((ms > 1e-6).then_some(Portion { step, claim, ms, share: 0.0 }));
+        portions.extend((ms > 1e-6).then_some(Portion { step, claim, ms }));
         ms
     };
     let mut next_overlap = 0.0;
     for group in groups.iter().rev() {
-        let (members, last) = (&claims[group.claims.clone()], &slots[group.steps.end - 1]);
+        let members = &claims[group.claims.clone()];
         let sum = |of: fn(&Work) -> f64| members.iter().map(|it| of(&it.work)).sum::<f64>();
         let mut total = group.excess + group.overlap - next_overlap;
-        // If the step was already slow before these prompts came, the engine paused, and they get only their expected cost.
-        let before_they_came = last.excess - last.room_for(members[0].asked, true);
-        let is_pause =
-            last.step.view == View::InStep && before_they_came > PAUSE_STEPS * last.step_ms;
-        if (are_known && is_pause) || total > sum(|it| it.most) {
-            total = total.min(sum(|it| it.miss)).min(sum(|it| it.most));
+        // If these prompts cannot have cost that much, the engine paused, and they get only their expected cost.
+        if total > sum(|it| it.most) {
+            outrun.extend(group.claims.clone());
+            total = sum(|it| it.miss).min(sum(|it| it.most));
         }
-        total = total.min(sum(|it| it.most));
         let scale =
             if are_known { (total / group.expected).min(1.0) } else { total / group.expected };
         let surplus = total - scale * group.expected;
@@ -151,31 +149,9 @@ pub fn place(slots: &[Slot], claims: &[Claim], are_known: bool) -> Vec<Portion> 
             owed -= take(number, step, owed);
         }
     }
+    outrun.into_iter().for_each(|claim| claims[claim].is_outrun = true);
     portions.sort_by_key(|portion| (portion.step, portion.claim));
-    share_tokens(&mut portions, slots, claims);
     portions
-}
-
-/// Chunked prefill fills each step but a prompt's last with as many tokens, although later ones take longer. Where
-/// the steps cannot be counted, tokens go by time.
-fn share_tokens(portions: &mut [Portion], slots: &[Slot], claims: &[Claim]) {
-    let (mut step_ms, mut are_counted) = (vec![0.0; slots.len()], vec![true; claims.len()]);
-    for portion in &*portions {
-        step_ms[portion.step] += portion.ms;
-        are_counted[portion.claim] &= slots[portion.step].step.is_one_step();
-    }
-    let mut sums = vec![0.0; claims.len()];
-    for Portion { step, claim, ms, share } in &mut *portions {
-        let is_last = *step == claims[*claim].last_step && sums[*claim] > 0.0;
-        let full_ms = if is_last {
-            step_ms[*step].max(step_ms[step.saturating_sub(1)])
-        } else {
-            step_ms[*step]
-        };
-        *share = if are_counted[*claim] { *ms / full_ms } else { *ms };
-        sums[*claim] += *share;
-    }
-    portions.iter_mut().for_each(|portion| portion.share /= sums[portion.claim]);
 }
 
 fn groups(slots: &[Slot], claims: &[Claim]) -> Vec<Group> {
@@ -241,29 +217,7 @@ fn settle_overlaps(groups: &mut [Group], slots: &[Slot], scale: f64) {
     }
 }
 
-/// The last step of a prefill that no first token shows: the end of the first run of slow steps that begins `within`
-/// these, and whose excess fits its work. `unclaimed` is each step's excess, less the work of the prompts that are
-/// known to end in it, and this prompt's is taken from it.
-pub fn find_unseen(
-    slots: &[Slot],
-    unclaimed: &mut [f64],
-    within: Range<usize>,
-    least: f64,
-    work: Work,
-) -> Option<usize> {
-    let is_slow = |step: usize| {
-        slots.get(step).is_some_and(|it| it.step.view == View::InStep && it.is_slow())
-    };
-    let starts = within
-        .clone()
-        .filter(|step| is_slow(*step) && (*step == within.start || !is_slow(step - 1)));
-    for first in starts {
-        let last = (first..).take_while(|step| is_slow(*step)).last()?;
-        let excess: f64 = unclaimed[first..=last].iter().sum();
-        if excess > least.max(slots[first].step_ms / 2.0) && excess < work.most {
-            unclaimed[last] -= work.hit.min(excess);
-            return Some(last);
-        }
-    }
-    None
+/// The number of the step in which an instant lies.
+pub fn step_of(slots: &[Slot], instant: f64) -> usize {
+    slots.partition_point(|slot| slot.step.to < instant)
 }

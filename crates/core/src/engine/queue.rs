@@ -4,10 +4,10 @@
 //! short of memory always holds about the same context, and either lets a prompt in just after a request has left.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::fit::Verdict;
 use super::steps::Load;
-use super::timeline::{Total, Totals};
 use super::tuning::*;
 use record::{Batch, QueueFor};
 
@@ -21,6 +21,7 @@ pub struct Limits {
     leaning: f64,
     /// Whether long waits end just when a request leaves. A wait for anything else does not.
     pub follow_departures: Verdict,
+    /// A stream has been put aside, which engines do for memory.
     pub has_preempted: bool,
     /// The limit that prompts last waited for.
     pub reached: Option<QueueFor>,
@@ -34,16 +35,11 @@ impl Limits {
         self.peak.context = held.context.max(self.peak.context * fading);
     }
 
-    /// A stream was put aside, which engines do for memory.
-    pub fn note_preemption(&mut self) {
-        (self.leaning, self.has_preempted) = (self.leaning.midpoint(1.0), true);
-    }
-
     /// What keeps out the first prompt in the queue, which has so many `tokens`.
-    pub fn lacking(&mut self, held: Batch, tokens: f64, is_telling: bool) -> Option<QueueFor> {
+    pub fn lacking(&mut self, held: Batch, tokens: f64) -> Option<QueueFor> {
         let lacks_slots = held.sequences.round() + 1.0 >= NEAR_PEAK * self.peak.sequences.round();
         let lacks_memory = held.context + tokens >= NEAR_PEAK * self.peak.context;
-        if lacks_slots != lacks_memory && is_telling {
+        if lacks_slots != lacks_memory {
             self.leaning +=
                 (if lacks_memory { 1.0 } else { -1.0 } - self.leaning) / f64::from(LASTING_MEMORY);
         }
@@ -57,7 +53,8 @@ impl Limits {
 
     /// Before any wait has ended, several `waiting` requests are taken as evidence of a limit.
     pub fn are_believed(&self, waiting: f64) -> bool {
-        self.follow_departures.holds() || (self.follow_departures.count == 0.0 && waiting > 2.5)
+        self.follow_departures.holds()
+            || (self.follow_departures.count == 0.0 && waiting > SEVERAL_WAITING)
     }
 
     /// Whether memory is known to be its limit, and the running requests leave little of it to the prefix cache.
@@ -81,61 +78,39 @@ struct Holder<Tag> {
     tag: Tag,
     serial: u64,
     batch: Batch,
-    entered: Held,
-    left: Option<(f64, Held)>,
+    during: Range<f64>,
 }
 
-/// A reading of the two totals by which a wait for room is shared among those who held it.
-#[derive(Clone, Copy, PartialEq)]
-struct Held {
-    per_sequence: f64,
-    per_token: f64,
-}
-
-impl From<Totals> for Held {
-    fn from(totals: Totals) -> Self {
-        Self {
-            per_sequence: totals[Total::HeldPerSequence],
-            per_token: totals[Total::HeldPerToken],
-        }
-    }
-}
-
-/// Those who run, and those who ran while a request that is still open was kept out.
+/// Those who run, and those who ran while a request that is still open may have been kept out.
+#[derive(Default)]
 pub struct Holders<Tag>(VecDeque<Holder<Tag>>);
 
 impl<Tag> Holders<Tag> {
-    pub const EMPTY: Self = Self(VecDeque::new());
-
-    pub fn enter(&mut self, tag: Tag, serial: u64, batch: Batch, now: Totals) {
+    pub fn enter(&mut self, tag: Tag, serial: u64, batch: Batch, at: f64) {
         self.0.drain(..self.0.len().saturating_sub(MOST_HOLDERS));
-        self.0.push_back(Holder { tag, serial, batch, entered: now.into(), left: None });
+        self.0.push_back(Holder { tag, serial, batch, during: at..f64::MAX });
     }
 
-    pub fn leave(&mut self, serial: u64, at: f64, now: Totals) {
-        let Some(position) = self.0.iter().rposition(|it| it.serial == serial) else { return };
-        match Held::from(now) {
-            unchanged if unchanged == self.0[position].entered => _ = self.0.remove(position),
-            held => self.0[position].left = Some((at, held)),
+    pub fn leave(&mut self, serial: u64, at: f64) {
+        if let Some(holder) = self.0.iter_mut().rfind(|it| it.serial == serial) {
+            holder.during.end = at;
         }
     }
 
-    /// Each holder's share of a wait between two readings. Those that have left come first, since that ended the wait.
-    pub fn shares(&self, from: Totals, to: Totals) -> impl Iterator<Item = (&Tag, f64)> {
+    /// Each holder's share of a `wait`, by how much it held of what was `lacking`, and for how long. Those that have left
+    /// come first, since that ended the wait.
+    pub fn shares(&self, wait: Range<f64>, lacking: QueueFor) -> impl Iterator<Item = (&Tag, f64)> {
+        let held = move |Holder { batch, during, .. }: &Holder<Tag>| {
+            let ms = (during.end.min(wait.end) - during.start.max(wait.start)).max(0.0);
+            ms * if lacking == QueueFor::Slots { batch.sequences } else { batch.context }
+        };
+        let all = self.0.iter().map(held).sum::<f64>().max(1e-9);
         let those =
-            |have_left: bool| self.0.iter().filter(move |it| it.left.is_some() == have_left);
-        those(true).chain(those(false)).map(move |holder| {
-            let overlap = |of: fn(Held) -> f64| {
-                let until = holder.left.map_or(f64::MAX, |(_, held)| of(held)).min(of(to.into()));
-                (until - of(holder.entered).max(of(from.into()))).max(0.0)
-            };
-            let (per_sequence, per_token) =
-                (overlap(|it| it.per_sequence), overlap(|it| it.per_token));
-            (&holder.tag, per_sequence * holder.batch.sequences + per_token * holder.batch.context)
-        })
+            |runs: bool| self.0.iter().filter(move |it| (it.during.end == f64::MAX) == runs);
+        those(false).chain(those(true)).map(move |holder| (&holder.tag, held(holder) / all))
     }
 
     pub fn forget_before(&mut self, instant: f64) {
-        self.0.retain(|holder| holder.left.is_none_or(|(at, _)| at > instant));
+        self.0.retain(|holder| holder.during.end > instant);
     }
 }

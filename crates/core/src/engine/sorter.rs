@@ -90,6 +90,11 @@ impl Rhythm {
         super::fit::median(rounds).is_some_and(|rounds| rounds >= 2.0)
     }
 
+    /// Whether it has made several rounds since a stream's latest chunk.
+    fn has_gone_on_since(&self, chunk: f64) -> bool {
+        self.rounds.iter().nth_back(MISSED_ROUNDS as usize).is_some_and(|began| *began > chunk)
+    }
+
     /// Whether one of its rounds began in each gap between the chunks. A gap can have none, since the rounds shift when
     /// the stream that marked them leaves.
     fn keeps_level_with(&self, chunks: &[f64]) -> bool {
@@ -231,6 +236,11 @@ impl Sorter {
         let mut engines: Vec<_> =
             self.engines.iter().filter(|(_, it)| it.worker == *worker).collect();
         engines.sort_by_key(|(id, it)| (Some(*id) != place.engine, u64::MAX - it.joined));
+        // A new stream can stand still for seconds with the rest of its engine, as in a long prefill, while others run.
+        let goes_on = |it: &Rhythm| it.has_gone_on_since(place.last);
+        if engines.iter().any(|(_, it)| it.streams > 0 && it.serves(model) && !goes_on(it)) {
+            engines.retain(|(_, it)| !goes_on(it));
+        }
         let own = || engines.iter().filter(|(_, it)| it.serves(model));
         if engines.iter().all(|(_, it)| it.streams == 0 && it.last_chunk < place.chunks[0]) {
             return Choice::Alone(own().next().map(|(id, _)| *id));

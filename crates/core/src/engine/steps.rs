@@ -120,8 +120,13 @@ impl Steps {
         if self.takes_turns() { self.tokens_per_chunk().round() } else { 1.0 }
     }
 
+    /// A step's usual length, or zero until a round has been seen.
+    pub fn step_ms(&self) -> f64 {
+        self.pace.unwrap_or(0.0) / self.steps_per_round()
+    }
+
     fn slack(&self) -> f64 {
-        self.pace.map_or(2.0 * TOGETHER_MS, |pace| STEP_SLACK * pace / self.steps_per_round())
+        self.pace.map_or(2.0 * TOGETHER_MS, |_| STEP_SLACK * self.step_ms())
     }
 
     /// Call this before the load is changed.

@@ -36,9 +36,6 @@ pub enum Total {
     /// The other steps, if a prompt was kept out of them while the engine was at its limit.
     OutOfSlots,
     OutOfMemory,
-    /// The same two, divided among the sequences and among the tokens that held the room.
-    HeldPerSequence,
-    HeldPerToken,
     /// The time in which the streams could not be sorted into engines.
     Unsorted,
 }
@@ -91,7 +88,7 @@ impl Timeline {
         }
     }
 
-    pub fn at(&self, instant: f64) -> Totals {
+    fn at(&self, instant: f64) -> Totals {
         let after = self.0.partition_point(|(at, _)| *at <= instant);
         let (from, earlier) = self.0[after.saturating_sub(1)];
         match self.0.get(after).filter(|_| after > 0) {
@@ -133,11 +130,10 @@ struct LoggedPrefill<Tag> {
 }
 
 /// Whose prompts were read when, in the order of the pieces' ends.
+#[derive(Default)]
 pub struct PrefillLog<Tag>(VecDeque<LoggedPrefill<Tag>>);
 
 impl<Tag> PrefillLog<Tag> {
-    pub const EMPTY: Self = Self(VecDeque::new());
-
     /// `ms` of the time between `from` and `to` went into this prompt. A piece that is too small to stall anyone
     /// is joined to the one before it.
     pub fn push(&mut self, culprit: Culprit<Tag>, from: f64, to: f64, ms: f64) {

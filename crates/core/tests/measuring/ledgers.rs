@@ -74,6 +74,40 @@ fn unstreamed_requests_on_two_ranks_are_each_counted_once() {
     assert!(scores["placed"] > 58.0 && scores["false stalls"] < 14.0, "{scores:?}");
 }
 
+/// These engines never pause. Yet in each, from a twelfth to most of the others' prefill could pass for a pause.
+#[test]
+fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
+    let cases = [
+        // An unstreamed prompt's slow steps look like the usual pace, and so teach too low a cost.
+        "78-unstreamed",
+        // A rank's streams stand still while they are sorted, and its first curve is too cheap for long prompts.
+        "35-ranks-sglang",
+        // Short prompts overtake a long unstreamed one while that is being tokenized.
+        "314-unstreamed-sglang",
+        // The curve has seen one stream, and then sixty run.
+        "243-experts-interval5-budget256-sglang",
+    ];
+    for case in cases {
+        let (simulation, name) =
+            Simulation::random(case.split('-').next().unwrap().parse().unwrap());
+        assert_eq!(name, case);
+        let records = records_of(&simulation.run(), true);
+        let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
+        let share = sum(Part::Pause) / (sum(Part::Pause) + sum(Part::OthersPrefill));
+        assert!(share < 0.02, "{name}: {share}");
+    }
+}
+
+/// A prompt of 40,000 tokens is still being read when the records of those that it stalled can wait no longer.
+#[test]
+fn a_prefill_that_outlasts_a_records_wait_is_found_on_one_of_two_ranks() {
+    let (simulation, name) = Simulation::random(155);
+    assert_eq!(name, "155-ranks");
+    let trace = simulation.run();
+    let scores = scores(&trace, &records_of(&trace, true));
+    assert!(scores["placed"] > 97.0 && scores["queue_for"] > 97.0, "{scores:?}");
+}
+
 #[test]
 fn many_adapters_or_many_fast_streams_are_one_engine() {
     let adapters = Simulation { adapters: 100, seconds: 40.0, seed: 12, ..BASE };

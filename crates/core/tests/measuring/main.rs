@@ -39,5 +39,6 @@ mod steady_batch;
 mod timings;
 mod traces;
 mod triton;
+mod unread;
 mod usage;
 mod wire;

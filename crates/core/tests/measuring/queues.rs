@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng};
 use record::{Cause, Part, QueueFor, Record};
 
 use crate::playing::{Exchange, play};
-use crate::rig::usage;
+use crate::rig::{content, usage};
 use crate::staging::{STEP, after, assert_part, beside, prompt, stalls, steps, stream};
 
 #[test]
@@ -96,6 +96,37 @@ fn a_wait_that_ends_when_nobody_leaves_is_not_called_a_queue_for_slots() {
         &beside(&steps, [stream("b", 1000.0, prompt(7, 50), after(&steps, 2000.0, 9))])["b"];
     assert_eq!((record.queue_for, &record.delayed_by), (None, &vec![]));
     assert!(record.time_ms.unwrap()[Part::Unknown] > 800.0);
+}
+
+#[test]
+fn a_wait_that_is_mostly_unknown_is_not_called_a_queue_for_prefill() {
+    let steps = steps(&[(1100.0, 400.0)]);
+    let ahead = stream("ahead", 1060.0, prompt(8, 8000), after(&steps, 1500.0, 150));
+    let records =
+        beside(&steps, [ahead, stream("b", 1070.0, prompt(7, 50), after(&steps, 4000.0, 9))]);
+    assert_part(&records["b"], Part::Queue, 480.0, 30.0);
+    assert_eq!(records["b"].queue_for, None);
+}
+
+/// Paced SGLang took 0.7 s to tokenize 20,000 tokens, and its streams went on meanwhile.
+#[test]
+fn a_long_prompt_that_is_being_tokenized_waits_for_prompt_processing() {
+    let steps = steps(&[(1400.0, 3000.0)]);
+    let long = stream("b", 1000.0, prompt(7, 20_000), after(&steps, 4400.0, 9));
+    let record = &beside(&steps, [long])["b"];
+    assert_part(record, Part::Queue, 400.0, 1.0);
+    assert_eq!((record.queue_for, &record.delayed_by), (Some(QueueFor::Prefill), &vec![]));
+}
+
+#[test]
+fn a_stream_that_comes_back_with_all_its_tokens_was_only_held_back() {
+    let steps = steps(&[]);
+    let chunks = [after(&steps, 1025.0, 40), after(&steps, 3025.0, 40)].concat();
+    let mut exchange = stream("b", 980.0, prompt(7, 50), chunks);
+    exchange.writes[40].1 = format!("data: {}\n\n", content(&" word".repeat(41)));
+    let record = &beside(&steps, [exchange])["b"];
+    assert_eq!(stalls(record), [(Cause::Alone, None)]);
+    assert_part(record, Part::PutAside, 0.0, 0.0);
 }
 
 /// The times are those of vLLM on a CPU, which counted two preemptions. It had done too few prefills for a fit.

@@ -1,0 +1,226 @@
+//! Takes the chunks of one engine's streams, and notes what has yet to be explained: the engine's steps, the prefill
+//! before each first token, and each stream's long gaps.
+
+use std::collections::VecDeque;
+
+use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Ticket};
+use super::steps::{Load, Steps};
+use super::tuning::*;
+use record::Batch;
+
+/// A prefill on this engine, of which the steps have yet to be booked.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub ticket: Ticket,
+    pub asked: f64,
+    pub prompt: Prompt,
+    /// The end of the step that gave its output.
+    pub output: f64,
+    pub kind: JobKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum JobKind {
+    /// Its first token came at once.
+    Seen,
+    /// The stream was preempted, and its context is read again.
+    Again,
+    /// Nothing shows when it ended, since its output was held back or not streamed, or its client gave up.
+    Unseen,
+    /// It has had no output yet, and a record cannot wait for that.
+    Unfinished,
+}
+
+/// A part of a request's life, which is settled once the steps up to its end are booked.
+#[derive(Clone, Copy)]
+pub enum Span {
+    /// Its decoding, from the end of its prefill unless it came from another engine.
+    Run {
+        from: Option<f64>,
+    },
+    Gap(Gap),
+}
+
+#[derive(Clone, Copy)]
+pub struct Gap {
+    pub from: f64,
+    /// The engine's count of rounds at its two ends.
+    pub rounds: [u64; 2],
+    /// The engine went on without it.
+    pub misses_rounds: bool,
+    /// The stream came back with the tokens of all those rounds, so they were only held back.
+    pub is_made_up: bool,
+    /// Another stream missed exactly the same rounds, as those of another rank would.
+    pub is_shared: bool,
+    /// Its end was read late, and the engine may have sent the chunk this much earlier.
+    pub doubt_ms: f64,
+}
+
+pub struct Streams {
+    pub engine: usize,
+    pub steps: Steps,
+    pub jobs: Vec<Job>,
+    /// By their ends.
+    pub spans: VecDeque<(f64, Ticket, Span)>,
+    /// The latest arrival among the requests that have had output. An earlier one that still has none was passed over or
+    /// is held back, so it is not the first in line.
+    pub admitted_until: f64,
+}
+
+impl Streams {
+    pub fn new(engine: usize, since: f64) -> Self {
+        let (steps, jobs, spans) = (Steps::starting_at(since), Vec::new(), VecDeque::new());
+        Self { engine, steps, jobs, spans, admitted_until: f64::MIN }
+    }
+
+    /// The engine `preempts` if it has ever been seen to.
+    #[inline]
+    pub fn chunk<Tag>(
+        &mut self,
+        ticket: Ticket,
+        request: &mut Followed<Tag>,
+        at: f64,
+        chunk: Chunk,
+        preempts: bool,
+    ) {
+        match request.last_chunk.replace(at) {
+            None => self.first_chunk(ticket, request, at, chunk),
+            Some(_) if request.engine != Some(self.engine) => {
+                (request.engine, request.moved_at) =
+                    (Some(self.engine), Some(self.steps.first_token(at)));
+            }
+            Some(previous) => {
+                let is_long = at - previous > PLANNED_STEPS * self.steps.pace.unwrap_or(0.0);
+                // An engine that preempts can take a stream back at once, and then reads its context in a long step.
+                let may_be_brief = is_long && chunk.tokens == 1 && preempts;
+                let is_left_out = self.steps.rounds - request.last_round
+                    >= if may_be_brief { 2 } else { MISSED_ROUNDS };
+                if request.is_flowing && !is_left_out {
+                    let is_last = request.ending.is_some() && at >= request.latest_told;
+                    self.steps.chunk(at, previous, chunk, is_last);
+                    if is_long {
+                        let gap = self.gap(request, previous, chunk);
+                        self.add_span(at, ticket, request, Span::Gap(gap));
+                    }
+                } else {
+                    self.resume(ticket, request, previous, at, chunk);
+                }
+            }
+        }
+        self.set_flowing(request, true, at);
+        request.last_round = self.steps.rounds;
+        request.chunks += 1;
+        request.tokens += f64::from(chunk.tokens);
+    }
+
+    fn first_chunk<Tag>(
+        &mut self,
+        ticket: Ticket,
+        request: &mut Followed<Tag>,
+        at: f64,
+        chunk: Chunk,
+    ) {
+        let output = self.steps.first_token(at);
+        (request.first_chunk, request.engine) = (Some(at), Some(self.engine));
+        if request.prefilled_at.is_none() {
+            let follows_opening = self.opening(request).is_some_and(|opened| output > opened);
+            let was_held_back =
+                chunk.is_structured || chunk.tokens > HELD_BACK_TOKENS || follows_opening;
+            let kind = if was_held_back { JobKind::Unseen } else { JobKind::Seen };
+            let (asked, prompt) = (request.waits_since(), request.asked.prompt);
+            self.jobs.push(Job { ticket, asked, prompt, output, kind });
+            self.admitted_until = self.admitted_until.max(asked);
+            request.unsettled += 1;
+        }
+    }
+
+    /// When its opening event came, unless that was too soon to be the engine's first output.
+    pub fn opening<Tag>(&self, request: &Followed<Tag>) -> Option<f64> {
+        request
+            .opened_at
+            .filter(|opened| opened - request.waits_since() >= 0.9 * self.steps.step_ms())
+    }
+
+    /// A chunk of a stream that the latest rounds went on without.
+    fn resume<Tag>(
+        &mut self,
+        ticket: Ticket,
+        request: &mut Followed<Tag>,
+        from: f64,
+        to: f64,
+        chunk: Chunk,
+    ) {
+        let output = self.steps.first_token(to);
+        let mut gap = Gap { misses_rounds: true, ..self.gap(request, from, chunk) };
+        for (_, _, span) in self.spans.iter_mut().rev().take_while(|(end, ..)| *end >= output) {
+            if let Span::Gap(other) = span
+                && other.rounds[0] == gap.rounds[0]
+            {
+                (other.is_shared, gap.is_shared) = (true, true);
+            }
+        }
+        self.add_span(to, ticket, request, Span::Gap(gap));
+        if !gap.is_made_up {
+            let prompt = Prompt { size: request.context() * BYTES_PER_TOKEN, ..Prompt::default() };
+            self.jobs.push(Job { ticket, asked: from, prompt, output, kind: JobKind::Again });
+            request.unsettled += 1;
+        }
+    }
+
+    fn gap<Tag>(&self, request: &Followed<Tag>, from: f64, chunk: Chunk) -> Gap {
+        let rounds = [request.last_round, self.steps.rounds];
+        let missed_tokens = (rounds[1] - rounds[0]) as f64 * self.steps.tokens_per_chunk();
+        let is_made_up = chunk.is_structured
+            || (chunk.tokens > 1 && 3.0 * f64::from(chunk.tokens) > missed_tokens);
+        let misses_rounds = rounds[1] - rounds[0] >= MISSED_ROUNDS;
+        Gap {
+            from,
+            rounds,
+            misses_rounds,
+            is_made_up,
+            is_shared: false,
+            doubt_ms: chunk.doubt_ms.into(),
+        }
+    }
+
+    fn add_span<Tag>(&mut self, end: f64, ticket: Ticket, request: &mut Followed<Tag>, span: Span) {
+        request.unsettled += 1;
+        self.spans
+            .insert(self.spans.partition_point(|(other, ..)| *other <= end), (end, ticket, span));
+    }
+
+    #[inline]
+    fn set_flowing<Tag>(&mut self, request: &mut Followed<Tag>, is_flowing: bool, at: f64) {
+        if std::mem::replace(&mut request.is_flowing, is_flowing) != is_flowing {
+            if !is_flowing && self.steps.load.streams < 1.5 {
+                self.steps.cut(at);
+            }
+            self.steps.count_load_until(at);
+            let load = Load { streams: 1.0, ..load_of(request) };
+            self.steps.load.add(load, if is_flowing { 1.0 } else { -1.0 });
+        }
+    }
+
+    /// A request that ran here has ended, or its chunks are no longer this engine's.
+    pub fn leave<Tag>(&mut self, ticket: Ticket, request: &mut Followed<Tag>, at: f64) {
+        let mut end = at;
+        if let Some(last) = request.last_chunk.filter(|_| request.asked.streams) {
+            if request.ended_at.is_some() && request.fate() == Some(Fate::Cut) {
+                let gap = self.gap(request, last, Chunk::default());
+                self.add_span(at, ticket, request, Span::Gap(gap));
+            } else {
+                end = self.steps.end_of_step_with(last);
+            }
+        }
+        self.set_flowing(request, false, at);
+        self.add_span(end, ticket, request, Span::Run { from: request.moved_at });
+    }
+}
+
+/// What a request adds to its engine while it runs.
+pub fn load_of<Tag>(request: &Followed<Tag>) -> Load {
+    let sequences = request.sequences();
+    let batch = Batch { sequences, context: sequences * request.context() };
+    let assumed = if request.engine.is_none() { sequences } else { 0.0 };
+    Load { streams: request.is_flowing.into(), batch, assumed, waiting: 0.0 }
+}
