@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::fleet::{Share, Window};
-use super::periods::Merge;
+use super::merge::Merge;
 
 /// A replica is overloaded if it gets this many times the requests of the others, and queues this many times as long.
 const MORE_REQUESTS: f64 = 1.5;

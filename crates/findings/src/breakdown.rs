@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::periods::{Merge, Periods, best_run};
+use super::merge::Merge;
+use super::periods::{Periods, best_run};
 use super::spending::Spending;
 use record::{Figure, Outcome, Record};
 
@@ -64,20 +65,11 @@ impl Breakdown {
     }
 }
 
-#[derive(Default)]
-struct Count(u64);
-
-impl Merge for Count {
-    fn merge(&mut self, other: Self) {
-        self.0 += other.0;
-    }
-}
-
 /// The requests that went wrong in one way.
 #[derive(Default)]
 pub struct Mishaps {
     pub count: u64,
-    by_end: Periods<Count>,
+    by_end: Periods<u64>,
     pub tenants: BTreeMap<String, u64>,
     pub models: BTreeMap<String, u64>,
     pub instances: BTreeMap<String, u64>,
@@ -93,7 +85,7 @@ pub struct Spell {
 impl Mishaps {
     pub fn add(&mut self, record: &Record) {
         self.count += 1;
-        self.by_end.at(record.ended()).0 += 1;
+        *self.by_end.at(record.ended()) += 1;
         let tenant = Some(record.tenant()).filter(|name| !name.is_empty());
         for (counts, name) in [
             (&mut self.tenants, &tenant),
@@ -114,7 +106,7 @@ impl Mishaps {
     /// The densest run of periods if that stands out, and otherwise the time from the first to the last.
     pub fn spell(&self) -> Option<Spell> {
         let periods: Vec<_> =
-            self.by_end.each().map(|(at, count)| (at, count.map_or(0, |it| it.0))).collect();
+            self.by_end.each().map(|(at, count)| (at, count.copied().unwrap_or(0))).collect();
         let spell = |run: &[(u64, u64)]| {
             let (from_ms, to_ms) = (run.first()?.0, run.last()?.0 + self.by_end.length_ms());
             Some(Spell { count: run.iter().map(|(_, count)| count).sum(), from_ms, to_ms })

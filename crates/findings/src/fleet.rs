@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::periods::{Merge, Periods};
+use super::merge::Merge;
+use super::periods::Periods;
 use record::{Part, Record, Role, to_the_microsecond};
 
 const MOST_REPLICAS: usize = 512;
@@ -33,17 +34,7 @@ impl Merge for Share {
 }
 
 /// By a replica's number.
-#[derive(Clone, Default)]
-struct Shares(BTreeMap<usize, Share>);
-
-impl Merge for Shares {
-    fn merge(&mut self, other: Self) {
-        other
-            .0
-            .into_iter()
-            .for_each(|(replica, share)| self.0.entry(replica).or_default().merge(share));
-    }
-}
+type Shares = BTreeMap<usize, Share>;
 
 /// The model that a replica serves, and its instance.
 type ReplicaName = (String, String);
@@ -91,7 +82,7 @@ impl Fleet {
             work_ms: record.engine_ms.map_or(0.0, |work| work.total()),
         };
         let replica = *self.numbers.entry(name).or_insert(next);
-        self.periods.at(record.start.0).0.entry(replica).or_default().merge(share);
+        self.periods.at(record.start.0).entry(replica).or_default().merge(share);
     }
 
     fn add_hops(&mut self, record: &Record) {
@@ -141,7 +132,7 @@ impl Fleet {
         let mut sum = Share::default();
         periods
             .filter_map(|(_, shares)| shares)
-            .flat_map(|it| numbers.iter().filter_map(|number| it.0.get(number)))
+            .flat_map(|it| numbers.iter().filter_map(|number| it.get(number)))
             .for_each(|it| sum.merge(*it));
         sum
     }
@@ -174,7 +165,7 @@ impl Fleet {
             };
             let own: &mut Vec<_> =
                 models.entry(model).or_insert_with(|| windows.iter().map(empty).collect());
-            let is_in = |(_, shares): &(_, Shares)| shares.0.contains_key(number);
+            let is_in = |(_, shares): &(_, Shares)| shares.contains_key(number);
             let Some((from, to)) =
                 windows.iter().position(is_in).zip(windows.iter().rposition(is_in))
             else {
@@ -183,7 +174,7 @@ impl Fleet {
             for (window, (_, shares)) in own.iter_mut().zip(&windows).take(to + 1).skip(from) {
                 window
                     .replicas
-                    .push((instance.as_str(), shares.0.get(number).copied().unwrap_or_default()));
+                    .push((instance.as_str(), shares.get(number).copied().unwrap_or_default()));
             }
         }
         models.into_values().collect()

@@ -4,9 +4,8 @@ use std::time::SystemTime;
 
 use super::culprits::{Culprits, Suspects};
 use super::distribution::Distribution;
-use super::summary::{Goodput, SLOWEST, Slow, Summary};
+use super::summary::{Goodput, Slow, Summary};
 use base::config::Slo;
-use base::ranking;
 use record::{Figure, Outcome, Record};
 
 #[derive(Clone, Copy)]
@@ -65,16 +64,9 @@ impl Group {
         self.summary.add_counts(Summary::of(record, targets));
         self.culprits.add(record);
         if let Some(duration_ms) = record.duration_ms {
-            let Summary { slowest, longest_waits, .. } = &mut self.summary;
-            ranking::offer(slowest, SLOWEST, |it| it.duration_ms, duration_ms, || Slow::of(record));
+            self.summary.offer_duration(duration_ms, || Slow::of(record));
             if record.wait_ms() > 0.0 {
-                ranking::offer(
-                    longest_waits,
-                    SLOWEST,
-                    |it| it.lost_ms,
-                    record.wait_ms(),
-                    || Slow::of(record),
-                );
+                self.summary.offer_wait(record.wait_ms(), || Slow::of(record));
             }
         }
         let mut add = |measure: Measure, ms| self.distributions[measure as usize].add(ms);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::link::{Rank, kinds, owners};
-use super::periods::Merge;
+use super::merge::Merge;
 use base::ranking;
 use record::Record;
 

@@ -3,13 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use super::merge::Merge;
 use record::unix_millis;
 
 const MOST_PERIODS: u64 = 200;
-
-pub trait Merge: Default {
-    fn merge(&mut self, other: Self);
-}
 
 #[derive(Default)]
 pub struct Periods<T> {

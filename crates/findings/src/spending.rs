@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::periods::Merge;
+use super::merge::Merge;
 use record::{Ledger, Miss, Part, QueueFor, Record, Unexplained, to_the_microsecond};
 
 pub const OTHER: &str = "other";
@@ -108,27 +108,20 @@ impl Spending {
 impl Merge for Spending {
     fn merge(&mut self, other: Self) {
         self.requests += other.requests;
-        if let Some(ledger) = &other.time_ms {
-            self.time_ms.get_or_insert_default().add(ledger);
-        }
-        if let Some(ms) = other.delay_caused_ms {
-            *self.delay_caused_ms.get_or_insert_default() += ms;
-        }
-        if let Some(ms) = other.engine_ms {
-            *self.engine_ms.get_or_insert_default() += ms;
-        }
-        for (reason, ms) in other.queue_ms_for {
-            *self.queue_ms_for.entry(reason).or_default() += ms;
-        }
-        for (reason, count) in other.unexplained {
-            *self.unexplained.entry(reason).or_default() += count;
-        }
-        for (reason, more) in other.cache_misses {
-            let misses = self.cache_misses.entry(reason).or_default();
-            misses.turns += more.turns;
-            misses.tokens += more.tokens;
-            misses.lost_ms += more.lost_ms;
-        }
+        self.time_ms.merge(other.time_ms);
+        self.delay_caused_ms.merge(other.delay_caused_ms);
+        self.engine_ms.merge(other.engine_ms);
+        self.queue_ms_for.merge(other.queue_ms_for);
+        self.unexplained.merge(other.unexplained);
+        self.cache_misses.merge(other.cache_misses);
+    }
+}
+
+impl Merge for Misses {
+    fn merge(&mut self, other: Self) {
+        self.turns += other.turns;
+        self.tokens += other.tokens;
+        self.lost_ms += other.lost_ms;
     }
 }
 

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::brief::Brief;
-use super::periods::Merge;
+use super::merge::Merge;
 use super::spending::Spending;
 use base::config::Slo;
 use base::ranking;
 use record::{ByCause, Doubt, Figure, Outcome, Record, TokenSource, Unmeasured, slo};
 
 /// How many of the slowest requests are listed.
-pub const SLOWEST: usize = 5;
+const SLOWEST: usize = 5;
 
 #[derive(Default, Serialize)]
 pub struct Summary {
@@ -202,17 +202,6 @@ pub struct Culprit {
     pub delay_caused_ms: Option<f64>,
 }
 
-fn add_to(sum: &mut Option<u64>, count: Option<u64>) {
-    *sum = sum.iter().copied().chain(count).reduce(u64::saturating_add);
-}
-
-fn add_each<K: Ord>(sums: &mut BTreeMap<K, u64>, counts: impl IntoIterator<Item = (K, u64)>) {
-    for (key, count) in counts {
-        let sum = sums.entry(key).or_default();
-        *sum = sum.saturating_add(count);
-    }
-}
-
 impl Summary {
     /// The counts of one record.
     pub(super) fn of(record: &Record, targets: Option<&Slo>) -> Self {
@@ -238,21 +227,22 @@ impl Summary {
             cacheable_tokens: input.into(),
             ..Self::default()
         };
-        add_each(&mut summary.output_tokens_by_source, record.output_tokens());
+        for (source, count) in record.output_tokens() {
+            summary.output_tokens_by_source.entry(source).or_default().merge(count);
+        }
         for sequence in &record.sequences {
             for (figure, doubt) in sequence.withheld.each() {
-                add_each(summary.withheld.entry(figure).or_default(), [(doubt, 1)]);
+                *summary.withheld.entry(figure).or_default().entry(doubt).or_default() += 1;
             }
             let has_tpot = record.outcome == Outcome::Ok && sequence.sample(Figure::Tpot).is_some();
-            add_each(
-                &mut summary.tpot_samples_by_source,
-                sequence.token_source.filter(|_| has_tpot).map(|it| (it, 1)),
-            );
+            if let Some(source) = sequence.token_source.filter(|_| has_tpot) {
+                *summary.tpot_samples_by_source.entry(source).or_default() += 1;
+            }
             let stated = sequence
                 .output_tokens
                 .filter(|_| sequence.token_source == Some(TokenSource::Server));
             let pair = stated.zip(sequence.tokenizer_tokens);
-            summary.token_comparison.add(TokenComparison {
+            summary.token_comparison.merge(TokenComparison {
                 pairs: pair.is_some().into(),
                 equal_pairs: pair.is_some_and(|(server, tokenizer)| server == tokenizer).into(),
                 unavailable: pair.is_none().into(),
@@ -270,55 +260,44 @@ impl Summary {
         self.cached_tokens += other.cached_tokens;
         self.cacheable_tokens += other.cacheable_tokens;
         self.spending.merge(other.spending);
-        self.token_comparison.add(other.token_comparison);
-        add_to(&mut self.input_tokens, other.input_tokens);
-        add_to(&mut self.output_tokens, other.output_tokens);
-        add_each(&mut self.outcomes, other.outcomes);
-        add_each(&mut self.unmeasured, other.unmeasured);
-        add_each(&mut self.output_tokens_by_source, other.output_tokens_by_source);
-        add_each(&mut self.tpot_samples_by_source, other.tpot_samples_by_source);
-        for (figure, counts) in other.withheld {
-            add_each(self.withheld.entry(figure).or_default(), counts);
-        }
-        if let Some(theirs) = other.goodput {
-            let ours = self.goodput.get_or_insert_default();
-            ours.met += theirs.met;
-            ours.missed += theirs.missed;
-            ours.not_counted += theirs.not_counted;
-        }
-        if let Some(stalled) = other.stalled_ms {
-            self.stalled_ms.get_or_insert_default().add(stalled);
-        }
-        if let Some(ms) = other.stalled_others_ms {
-            *self.stalled_others_ms.get_or_insert_default() += ms;
-        }
-        for slow in other.slowest {
-            ranking::offer(
-                &mut self.slowest,
-                SLOWEST,
-                |it| it.duration_ms,
-                slow.duration_ms,
-                || slow,
-            );
-        }
-        for slow in other.longest_waits {
-            ranking::offer(
-                &mut self.longest_waits,
-                SLOWEST,
-                |it| it.lost_ms,
-                slow.lost_ms,
-                || slow,
-            );
-        }
+        self.token_comparison.merge(other.token_comparison);
+        self.input_tokens.merge(other.input_tokens);
+        self.output_tokens.merge(other.output_tokens);
+        self.outcomes.merge(other.outcomes);
+        self.unmeasured.merge(other.unmeasured);
+        self.output_tokens_by_source.merge(other.output_tokens_by_source);
+        self.tpot_samples_by_source.merge(other.tpot_samples_by_source);
+        self.withheld.merge(other.withheld);
+        self.goodput.merge(other.goodput);
+        self.stalled_ms.merge(other.stalled_ms);
+        self.stalled_others_ms.merge(other.stalled_others_ms);
+        other.slowest.into_iter().for_each(|it| self.offer_duration(it.duration_ms, || it));
+        other.longest_waits.into_iter().for_each(|it| self.offer_wait(it.lost_ms, || it));
+    }
+
+    pub(super) fn offer_duration(&mut self, ms: f64, request: impl FnOnce() -> Slow) {
+        ranking::offer(&mut self.slowest, SLOWEST, |it| it.duration_ms, ms, request);
+    }
+
+    pub(super) fn offer_wait(&mut self, ms: f64, request: impl FnOnce() -> Slow) {
+        ranking::offer(&mut self.longest_waits, SLOWEST, |it| it.lost_ms, ms, request);
     }
 }
 
-impl TokenComparison {
-    fn add(&mut self, other: Self) {
+impl Merge for Goodput {
+    fn merge(&mut self, other: Self) {
+        self.met += other.met;
+        self.missed += other.missed;
+        self.not_counted += other.not_counted;
+    }
+}
+
+impl Merge for TokenComparison {
+    fn merge(&mut self, other: Self) {
         self.pairs += other.pairs;
         self.equal_pairs += other.equal_pairs;
         self.unavailable += other.unavailable;
-        add_to(&mut self.server_tokens, other.server_tokens);
-        add_to(&mut self.tokenizer_tokens, other.tokenizer_tokens);
+        self.server_tokens.merge(other.server_tokens);
+        self.tokenizer_tokens.merge(other.tokenizer_tokens);
     }
 }

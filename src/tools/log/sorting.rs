@@ -3,12 +3,12 @@
 //! It is an external merge sort. Each batch is sorted in memory, and all but the last are kept compressed in a
 //! temporary file, where a record takes about 250 bytes.
 
-use std::cmp::{Ordering, Reverse};
-use std::collections::BinaryHeap;
+use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 
 use record::Record;
 
@@ -16,38 +16,15 @@ use record::Record;
 const BATCH: usize = 60_000;
 
 /// Records that begin together are ordered by all that they hold, so that equal ones are neighbours.
-struct InOrder(Box<Record>);
-
-impl Ord for InOrder {
-    fn cmp(&self, other: &Self) -> Ordering {
-        let (ours, theirs) = (&self.0, &other.0);
-        let text = |record: &Record| serde_json::to_vec(record).ok();
-        (ours.start.0, &ours.request_id).cmp(&(theirs.start.0, &theirs.request_id)).then_with(
-            || match ours == theirs {
-                true => Ordering::Equal,
-                false => text(ours).cmp(&text(theirs)),
-            },
-        )
-    }
+fn order(a: &Record, b: &Record) -> Ordering {
+    let text = |record: &Record| serde_json::to_vec(record).ok();
+    let by_content = || if a == b { Ordering::Equal } else { text(a).cmp(&text(b)) };
+    (a.start.0, &a.request_id).cmp(&(b.start.0, &b.request_id)).then_with(by_content)
 }
-
-impl PartialOrd for InOrder {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for InOrder {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl Eq for InOrder {}
 
 #[derive(Default)]
 pub struct Sorter {
-    batch: Vec<InOrder>,
+    batch: Vec<Record>,
     spilled: Vec<File>,
 }
 
@@ -58,14 +35,14 @@ impl Sorter {
                 "cannot sort so large a log in the temporary folder; TMPDIR names another",
             )?;
         }
-        self.batch.push(InOrder(Box::new(record)));
+        self.batch.push(record);
         Ok(())
     }
 
     fn spill(&mut self) -> Result<()> {
-        self.batch.sort_unstable();
+        self.batch.sort_unstable_by(order);
         let mut out = BufWriter::new(zstd::Encoder::new(tempfile::tempfile()?, 1)?);
-        for InOrder(record) in self.batch.drain(..) {
+        for record in self.batch.drain(..) {
             serde_json::to_writer(&mut out, &record)?;
             out.write_all(b"\n")?;
         }
@@ -75,28 +52,21 @@ impl Sorter {
         Ok(())
     }
 
-    pub fn finish(mut self, mut take: impl FnMut(Record)) -> Result<()> {
-        self.batch.sort_unstable();
-        let mut batches: Vec<Box<dyn Iterator<Item = Result<InOrder>>>> =
+    pub fn finish(mut self, take: impl FnMut(Record)) -> Result<()> {
+        self.batch.sort_unstable_by(order);
+        let mut batches: Vec<Box<dyn Iterator<Item = Result<Record>>>> =
             vec![Box::new(self.batch.into_iter().map(Ok))];
         for file in self.spilled {
             let lines = BufReader::new(zstd::Decoder::new(file)?).lines();
-            batches.push(Box::new(lines.map(|line| Ok(InOrder(serde_json::from_str(&line?)?)))));
+            batches.push(Box::new(lines.map(|line| Ok(serde_json::from_str(&line?)?))));
         }
-        let mut heads = BinaryHeap::new();
-        for (number, batch) in batches.iter_mut().enumerate() {
-            heads.extend(batch.next().transpose()?.map(|head| Reverse((head, number))));
-        }
-        while let Some(Reverse((first, number))) = heads.pop() {
-            heads.extend(batches[number].next().transpose()?.map(|head| Reverse((head, number))));
-            // Without an id, two records that are alike may still be two requests.
-            let is_repeated = first.0.request_id.is_some()
-                && heads.peek().is_some_and(|Reverse((next, _))| *next == first);
-            if !is_repeated {
-                take(*first.0);
-            }
-        }
-        Ok(())
+        let merged = itertools::kmerge_by(batches, |a: &Result<_>, b: &Result<_>| match (a, b) {
+            (Ok(a), Ok(b)) => order(a, b).is_lt(),
+            _ => a.is_err(),
+        });
+        // Without an id, two records that are alike may still be two requests.
+        let is_repeated = |a: &Record, b: &Record| a.request_id.is_some() && a == b;
+        merged.process_results(|records| records.dedup_by(is_repeated).for_each(take))
     }
 }
 

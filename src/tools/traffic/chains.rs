@@ -116,14 +116,11 @@ pub struct Chains<R> {
 impl<R: Iterator<Item = Result<Row>>> Chains<R> {
     pub fn new(rows: R) -> Self {
         let (notes, sorted, prompts, linked, by_session) = Default::default();
-        let most_turns = u64::MAX;
-        let until = Duration::MAX;
-        let default_tokens = DEFAULT_TOKENS.into();
         Self {
             rows: rows.fuse(),
-            most_turns,
-            until,
-            default_tokens,
+            most_turns: u64::MAX,
+            until: Duration::MAX,
+            default_tokens: DEFAULT_TOKENS.into(),
             notes,
             sorted,
             read: 0,
