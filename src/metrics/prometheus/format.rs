@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use anyhow::Result;
 
 use super::family::Family;
-use super::{openmetrics, protobuf, text};
+use super::{protobuf, text};
 use proxy::runtime::threads::breathe;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,21 +52,21 @@ impl Format {
 
     pub fn write(self, families: Vec<Family>, out: &mut dyn Write) -> Result<()> {
         let mut out = BufWriter::with_capacity(4096, Breathing(out));
+        let is_open_metrics = self == Self::OpenMetrics;
         for family in families.into_iter().filter(|family| !family.series.is_empty()) {
             match self {
-                Self::Text => text::write(&family, &mut out)?,
-                Self::OpenMetrics => openmetrics::write(&family, &mut out)?,
+                Self::Text | Self::OpenMetrics => text::write(&family, is_open_metrics, &mut out)?,
                 Self::Protobuf => protobuf::write(&family, &mut out)?,
             }
         }
-        if self == Self::OpenMetrics {
+        if is_open_metrics {
             out.write_all(b"# EOF\n")?;
         }
         Ok(out.flush()?)
     }
 }
 
-/// Lets tokens go first on a shared core, however long the encoding and compression take.
+/// Gives up the core between small writes, so that a long scrape does not delay a forwarding thread that shares it.
 struct Breathing<'a>(&'a mut dyn Write);
 
 impl Write for Breathing<'_> {

@@ -3,7 +3,6 @@
 mod families;
 mod family;
 mod format;
-mod openmetrics;
 mod own;
 mod process;
 mod protobuf;

@@ -1,53 +1,63 @@
-//! Prometheus's own text format, through the `prometheus` crate.
+//! The two text formats: Prometheus's own, and OpenMetrics, which Prometheus asks for by default.
+//! OpenMetrics adds exemplars and creation times, and spells a few things differently.
 
-use std::io::Write;
-
-use prometheus::proto::{self, MetricFamily, MetricType};
-use prometheus::{Encoder, TextEncoder};
+use std::io::{Result, Write};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::family::{Family, FamilyType, SeriesId, Value};
-use proxy::runtime::threads::breathe;
+use crate::metrics::store::histogram::Exemplar;
 
-pub fn write(family: &Family, out: &mut impl Write) -> prometheus::Result<()> {
-    let mut converted = MetricFamily::default();
-    converted.set_name(family.name.clone());
-    converted.set_help(family.help.clone());
-    converted.set_field_type(match family.r#type {
-        FamilyType::Counter => MetricType::COUNTER,
-        FamilyType::Gauge => MetricType::GAUGE,
-        FamilyType::Histogram(_) => MetricType::HISTOGRAM,
-    });
-    converted
-        .set_metric(family.series.iter().map(|(id, value)| metric(family, id, value)).collect());
-    TextEncoder::new().encode(&[converted], out)
-}
-
-fn metric(family: &Family, id: &SeriesId, value: &Value) -> proto::Metric {
-    breathe();
-    let labels = id.labels.iter().map(|pair| proto::LabelPair {
-        name: Some(pair.0.clone()),
-        value: Some(pair.1.clone()),
-        ..Default::default()
-    });
-    let mut metric = proto::Metric::from_label(labels.collect());
-    match (value, &family.r#type) {
-        (Value::Number(number), FamilyType::Counter) => {
-            metric.counter.mut_or_insert_default().set_value(*number);
-        }
-        (Value::Number(number), _) => metric.gauge.mut_or_insert_default().set_value(*number),
-        (Value::Histogram(histogram), _) => {
-            let converted = metric.histogram.mut_or_insert_default();
-            converted.set_sample_count(histogram.count);
-            converted.set_sample_sum(histogram.sum);
-            // The encoder adds the last bucket itself.
-            let buckets = histogram.classic_buckets(family.bounds());
-            for (bound, count, _) in buckets.into_iter().filter(|bucket| bucket.0.is_finite()) {
-                let mut bucket = proto::Bucket::default();
-                bucket.set_upper_bound(bound);
-                bucket.set_cumulative_count(count);
-                converted.bucket.push(bucket);
+pub fn write(family: &Family, is_open_metrics: bool, out: &mut dyn Write) -> Result<()> {
+    let name = &*family.name;
+    let (declared, kind) = match family.r#type {
+        FamilyType::Counter if is_open_metrics => (name.trim_end_matches("_total"), "counter"),
+        FamilyType::Counter => (name, "counter"),
+        FamilyType::Gauge => (name, "gauge"),
+        FamilyType::Histogram(_) => (name, "histogram"),
+    };
+    writeln!(out, "# HELP {declared} {}\n# TYPE {declared} {kind}", escape(&family.help))?;
+    for (id, value) in &family.series {
+        let pairs = pairs(id);
+        let (braced, comma) =
+            if pairs.is_empty() { (String::new(), "") } else { (format!("{{{pairs}}}"), ",") };
+        match value {
+            Value::Number(number) => writeln!(out, "{name}{braced} {number}")?,
+            Value::Histogram(histogram) => {
+                for (bound, count, exemplar) in histogram.classic_buckets(family.bounds()) {
+                    let bound = match bound {
+                        f64::INFINITY => "+Inf".into(),
+                        whole if is_open_metrics && whole.fract() == 0.0 => format!("{whole:.1}"),
+                        other => other.to_string(),
+                    };
+                    write!(out, "{name}_bucket{{{pairs}{comma}le=\"{bound}\"}} {count}")?;
+                    if is_open_metrics && let Some(Exemplar { trace_id, value, time }) = exemplar {
+                        let time = seconds(time);
+                        write!(out, " # {{trace_id=\"{trace_id:032x}\"}} {value} {time}")?;
+                    }
+                    out.write_all(b"\n")?;
+                }
+                writeln!(out, "{name}_sum{braced} {}", histogram.sum)?;
+                writeln!(out, "{name}_count{braced} {}", histogram.count)?;
             }
         }
+        if is_open_metrics && let Some(created) = id.created {
+            writeln!(out, "{declared}_created{braced} {}", seconds(created))?;
+        }
     }
-    metric
+    Ok(())
+}
+
+fn seconds(time: SystemTime) -> String {
+    let since_1970 = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    format!("{}.{:03}", since_1970.as_secs(), since_1970.subsec_millis())
+}
+
+fn pairs(id: &SeriesId) -> String {
+    let pairs: Vec<_> =
+        id.labels.iter().map(|pair| format!("{}=\"{}\"", pair.0, escape(&pair.1))).collect();
+    pairs.join(",")
+}
+
+fn escape(text: &str) -> String {
+    text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }
