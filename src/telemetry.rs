@@ -43,7 +43,7 @@ impl Telemetry {
         let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let instance = config.instance.clone().unwrap_or_else(host);
         let otlp = Otlp::new(config, &instance);
-        let sinks = Sinks::new(config, otlp.start_traces()?, otlp.start_logs()?, log.clone());
+        let sinks = Sinks::new(config, &otlp, log.clone())?;
         let identity =
             Identity { instance: Some(instance), run: RandomState::new().hash_one(0) as u32 };
         let pipeline = Pipeline::new(Arc::clone(config), identity, sinks);

@@ -6,14 +6,16 @@ pub mod otlp;
 
 use std::sync::Arc;
 
+use anyhow::Result;
+
 use self::live::Recent;
 pub use self::log::RequestLog;
-use self::otlp::{LogQueue, SpanQueue};
+use self::otlp::{Otlp, Queue, SpanQueue};
 use crate::metrics::store::{Filed, Store};
 use crate::watch::Summary;
 use base::config::Config;
 use base::time::Stamp;
-use record::Outcome;
+use record::{Outcome, Record};
 use tokenclock_core::meter::Sample;
 use tokenclock_core::pipeline::{Completed, Event, Request, Sink};
 
@@ -23,20 +25,17 @@ pub struct Sinks {
     /// Only `watch` ends with one.
     pub summary: Option<Box<Summary>>,
     spans: Option<SpanQueue>,
-    otlp_logs: Option<LogQueue>,
+    otlp_logs: Option<Queue<Arc<Record>>>,
     log: Option<Arc<RequestLog>>,
     now: Stamp,
 }
 
 impl Sinks {
-    pub fn new(
-        config: &Arc<Config>,
-        spans: Option<SpanQueue>,
-        otlp_logs: Option<LogQueue>,
-        log: Option<Arc<RequestLog>>,
-    ) -> Self {
+    /// Starts the export of spans and logs.
+    pub fn new(config: &Arc<Config>, otlp: &Otlp, log: Option<Arc<RequestLog>>) -> Result<Self> {
+        let (spans, otlp_logs) = (otlp.start_traces()?, otlp.start_logs()?);
         let (recent, now) = Default::default();
-        Self { metrics: Store::new(config), recent, summary: None, spans, otlp_logs, log, now }
+        Ok(Self { metrics: Store::new(config), recent, summary: None, spans, otlp_logs, log, now })
     }
 
     /// Whether the log's queue is half full, so that a source which can wait should do so.
@@ -45,8 +44,8 @@ impl Sinks {
     }
 
     pub fn is_otlp_behind(&self) -> bool {
-        self.spans.as_ref().is_some_and(SpanQueue::is_behind)
-            || self.otlp_logs.as_ref().is_some_and(LogQueue::is_behind)
+        self.spans.as_ref().is_some_and(|spans| spans.queue.is_behind())
+            || self.otlp_logs.as_ref().is_some_and(Queue::is_behind)
     }
 }
 
@@ -79,7 +78,7 @@ impl Sink for Sinks {
             summary.add(&record);
         }
         if let Some(logs) = &self.otlp_logs {
-            logs.offer(&record);
+            logs.offer(|| Arc::clone(&record));
         }
         if let Some(log) = &self.log {
             log.write(record);

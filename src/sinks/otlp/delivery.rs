@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use opentelemetry_proto::tonic::resource::v1::Resource;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::transport::{Failure, Transport};
-use base::named_enum;
+use base::{config, named_enum};
 use proxy::runtime::diagnostics::warn_rarely;
 use record::clip;
 
@@ -30,7 +31,10 @@ named_enum! {
 
 pub type Counts = [AtomicU64; Fate::ALL.len()];
 
+/// What one signal's thread sends with.
 pub struct Courier {
+    pub settings: config::Otlp,
+    pub resource: Resource,
     pub transport: Transport,
     pub counts: Arc<Counts>,
     pub stopping: watch::Receiver<bool>,
@@ -48,27 +52,23 @@ impl Courier {
         let mut backoff = FIRST_BACKOFF;
         let count = |fate: Fate, items| _ = self.counts[fate as usize].fetch_add(items, Relaxed);
         loop {
-            let Failure { cause, may_retry, wait } =
-                match self.transport.send(message.clone()).await {
-                    Err(failure) => failure,
-                    Ok(reply) => {
-                        let rejection = reply.partial_success.unwrap_or_default();
-                        if rejection.count > 0 || !rejection.message.is_empty() {
-                            warn_rarely(
-                                "the OTLP receiver objects",
-                                &format!("{:?}", clip(&rejection.message)),
-                            );
-                        }
-                        count(Fate::Rejected, rejection.count.min(items));
-                        return count(Fate::Sent, items.saturating_sub(rejection.count));
+            let sent = self.transport.send(message.clone()).await;
+            let Failure { cause, may_retry, wait } = match sent {
+                Err(failure) => failure,
+                Ok(reply) => {
+                    let rejection = reply.partial_success.unwrap_or_default();
+                    if rejection.count > 0 || !rejection.message.is_empty() {
+                        let detail = format!("{:?}", clip(&rejection.message));
+                        warn_rarely("the OTLP receiver objects", &detail);
                     }
-                };
+                    count(Fate::Rejected, rejection.count.min(items));
+                    return count(Fate::Sent, items.saturating_sub(rejection.count));
+                }
+            };
             let jitter = 0.75 + (RandomState::new().hash_one(0) % 500) as f64 / 1e3;
-            let resume = Instant::now()
-                + wait
-                    .filter(|wait| !wait.is_zero())
-                    .unwrap_or(backoff.mul_f64(jitter))
-                    .min(5 * PATIENCE);
+            let asked = wait.filter(|wait| !wait.is_zero());
+            let resume =
+                Instant::now() + asked.unwrap_or(backoff.mul_f64(jitter)).min(5 * PATIENCE);
             let gives_up = !may_retry || resume > deadline || *self.stopping.borrow();
             if gives_up {
                 warn_rarely("cannot export over OTLP", &cause);

@@ -7,7 +7,7 @@ use opentelemetry_proto::tonic::metrics::v1::{
 };
 
 use super::attributes::{attributes, nanos};
-use crate::metrics::prometheus::{Family, FamilyType, SeriesId, Value};
+use crate::metrics::prometheus::{Family, FamilyType, Value};
 use crate::metrics::store::histogram::{Histogram, SCHEMA, ZERO_THRESHOLD};
 use proxy::runtime::threads::breathe;
 
@@ -18,17 +18,13 @@ pub const MOST_POINTS: usize = 1000;
 pub fn convert(family: &Family, started: u64, now: u64) -> impl Iterator<Item = (Metric, usize)> {
     let (name, unit) = dotted(&family.name);
     family.series.chunks(MOST_POINTS).map(move |series| {
-        let describe = |id: &SeriesId| {
-            breathe();
-            let labels = id.labels.iter().filter(|label| !label.1.is_empty());
-            (
-                attributes(labels.map(|label| (label_name(&label.0), label.1.as_str().into()))),
-                id.created.map_or(started, nanos),
-            )
-        };
         let (mut numbers, mut histograms) = (Vec::new(), Vec::new());
         for (id, value) in series {
-            let (attributes, start_time_unix_nano) = describe(id);
+            breathe();
+            let labels = id.labels.iter().filter(|label| !label.1.is_empty());
+            let attributes =
+                attributes(labels.map(|label| (label_name(&label.0), label.1.as_str().into())));
+            let start_time_unix_nano = id.created.map_or(started, nanos);
             match value {
                 Value::Number(number) => numbers.push(NumberDataPoint {
                     attributes,
@@ -56,16 +52,14 @@ pub fn convert(family: &Family, started: u64, now: u64) -> impl Iterator<Item = 
                 aggregation_temporality,
             }),
         };
-        (
-            Metric {
-                name: name.clone(),
-                description: family.help.clone(),
-                unit: unit.into(),
-                data: Some(data),
-                ..Metric::default()
-            },
-            series.len(),
-        )
+        let metric = Metric {
+            name: name.clone(),
+            description: family.help.clone(),
+            unit: unit.into(),
+            data: Some(data),
+            ..Metric::default()
+        };
+        (metric, series.len())
     })
 }
 

@@ -9,4 +9,4 @@ mod settings;
 mod span;
 mod transport;
 
-pub use sending::{LogQueue, Otlp, SpanQueue};
+pub use sending::{Otlp, Queue, SpanQueue};

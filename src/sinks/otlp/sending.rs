@@ -38,19 +38,34 @@ pub struct Otlp {
     stopping: watch::Sender<bool>,
 }
 
-/// Takes requests to the thread that sends spans.
-pub struct SpanQueue {
-    queue: mpsc::Sender<Ended>,
-    settings: config::Otlp,
+/// Takes items to the thread that sends their signal.
+pub struct Queue<T> {
+    sender: mpsc::Sender<T>,
     counts: Arc<Counts>,
+}
+
+impl<T> Queue<T> {
+    pub fn is_behind(&self) -> bool {
+        2 * self.sender.capacity() < self.sender.max_capacity()
+    }
+
+    /// Never waits. The item is made only if there is room for it.
+    pub fn offer(&self, item: impl FnOnce() -> T) {
+        match self.sender.try_reserve() {
+            Ok(place) => place.send(item()),
+            Err(_) => _ = self.counts[Fate::Dropped as usize].fetch_add(1, Relaxed),
+        }
+    }
+}
+
+/// Queues a span for each request that is sampled.
+pub struct SpanQueue {
+    pub queue: Queue<Ended>,
+    settings: config::Otlp,
     ids: Ids,
 }
 
 impl SpanQueue {
-    pub fn is_behind(&self) -> bool {
-        2 * self.queue.capacity() < self.queue.max_capacity()
-    }
-
     /// Never waits.
     pub fn offer(&self, completed: &Completed, parent: Option<&TraceParent>, dialect: &Dialect) {
         let missed = completed.verdicts.iter().filter(|(_, is_met)| !is_met);
@@ -62,37 +77,14 @@ impl SpanQueue {
         {
             return;
         }
-        let Ok(place) = self.queue.try_reserve() else {
-            self.counts[Fate::Dropped as usize].fetch_add(1, Relaxed);
-            return;
-        };
         let culprits = completed.culprits.iter().map(|culprit| self.ids.of(*culprit));
-        place.send(Ended {
+        self.queue.offer(|| Ended {
             outline: context.outline(completed.record.start.0, culprits),
             record: completed.record.clone(),
             operation: dialect.operation.name(),
             is_grpc: matches!(dialect.format, RequestFormat::Grpc),
             missed_slos,
         });
-    }
-}
-
-/// Takes records to the thread that sends logs. None is sampled away, since reports add them up.
-pub struct LogQueue {
-    queue: mpsc::Sender<Arc<Record>>,
-    counts: Arc<Counts>,
-}
-
-impl LogQueue {
-    pub fn is_behind(&self) -> bool {
-        2 * self.queue.capacity() < self.queue.max_capacity()
-    }
-
-    /// Never waits.
-    pub fn offer(&self, record: &Arc<Record>) {
-        if self.queue.try_send(Arc::clone(record)).is_err() {
-            self.counts[Fate::Dropped as usize].fetch_add(1, Relaxed);
-        }
     }
 }
 
@@ -106,28 +98,32 @@ impl Otlp {
     /// `None` if traces are off.
     pub fn start_traces(&self) -> Result<Option<SpanQueue>> {
         let Some(settings) = resolve(&self.config.otlp, Signal::Traces) else { return Ok(None) };
-        let ((queue, spans), own) =
-            (mpsc::channel(settings.otlp.queue_size), settings.otlp.clone());
-        let config = Arc::clone(&self.config);
-        let send = async move |courier, settings, resource| {
-            send_spans(&courier, &settings, resource, &config, spans).await;
-        };
-        let counts = self.start(Signal::Traces, settings, send)?;
-        Ok(counts.map(|counts| SpanQueue { queue, settings: own, counts, ids: Ids::default() }))
+        let (config, sampling) = (Arc::clone(&self.config), settings.otlp.clone());
+        let export = move |resource, batch| export_spans(resource, batch, &config);
+        let queue = self.start_queue(settings, export)?;
+        Ok(queue.map(|queue| SpanQueue { queue, settings: sampling, ids: Ids::default() }))
     }
 
-    /// `None` if logs are off.
-    pub fn start_logs(&self) -> Result<Option<LogQueue>> {
+    /// `None` if logs are off. No record is sampled away, since reports add them up.
+    pub fn start_logs(&self) -> Result<Option<Queue<Arc<Record>>>> {
         let Some(settings) = resolve(&self.config.otlp, Signal::Logs) else { return Ok(None) };
-        let (queue, mut records) = mpsc::channel::<Arc<Record>>(settings.otlp.queue_size);
-        let send = async move |courier, settings, resource: Resource| {
-            while let Some(batch) = next_batch(&courier, &settings, &mut records).await {
-                let each =
-                    batch.iter().inspect(|_| threads::breathe()).map(|it| logs::log_record(it));
-                courier.deliver(logs::export(resource.clone(), each.collect()), batch.len()).await;
+        self.start_queue(settings, logs::export)
+    }
+
+    /// `export` turns each batch into a request.
+    fn start_queue<T: Send + 'static, M: prost::Message + Clone + 'static>(
+        &self,
+        settings: Settings,
+        export: impl Fn(Resource, Vec<T>) -> M + Send + 'static,
+    ) -> Result<Option<Queue<T>>> {
+        let (sender, mut items) = mpsc::channel(settings.otlp.queue_size);
+        let send = async move |courier: Courier| {
+            while let Some(batch) = next_batch(&courier, &mut items).await {
+                let count = batch.len();
+                courier.deliver(export(courier.resource.clone(), batch), count).await;
             }
         };
-        Ok(self.start(Signal::Logs, settings, send)?.map(|counts| LogQueue { queue, counts }))
+        Ok(self.start(settings, send)?.map(|counts| Queue { sender, counts }))
     }
 
     /// `scrape` gives the metrics, for as long as there are any.
@@ -136,10 +132,8 @@ impl Otlp {
         scrape: impl Fn() -> Option<Vec<Family>> + Send + 'static,
     ) -> Result<()> {
         let Some(settings) = resolve(&self.config.otlp, Signal::Metrics) else { return Ok(()) };
-        let send = async move |courier, settings, resource| {
-            send_metrics(&courier, &settings, resource, scrape).await;
-        };
-        self.start(Signal::Metrics, settings, send).map(drop)
+        self.start(settings, async move |courier| _ = send_metrics(&courier, scrape).await)
+            .map(drop)
     }
 
     /// Fails where starting would, and sends nothing.
@@ -147,7 +141,7 @@ impl Otlp {
         for signal in Signal::ALL {
             let settings = resolve(file, signal);
             if let Some(settings) = settings.filter(|settings| !settings.is_from_variable) {
-                Transport::new(signal, &settings).context("[otlp]")?;
+                Transport::new(&settings).context("[otlp]")?;
             }
         }
         Ok(())
@@ -156,20 +150,19 @@ impl Otlp {
     /// Returns the signal's counts, unless it is off because a variable cannot be used.
     fn start(
         &self,
-        signal: Signal,
         settings: Settings,
-        send: impl AsyncFnOnce(Courier, config::Otlp, Resource) + Send + 'static,
+        send: impl AsyncFnOnce(Courier) + Send + 'static,
     ) -> Result<Option<Arc<Counts>>> {
         let counts = Arc::new(Counts::default());
         let stopping = self.stopping.subscribe();
         let own_counts = Arc::clone(&counts);
-        let is_from_variable = settings.is_from_variable;
+        let Settings { signal, is_from_variable, .. } = settings;
         let resource = resource(&settings.otlp, &self.instance);
         let started = threads::spawn(&format!("otlp-{}", signal.name()), move || {
             threads::yield_to_traffic();
-            let transport = Transport::new(signal, &settings)
+            let transport = Transport::new(&settings)
                 .map_err(|error| std::io::Error::other(format!("{error:#}")))?;
-            Ok(send(Courier { transport, counts, stopping }, settings.otlp, resource))
+            Ok(send(Courier { settings: settings.otlp, resource, transport, counts, stopping }))
         });
         match started {
             Ok(_) => tracing::info!("exporting {} over OTLP", signal.name()),
@@ -184,16 +177,14 @@ impl Otlp {
 
     /// By signal and result.
     pub fn items(&self) -> Vec<([&'static str; 2], u64)> {
-        let started = Signal::ALL
-            .into_iter()
-            .zip(&self.counts)
-            .filter_map(|(signal, counts)| Some((signal, counts.get()?)));
-        started
-            .flat_map(|(signal, counts)| {
-                Fate::ALL
-                    .map(|fate| ([signal.name(), fate.name()], counts[fate as usize].load(Relaxed)))
-            })
-            .collect()
+        let mut items = Vec::new();
+        for signal in Signal::ALL {
+            let Some(counts) = self.counts[signal as usize].get() else { continue };
+            for fate in Fate::ALL {
+                items.push(([signal.name(), fate.name()], counts[fate as usize].load(Relaxed)));
+            }
+        }
+        items
     }
 
     /// Returns whether everything had its last attempt in time.
@@ -212,11 +203,8 @@ fn resolve(file: &config::Otlp, signal: Signal) -> Option<Settings> {
 }
 
 /// Waits until a batch is full or due. `None` when the queue is empty and no more will come.
-async fn next_batch<T>(
-    courier: &Courier,
-    settings: &config::Otlp,
-    queue: &mut mpsc::Receiver<T>,
-) -> Option<Vec<T>> {
+async fn next_batch<T>(courier: &Courier, queue: &mut mpsc::Receiver<T>) -> Option<Vec<T>> {
+    let settings = &courier.settings;
     loop {
         let mut batch = Vec::new();
         let due = Instant::now() + settings.batch_delay.0;
@@ -237,40 +225,24 @@ async fn next_batch<T>(
     }
 }
 
-async fn send_spans(
-    courier: &Courier,
-    settings: &config::Otlp,
+fn export_spans(
     resource: Resource,
+    batch: Vec<Ended>,
     config: &Config,
-    mut queue: mpsc::Receiver<Ended>,
-) {
-    while let Some(batch) = next_batch(courier, settings, &mut queue).await {
-        let count = batch.len();
-        let spans = batch
-            .into_iter()
-            .inspect(|_| threads::breathe())
-            .map(|ended| ended.into_span(config))
-            .collect();
-        let scope_spans = vec![ScopeSpans { scope: Some(scope()), spans, ..ScopeSpans::default() }];
-        let ours = ResourceSpans {
-            resource: Some(resource.clone()),
-            scope_spans,
-            ..ResourceSpans::default()
-        };
-        courier.deliver(ExportTraceServiceRequest { resource_spans: vec![ours] }, count).await;
-    }
+) -> ExportTraceServiceRequest {
+    let spans =
+        batch.into_iter().inspect(|_| threads::breathe()).map(|it| it.into_span(config)).collect();
+    let scope_spans = vec![ScopeSpans { scope: Some(scope()), spans, ..ScopeSpans::default() }];
+    let ours = ResourceSpans { resource: Some(resource), scope_spans, ..ResourceSpans::default() };
+    ExportTraceServiceRequest { resource_spans: vec![ours] }
 }
 
-async fn send_metrics(
-    courier: &Courier,
-    settings: &config::Otlp,
-    resource: Resource,
-    scrape: impl Fn() -> Option<Vec<Family>>,
-) -> Option<()> {
+async fn send_metrics(courier: &Courier, scrape: impl Fn() -> Option<Vec<Family>>) -> Option<()> {
+    let interval = courier.settings.metrics_interval.0;
     loop {
-        let is_last = timeout(settings.metrics_interval.0, courier.until_stopping()).await.is_ok();
+        let is_last = timeout(interval, courier.until_stopping()).await.is_ok();
         let mut families = scrape()?;
-        // Those follow Prometheus's conventions, which differ from OpenTelemetry's.
+        // The process metrics follow Prometheus's conventions, which differ from OpenTelemetry's.
         families.retain(|family| !family.name.starts_with("process_"));
         let started = nanos(clock::wall_time(Stamp::default()));
         let now = nanos(SystemTime::now());
@@ -288,7 +260,7 @@ async fn send_metrics(
             let scope_metrics =
                 vec![ScopeMetrics { scope: Some(scope()), metrics, ..ScopeMetrics::default() }];
             let ours = ResourceMetrics {
-                resource: Some(resource.clone()),
+                resource: Some(courier.resource.clone()),
                 scope_metrics,
                 ..ResourceMetrics::default()
             };

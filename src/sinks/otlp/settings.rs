@@ -16,13 +16,14 @@ named_enum! {
     pub enum Signal {
         Traces = "traces",
         Metrics = "metrics",
-Logs = "logs",
+        Logs = "logs",
     }
 }
 
-pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 pub struct Settings {
+    pub signal: Signal,
     pub url: String,
     /// Whether the URL came from a variable.
     pub is_from_variable: bool,
@@ -109,6 +110,7 @@ pub fn resolve(file: &Otlp, signal: Signal, variables: Variables) -> Option<Sett
         }
     }
     match otlp.protocol {
+        // The odd ranks are the endpoints that all signals share, so they lack the signal's path.
         OtlpProtocol::Http if rank % 2 == 1 => {
             url = format!("{}/v1/{}", url.trim_end_matches('/'), signal.name())
         }
@@ -118,7 +120,7 @@ pub fn resolve(file: &Otlp, signal: Signal, variables: Variables) -> Option<Sett
         }
         _ => {}
     }
-    Some(Settings { url, is_from_variable: rank < 2, otlp })
+    Some(Settings { signal, url, is_from_variable: rank < 2, otlp })
 }
 
 fn set<T>(place: &mut T, variable: Option<(String, String)>, parse: impl Fn(&str) -> Option<T>) {

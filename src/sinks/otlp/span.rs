@@ -1,14 +1,12 @@
 //! One span for each request, made from its record once that is complete.
 
 use std::hash::{BuildHasher, RandomState};
-
 use std::time::{Duration, SystemTime};
 
 use opentelemetry_proto::tonic::trace::v1::{Span, Status, span, status::StatusCode};
 use serde_json::{Value, json};
 
 use super::attributes::{attributes, nanos};
-
 use base::config::{Config, Otlp, Sampler};
 use record::{Figure, Ledger, Outcome, Record};
 use tokenclock_core::pipeline::{TraceLink, TraceParent};
@@ -128,17 +126,10 @@ impl Ended {
         let usage = self.record.usage.unwrap_or_default();
         let upstream =
             config.grpc_upstream.as_ref().filter(|_| self.is_grpc).or(config.http_upstream().ok());
-        let reasons: Vec<_> = record
-            .sequences
-            .iter()
-            .map(|each| {
-                each.finish_reason.as_deref().unwrap_or(if record.outcome.is_error() {
-                    "error"
-                } else {
-                    "unknown"
-                })
-            })
-            .collect();
+        let unstated = if record.outcome.is_error() { "error" } else { "unknown" };
+        let reasons =
+            record.sequences.iter().map(|it| it.finish_reason.as_deref().unwrap_or(unstated));
+        let reasons = Some(reasons.collect::<Vec<_>>()).filter(|reasons| !reasons.is_empty());
         let above = |least, count: Option<u32>| json!(count.filter(|count| *count > least));
         vec![
             ("gen_ai.operation.name", self.operation.into()),
@@ -148,10 +139,7 @@ impl Ended {
             ("gen_ai.request.max_tokens", json!(record.max_tokens)),
             ("gen_ai.request.choice.count", above(1, Some(record.sequences_requested))),
             ("gen_ai.response.id", json!(record.response_id)),
-            (
-                "gen_ai.response.finish_reasons",
-                json!(Some(reasons).filter(|reasons| !reasons.is_empty())),
-            ),
+            ("gen_ai.response.finish_reasons", json!(reasons)),
             ("gen_ai.response.time_to_first_chunk", seconds(record.ttft_ms)),
             ("gen_ai.usage.input_tokens", json!(usage.input_tokens)),
             ("gen_ai.usage.output_tokens", json!(usage.output_tokens)),
@@ -200,30 +188,20 @@ impl Ended {
             ("cache.changed_at", json!(cache.and_then(|cache| cache.changed_at.as_ref()))),
             ("cache.lost", seconds(cache.and_then(|cache| cache.lost_ms))),
         ];
+        let mut all = Vec::from(plain.map(|(name, value)| (name.to_owned(), value)));
         let parts = record.time_ms.into_iter().flat_map(Ledger::each).filter(|(_, ms)| *ms > 0.0);
-        let parts = parts.map(|(part, ms)| (format!("time.{}", part.name()), seconds(Some(ms))));
-        let bounds = first.into_iter().flat_map(|first| {
-            Figure::ALL.map(|figure| {
-                (
-                    format!("{}.bounds", figure.name()),
-                    json!(first.bounds(figure).map(|ends| ends.map(|ms| ms / 1e3))),
-                )
-            })
-        });
-        let withheld = first
-            .into_iter()
-            .flat_map(|first| first.withheld.each())
-            .map(|(figure, doubt)| (format!("{}.withheld", figure.name()), doubt.name().into()));
-        let labels =
-            record.labels.iter().map(|(name, value)| (format!("label.{name}"), json!(value)));
-        let all = plain
-            .into_iter()
-            .map(|(name, value)| (name.to_owned(), value))
-            .chain(parts)
-            .chain(bounds)
-            .chain(withheld)
-            .chain(labels);
-        all.map(|(name, value)| (format!("tokenclock.{name}"), value)).collect()
+        all.extend(parts.map(|(part, ms)| (format!("time.{}", part.name()), seconds(Some(ms)))));
+        if let Some(first) = first {
+            for figure in Figure::ALL {
+                let bounds = first.bounds(figure).map(|ends| ends.map(|ms| ms / 1e3));
+                all.push((format!("{}.bounds", figure.name()), json!(bounds)));
+            }
+            for (figure, doubt) in first.withheld.each() {
+                all.push((format!("{}.withheld", figure.name()), doubt.name().into()));
+            }
+        }
+        all.extend(record.labels.iter().map(|(name, it)| (format!("label.{name}"), json!(it))));
+        all.into_iter().map(|(name, value)| (format!("tokenclock.{name}"), value)).collect()
     }
 }
 

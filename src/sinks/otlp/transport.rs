@@ -1,12 +1,11 @@
 //! One attempt to hand a request to a receiver, over HTTP or gRPC.
 
 use std::io::Write;
-
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use flate2::write::GzEncoder;
-use http::{HeaderMap, HeaderName, Uri};
+use http::{HeaderMap, HeaderName, Uri, uri::PathAndQuery};
 use prost::Message;
 use tonic::codec::CompressionEncoding;
 use tonic::metadata::MetadataMap;
@@ -42,11 +41,13 @@ pub struct Failure {
     pub wait: Option<Duration>,
 }
 
+#[derive(Clone)]
 enum Client {
     Http(ureq::Agent, Uri),
     Grpc(Channel, &'static str),
 }
 
+#[derive(Clone)]
 pub struct Transport {
     client: Client,
     headers: HeaderMap,
@@ -56,7 +57,7 @@ pub struct Transport {
 
 impl Transport {
     /// Needs a runtime. Errors name neither the URL nor a header's value, which may hold secrets.
-    pub fn new(signal: Signal, Settings { url, otlp, .. }: &Settings) -> Result<Self> {
+    pub fn new(Settings { signal, url, otlp, .. }: &Settings) -> Result<Self> {
         let url: Uri = url
             .parse()
             .ok()
@@ -90,12 +91,9 @@ impl Transport {
     pub async fn send(&self, message: impl Message + 'static) -> Result<Reply, Failure> {
         match &self.client {
             Client::Http(agent, url) => {
-                let agent = agent.clone();
-                let url = url.clone();
-                let headers = self.headers.clone();
-                let compresses = self.compresses;
+                let (transport, agent, url) = (self.clone(), agent.clone(), url.clone());
                 let posting = tokio::task::spawn_blocking(move || {
-                    post(&agent, url, headers, compresses, message.encode_to_vec())
+                    transport.post(&agent, url, message.encode_to_vec())
                 });
                 posting.await.map_err(unanswered)?
             }
@@ -112,7 +110,7 @@ impl Transport {
                     client.ready().await.map_err(unanswered)?;
                     let reply = client.unary(
                         request,
-                        http::uri::PathAndQuery::from_static(path),
+                        PathAndQuery::from_static(path),
                         tonic_prost::ProstCodec::default(),
                     );
                     reply.await.map(tonic::Response::into_inner).map_err(refused)
@@ -120,6 +118,41 @@ impl Transport {
                 tokio::time::timeout(self.timeout, call).await.map_err(unanswered)?
             }
         }
+    }
+
+    fn post(self, agent: &ureq::Agent, url: Uri, mut body: Vec<u8>) -> Result<Reply, Failure> {
+        let mut request = agent.post(url).content_type("application/x-protobuf");
+        if let Some(own) = request.headers_mut() {
+            own.extend(self.headers);
+        }
+        if self.compresses {
+            let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+            body = gzip.write_all(&body).and_then(|()| gzip.finish()).map_err(unanswered)?;
+            request = request.header("content-encoding", "gzip");
+        }
+        let mut reply = request.send(&body).map_err(unanswered)?;
+        let status = reply.status();
+        if status.is_success() {
+            // It has taken the data, whatever its body is.
+            let body = reply
+                .body_mut()
+                .with_config()
+                .limit(LONGEST_REPLY)
+                .read_to_vec()
+                .unwrap_or_default();
+            return Ok(Reply::decode(&*body).unwrap_or_default());
+        }
+        let wait = reply.headers().get("retry-after").and_then(|value| {
+            let text = value.to_str().ok()?.trim();
+            text.parse().ok().map(Duration::from_secs).or_else(|| {
+                httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()
+            })
+        });
+        Err(Failure {
+            cause: format!("HTTP status {status}"),
+            may_retry: matches!(status.as_u16(), 429 | 502..=504),
+            wait,
+        })
     }
 }
 
@@ -141,43 +174,6 @@ fn refused(status: Status) -> Failure {
         may_retry,
         wait,
     }
-}
-
-fn post(
-    agent: &ureq::Agent,
-    url: Uri,
-    headers: HeaderMap,
-    compresses: bool,
-    mut body: Vec<u8>,
-) -> Result<Reply, Failure> {
-    let mut request = agent.post(url).content_type("application/x-protobuf");
-    if let Some(own) = request.headers_mut() {
-        own.extend(headers.clone());
-    }
-    if compresses {
-        let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::fast());
-        body = gzip.write_all(&body).and_then(|()| gzip.finish()).map_err(unanswered)?;
-        request = request.header("content-encoding", "gzip");
-    }
-    let mut reply = request.send(&body).map_err(unanswered)?;
-    let status = reply.status();
-    if status.is_success() {
-        // It has taken the data, whatever its body is.
-        let body =
-            reply.body_mut().with_config().limit(LONGEST_REPLY).read_to_vec().unwrap_or_default();
-        return Ok(Reply::decode(&*body).unwrap_or_default());
-    }
-    let wait = reply.headers().get("retry-after").and_then(|value| {
-        let text = value.to_str().ok()?.trim();
-        text.parse().ok().map(Duration::from_secs).or_else(|| {
-            httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()
-        })
-    });
-    Err(Failure {
-        cause: format!("HTTP status {status}"),
-        may_retry: matches!(status.as_u16(), 429 | 502..=504),
-        wait,
-    })
 }
 
 fn agent(url: &Uri, otlp: &Otlp, credentials: Credentials) -> Result<ureq::Agent> {
