@@ -41,14 +41,9 @@ fn seconds(ms: f64) -> Value {
 
 fn engine_saturation(engines: &[EngineState]) -> Family {
     let help = "Near 1 when more traffic would mostly queue, whether for work, slots or memory.";
-    let mut family = Family::new("tokenclock_engine_saturation_ratio", FamilyType::Gauge, help);
-    for engine in engines {
-        family.add(
-            SeriesId::default().with("engine", &engine.name),
-            Value::Number(engine.saturation),
-        );
-    }
-    family
+    let series = engines.iter().map(|engine| ([&*engine.name], Value::Number(engine.saturation)));
+    Family::new("tokenclock_engine_saturation_ratio", FamilyType::Gauge, help)
+        .with_series(["engine"], series)
 }
 
 fn engine_costs(engines: &[EngineState]) -> Family {
@@ -181,12 +176,11 @@ impl PerRequest {
                 let count = series.requests[stream][outcome as usize];
                 self.requests.add(base.with("outcome", outcome.name()), count);
                 let durations = std::mem::take(&mut series.duration[stream][outcome as usize]);
-                match outcome {
-                    Outcome::Ok => self.duration.add_if_used(base.clone(), durations),
-                    _ => self
-                        .duration
-                        .add_if_used(base.with("error_type", outcome.name()), durations),
-                }
+                let labels = match outcome {
+                    Outcome::Ok => base.clone(),
+                    _ => base.with("error_type", outcome.name()),
+                };
+                self.duration.add_if_used(labels, durations);
             }
         }
     }
@@ -217,10 +211,9 @@ impl PerRequest {
         }
         self.stalled_others.add(base.clone(), seconds(series.stalled_others_ms));
         for miss in Miss::ALL {
-            self.missed_tokens
-                .add(base.with("reason", miss.name()), series.missed_tokens[miss as usize]);
-            self.missed_time
-                .add(base.with("reason", miss.name()), seconds(series.missed_ms[miss as usize]));
+            let labels = base.with("reason", miss.name());
+            self.missed_tokens.add(labels.clone(), series.missed_tokens[miss as usize]);
+            self.missed_time.add(labels, seconds(series.missed_ms[miss as usize]));
         }
         self.first_answer.add(base.clone(), series.first_answer);
         self.abandoned_wait.add(base.clone(), series.abandoned_wait);

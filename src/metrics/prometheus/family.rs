@@ -38,7 +38,7 @@ pub struct SeriesId {
 }
 
 impl SeriesId {
-    /// A header label of the same name makes way.
+    /// Adds a label. If a header label already has that name, it is renamed to `header_NAME`.
     pub fn with(&self, name: &str, value: &str) -> Self {
         let make_way = |label: &Arc<(String, String)>| match label.0 == name {
             true => Arc::new((format!("header_{name}"), label.1.clone())),
@@ -70,9 +70,22 @@ impl Family {
         self.series.push((SeriesId { created, ..id }, value.into()));
     }
 
+    /// Adds series, each given by its values of the `labels`.
+    pub fn with_series<'a, const N: usize>(
+        mut self,
+        labels: [&str; N],
+        series: impl IntoIterator<Item = ([&'a str; N], impl Into<Value>)>,
+    ) -> Self {
+        for (values, value) in series {
+            let with = |id: SeriesId, (label, value): (&&str, &str)| id.with(label, value);
+            self.add(labels.iter().zip(values).fold(SeriesId::default(), with), value);
+        }
+        self
+    }
+
     /// Adds a histogram that exists only once it has a sample.
     pub fn add_if_used(&mut self, id: SeriesId, histogram: Histogram) {
-        if let Some(created) = histogram.created() {
+        if let Some(created) = histogram.created {
             self.add(SeriesId { created: Some(created), ..id }, histogram);
         }
     }

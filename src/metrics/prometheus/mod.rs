@@ -9,6 +9,6 @@ mod protobuf;
 mod text;
 
 pub use families::gather;
-pub use family::{Family, FamilyType, SeriesId, Value};
+pub use family::{Family, FamilyType, Value};
 pub use format::Format;
 pub use own::Health;

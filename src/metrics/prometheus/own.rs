@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::family::{Family, FamilyType, SeriesId, Value};
+use super::family::{Family, FamilyType};
 use crate::metrics::store::histogram::Histogram;
 use crate::metrics::store::{DELAY_BUCKETS, SAMPLED_FIGURES, Snapshot};
 use base::config::Reloads;
@@ -27,21 +27,8 @@ pub struct Health<'a> {
     pub clock: &'static str,
 }
 
-fn family<'a, const N: usize>(
-    (name, kind, help): (&str, FamilyType, &str),
-    labels: [&str; N],
-    series: impl IntoIterator<Item = ([&'a str; N], impl Into<Value>)>,
-) -> Family {
-    let mut family = Family::new(name, kind, help);
-    for (values, value) in series {
-        let with = |id: SeriesId, (label, value): (&&str, &str)| id.with(label, value);
-        family.add(labels.iter().zip(values).fold(SeriesId::default(), with), value);
-    }
-    family
-}
-
 fn counter(name: &str, help: &str, count: u64) -> Family {
-    family((name, FamilyType::Counter, help), [], [([], count)])
+    Family::new(name, FamilyType::Counter, help).with_series([], [([], count)])
 }
 
 fn counters<'a>(
@@ -50,23 +37,21 @@ fn counters<'a>(
     label: &str,
     counts: impl IntoIterator<Item = (&'a str, u64)>,
 ) -> Family {
-    family(
-        (name, FamilyType::Counter, help),
-        [label],
-        counts.into_iter().map(|(value, count)| ([value], count)),
-    )
+    let series = counts.into_iter().map(|(value, count)| ([value], count));
+    Family::new(name, FamilyType::Counter, help).with_series([label], series)
 }
 
 fn gauge(name: &str, help: &str, value: usize) -> Family {
-    family((name, FamilyType::Gauge, help), [], [([], value as u64)])
+    Family::new(name, FamilyType::Gauge, help).with_series([], [([], value as u64)])
 }
 
 fn info(name: &str, help: &str, label: &str, value: &str) -> Family {
-    family((name, FamilyType::Gauge, help), [label], [([value], 1)])
+    Family::new(name, FamilyType::Gauge, help).with_series([label], [([value], 1)])
 }
 
 fn delay(name: &str, help: &str, histogram: &Histogram) -> Family {
-    family((name, FamilyType::Histogram(DELAY_BUCKETS.into()), help), [], [([], histogram.clone())])
+    let kind = FamilyType::Histogram(DELAY_BUCKETS.into());
+    Family::new(name, kind, help).with_series([], [([], histogram.clone())])
 }
 
 pub fn families(snapshot: &Snapshot, health: &Health) -> Vec<Family> {
@@ -108,15 +93,12 @@ fn of_traffic(snapshot: &Snapshot) -> Vec<Family> {
             "reason",
             Unmeasured::ALL.map(Unmeasured::name).into_iter().zip(totals.unmeasured),
         ),
-        family(
-            (
-                "tokenclock_withheld_samples_total",
-                FamilyType::Counter,
-                "Samples with bounds wider than the tolerance. Histograms hold those of a late read as estimates.",
-            ),
-            ["figure", "reason"],
-            withheld.chain(estimated),
-        ),
+        Family::new(
+            "tokenclock_withheld_samples_total",
+            FamilyType::Counter,
+            "Samples with bounds wider than the tolerance. Histograms hold those of a late read as estimates.",
+        )
+        .with_series(["figure", "reason"], withheld.chain(estimated)),
         counters(
             "tokenclock_passthrough_posts_total",
             "POST requests that were forwarded and held no generation that we know, by route.",
@@ -211,14 +193,11 @@ fn of_process(health: &Health) -> Vec<Family> {
         ),
         info("tokenclock_build_info", "The running release.", "version", env!("CARGO_PKG_VERSION")),
         info("tokenclock_clock_info", "Where arrival times come from.", "clock", health.clock),
-        family(
-            (
-                "tokenclock_otlp_items_total",
-                FamilyType::Counter,
-                "Spans and data points, by what became of them.",
-            ),
-            ["signal", "result"],
-            health.otlp_items.iter().copied(),
-        ),
+        Family::new(
+            "tokenclock_otlp_items_total",
+            FamilyType::Counter,
+            "Spans and data points, by what became of them.",
+        )
+        .with_series(["signal", "result"], health.otlp_items.iter().copied()),
     ]
 }

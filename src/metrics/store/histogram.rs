@@ -31,7 +31,8 @@ pub struct Histogram {
     native: Vec<u64>,
     /// The latest for each classic bucket that has one.
     exemplars: Vec<(usize, Exemplar)>,
-    created: Option<SystemTime>,
+    /// A moment before its first sample.
+    pub created: Option<SystemTime>,
 }
 
 impl Histogram {
@@ -53,11 +54,6 @@ impl Histogram {
         } else {
             *self.native_bucket(native_index(value)) += weight;
         }
-    }
-
-    /// A moment before its first sample.
-    pub fn created(&self) -> Option<SystemTime> {
-        self.created
     }
 
     pub fn attach(&mut self, bounds: &[f64], exemplar: Exemplar) {

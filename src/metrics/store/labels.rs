@@ -1,6 +1,6 @@
 //! Bounds the label values that clients choose, and the label sets that they form.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::series::{SeriesSet, SetLabels};
@@ -23,11 +23,13 @@ pub enum Claim {
     Served,
 }
 
-/// The values that one label currently has, with the number of sets that use each.
+/// The values that one label currently has.
+#[derive(Default)]
 struct Slots {
     limit: usize,
     pinned: Vec<String>,
-    used: HashMap<String, usize>,
+    /// The values of existing sets, apart from the fixed ones. Each takes a slot.
+    used: HashSet<String>,
 }
 
 impl Slots {
@@ -37,7 +39,13 @@ impl Slots {
     }
 
     fn has(&self, value: &str) -> bool {
-        self.is_fixed(value) || self.used.contains_key(value)
+        self.is_fixed(value) || self.used.contains(value)
+    }
+
+    fn take(&mut self, value: &str) {
+        if !self.has(value) {
+            self.used.insert(value.to_owned());
+        }
     }
 
     fn free(&self, claim: Claim) -> usize {
@@ -63,9 +71,7 @@ impl LabelSets {
         let limits_of_slots = [limits.max_models]
             .into_iter()
             .chain(limits.headers.iter().map(|_| limits.max_header_values));
-        let slots = limits_of_slots
-            .map(|limit| Slots { limit, pinned: Vec::new(), used: HashMap::new() })
-            .collect();
+        let slots = limits_of_slots.map(|limit| Slots { limit, ..Slots::default() }).collect();
         let mut sets = Self { limits, slots, sets: BTreeMap::new() };
         sets.pin(config);
         sets
@@ -78,12 +84,18 @@ impl LabelSets {
         let in_slos =
             |label| config.slo.iter().filter_map(|slo| slo.labels.get(label).cloned()).collect();
         let pinned = [models].into_iter().chain(self.limits.headers.keys().map(in_slos));
-        for (position, (slots, pinned)) in self.slots.iter_mut().zip(pinned).enumerate() {
-            (slots.pinned, slots.used) = (pinned, HashMap::new());
+        for (slots, pinned) in self.slots.iter_mut().zip(pinned) {
+            slots.pinned = pinned;
+        }
+        self.recount();
+    }
+
+    /// Frees the slots that no set needs any more.
+    fn recount(&mut self) {
+        for (position, slots) in self.slots.iter_mut().enumerate() {
+            slots.used.clear();
             for value in self.sets.keys().filter_map(|labels| labels.values.get(position)) {
-                if !slots.is_fixed(value) {
-                    *slots.used.entry(value.clone()).or_default() += 1;
-                }
+                slots.take(value);
             }
         }
     }
@@ -100,7 +112,11 @@ impl LabelSets {
             let fits = slots.free(claim) > 0 && value.len() <= self.limits.max_length;
             (if fits || slots.has(value) { value } else { OTHER }).to_owned()
         });
-        let mut labels = SetLabels::new(dialect, granted.collect());
+        let mut labels = SetLabels {
+            protocol: dialect.name,
+            operation: dialect.operation,
+            values: granted.collect(),
+        };
         if !self.sets.contains_key(&labels) && self.sets.len() >= self.limits.max_sets {
             // What is left is bounded by the configuration: protocols times fixed models.
             for (position, value) in labels.values.iter_mut().enumerate() {
@@ -111,11 +127,9 @@ impl LabelSets {
         }
         let set = self.sets.entry(labels).or_insert_with_key(|labels| {
             for (slots, value) in self.slots.iter_mut().zip(&labels.values) {
-                if !slots.is_fixed(value) {
-                    *slots.used.entry(value.clone()).or_default() += 1;
-                }
+                slots.take(value);
             }
-            Arc::new(SeriesSet::new(labels.clone(), now))
+            Arc::new(SeriesSet::new(labels.clone()))
         });
         set.touch(now);
         Arc::clone(set)
@@ -131,17 +145,11 @@ impl LabelSets {
                 && now.since(set.last_used()) > self.limits.expire_after.0
                 && !values.all(|(slots, value)| slots.is_fixed(value))
         };
-        let expired: Vec<_> = self.sets.extract_if(.., is_due).collect();
-        for (labels, _) in &expired {
-            for (slots, value) in self.slots.iter_mut().zip(&labels.values) {
-                match slots.used.get_mut(value) {
-                    Some(1) => _ = slots.used.remove(value),
-                    Some(sets) => *sets -= 1,
-                    None => {}
-                }
-            }
+        let has_expired = self.sets.extract_if(.., is_due).count() > 0;
+        if has_expired {
+            self.recount();
         }
-        !expired.is_empty()
+        has_expired
     }
 
     pub fn all(&self) -> Vec<Arc<SeriesSet>> {

@@ -9,7 +9,7 @@ use base::config::Config;
 use base::lock;
 use base::time::Stamp;
 use record::{ByCause, Figure, Ledger, Miss, Outcome, PartsSource, Record, TokenSource};
-use tokenclock_core::dialect::{Dialect, Operation};
+use tokenclock_core::dialect::Operation;
 use tokenclock_core::meter::{Latency, Sample};
 
 pub const TOKENS_PER_CHUNK_BUCKETS: [f64; 6] = [1.0, 1.5, 2.0, 4.0, 8.0, 16.0];
@@ -26,10 +26,6 @@ pub struct SetLabels {
 }
 
 impl SetLabels {
-    pub fn new(dialect: &Dialect, values: Vec<String>) -> Self {
-        Self { protocol: dialect.name, operation: dialect.operation, values }
-    }
-
     pub fn model(&self) -> &str {
         self.values.first().map_or("", String::as_str)
     }
@@ -44,9 +40,8 @@ pub struct SeriesSet {
 }
 
 impl SeriesSet {
-    pub fn new(labels: SetLabels, now: Stamp) -> Self {
-        let last_used = AtomicU64::new(now.as_nanos());
-        Self { labels, created: just_before_now(), series: Mutex::default(), last_used }
+    pub fn new(labels: SetLabels) -> Self {
+        Self { labels, created: just_before_now(), series: Mutex::default(), last_used: 0.into() }
     }
 
     pub fn series(&self) -> MutexGuard<'_, Series> {
@@ -82,7 +77,7 @@ pub struct Series {
     pub stalled_others_ms: f64,
     pub time_ms: Ledger,
     pub delay_caused_ms: f64,
-    /// Prefill, then decoding.
+    /// What these requests added to their engine's steps.
     pub prefill_work_ms: f64,
     pub decode_work_ms: f64,
     /// By reason.
@@ -183,11 +178,8 @@ impl Series {
             self.missed_ms[miss as usize] += cache.lost_ms.unwrap_or(0.0);
         }
         let stated = || Some((record.server_timing?.queue_ms?, PartsSource::Server));
-        if let Some((ms, source)) = record
-            .ttft_parts
-            .and_then(|parts| Some((parts.queue_ms?, parts.source)))
-            .or_else(stated)
-        {
+        let in_parts = record.ttft_parts.and_then(|parts| Some((parts.queue_ms?, parts.source)));
+        if let Some((ms, source)) = in_parts.or_else(stated) {
             self.queue_wait[source as usize].observe(&config.buckets.first_token, ms / 1e3, 1);
         }
     }
