@@ -19,6 +19,14 @@ pub struct Dialect {
     pub decoder: fn(&str) -> Box<dyn Decoder>,
 }
 
+impl Dialect {
+    /// A gRPC method that completes text, with one request or one batch in each call.
+    pub(super) const fn grpc(name: &'static str, decoder: fn(&str) -> Box<dyn Decoder>) -> Self {
+        let operation = Operation::TextCompletion;
+        Self { name, operation, format: RequestFormat::Grpc, scope: Scope::Exchange, decoder }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum RequestFormat {
     /// A JSON request. Says which members are settings to keep, and which are the prompt.
@@ -40,7 +48,7 @@ pub enum Scope {
 }
 
 pub trait Decoder: Send {
-    /// The generations that this asks for. None means that it is other traffic.
+    /// The generations that this asks for. An empty list means that it is other traffic.
     fn request(&mut self, request: Request) -> Asks;
 
     /// Reads the headers of a successful reply.
@@ -160,8 +168,9 @@ impl Default for Ask {
 }
 
 /// What part of the output starts with the prompt, and so cannot be counted.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Repeats {
+    #[default]
     Nothing,
     Text,
     TextAndTokens,

@@ -25,10 +25,6 @@ pub static COMPLETION: Dialect = Dialect {
 };
 
 members! {
-    struct Settings<'a> { n: Raw<'a>, n_cmpl: Raw<'a> }
-}
-
-members! {
     struct Frame<'a> {
         index: Raw<'a>,
         content: Raw<'a>,
@@ -49,8 +45,7 @@ struct Completion {
 impl Completion {
     fn read(&mut self, frame: &Frame, facts: &mut dyn Facts) {
         if frame.error.is_set() {
-            self.tally.settle(facts);
-            return facts.tell(Fact::Failed(Fault::of_error(frame.error)));
+            return self.tally.close(Fact::Failed(Fault::of_error(frame.error)), facts);
         }
         if frame.prompt_progress.is_present() {
             return;
@@ -79,8 +74,8 @@ impl Decoder for Completion {
         let mut request = request.json()?;
         let mut ask = Ask::plain(&mut request, false)?;
         let document = Document::read(request.kept);
-        let settings: Settings = document.parse()?;
-        let per_prompt = settings.n_cmpl.count().or(settings.n.count()).unwrap_or(1).max(1);
+        let setting = |name| document.root().member(name);
+        let per_prompt = setting("n_cmpl").count().or(setting("n").count()).unwrap_or(1).max(1);
         // Strings mixed with token ids are pieces of one prompt.
         let is_mixed = request.shape.strings > 0 && request.shape.numbers > 0;
         let prompts = if is_mixed { 1 } else { request.shape.items.max(1) };
@@ -93,8 +88,7 @@ impl Decoder for Completion {
         self.read(&Document::read(event).parse()?, facts);
         // Several sequences end with the body, since the request's count of them may be too low.
         if self.tally.is_finished(0) && !self.tally.has_several() {
-            self.tally.settle(facts);
-            facts.tell(Fact::End);
+            self.tally.close(Fact::End, facts);
         }
         Ok(())
     }
@@ -102,8 +96,7 @@ impl Decoder for Completion {
     fn whole(&mut self, body: &[u8], facts: &mut dyn Facts) -> Parsed {
         let document = Document::read(body);
         document.parse_each()?.iter().for_each(|frame| self.read(frame, facts));
-        self.tally.settle(facts);
-        facts.tell(Fact::End);
+        self.tally.close(Fact::End, facts);
         Ok(())
     }
 

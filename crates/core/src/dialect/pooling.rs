@@ -37,13 +37,9 @@ members! {
     }
 }
 
-members! {
-    struct Meta<'a> { tokens: Raw<'a> }
-}
-
 impl Reply<'_> {
     fn usage(&self) -> Option<Usage> {
-        let cohere = self.meta.object::<Meta>().unwrap_or_default().tokens;
+        let cohere = self.meta.member("tokens");
         [self.usage, cohere, self.meta_info].into_iter().find_map(read_input_usage)
     }
 

@@ -3,23 +3,16 @@
 //! Older servers use the same path with other bytes. Ids, statuses and text have kept their field
 //! numbers throughout, so those servers are measured too; only their prompts are not read.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request};
 use super::fault::Fault;
 use super::json::{LARGEST_BATCH, Text};
-use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::{Message, Value};
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use record::Unmeasured;
 
-pub static PPL: Dialect = Dialect {
-    name: "ppl",
-    operation: Operation::TextCompletion,
-    format: RequestFormat::Grpc,
-    scope: Scope::Exchange,
-    decoder: |_| Box::new(Ppl),
-};
+pub static PPL: Dialect = Dialect::grpc("ppl", |_| Box::new(Ppl));
 
 const PROCESSING: u64 = 0;
 const FINISHED: u64 = 1;
@@ -62,7 +55,7 @@ fn ask(request: Message) -> Result<Ask, Unmeasured> {
         stream: true,
         max_tokens: request.message(5).and_then(|stopping| stopping.stated(1)).ok().flatten(),
         input_ids: ids.map(|tokens| tokens.count(1)).filter(|count| *count > 0),
-        prompt: text.filter(|text| !text.is_empty()).map(|text| Prompt::Texts(vec![text.into()])),
+        prompt: text.and_then(Prompt::of_text),
         bytes: request.size(),
         ..Ask::default()
     })

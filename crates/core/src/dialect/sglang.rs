@@ -28,19 +28,7 @@ pub fn member(name: &[u8]) -> Keep {
 }
 
 members! {
-    struct Settings<'a> { sampling_params: Raw<'a>, n: Raw<'a>, input_embeds: Raw<'a> }
-}
-
-members! {
-    struct Outline<'a> { items: Raw<'a>, depth: Raw<'a> }
-}
-
-members! {
     struct Frame<'a> { index: Raw<'a>, text: Raw<'a>, meta_info: Option<Members<'a>>, error: Raw<'a> }
-}
-
-members! {
-    struct Finish<'a> { r#type: Raw<'a> }
 }
 
 pub struct Sglang {
@@ -86,9 +74,9 @@ impl Sglang {
         let queue_ms = timing::millis(meta.get("queue_time").json(), 1e-3);
         timing::tell(ServerTiming { queue_ms, ..ServerTiming::default() }, facts);
         self.tally.choice(index, Some(usage), finish.is_set());
-        let reason = finish.object::<Finish>().map_or(finish, |finish| finish.r#type);
+        let reason = finish.member("type").word().or(finish.word());
         let finished = finish.is_set().then(|| {
-            match Fact::finished(index, reason.word().unwrap_or_default()) {
+            match Fact::finished(index, reason.unwrap_or_default()) {
                 // An abort says why with a status.
                 Fact::Failed(_) => Fact::Failed(Fault::of_error(finish)),
                 fact => fact,
@@ -115,13 +103,13 @@ impl Decoder for Sglang {
         let mut request = request.json()?;
         let mut ask = Ask::plain(&mut request, false)?;
         let document = Document::read(request.kept);
-        let settings: Settings = document.parse()?;
+        let setting = |name| document.root().member(name);
         // A batch may have one set of parameters for each prompt, all with the same `n`.
-        let sampling = settings.sampling_params.items().first().and_then(|first| first.object());
-        let per_prompt = sampling.and_then(|s: Settings| s.n.count()).unwrap_or(1).max(1);
-        let embeds: Outline = settings.input_embeds.object().unwrap_or_default();
+        let sampling = setting("sampling_params").items().first().copied().unwrap_or_default();
+        let per_prompt = sampling.member("n").count().unwrap_or(1).max(1);
+        let outline = |name| setting("input_embeds").member(name).count();
         // A prompt is a list of vectors, one for each token, and a batch is a list of those.
-        let embedded = embeds.items.count().filter(|_| embeds.depth.count() > Some(2));
+        let embedded = outline("items").filter(|_| outline("depth") > Some(2));
         let prompts = embedded.unwrap_or(request.shape.items).max(1);
         ask.sequences = per_prompt.saturating_mul(prompts);
         self.tally = UsageTally::per_choice(prompts, per_prompt);

@@ -1,7 +1,7 @@
 //! `sglang.runtime.v1.SglangService`, which SGLang serves on `--grpc-port`. Its messages wrap what
 //! the HTTP routes send, so those dialects do the reading.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request};
 use super::fault::Fault;
 use super::json::{Document, Text};
 use super::openai::{self, Api, OpenAi};
@@ -14,16 +14,10 @@ use crate::framing::{JsonLimits, JsonValues, Parsed};
 use base::budget::Budget;
 use record::Unmeasured;
 
-pub static GENERATE: Dialect = Dialect {
-    name: "sglang_runtime_grpc",
-    operation: Operation::TextCompletion,
-    format: RequestFormat::Grpc,
-    scope: Scope::Exchange,
-    decoder: |path| {
-        let has_text = path.ends_with("/TextGenerate");
-        Box::new(Generate { has_text, frames: Sglang::default() })
-    },
-};
+pub static GENERATE: Dialect = Dialect::grpc("sglang_runtime_grpc", |path| {
+    let has_text = path.ends_with("/TextGenerate");
+    Box::new(Generate { has_text, frames: Sglang::default() })
+});
 
 pub static COMPLETE: Dialect =
     Dialect { decoder: |_| Box::new(Wrapped::new(Api::Completions)), ..GENERATE };

@@ -1,9 +1,8 @@
 //! SGLang's own gRPC service, `sglang.api.v1.SglangService`, which mirrors its `/generate`.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request};
 use super::fault::Fault;
 use super::json::LARGEST_BATCH;
-use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
 use super::usage_tally::UsageTally;
@@ -11,13 +10,9 @@ use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use record::{Unmeasured, Usage};
 
-pub static SERVICE: Dialect = Dialect {
-    name: "sglang_service_grpc",
-    operation: Operation::TextCompletion,
-    format: RequestFormat::Grpc,
-    scope: Scope::Exchange,
-    decoder: |_| Box::new(Generate { tally: UsageTally::per_choice(1, 1) }),
-};
+pub static SERVICE: Dialect = Dialect::grpc("sglang_service_grpc", |_| {
+    Box::new(Generate { tally: UsageTally::per_choice(1, 1) })
+});
 
 struct Generate {
     tally: UsageTally,
@@ -79,7 +74,7 @@ impl Decoder for Generate {
             id: request.message(1)?.name(1)?,
             stream: request.uint(4)? != 0,
             sequences: per_prompt.saturating_mul(prompts),
-            max_tokens: sampling.uint32(1).ok().filter(|limit| *limit > 0),
+            max_tokens: sampling.stated(1).ok().flatten(),
             input_ids: Some(input_ids).filter(|count| *count > 0),
             prompt: (!texts.is_empty())
                 .then(|| Prompt::Texts(texts.into_iter().map(Vec::from).collect())),

@@ -1,26 +1,18 @@
 //! The gRPC services `VllmEngine` and `SglangScheduler`, which the SMG gateway project keeps.
 //! They have one shape, with different field numbers and different meanings of the final count.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request};
 use super::fault::Fault;
-use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
-use record::Unmeasured;
-use record::Usage;
+use record::{Unmeasured, Usage};
 
-pub static VLLM: Dialect = Dialect {
-    name: "vllm_grpc",
-    operation: Operation::TextCompletion,
-    format: RequestFormat::Grpc,
-    scope: Scope::Exchange,
-    decoder: |_| Box::new(Generate::new(&VLLM_FIELDS)),
-};
+pub static VLLM: Dialect = Dialect::grpc("vllm_grpc", |_| Box::new(Generate::new(&VLLM_FIELDS)));
 
 pub static SGLANG: Dialect =
-    Dialect { name: "sglang_grpc", decoder: |_| Box::new(Generate::new(&SGLANG_FIELDS)), ..VLLM };
+    Dialect::grpc("sglang_grpc", |_| Box::new(Generate::new(&SGLANG_FIELDS)));
 
 struct Fields {
     text: Option<u64>,

@@ -30,10 +30,6 @@ pub static SPEECH: Dialect = Dialect {
 const LONGEST_HEADER: usize = 4096;
 
 members! {
-    struct Settings<'a> { stream_format: Raw<'a> }
-}
-
-members! {
     struct Event<'a> { r#type: Raw<'a>, audio: Raw<'a>, usage: Raw<'a>, error: Raw<'a> }
 }
 
@@ -64,7 +60,7 @@ impl Decoder for Speech {
     fn request(&mut self, request: Request) -> Asks {
         let mut request = request.json()?;
         let ask = Ask::plain(&mut request, false)?;
-        let names_format = Document::read(request.kept).parse::<Settings>()?.stream_format.is_set();
+        let names_format = Document::read(request.kept).root().member("stream_format").is_set();
         let model = ask.model.or(self.deployment.take());
         Ok(vec![Ask { model, stream: ask.stream || names_format, ..ask }])
     }

@@ -98,11 +98,8 @@ impl Decoder for Tgi {
         let generated = count("x-generated-tokens");
         facts.tell(Fact::Usage(Usage::of(count("x-prompt-tokens"), generated)));
         // Its inference time includes the prefill, which it does not state apart.
-        let queue_ms =
-            headers.get("x-queue-time").and_then(|value| timing::millis(value.to_str().ok()?, 1.0));
-        let decode_ms = headers
-            .get("x-inference-time")
-            .and_then(|value| timing::millis(value.to_str().ok()?, 1.0));
+        let ms = |name| timing::millis(headers.get(name)?.to_str().ok()?, 1.0);
+        let (queue_ms, decode_ms) = (ms("x-queue-time"), ms("x-inference-time"));
         timing::tell(ServerTiming { queue_ms, decode_ms, ..ServerTiming::default() }, facts);
     }
 
@@ -138,7 +135,7 @@ impl Decoder for Tgi {
 }
 
 impl Frame<'_> {
-    /// `text` is the frame's own.
+    /// `whole` is the event that holds the frame.
     fn read(self, whole: Raw, facts: &mut dyn Facts) {
         if self.error.is_set() {
             return facts.tell(Fact::Failed(Fault::of_error(whole)));

@@ -1,22 +1,15 @@
 //! TGIS (`fmaas.GenerationService`). Messages carry new text and a running total.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Repeats, Request};
 use super::json::{LARGEST_BATCH, Text};
-use super::operation::Operation;
 use super::prompt::Prompt;
 use super::protobuf::Message;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
-use record::Unmeasured;
-use record::Usage;
+use record::{Unmeasured, Usage};
 
-pub static TGIS: Dialect = Dialect {
-    name: "tgis",
-    operation: Operation::TextCompletion,
-    format: RequestFormat::Grpc,
-    scope: Scope::Exchange,
-    decoder: |path| Box::new(Tgis { stream: path.ends_with("Stream") }),
-};
+pub static TGIS: Dialect =
+    Dialect::grpc("tgis", |path| Box::new(Tgis { stream: path.ends_with("Stream") }));
 
 /// By enum value, from 1. `CANCELLED` and `ERROR` are named so that they count as failures.
 const STOP_REASONS: [&str; 7] =

@@ -5,20 +5,21 @@ use super::vocabulary::{Fact, Facts};
 use record::ServerTiming;
 
 members! {
-   /// vLLM's `metrics`, llama.cpp's `timings` and Dynamo's `nvext.timing`, whose names do not clash.
-   struct Stated<'a> {
-       queue_time_ms: Raw<'a>,
-       time_to_first_token_ms: Raw<'a>,
-       generation_time_ms: Raw<'a>,
-       prompt_ms: Raw<'a>,
-       predicted_ms: Raw<'a>,
-       prefill_wait_time_ms: Raw<'a>,
-       prefill_time_ms: Raw<'a>,
-       ttft_ms: Raw<'a>,
-       total_time_ms: Raw<'a>,
-       timing: Raw<'a>,
-worker_id: Raw<'a>,
-} }
+    /// vLLM's `metrics`, llama.cpp's `timings` and Dynamo's `nvext.timing`, whose names do not clash.
+    struct Stated<'a> {
+        queue_time_ms: Raw<'a>,
+        time_to_first_token_ms: Raw<'a>,
+        generation_time_ms: Raw<'a>,
+        prompt_ms: Raw<'a>,
+        predicted_ms: Raw<'a>,
+        prefill_wait_time_ms: Raw<'a>,
+        prefill_time_ms: Raw<'a>,
+        ttft_ms: Raw<'a>,
+        total_time_ms: Raw<'a>,
+        timing: Raw<'a>,
+        worker_id: Raw<'a>,
+    }
+}
 
 /// A time in some unit, of which `per_ms` make a millisecond.
 pub fn millis(stated: &str, per_ms: f64) -> Option<f64> {

@@ -17,12 +17,7 @@ pub static TRANSCRIPTION: Dialect = Dialect {
     scope: Scope::Exchange,
     decoder: |path| {
         let deployment = segment_after(path, "deployments");
-        Box::new(Transcription {
-            deployment,
-            stream: false,
-            has_deltas: false,
-            finish_reason: None,
-        })
+        Box::new(Transcription { deployment, ..Transcription::default() })
     },
 };
 
@@ -47,10 +42,11 @@ members! {
     struct Delta<'a> { content: Raw<'a> }
 }
 
+#[derive(Default)]
 struct Transcription {
     deployment: Option<String>,
     stream: bool,
-    /// Segments then only repeat them.
+    /// Deltas have carried text, so later segments only repeat it.
     has_deltas: bool,
     /// Long audio is cut into pieces that each finish, so this counts only if nothing follows it.
     finish_reason: Option<String>,

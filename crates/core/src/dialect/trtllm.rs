@@ -1,21 +1,15 @@
 //! TensorRT-LLM's gRPC service, `trtllm.TrtllmService`. It takes and gives token ids.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request};
 use super::fault::Fault;
-use super::operation::Operation;
 use super::protobuf::Message;
 use super::usage_tally::UsageTally;
 use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use record::{Unmeasured, Usage};
 
-pub static TRTLLM: Dialect = Dialect {
-    name: "trtllm_grpc",
-    operation: Operation::TextCompletion,
-    format: RequestFormat::Grpc,
-    scope: Scope::Exchange,
-    decoder: |_| Box::new(Generate { tally: UsageTally::per_choice(1, 1) }),
-};
+pub static TRTLLM: Dialect =
+    Dialect::grpc("trtllm_grpc", |_| Box::new(Generate { tally: UsageTally::per_choice(1, 1) }));
 
 struct Generate {
     tally: UsageTally,

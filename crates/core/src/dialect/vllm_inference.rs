@@ -1,7 +1,6 @@
 //! The gRPC service `vllm.Inference`, which vLLM's Rust frontend serves.
 
-use super::decoder::{Ask, Asks, Decoder, Dialect, Request, RequestFormat, Scope};
-use super::operation::Operation;
+use super::decoder::{Ask, Asks, Decoder, Dialect, Request};
 use super::prompt::Prompt;
 use super::protobuf::Message;
 use super::usage_tally::UsageTally;
@@ -9,16 +8,10 @@ use super::vocabulary::{Content, Fact, Facts, Tokens};
 use crate::framing::Parsed;
 use record::Usage;
 
-pub static INFERENCE: Dialect = Dialect {
-    name: "vllm_inference_grpc",
-    operation: Operation::TextCompletion,
-    format: RequestFormat::Grpc,
-    scope: Scope::Exchange,
-    decoder: |path| {
-        let stream = !path.ends_with("/Generate");
-        Box::new(Generate { stream, input_tokens: None, tally: UsageTally::per_choice(1, 1) })
-    },
-};
+pub static INFERENCE: Dialect = Dialect::grpc("vllm_inference_grpc", |path| {
+    let stream = !path.ends_with("/Generate");
+    Box::new(Generate { stream, input_tokens: None, tally: UsageTally::per_choice(1, 1) })
+});
 
 struct Generate {
     stream: bool,

@@ -22,10 +22,6 @@ pub static TOKENS: Dialect = Dialect {
 };
 
 members! {
-    struct Settings<'a> { request_id: Raw<'a>, sampling_params: Raw<'a>, n: Raw<'a> }
-}
-
-members! {
     struct Frame<'a> {
         request_id: Raw<'a>,
         choices: Option<List<Choice<'a>>>,
@@ -48,11 +44,10 @@ impl Decoder for Generate {
         let mut request = request.json()?;
         let ask = Ask::plain(&mut request, false)?;
         let document = Document::read(request.kept);
-        let settings: Settings = document.parse()?;
-        let sampling: Settings = settings.sampling_params.object().unwrap_or_default();
-        let sequences = sampling.n.count().unwrap_or(1).max(1);
+        let setting = |name| document.root().member(name);
+        let sequences = setting("sampling_params").member("n").count().unwrap_or(1).max(1);
         self.tally = UsageTally::new(1, sequences);
-        Ok(vec![Ask { id: settings.request_id.string(), sequences, ..ask }])
+        Ok(vec![Ask { id: setting("request_id").string(), sequences, ..ask }])
     }
 
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {

@@ -2,8 +2,7 @@
 
 use super::fault::{self, Fault};
 use super::json::{Raw, Text};
-use record::Unmeasured;
-use record::{ServerTiming, Usage};
+use record::{ServerTiming, Unmeasured, Usage};
 
 /// Something that an event says about one request. `index` names a sequence.
 #[derive(Clone, Copy, Debug)]

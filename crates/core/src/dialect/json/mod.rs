@@ -190,7 +190,7 @@ pub fn is_done(event: &[u8]) -> bool {
 pub struct Raw<'a> {
     document: Option<&'a Document<'a>>,
     position: u32,
-    /// It tells the value's type. Zero for nothing.
+    /// The first byte of its text, which tells its type. Zero if it is absent or null.
     first_byte: u8,
 }
 
@@ -291,6 +291,14 @@ impl<'a> Raw<'a> {
     #[inline]
     pub fn object<T: FromJson<'a>>(self) -> Option<T> {
         (self.first_byte == b'{').then(|| T::from_json(self))?
+    }
+
+    /// One member of an object. If the name is repeated the last counts, as it does in `members!`.
+    #[inline]
+    pub fn member(self, wanted: &str) -> Self {
+        let members = self.object::<Members>().unwrap_or_default().by_bytes();
+        let found = members.filter(|(name, _)| *name == wanted.as_bytes()).last();
+        found.map_or_else(Self::default, |(_, value)| value)
     }
 
     /// The elements of an array.

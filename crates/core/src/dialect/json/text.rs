@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use serde::de::{Deserializer, Visitor};
+use serde::Deserialize;
 
 /// Text as it was on the wire. It is unescaped only if someone wants it.
 #[derive(Clone, Copy, Debug)]
@@ -38,23 +38,8 @@ impl<'a> Text<'a> {
 
 /// Unescapes to bytes, because half of a surrogate pair is no reason to lose the rest.
 fn unescape(quoted: &str) -> Cow<'_, [u8]> {
-    struct Bytes;
+    #[derive(Default, Deserialize)]
+    struct Bytes<'a>(#[serde(borrow)] Cow<'a, [u8]>);
 
-    impl<'de> Visitor<'de> for Bytes {
-        type Value = Cow<'de, [u8]>;
-
-        fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-            formatter.write_str("a string")
-        }
-
-        fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
-            Ok(bytes.into())
-        }
-
-        fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Self::Value, E> {
-            Ok(bytes.to_vec().into())
-        }
-    }
-
-    serde_json::Deserializer::from_str(quoted).deserialize_bytes(Bytes).unwrap_or_default()
+    serde_json::from_str::<Bytes>(quoted).unwrap_or_default().0
 }

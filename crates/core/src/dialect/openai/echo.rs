@@ -1,6 +1,6 @@
 //! With `echo`, a sequence starts with the prompt, which is not generated output.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::dialect::json::Text;
 use crate::dialect::prompt::Prompt;
@@ -29,7 +29,7 @@ impl Echo {
             // Only the last message is repeated.
             texts.drain(..texts.len() - 1);
         }
-        let prompts = texts.iter().map(|text| (text.len(), hash(text.as_bytes()))).collect();
+        let prompts = texts.iter().map(|text| (text.len(), xxh3_64(text.as_bytes()))).collect();
         Ok(Self { prompts, per_prompt, started: Vec::new() })
     }
 
@@ -40,12 +40,6 @@ impl Echo {
         self.started.push(index);
         let bytes = text.bytes();
         let (start, rest) = bytes.split_at_checked(length)?;
-        (hash(start) == expected).then(|| rest.to_vec())
+        (xxh3_64(start) == expected).then(|| rest.to_vec())
     }
-}
-
-fn hash(bytes: &[u8]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    bytes.hash(&mut hasher);
-    hasher.finish()
 }

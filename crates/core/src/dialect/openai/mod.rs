@@ -63,10 +63,6 @@ pub fn member(name: &[u8]) -> Keep {
 }
 
 members! {
-    struct Settings<'a> { n: Raw<'a>, n_cmpl: Raw<'a>, best_of: Raw<'a>, echo: Raw<'a> }
-}
-
-members! {
     struct Event<'a> {
         id: Raw<'a>,
         object: Raw<'a>,
@@ -78,12 +74,7 @@ members! {
         nvext: Raw<'a>,
         x_groq: Raw<'a>,
         error: Raw<'a>,
-
     }
-}
-
-members! {
-    struct Groq<'a> { usage: Raw<'a>, error: Raw<'a> }
 }
 
 impl<'a> Event<'a> {
@@ -107,8 +98,8 @@ impl<'a> Event<'a> {
         if self.error.is_set() || self.object.word() == Some("error") {
             return Some(Fault::of_error(whole));
         }
-        let groq = self.x_groq.object::<Groq>().map(|groq| groq.error);
-        let mut errors = self.choices().iter().map(|choice| choice.error).chain(groq);
+        let groq = self.x_groq.member("error");
+        let mut errors = self.choices().iter().map(|choice| choice.error).chain([groq]);
         errors.find(|error| error.is_set()).map(Fault::of_error)
     }
 }
@@ -196,7 +187,7 @@ impl OpenAi {
             return read_input_usage(event.usage);
         }
         read_usage(event.usage)
-            .or_else(|| read_usage(event.x_groq.object::<Groq>()?.usage))
+            .or_else(|| read_usage(event.x_groq.member("usage")))
             .or_else(|| read_timings(event.timings()))
     }
 
@@ -247,22 +238,22 @@ impl Decoder for OpenAi {
         let mut ask = Ask::plain(&mut request, false)?;
         ask.model = ask.model.or(self.deployment.take().map(String::from));
         let document = Document::read(request.kept);
-        let settings: Settings = document.parse()?;
-        let per_prompt = settings.n.count().or(settings.n_cmpl.count()).unwrap_or(1).max(1);
+        let setting = |name| document.root().member(name);
+        let per_prompt = setting("n").count().or(setting("n_cmpl").count()).unwrap_or(1).max(1);
         // An array of token ids has no items, and so is one prompt.
         let takes_several = matches!(self.api, Api::Completions | Api::ChatBatch);
         let prompts = if takes_several { request.shape.items.max(1) } else { 1 };
         ask.sequences = per_prompt.saturating_mul(prompts);
-        ask.hidden_candidates = settings.best_of.count() > Some(per_prompt);
+        ask.hidden_candidates = setting("best_of").count() > Some(per_prompt);
         self.tally = UsageTally::new(prompts, per_prompt);
         if ask.sequences > 1 {
             self.indexes = Indexes::NameSequences;
         }
         if self.api == Api::Embeddings {
             (ask.stream, ask.sequences) = (false, 0);
-        } else if settings.echo.is_set() && !ask.stream {
+        } else if setting("echo").is_set() && !ask.stream {
             ask.repeats = Repeats::TextAndTokens;
-        } else if settings.echo.is_set() {
+        } else if setting("echo").is_set() {
             match Echo::new(ask.prompt.as_ref(), self.api == Api::Chat, per_prompt) {
                 Ok(echo) => self.echo = Some(Box::new(echo)),
                 Err(reason) => ask.unmeasured = Some(reason),

@@ -3,10 +3,9 @@
 use smallvec::SmallVec;
 
 use crate::dialect::decoder::{Ask, Repeats};
-use crate::dialect::json::{Document, Raw, Text, members};
+use crate::dialect::json::{Document, Text};
 use crate::dialect::vocabulary::{Content, Fact, Facts, Sort, TextSize, Tokens};
-use record::Unmeasured;
-use record::Usage;
+use record::{Unmeasured, Usage};
 
 pub type List<T> = SmallVec<[T; 2]>;
 
@@ -25,17 +24,13 @@ pub trait Tensors {
     }
 }
 
-members! {
-    struct Sampling<'a> { n: Raw<'a> }
-}
-
 /// Reads the settings of a generation. `by_ids` is true for the model that takes token ids.
 pub fn ask(inputs: &dyn Tensors, prompts: u32, by_ids: bool) -> Ask {
     let stream = inputs.flag("stream") || inputs.flag("streaming");
     let sampled = inputs
         .texts("sampling_parameters")
         .first()
-        .and_then(|text| Document::read(&text.bytes()).parse::<Sampling>().ok()?.n.count());
+        .and_then(|text| Document::read(&text.bytes()).root().member("n").count());
     let beams = inputs.number("beam_width").filter(|beams| *beams > 1);
     let per_prompt = sampled.or(inputs.number("n")).or(inputs.number("num_return_sequences"));
     let per_prompt = per_prompt.or(beams).unwrap_or(1).max(1);
