@@ -153,7 +153,8 @@ impl TokenizerQueues {
                 let wait = if has_time { deadline.since(clock::now()) } else { Duration::ZERO };
                 let count = input.recv_timeout(wait).inspect_err(|_| skip());
                 let count = count.ok().flatten().and_then(|count| count.try_into().ok());
-                figures.input_tokens = count.map(|count| (count, TokenSource::Tokenizer));
+                figures.input_tokens = count;
+                figures.input_token_source = count.map(|_| TokenSource::Tokenizer);
             }
             publish(measurement);
         };

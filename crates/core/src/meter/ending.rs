@@ -1,8 +1,7 @@
 //! What ends a request.
 
 use crate::dialect::Fault;
-use record::Outcome;
-use record::Unmeasured;
+use record::{Outcome, Unmeasured};
 
 /// The first terminal fact about a request. The meter turns it into an outcome.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,8 +7,7 @@
 
 use super::bounds::{Bounds, Tolerance};
 use super::samples::{Latency, Samples};
-use super::trace::Chunk;
-use super::trace::TOGETHER;
+use super::trace::{Chunk, TOGETHER};
 use base::time::{Arrival, Span, Stamp};
 use record::TokenSource;
 

@@ -6,8 +6,7 @@ use super::samples::Samples;
 use super::trace::Trace;
 use super::transcript::Transcript;
 use base::time::Span;
-use record::{Doubt, from_millis, millis};
-use record::{Outcome, SequenceRecord, ServerTiming, TokenSource, Unmeasured, Usage};
+use record::{Doubt, Record, SequenceRecord, TokenSource, from_millis, millis};
 
 pub struct Closed {
     pub record: SequenceRecord,
@@ -20,28 +19,11 @@ pub struct Closed {
     pub transcript: Option<Box<Transcript>>,
 }
 
-/// What was measured of a request.
-#[derive(Debug, Default)]
-pub struct Figures {
-    pub outcome: Outcome,
-    /// In our own fixed words.
-    pub error: Option<&'static str>,
-    pub stream: bool,
-    pub response_id: Option<String>,
-    /// By the stamps, and its bounds.
-    pub duration: Option<(Span, Bounds)>,
-    pub unmeasured: Option<Unmeasured>,
-    pub usage: Option<Usage>,
-    pub usage_is_partial: bool,
-    pub input_tokens: Option<(u32, TokenSource)>,
-    pub server_timing: Option<ServerTiming>,
-    pub sequences_requested: u32,
-    pub sequences: Vec<SequenceRecord>,
-}
-
 pub struct Measurement {
-    /// So far without its sequences.
-    pub figures: Figures,
+    /// The part of its record that the meter fills in, so far without the sequences.
+    pub figures: Record,
+    /// Zero if it is not known.
+    pub(super) duration: Span,
     pub(super) sequences: Vec<Closed>,
     pub(super) longest_stop: u32,
     pub(super) tolerance: Tolerance,
@@ -68,13 +50,12 @@ impl Measurement {
         }
     }
 
-    pub fn into_figures(mut self) -> Figures {
+    pub fn into_figures(mut self) -> Record {
         // With several sequences, the engine's time is not any one's.
         let stated = self.figures.server_timing.filter(|_| self.sequences.len() == 1);
         let decoding = stated.and_then(|stated| stated.decode_ms).map(|ms| from_millis(ms).into());
-        let duration = self.figures.duration.map_or(Span::ZERO, |(duration, _)| duration);
         let paced = |closed: Closed| {
-            closed.into_record(self.longest_stop, decoding, duration, self.tolerance)
+            closed.into_record(self.longest_stop, decoding, self.duration, self.tolerance)
         };
         self.figures.sequences = self.sequences.into_iter().map(paced).collect();
         self.figures

@@ -18,7 +18,6 @@ mod transcript;
 
 pub use bounds::{Bounds, Tolerance};
 pub use ending::Ending;
-pub(crate) use measurement::Figures;
 pub use measurement::Measurement;
 pub(crate) use request::ChunkSize;
 pub use request::{Effect, Meter};

@@ -6,26 +6,25 @@ use smallvec::SmallVec;
 
 use super::bounds::{Bounds, Tolerance};
 use super::ending::Ending;
-use super::measurement::{Figures, Measurement};
+use super::measurement::Measurement;
 use super::samples::Samples;
 use super::sequence::{self, Sequence};
 use super::trace::Chunk;
 use super::transcript::Transcript;
 use crate::dialect::{Ask, Fact, Repeats, Sort, Wants};
 use base::budget::Budget;
-use base::time::{Arrival, Stamp};
-use record::{Outcome, ServerTiming, TokenSource, Unmeasured, Usage, clip};
+use base::time::{Arrival, Span, Stamp};
+use record::{Outcome, Record, ServerTiming, TokenSource, Unmeasured, Usage, clip, millis};
 
-/// What a fact led to.
+/// What a fact led to, where the pipeline or the observer has to know.
 pub enum Effect {
-    Nothing,
     /// The server has given the request an id.
     Named,
     /// The reply has named its worker.
     Worker(String),
     /// The first event that is about the output, and holds none.
     OutputOpened,
-    /// With its size, if it is of the first sequence, which stands for the others in an engine's steps.
+    /// Only a chunk of the first sequence has a size, since that sequence stands for the others in an engine's steps.
     Chunk(Samples, Option<ChunkSize>),
     Ended(Ending),
 }
@@ -47,6 +46,7 @@ impl ChunkSize {
 }
 
 /// What the request asked for.
+#[derive(Default)]
 struct Asked {
     sequences: u32,
     hidden_candidates: bool,
@@ -55,15 +55,9 @@ struct Asked {
     input_ids: Option<u32>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Timing {
-    Trusted,
-    /// Arrival times no longer show the server's pace.
-    Lost,
-}
-
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Output {
+    #[default]
     Followed,
     /// So far there may have been only events that the dialect does not know.
     PartlyForeign,
@@ -72,11 +66,13 @@ enum Output {
 }
 
 /// Measures one request.
+#[derive(Default)]
 pub struct Meter {
     start: Arrival,
     tolerance: Tolerance,
     stream: bool,
-    timing: Timing,
+    /// Arrival times no longer show the server's pace.
+    has_lost_timing: bool,
     output: Output,
     asked: Asked,
     max_sequences: usize,
@@ -102,24 +98,8 @@ impl Asked {
 
 impl Meter {
     pub fn new(start: Arrival, max_sequences: usize, tolerance: Tolerance) -> Self {
-        Self {
-            start,
-            tolerance,
-            stream: false,
-            timing: Timing::Trusted,
-            output: Output::Followed,
-            asked: Asked::of(&Ask::default()),
-            max_sequences,
-            transcripts: None,
-            sequences: SmallVec::new(),
-            id: None,
-            response_id: None,
-            server_timing: None,
-            usage: Usage::default(),
-            usage_is_partial: false,
-            is_placed: false,
-            unmeasured: None,
-        }
+        let asked = Asked::of(&Ask::default());
+        Self { start, tolerance, asked, max_sequences, ..Self::default() }
     }
 
     pub fn set_stream(&mut self, stream: bool) {
@@ -132,7 +112,7 @@ impl Meter {
 
     /// `at`, unless times have been lost.
     fn timed(&self, at: Arrival) -> Option<Arrival> {
-        (self.timing == Timing::Trusted).then_some(at)
+        (!self.has_lost_timing).then_some(at)
     }
 
     pub fn asked(&mut self, ask: &Ask) {
@@ -173,7 +153,7 @@ impl Meter {
     /// From here on, times are left out. Counts and the outcome still hold.
     pub fn lose_timing(&mut self, reason: Unmeasured) {
         self.unmeasured.get_or_insert(reason);
-        self.timing = Timing::Lost;
+        self.has_lost_timing = true;
     }
 
     /// From here on, output is not followed. Samples that were taken stay.
@@ -192,29 +172,25 @@ impl Meter {
     }
 
     /// `arrival` has been through `within_request`.
-    pub fn apply(&mut self, fact: Fact, arrival: Arrival) -> Effect {
-        let at = arrival.latest;
+    pub fn apply(&mut self, fact: Fact, arrival: Arrival) -> Option<Effect> {
+        let Self { start, stream, tolerance, .. } = *self;
+        let (at, timed) = (arrival.latest, self.timed(arrival));
         match fact {
             Fact::Output { index, content, tokens } => {
-                let Self { start, stream, tolerance, .. } = *self;
-                let timed = self.timed(arrival);
                 let counts_prompt = self.asked.repeats == Repeats::TextAndTokens;
                 let lead = self.sequences.first().map(Sequence::index);
-                let Some(sequence) = self.sequence(index, at) else { return Effect::Nothing };
+                let sequence = self.sequence(index, at)?;
                 let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
                     sequence.counts_prompt = counts_prompt;
-                    return if lead.is_none() { Effect::OutputOpened } else { Effect::Nothing };
+                    return lead.is_none().then_some(Effect::OutputOpened);
                 };
                 let size = lead.is_none_or(|lead| lead == index).then(|| ChunkSize::of(chunk));
-                return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), size);
+                return Some(Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), size));
             }
             Fact::Audio => {
-                let Self { start, stream, tolerance, .. } = *self;
-                let timed = self.timed(arrival);
-                let chunk = self.sequence(0, at).and_then(|sequence| sequence.audio(at, stream));
-                if let Some((chunk, sequence)) = chunk.zip(self.sequences.first_mut()) {
-                    return Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), None);
-                }
+                let sequence = self.sequence(0, at)?;
+                let chunk = sequence.audio(at, stream)?;
+                return Some(Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), None));
             }
             Fact::Text { index, text } => {
                 self.transcribe(index, at, |transcript| transcript.append(&text.bytes()));
@@ -223,45 +199,33 @@ impl Meter {
                 self.transcribe(index, at, |transcript| transcript.snapshot(&text.bytes()));
             }
             Fact::Worker(name) if !std::mem::replace(&mut self.is_placed, true) => {
-                return Effect::Worker(clip(name));
+                return Some(Effect::Worker(clip(name)));
             }
             Fact::Worker(_) => {}
             Fact::Sequence { index } => {
                 let is_first = self.sequences.is_empty();
-                if let Some(sequence) = self.sequence(index, at) {
-                    sequence.open(at);
-                    return if is_first { Effect::OutputOpened } else { Effect::Nothing };
-                }
+                self.sequence(index, at)?.open(at);
+                return is_first.then_some(Effect::OutputOpened);
             }
-            Fact::Reasons { index } => {
-                if let Some(sequence) = self.sequence(index, at) {
-                    sequence.reasons();
-                }
-            }
+            Fact::Reasons { index } => self.sequence(index, at)?.reasons(),
             Fact::SequenceTokens { index, tokens } => {
-                if let Some(sequence) = self.sequence(index, at) {
-                    sequence.final_tokens = Some(tokens);
-                }
+                self.sequence(index, at)?.final_tokens = Some(tokens);
             }
-            Fact::Finished { index, finish } => {
-                if let Some(sequence) = self.sequence(index, at) {
-                    sequence.finish(finish, at);
-                }
-            }
+            Fact::Finished { index, finish } => self.sequence(index, at)?.finish(finish, at),
             Fact::Unindexed { listed } if listed < self.asked.sequences as usize => {
                 self.lose_track(Unmeasured::AmbiguousSequence);
             }
             Fact::Tangled => self.lose_track(Unmeasured::AmbiguousSequence),
             Fact::Id(id) if self.response_id.is_none() => {
                 self.response_id = Some(clip(id).into());
-                return Effect::Named;
+                return Some(Effect::Named);
             }
             Fact::Timing(timing) => {
                 let stated = self.server_timing.get_or_insert_default();
                 **stated = timing.or(**stated);
             }
             Fact::EndIfFinished if self.all_finished_at().is_some() => {
-                return Effect::Ended(Ending::Marked);
+                return Some(Effect::Ended(Ending::Marked));
             }
             Fact::Id(_)
             | Fact::IsStream(_)
@@ -273,13 +237,13 @@ impl Meter {
             Fact::PromptWasText => self.asked.input_ids = None,
             Fact::Foreign if self.follows_output() => self.output = Output::PartlyForeign,
             Fact::Foreign => {}
-            Fact::Acknowledged => return Effect::Ended(Ending::Acknowledged),
+            Fact::Acknowledged => return Some(Effect::Ended(Ending::Acknowledged)),
             Fact::Failed(fault) => {
-                return Effect::Ended(Ending::Reported(fault, "the reply reported an error"));
+                return Some(Effect::Ended(Ending::Reported(fault, "the reply reported an error")));
             }
-            Fact::End => return Effect::Ended(Ending::Marked),
+            Fact::End => return Some(Effect::Ended(Ending::Marked)),
         }
-        Effect::Nothing
+        None
     }
 
     fn transcribe(
@@ -392,20 +356,22 @@ impl Meter {
         let tolerance = self.tolerance;
         let stated = Usage { unlabelled_reasoning: None, ..self.usage };
         let input_tokens = self.usage.input_tokens.or(self.asked.input_ids);
-        let figures = Figures {
+        let duration = end.map(|end| end.latest.after(self.start.latest));
+        let figures = Record {
             outcome,
-            error: cause,
+            error: cause.map(Into::into),
             stream: self.stream,
             response_id: self.response_id.take().map(String::from),
-            duration: end
-                .map(|end| (end.latest.after(self.start.latest), Bounds::between(self.start, end))),
+            duration_ms: duration.map(millis),
+            duration_bounds_ms: end.map(|end| Bounds::between(self.start, end).as_millis()),
             unmeasured: self.unmeasured,
             usage: (stated != Usage::default()).then_some(stated),
-            usage_is_partial: self.usage_is_partial || (several && is_below_bound),
-            input_tokens: input_tokens.map(|count| (count, TokenSource::Server)),
+            usage_partial: self.usage_is_partial || (several && is_below_bound),
+            input_tokens,
+            input_token_source: input_tokens.map(|_| TokenSource::Server),
             server_timing: self.server_timing.as_deref().copied(),
             sequences_requested: self.asked.sequences,
-            sequences: Vec::new(),
+            ..Record::default()
         };
 
         let whole = sequence::Whole {
@@ -425,6 +391,13 @@ impl Meter {
         // Collecting would leave room for four, which the record then keeps while it waits for its explanation.
         let mut sequences = Vec::with_capacity(self.sequences.len());
         sequences.extend(self.sequences.into_iter().map(|sequence| sequence.close(&whole)));
-        Measurement { figures, sequences, longest_stop: self.asked.longest_stop, tolerance }
+        let duration = duration.unwrap_or(Span::ZERO);
+        Measurement {
+            figures,
+            duration,
+            sequences,
+            longest_stop: self.asked.longest_stop,
+            tolerance,
+        }
     }
 }

@@ -9,10 +9,7 @@ use super::trace::{Chunk, Finished, Stretch, Trace};
 use super::transcript::Transcript;
 use crate::dialect::{Content, Finish, Sort, TextSize, Tokens};
 use base::time::{Arrival, Span, Stamp};
-use record::Doubt;
-use record::Usage;
-use record::{ByFigure, millis};
-use record::{SequenceRecord, TokenSource};
+use record::{ByFigure, Doubt, SequenceRecord, TokenSource, Usage, millis};
 
 /// One step of an engine makes at most this many events: text, a tool's name, its arguments.
 const EVENTS_PER_STEP: u64 = 3;

@@ -18,7 +18,7 @@ pub struct Chunk {
 }
 
 /// The chunks from one arrival to another.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Stretch {
     pub first: Stamp,
     pub last: Stamp,
@@ -40,7 +40,7 @@ pub struct Stretch {
 }
 
 /// The chunks that came first, in one arrival. Their tokens were made before the span begins, so they do not count in TPOT.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct FirstArrival {
     pub tokens: u64,
     pub words: u64,
@@ -51,30 +51,17 @@ pub struct FirstArrival {
 }
 
 impl Stretch {
-    /// One that is still empty, and is about to be extended by this chunk.
+    /// An empty stretch that begins at this chunk. The caller then adds the chunk with `extend`.
     fn before(Chunk { sort, size, is_stated, .. }: Chunk, arrival: Arrival) -> Self {
         let (at, is_multibyte) = (arrival.latest, size.is_multibyte);
         Self {
             first: at,
             last: at,
             first_doubt: arrival.width(),
-            last_doubt: Span::ZERO,
-            chunks: 0,
-            tokens: 0,
-            bytes: 0,
-            chunks_after_first_arrival: 0,
-            first_arrival: FirstArrival {
-                tokens: 0,
-                words: 0,
-                bytes: 0,
-                is_stated,
-                sort,
-                is_multibyte,
-            },
+            first_arrival: FirstArrival { is_stated, sort, is_multibyte, ..Default::default() },
             rush: (at, 0),
-            later_words: 0,
             last_sort: sort,
-            ends_multibyte: false,
+            ..Self::default()
         }
     }
 

@@ -145,8 +145,11 @@ impl Request {
                 None => {}
             }
         }
-        match self.meter.apply(fact, at) {
-            Effect::Nothing => self.excuse_if_unmeasured(),
+        let Some(effect) = self.meter.apply(fact, at) else {
+            self.excuse_if_unmeasured();
+            return None;
+        };
+        match effect {
             Effect::Named => self.pass_on_id(),
             Effect::Worker(worker) => self.reporter.tell(Progress::Worker(worker)),
             Effect::OutputOpened => self.reporter.tell(Progress::OutputOpened(at.latest)),

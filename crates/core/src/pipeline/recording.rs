@@ -5,16 +5,15 @@ use std::time::SystemTime;
 use super::completed::Completed;
 use super::event::End;
 use super::request::Request;
-use crate::meter::Figures;
 use base::config::Config;
 use base::time::Stamp;
 use record::{Figure, LOG_VERSION, Record, SequenceRecord, Time, millis, slo};
 
 impl<Notes> Request<Notes> {
-    /// All but the explanation. `wall_zero` is where our clock's zero lies on the wall clock.
+    /// Adds all but the explanation to the meter's `figures`. `wall_zero` is where our clock's zero lies on the wall clock.
     pub(super) fn measured(
         &self,
-        figures: Figures,
+        figures: Record,
         end: End,
         instance: Option<&str>,
         wall_zero: SystemTime,
@@ -38,22 +37,8 @@ impl<Notes> Request<Notes> {
             status: end.status,
             grpc_status: end.grpc_status,
             upstream_wait_ms: end.sent.map(|sent| millis(sent.since(self.start))),
-            stream: figures.stream,
-            outcome: figures.outcome,
-            error: figures.error.map(Into::into),
-            response_id: figures.response_id,
-            duration_ms: figures.duration.map(|(duration, _)| millis(duration)),
-            duration_bounds_ms: figures.duration.map(|(_, bounds)| bounds.as_millis()),
             ttft_ms: earliest_ttft(&figures.sequences),
-            unmeasured: figures.unmeasured,
-            usage: figures.usage,
-            usage_partial: figures.usage_is_partial,
-            input_tokens: figures.input_tokens.map(|(count, _)| count),
-            input_token_source: figures.input_tokens.map(|(_, source)| source),
-            server_timing: figures.server_timing,
-            sequences_requested: figures.sequences_requested,
-            sequences: figures.sequences,
-            ..Record::default()
+            ..figures
         };
 
         let values = self.label_values(config);

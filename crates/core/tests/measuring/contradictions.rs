@@ -80,7 +80,7 @@ fn no_order_of_facts_overflows_the_meter_or_loses_a_gap() {
             now += [0.0, 0.0, 0.3, 20.0, 3000.0][random.random_range(0..5)];
             let width: f64 = [0.0, 0.0, 2.0, 80.0][random.random_range(0..4)];
             let arrival = Arrival { earliest: at((now - width).max(0.0)), latest: at(now) };
-            if let tokenclock_core::meter::Effect::Chunk(samples, _) =
+            if let Some(tokenclock_core::meter::Effect::Chunk(samples, _)) =
                 meter.apply(any_fact(&mut random), arrival)
             {
                 gaps += chunk_gaps(&samples);
