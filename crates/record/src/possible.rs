@@ -1,6 +1,5 @@
 //! Tells a damaged record from a sound one, by whether its figures could have been measured.
 
-use super::figures::Figure;
 use super::request::{Record, SequenceRecord};
 
 /// A year, in milliseconds. No request is longer, and no cost in smaller units comes near it.
@@ -8,7 +7,7 @@ const MOST: f64 = 3.2e10;
 
 impl SequenceRecord {
     fn figures(&self) -> impl Iterator<Item = Option<f64>> {
-        let bounds = Figure::ALL.into_iter().filter_map(|figure| self.bounds_ms.get(figure));
+        let bounds = self.bounds_ms.each().map(|(_, bounds)| bounds);
         [self.ttft_ms, self.first_answer_ms, self.tpot_ms, self.max_gap_ms, self.tokens_per_chunk]
             .into_iter()
             .chain(bounds.flatten().map(Some))

@@ -76,7 +76,7 @@ pub struct Block {
     pub section: Section,
     pub speaker: Speaker,
     pub hash: u64,
-    /// Of text, so not of an image.
+    /// Only text is counted, and not images or other media.
     pub bytes: u32,
 }
 
@@ -96,7 +96,7 @@ pub struct Digest {
     pub settings: Vec<Setting>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Member {
     Prompt(Section),
     Setting(&'static str),
@@ -104,19 +104,22 @@ enum Member {
     CacheKey,
     Metadata,
     Reference,
+    #[default]
     Other,
 }
 
 /// What the string that is passing is.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Role {
     Name,
     Text,
     Media,
     Session,
+    #[default]
     Ignored,
 }
 
+#[derive(Default)]
 pub struct Digester {
     digest: Digest,
     member: Member,
@@ -124,12 +127,12 @@ pub struct Digester {
     brackets: u128,
     depth: usize,
     expects_name: bool,
-    /// Of the innermost member.
+    /// The name of the innermost member.
     name: SmallVec<[u8; HEAD_BYTES]>,
     role: Role,
     head: SmallVec<[u8; HEAD_BYTES]>,
     is_past_head: bool,
-    hasher: Xxh3,
+    hasher: Keyed,
     /// The bytes in the block so far, and those of them that are text.
     filled: [usize; 2],
     /// Where the blocks of the current message begin.
@@ -144,28 +147,12 @@ pub struct Digester {
     unescaper: Unescaper,
 }
 
-impl Default for Digester {
+/// Its hashes depend on the process's secret key.
+struct Keyed(Xxh3);
+
+impl Default for Keyed {
     fn default() -> Self {
-        Self {
-            digest: Digest::default(),
-            member: Member::Other,
-            brackets: 0,
-            depth: 0,
-            expects_name: false,
-            name: SmallVec::new(),
-            role: Role::Ignored,
-            head: SmallVec::new(),
-            is_past_head: false,
-            hasher: Xxh3::with_seed(HashKey::in_use().seed()),
-            filled: [0; 2],
-            message_start: 0,
-            speaker: Speaker::Other,
-            has_reasoning: false,
-            has_tool_result: false,
-            media_depth: None,
-            arguments_depth: None,
-            unescaper: Unescaper::default(),
-        }
+        Self(Xxh3::with_seed(HashKey::in_use().seed()))
     }
 }
 
@@ -194,8 +181,8 @@ impl Digester {
         if let Member::Setting(name) = self.member {
             // Bounds the list, whatever a request repeats.
             self.digest.settings.retain(|setting| setting.name != name);
-            self.digest.settings.push(Setting { name, hash: self.hasher.digest() });
-            self.hasher.reset();
+            self.digest.settings.push(Setting { name, hash: self.hasher.0.digest() });
+            self.hasher.0.reset();
         }
         self.end_message();
         self.member = Member::Other;
@@ -355,14 +342,14 @@ impl Digester {
 
     fn hash(&mut self, mut bytes: &[u8]) {
         if matches!(self.member, Member::Setting(_)) {
-            return self.hasher.update(bytes);
+            return self.hasher.0.update(bytes);
         }
         while !bytes.is_empty() && self.role != Role::Ignored {
             // Media makes no blocks of its own, however large it is.
             let room =
                 if self.role == Role::Text { BLOCK_BYTES - self.filled[1] } else { usize::MAX };
             let (now, later) = bytes.split_at(bytes.len().min(room));
-            self.hasher.update(now);
+            self.hasher.0.update(now);
             self.filled[0] += now.len();
             self.filled[1] += if self.role == Role::Text { now.len() } else { 0 };
             if self.filled[1] == BLOCK_BYTES {
@@ -382,11 +369,11 @@ impl Digester {
                 self.digest.blocks.push(Block {
                     section,
                     speaker: Speaker::Other,
-                    hash: self.hasher.digest(),
+                    hash: self.hasher.0.digest(),
                     bytes: text as u32,
                 });
             }
-            self.hasher.reset();
+            self.hasher.0.reset();
         }
     }
 

@@ -38,7 +38,7 @@ pub struct Exchange {
     has_ended: bool,
     /// `None` for other traffic, and once the exchange has ended.
     measured: Option<(Box<dyn Decoder>, Requests)>,
-    /// Each while there is a reason to read it.
+    /// The two bodies. Each is `None` unless there is still a reason to read it.
     request: Option<Box<RequestBody>>,
     reply: Option<ReplyBody>,
     latest_reply_data: Arrival,

@@ -60,12 +60,12 @@ impl Helper {
 pub struct Offloaded {
     helper: Arc<Helper>,
     backlog: Arc<Mutex<Backlog>>,
-    /// By direction.
+    /// For each `Direction`, whether some of its bytes were dropped for lack of memory.
     has_lost: [bool; 2],
 }
 
 struct Backlog {
-    /// `None` from when a call is added until none is left.
+    /// `None` while the helper's job has it, which is for as long as there are calls to make.
     exchange: Option<Box<Exchange>>,
     calls: VecDeque<(Call, usize)>,
     cost: usize,

@@ -107,10 +107,6 @@ impl Requests {
         same_id
     }
 
-    fn each(&mut self) -> impl Iterator<Item = &mut Request> {
-        self.by_key.each()
-    }
-
     pub fn asked(&mut self, asks: Vec<Ask>, at: Arrival) -> Parsed {
         if self.scope() == Scope::Message {
             asks.into_iter().for_each(|ask| self.asked_on_stream(ask, at));
@@ -230,16 +226,16 @@ impl Requests {
     }
 
     pub fn lose_track(&mut self, reason: Unmeasured) {
-        self.each().for_each(|open| open.lose_track(reason));
+        self.by_key.each().for_each(|open| open.lose_track(reason));
     }
 
     pub fn lose_timing(&mut self, reason: Unmeasured) {
-        self.each().for_each(|open| open.lose_timing(reason));
+        self.by_key.each().for_each(|open| open.lose_timing(reason));
     }
 
     fn reply_is_stream(&mut self, is_stream: bool) {
         self.reply_is_stream = Some(is_stream);
-        self.each().for_each(|open| open.reply_is_stream(is_stream));
+        self.by_key.each().for_each(|open| open.reply_is_stream(is_stream));
     }
 
     pub fn set_backpressure(&mut self, holds: bool) {

@@ -71,7 +71,7 @@ pub struct Chunks {
     pub arrival: Arrival,
     pub count: u32,
     pub samples: Samples,
-    /// Of those that belong to the first sequence.
+    /// Counts only the chunks of the first sequence.
     pub size: Option<ChunkSize>,
 }
 

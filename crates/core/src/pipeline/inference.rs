@@ -40,7 +40,7 @@ pub struct Inference {
     worked: Arc<Mutex<Worked>>,
     slots: Slab<()>,
     untold: Vec<Message>,
-    /// Those whose costs are known, as of the last job.
+    /// The engines whose costs are known, as of the last job.
     pub engines: Vec<EngineState>,
 }
 

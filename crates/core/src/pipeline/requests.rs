@@ -49,7 +49,6 @@ impl<S: Sink> Pipeline<S> {
             unexplained: 0,
             requests: FxHashMap::default(),
             signs_of_life: SignsOfLife::default(),
-
             now: Stamp::default(),
             wall_zero: SystemTime::UNIX_EPOCH,
         }
@@ -219,7 +218,7 @@ impl<S: Sink> Pipeline<S> {
         }
     }
 
-    /// Those whose costs are known.
+    /// The engines whose costs are known.
     pub fn engines(&self) -> Vec<EngineState> {
         self.explaining.inference.engines.clone()
     }

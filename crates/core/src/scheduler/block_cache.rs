@@ -14,7 +14,7 @@ pub struct Block {
 struct Entry {
     tokens: u32,
     users: u32,
-    /// How many blocks had been let go when it last was.
+    /// The cache's count of freed blocks when this one last lost its last user.
     freed_at: u64,
 }
 

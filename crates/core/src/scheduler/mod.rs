@@ -31,6 +31,7 @@ pub struct Limits {
     pub plans_ahead: bool,
 }
 
+#[derive(Default)]
 pub struct Sequence {
     pub number: u64,
     prompt: u64,
@@ -48,16 +49,8 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(number: u64, prompt: u64, limit: u32, blocks: Vec<Block>) -> Self {
         let in_blocks = blocks.iter().map(|block| u64::from(block.tokens)).sum();
-        Self {
-            number,
-            prompt: prompt.max(in_blocks).max(1),
-            limit,
-            blocks,
-            in_blocks,
-            made: 0,
-            computed: 0,
-            warm: 0,
-        }
+        let prompt = prompt.max(in_blocks).max(1);
+        Self { number, prompt, limit, blocks, in_blocks, ..Self::default() }
     }
 
     pub fn with_cached(self, tokens: u64) -> Self {
@@ -119,8 +112,8 @@ impl Step {
 
 pub struct Scheduler {
     limits: Limits,
-    /// The newest come too late for the step that has been planned.
     queue: VecDeque<Sequence>,
+    /// How many at the end of the queue came after the next step had been planned.
     too_late: usize,
     /// In the order of their admission.
     running: Vec<Sequence>,
@@ -150,7 +143,7 @@ impl Scheduler {
             .for_each(|it| self.cache.release(&it.blocks));
     }
 
-    /// Those that wait or run.
+    /// How many sequences wait or run.
     pub fn load(&self) -> usize {
         self.queue.len() + self.running.len()
     }
@@ -193,7 +186,7 @@ impl Scheduler {
             .for_each(|it| self.cache.release(&it.blocks));
     }
 
-    /// For prompts. In vLLM each sequence that decodes takes a token of it.
+    /// The prompt tokens that the next step may read. In vLLM each sequence that decodes uses up one.
     fn budget(&self) -> u64 {
         let decoding =
             self.running.iter().filter(|it| self.limits.order == Order::Vllm && it.is_decoding());
