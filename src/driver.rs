@@ -126,7 +126,7 @@ impl<S: Sink<Notes: Send> + Send + 'static> Driver<S> {
     }
 
     fn explain_so_far(&self, is_final: bool, rest: fn()) {
-        // As the last look left it, since a look of its own might come just after a freeze.
+        // This does not call `look`: just after a freeze, that would move the time past events that are still unread.
         let running = || lock(&self.running);
         let explained = catch_unwind(AssertUnwindSafe(|| {
             let job = running().pipeline.explaining_job(is_final);

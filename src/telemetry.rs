@@ -15,7 +15,7 @@ use crate::source::Source;
 use crate::tokenizer::TokenizerQueues;
 use base::lock;
 use std::sync::atomic::Ordering::Relaxed;
-use tokenclock_core::pipeline::{EngineSilence, Feed, Identity, Pipeline};
+use tokenclock_core::pipeline::{EngineSilence, Identity, Pipeline};
 
 /// At exit, the last explanations may take this long, and the log and the OTLP receiver may take nothing for as long.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -55,18 +55,10 @@ impl Telemetry {
         Ok(telemetry)
     }
 
-    pub fn feed(&self, worker: usize) -> Arc<Feed> {
-        self.driver.feed(worker)
-    }
-
     pub fn scrape(&self) -> Vec<Family> {
-        let (snapshot, open, engines, (unexplained, forgotten_turns)) = self.driver.look(|it| {
-            (
-                it.sink.metrics.snapshot(),
-                it.open_requests(),
-                it.engines(),
-                (it.unexplained, it.forgotten_turns()),
-            )
+        let (snapshot, open, engines, unexplained, forgotten_turns) = self.driver.look(|it| {
+            let snapshot = it.sink.metrics.snapshot();
+            (snapshot, it.open_requests(), it.engines(), it.unexplained, it.forgotten_turns())
         });
         let proxy = self.source.proxy();
         let health = Health {

@@ -7,10 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use http::StatusCode;
 use serde::Serialize;
-use tokio::sync::Semaphore;
 
 use super::reply::{Reply, reply};
-use super::state::{Admin, in_background};
+use super::state::{Admin, in_turn};
 use crate::sinks::live::{Overview, Present};
 use crate::tools::flags;
 use findings::{Finding, Topic};
@@ -32,12 +31,12 @@ struct Live {
     draining: bool,
 }
 
-pub async fn overview(admin: Arc<Admin>, turns: Arc<Semaphore>) -> Result<Reply> {
+pub async fn overview(admin: Arc<Admin>) -> Result<Reply> {
     let checked =
         tokio::time::timeout(UPSTREAM_PATIENCE, Arc::clone(&admin).check_upstreams()).await;
     let upstream_problem =
         checked.unwrap_or_else(|_| Err("it did not answer in time".into())).err();
-    in_turn(turns, move || {
+    json(admin, move |admin| {
         let mut present = admin.telemetry.present()?;
         let draining = *admin.stage.borrow() != Stage::Serving;
         let source = &admin.telemetry.source;
@@ -82,19 +81,16 @@ fn report_command(log: &Path) -> String {
     }
 }
 
-pub async fn timeline(admin: Arc<Admin>, turns: Arc<Semaphore>, uri: http::Uri) -> Result<Reply> {
+pub async fn timeline(admin: Arc<Admin>, uri: http::Uri) -> Result<Reply> {
     let seen = uri.query().and_then(|query| query.strip_prefix("seen=")?.parse().ok());
-    in_turn(turns, move || Ok(admin.telemetry.timeline(seen.unwrap_or(0)))).await
+    json(admin, move |admin| Ok(admin.telemetry.timeline(seen.unwrap_or(0)))).await
 }
 
-async fn in_turn<T: Serialize>(
-    turns: Arc<Semaphore>,
-    build: impl FnOnce() -> Result<T> + Send + 'static,
+async fn json<T: Serialize>(
+    admin: Arc<Admin>,
+    build: impl FnOnce(&Admin) -> Result<T> + Send + 'static,
 ) -> Result<Reply> {
-    let turn = turns.acquire_owned().await?;
-    let json = in_background(move || {
-        let _turn = turn;
-        anyhow::Ok(serde_json::to_vec(&build()?)?)
-    });
-    Ok(reply(StatusCode::OK, "application/json", json.await??))
+    let turns = Arc::clone(&admin.page_turns);
+    let json = in_turn(turns, move || Ok(serde_json::to_vec(&build(&admin)?)?)).await?;
+    Ok(reply(StatusCode::OK, "application/json", json))
 }

@@ -11,4 +11,3 @@ mod start;
 mod state;
 
 pub use start::start;
-pub use state::Admin;

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use http::{Method, StatusCode, request};
-use tokio::sync::Semaphore;
 use tower::load_shed::error::Overloaded;
 use tower::timeout::error::Elapsed;
 use tower::util::BoxCloneService;
@@ -53,18 +52,11 @@ where
 
 impl Router {
     pub fn new(admin: &Arc<Admin>) -> Self {
-        let turns = Arc::new(Semaphore::new(1));
-        let page_turns = Arc::new(Semaphore::new(1));
         Self {
-            metrics: limited(admin, SCRAPE_TIMEOUT, move |admin, head| {
-                scrape::metrics(Arc::clone(&admin.telemetry), Arc::clone(&turns), head.headers)
-            }),
-            live: limited(admin, SCRAPE_TIMEOUT, move |admin, head| {
-                let turns = Arc::clone(&page_turns);
-                match head.uri.path() {
-                    "/live.json" => live::overview(admin, turns).left_future(),
-                    _ => live::timeline(admin, turns, head.uri).right_future(),
-                }
+            metrics: limited(admin, SCRAPE_TIMEOUT, scrape::metrics),
+            live: limited(admin, SCRAPE_TIMEOUT, |admin, head| match head.uri.path() {
+                "/live.json" => live::overview(admin).left_future(),
+                _ => live::timeline(admin, head.uri).right_future(),
             }),
             readiness: limited(admin, READINESS_TIMEOUT, |admin, _| health::readiness(admin)),
             flowing: limited(admin, SCRAPE_TIMEOUT, |admin, _| health::flowing(admin)),
@@ -87,11 +79,8 @@ impl Router {
             "/flowing" => (self.flowing, "looking at the streams took too long"),
             DRAINED => (self.drained, ""),
             "/runbook.json" => {
-                return reply(
-                    StatusCode::OK,
-                    "application/json",
-                    serde_json::json!(crate::runbook::sections()).to_string(),
-                );
+                let sections = serde_json::json!(crate::runbook::sections());
+                return reply(StatusCode::OK, "application/json", sections.to_string());
             }
             "/healthz" => return text(StatusCode::OK, "ok"),
             _ => {

@@ -9,38 +9,29 @@ use flate2::Compression;
 use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
 use http::header::{self, HeaderName, HeaderValue};
-use http::{HeaderMap, StatusCode};
+use http::{StatusCode, request};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use tokio::sync::Semaphore;
 
 use super::reply::{Body, Reply, reply};
-use super::state::in_background;
+use super::state::{Admin, in_turn};
 use crate::metrics::prometheus::Format;
-use crate::telemetry::Telemetry;
 
 const PIECE_BYTES: u64 = 32 * 1024;
 
-/// `turns` has one permit. It goes with the work, which a scraper that hangs up cannot stop.
-pub async fn metrics(
-    telemetry: Arc<Telemetry>,
-    turns: Arc<Semaphore>,
-    headers: HeaderMap,
-) -> Result<Reply> {
+pub async fn metrics(admin: Arc<Admin>, head: request::Parts) -> Result<Reply> {
     let joined = |name: HeaderName| {
         let values: Vec<_> =
-            headers.get_all(name).iter().filter_map(|value| value.to_str().ok()).collect();
+            head.headers.get_all(name).iter().filter_map(|value| value.to_str().ok()).collect();
         values.join(",")
     };
     let format = Format::negotiate(&joined(header::ACCEPT));
-    let turn = turns.acquire_owned().await?;
-    let encoding = in_background(move || -> Result<_> {
-        let _turn = turn;
+    let encoding = in_turn(Arc::clone(&admin.scrape_turns), move || {
         let mut compressed = GzEncoder::new(Vec::new(), Compression::fast());
-        format.write(telemetry.scrape(), &mut compressed)?;
+        format.write(admin.telemetry.scrape(), &mut compressed)?;
         Ok(compressed.finish()?)
     });
-    let compressed = encoding.await??;
+    let compressed = encoding.await?;
     if accepts_gzip(&joined(header::ACCEPT_ENCODING)) {
         let mut reply = reply(StatusCode::OK, format.content_type(), compressed);
         reply.headers_mut().insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::sync::watch;
+use anyhow::Result;
+use tokio::sync::{Semaphore, watch};
 
 use crate::telemetry::Telemetry;
 use base::gauge::Gauge;
@@ -12,28 +13,18 @@ use proxy::runtime::threads;
 
 pub struct Admin {
     /// The calls that wait for a drain, and have asked for connections to be closed.
-    pub(super) closers: Gauge,
-    pub(super) telemetry: Arc<Telemetry>,
-    pub(super) stage: watch::Sender<Stage>,
+    pub closers: Gauge,
+    pub telemetry: Arc<Telemetry>,
+    pub stage: watch::Sender<Stage>,
     /// Where clients connect. `watch` has no such address.
-    pub(super) listen: Option<SocketAddr>,
+    pub listen: Option<SocketAddr>,
+    /// Each has one permit, so that one scrape and one reply for the live page are built at a time.
+    pub scrape_turns: Arc<Semaphore>,
+    pub page_turns: Arc<Semaphore>,
 }
 
 impl Admin {
-    pub fn new(
-        telemetry: &Arc<Telemetry>,
-        stage: watch::Sender<Stage>,
-        listen: Option<SocketAddr>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            closers: Gauge::default(),
-            telemetry: Arc::clone(telemetry),
-            stage,
-            listen,
-        })
-    }
-
-    /// Connections stay on their thread, and so the check gets a task that ends with its caller's.
+    /// The check cannot move between threads, as a route must, so it runs as a local task. Dropping the caller cancels it.
     pub async fn check_upstreams(self: Arc<Self>) -> Result<(), String> {
         // `watch` sends nothing to the server.
         let Some(shared) = self.telemetry.source.proxy().map(|it| it.get()) else { return Ok(()) };
@@ -51,4 +42,17 @@ pub fn in_background<T: Send + 'static>(
         threads::yield_to_traffic();
         work()
     })
+}
+
+/// Waits for a turn, and then works in the background. The turn lasts until the work ends, even if the caller has hung up.
+pub async fn in_turn<T: Send + 'static>(
+    turns: Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let turn = turns.acquire_owned().await?;
+    let holding_turn = move || {
+        let _turn = turn;
+        work()
+    };
+    in_background(holding_turn).await?
 }

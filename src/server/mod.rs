@@ -16,7 +16,6 @@ use tokio::sync::watch;
 pub use reload::Reloader;
 pub use signals::Signals;
 
-use crate::admin::Admin;
 use crate::driver::Clock;
 use crate::source::Source;
 use crate::telemetry::Telemetry;
@@ -56,7 +55,7 @@ impl Server {
         proxy::runtime::memory::take_charge();
         let helper = crate::tap::start_helper(budget)?;
         let (stage, _) = watch::channel(Stage::Serving);
-        crate::admin::start(admin_listener, Admin::new(&telemetry, stage.clone(), Some(address)))?;
+        crate::admin::start(admin_listener, &telemetry, stage.clone(), Some(address))?;
         let setup = worker::Setup {
             in_force: in_force.clone(),
             settings,
@@ -64,7 +63,7 @@ impl Server {
             helper: Arc::clone(&helper),
             most_connections,
         };
-        let feeds = (0..workers).map(|worker| telemetry.feed(worker)).collect();
+        let feeds = (0..workers).map(|worker| telemetry.driver.feed(worker)).collect();
         let workers = worker::start(feeds, listener, &setup, &stage)?;
         // Said last, so that a start that fails says only why.
         if most_connections < config.limits.connections {

@@ -42,10 +42,9 @@ pub struct RequestLog {
 impl RequestLog {
     /// Appends to `path`. `-` is standard output.
     pub fn open(path: &Path, capacity: usize) -> Result<Self> {
-        let path = path.to_owned();
-        let output = Output::open(&path)
+        let output = Output::open(path)
             .with_context(|| format!("cannot open the request log {}", path.display()))?;
-        Self::start(output, path, capacity)
+        Self::start(output, path.to_owned(), capacity)
     }
 
     fn start(output: Output, path: PathBuf, capacity: usize) -> Result<Self> {

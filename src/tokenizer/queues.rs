@@ -17,7 +17,7 @@ use record::TokenSource;
 use tokenclock_core::dialect::Prompt;
 use tokenclock_core::meter::Measurement;
 
-/// Is told whether it runs on its queue's thread. If not, the queue was full and it must be quick.
+/// Its argument is false if the queue was full. It then runs on the caller's thread, and must not count anything.
 type Task = Box<dyn FnOnce(bool) + Send>;
 
 pub struct TokenizerQueues {
@@ -35,7 +35,7 @@ pub struct TokenizerQueues {
 /// The counting that is under way for one request.
 pub struct Counting {
     tokenizer: Arc<Tokenizer>,
-    /// The prompt's count, or `None` if it has no text. Its task is dropped unrun if the second value is gone by then.
+    /// Receives the prompt's count, which is `None` if it has no text. Once the `Arc` is dropped, a count that has not begun is skipped.
     input: Option<(Receiver<Option<u64>>, Arc<()>)>,
 }
 
@@ -56,14 +56,8 @@ impl TokenizerQueues {
             .iter()
             .filter_map(|(model, source)| Some((model.clone(), get(source)?)));
         let default = config.tokenizer.as_ref().and_then(get);
-        Self::new(
-            default,
-            by_model.collect(),
-            config.limits.tokenizer_queue,
-            config.timeouts.tokenizer.0,
-            budget,
-        )
-        .map(Some)
+        let (capacity, patience) = (config.limits.tokenizer_queue, config.timeouts.tokenizer.0);
+        Self::new(default, by_model.collect(), capacity, patience, budget).map(Some)
     }
 
     pub fn new(
@@ -73,14 +67,12 @@ impl TokenizerQueues {
         patience: Duration,
         budget: &Arc<Budget>,
     ) -> Result<Self> {
-        let prompts = queue("count-prompts", capacity)?;
-        let outputs = queue("count-outputs", capacity)?;
         Ok(Self {
             default,
             by_model,
             budget: Arc::clone(budget),
-            prompts,
-            outputs,
+            prompts: queue("count-prompts", capacity)?,
+            outputs: queue("count-outputs", capacity)?,
             skipped: Arc::default(),
             patience,
         })

@@ -10,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 use super::feeding::Packets;
 use super::session::Session;
 use super::summary::Summary;
-use crate::admin::Admin;
 use crate::driver::Clock;
 use crate::server::{Signals, memory_limit};
 use crate::source::{Source, Watching};
@@ -19,7 +18,7 @@ use crate::tools::output::{Kind, Output, is_same_file};
 use crate::tools::report::Presentation;
 use base::budget::Budget;
 use base::config::{Config, Period};
-use capture::{MemoryShares, PortRange, Ports};
+use capture::{LiveCapture, MemoryShares, PortRange, Ports};
 use proxy::{Stage, net};
 use tokenclock_core::observe::Settings;
 
@@ -70,7 +69,9 @@ pub async fn run(options: Options, mut config: Config) -> Result<()> {
     let settings = Arc::new(Settings::new(&config, &budget)?);
     let packets = match &options.file {
         Some(path) => Packets::of_file(path, &ports)?,
-        None => Packets::live(&ports, options.interface.as_deref(), shares.kernel)?,
+        None => {
+            Packets::Live(LiveCapture::open(&ports, options.interface.as_deref(), shares.kernel)?)
+        }
     };
     let watching = Arc::new(Watching {
         config: Arc::clone(&config),
@@ -122,7 +123,7 @@ fn serve_admin(telemetry: &Arc<Telemetry>, config: &Config, ports: &Ports) -> Re
         listener.with_context(|| format!("cannot listen on {address} (--admin-listen)"))?;
     let address = listener.local_addr()?;
     let stage = tokio::sync::watch::Sender::new(Stage::Serving);
-    crate::admin::start(listener, Admin::new(telemetry, stage, None))?;
+    crate::admin::start(listener, telemetry, stage, None)?;
     tracing::info!("watching {ports}; Ctrl-C ends it with a summary");
     tracing::info!("metrics and the live page at http://{address}/");
     Ok(())

@@ -35,10 +35,6 @@ pub struct File {
 }
 
 impl Packets {
-    pub fn live(ports: &Ports, interface: Option<&str>, buffer_bytes: usize) -> Result<Self> {
-        LiveCapture::open(ports, interface, buffer_bytes).map(Self::Live)
-    }
-
     pub fn of_file(path: &Path, ports: &Ports) -> Result<Self> {
         let name = input::name(path);
         let file = if path == "-" { Path::new("/dev/stdin") } else { path };

@@ -53,7 +53,7 @@ impl Session {
             waits_for_sinks: false,
             waits_for_otlp: true,
             in_order: InOrder::new(MemoryShares::of(&settings.limits).sorting),
-            watcher: Watcher::new(ports, settings, telemetry.feed(0)),
+            watcher: Watcher::new(ports, settings, telemetry.driver.feed(0)),
             telemetry: Arc::clone(telemetry),
             watching,
             moment,
@@ -160,7 +160,7 @@ impl Session {
         self.watcher.forget_all(Unmeasured::MissedEnd, self.moment.now);
         self.telemetry.flush();
         let seen = self.watcher.seen();
-        let dropped = seen.dropped_packets;
+        let dropped = self.watching.dropped_packets.load(Relaxed);
         let notes = [
             self.tell_obstacle(file.as_ref()),
             silence.map(|it| format!("When the capture ended: {}", silence_in_words(it))),

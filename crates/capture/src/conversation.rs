@@ -153,9 +153,8 @@ impl Conversation {
             reason: Some(reason),
             is_counted,
             awaits_counted_reply: is_counted && !has_reply,
-            is_opaque: false,
-            replied_at: None,
             streamed_at: has_reply.then_some(at),
+            ..Adrift::default()
         });
     }
 

@@ -45,7 +45,9 @@ pub fn read_file(
     ports: &Ports,
     mut take: impl FnMut(Vec<Captured>) -> bool,
 ) -> Result<FileSummary> {
-    let mut parser = Parser { ports, format: None, packets: Packets::default() };
+    let packets =
+        Packets { ports, batch: Vec::new(), summary: FileSummary::default(), latest: None };
+    let mut parser = Parser { format: None, packets };
     let (mut unparsed, mut block) = (Vec::new(), vec![0; READ_BYTES]);
     loop {
         let count = input.read(&mut block)?;
@@ -83,9 +85,8 @@ struct Interface {
 }
 
 struct Parser<'a> {
-    ports: &'a Ports,
     format: Option<Format>,
-    packets: Packets,
+    packets: Packets<'a>,
 }
 
 /// `None` if more bytes are needed.
@@ -130,7 +131,7 @@ impl Parser<'_> {
                 let Some((rest, frame)) = whole(parsed, "it is damaged")? else { return Ok(None) };
                 let unit = if header.is_nanosecond_precision() { 1 } else { 1000 };
                 let nanos = u64::from(frame.ts_sec) * NANOS + u64::from(frame.ts_usec) * unit;
-                self.packets.add(header.network, frame.data, frame.origlen, nanos, self.ports)?;
+                self.packets.add(header.network, frame.data, frame.origlen, nanos)?;
                 Ok(Some(rest))
             }
             Some(Format::Pcapng { is_big_endian, interfaces }) => {
@@ -163,13 +164,7 @@ impl Parser<'_> {
                             interface.offset_seconds.saturating_mul(NANOS.cast_signed()),
                         );
                         let frame = packet.data.get(..packet.caplen as usize).unwrap_or_default();
-                        self.packets.add(
-                            interface.link,
-                            frame,
-                            packet.origlen,
-                            nanos,
-                            self.ports,
-                        )?;
+                        self.packets.add(interface.link, frame, packet.origlen, nanos)?;
                     }
                     Block::SimplePacket(_) => bail!("its packets have no timestamps"),
                     _ => {}
@@ -180,23 +175,16 @@ impl Parser<'_> {
     }
 }
 
-#[derive(Default)]
-struct Packets {
+struct Packets<'a> {
+    ports: &'a Ports,
     batch: Vec<Captured>,
     summary: FileSummary,
     /// The latest packet's time since 1970, and the stamp that it was given.
     latest: Option<(u64, Stamp)>,
 }
 
-impl Packets {
-    fn add(
-        &mut self,
-        link: Linktype,
-        frame: &[u8],
-        length: u32,
-        wall_nanos: u64,
-        ports: &Ports,
-    ) -> Result<()> {
+impl Packets<'_> {
+    fn add(&mut self, link: Linktype, frame: &[u8], length: u32, wall_nanos: u64) -> Result<()> {
         ensure!(wall_nanos < LATEST_WALL_NANOS, "a packet's timestamp is damaged");
         let (at, uncaptured) =
             (self.stamp(wall_nanos), (length as usize).saturating_sub(frame.len()));
@@ -204,7 +192,7 @@ impl Packets {
         let is_whole = packet.as_ref().is_some_and(|it| it.stop_err.is_none());
         self.summary.packets += 1;
         self.summary.headless += u64::from(uncaptured > 0 && !is_whole);
-        let segment = packet.and_then(|packet| Segment::of(&packet, uncaptured, at, ports));
+        let segment = packet.and_then(|packet| Segment::of(&packet, uncaptured, at, self.ports));
         self.batch.extend(segment.map(Captured::Segment));
         Ok(())
     }

@@ -38,12 +38,11 @@ impl MemoryShares {
 }
 
 /// Counts of what has come so far, which say why nothing could be measured.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Seen {
     pub segments_to_server: u64,
     pub segments_from_server: u64,
     pub cut_segments: u64,
-    pub dropped_packets: u64,
     pub refused_connections: u64,
     /// Requests whose heads were read, whatever their route.
     pub requests: u64,

@@ -70,8 +70,7 @@ impl Watcher {
     pub fn take(&mut self, item: Captured) {
         match item {
             Captured::Segment(segment) => self.segment(segment),
-            Captured::Dropped(at, packets) => {
-                self.shared.seen.dropped_packets += packets;
+            Captured::Dropped(at, _) => {
                 self.shared.note_unread(at);
                 self.dropped_at = Some(at);
             }

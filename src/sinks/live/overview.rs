@@ -1,7 +1,6 @@
 //! The last few minutes at a glance, for the live page and the demo's summary.
 
 use std::collections::{BTreeMap, VecDeque};
-
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
@@ -99,14 +98,8 @@ impl History {
 
             totals.chunks += series.chunks;
             totals.time_ms.add(&series.time_ms);
-            let tenant: Vec<_> = set
-                .labels
-                .values
-                .iter()
-                .skip(1)
-                .map(String::as_str)
-                .filter(|value| !value.is_empty())
-                .collect();
+            let header_values = set.labels.values.iter().skip(1).map(String::as_str);
+            let tenant: Vec<_> = header_values.filter(|value| !value.is_empty()).collect();
             *totals.work_ms.entry(tenant.join(", ")).or_default() +=
                 series.prefill_work_ms + series.decode_work_ms;
         }
@@ -162,13 +155,11 @@ impl History {
     pub fn overview(&self, snapshot: Snapshot, moment: Moment) -> Overview {
         let mut outcomes = BTreeMap::new();
         for set in &snapshot.sets {
-            let requests = set.series().requests;
-            for (outcome, count) in requests
-                .iter()
-                .flat_map(|row| Outcome::ALL.iter().zip(row))
-                .filter(|(_, count)| **count > 0)
-            {
-                *outcomes.entry(*outcome).or_default() += count;
+            let [unstreamed, streamed] = set.series().requests;
+            for outcome in Outcome::ALL {
+                if let count @ 1.. = unstreamed[outcome as usize] + streamed[outcome as usize] {
+                    *outcomes.entry(outcome).or_default() += count;
+                }
             }
         }
         Overview {

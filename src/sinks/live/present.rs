@@ -143,13 +143,9 @@ impl RequestsNow {
     }
 
     fn open_requests(&self) -> Table {
-        let listed = || {
-            self.open
-                .iter()
-                .take(ROWS)
-                .map(|request| (request, Brief::of(&so_far(request, self.moment))))
-        };
-        let row = |(request, brief): (&OpenRequest, Brief)| {
+        let listed = self.open.iter().take(ROWS);
+        let briefs: Vec<_> = listed.map(|it| Brief::of(&so_far(it, self.moment))).collect();
+        let row = |(request, brief): (&OpenRequest, &Brief)| {
             let phase = match request.phase {
                 _ if request.is_hung => "hung",
                 Phase::Unary => "not streamed",
@@ -165,22 +161,14 @@ impl RequestsNow {
                 span(millis(request.silence)),
             ]
         };
-        let rest = self.open.len().saturating_sub(ROWS);
-        Table {
-            links: listed().map(|(_, brief)| Link::request(&brief)).collect(),
-            note: if rest > 0 {
-                format!("{rest} more are on the timeline.")
-            } else {
-                String::new()
-            },
-            ..Table::new(
-                "oldest",
-                "Open requests",
-                &["Request", "model", "tenant", "phase", "age", "silent for"],
-                4,
-                listed().map(row).collect(),
-            )
+        let rows = self.open.iter().zip(&briefs).map(row).collect();
+        let headings = ["Request", "model", "tenant", "phase", "age", "silent for"];
+        let mut table = Table::new("oldest", "Open requests", &headings, 4, rows);
+        table.links = briefs.iter().map(Link::request).collect();
+        if let rest @ 1.. = self.open.len().saturating_sub(ROWS) {
+            table.note = format!("{rest} more are on the timeline.");
         }
+        table
     }
 }
 

@@ -56,15 +56,10 @@ impl UpstreamUrl {
         if authority.host().bytes().all(|byte| byte.is_ascii_digit()) {
             return Err(invalid().into());
         }
+        let usual_port = if is_tls { 443 } else { 80 };
         let port = match authority.port_u16() {
             Some(port) if port > 0 => port,
-            None if authority.as_str() == authority.host() => {
-                if is_tls {
-                    443
-                } else {
-                    80
-                }
-            }
+            None if authority.as_str() == authority.host() => usual_port,
             _ => return Err("the URL's port must be a number from 1 to 65535".into()),
         };
         let path = uri.path().trim_end_matches('/').to_owned();
