@@ -19,12 +19,6 @@ pub enum Stage {
     Closing,
 }
 
-impl Stage {
-    pub fn closes_idle_connections(self) -> bool {
-        matches!(self, Self::Emptying | Self::Closing)
-    }
-}
-
 /// Reading the stage takes no lock, because connections do so for every chunk.
 #[derive(Default)]
 pub struct Drain {

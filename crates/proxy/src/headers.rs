@@ -4,14 +4,7 @@ use http::header::{self, HeaderName, HeaderValue};
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, StatusCode, Uri, Version, request, response};
 
-use base::config::UpstreamUrl;
-
-/// The upstream, and whether its name replaces the client's `Host`.
-#[derive(Clone, Copy)]
-pub struct Host<'a> {
-    pub url: &'a UpstreamUrl,
-    pub is_rewritten: bool,
-}
+use crate::upstream::Target;
 
 const HOP_BY_HOP: [HeaderName; 5] = [
     header::CONNECTION,
@@ -106,14 +99,18 @@ fn path(uri: &Uri) -> PathAndQuery {
         .unwrap_or(PathAndQuery::from_static("/"))
 }
 
-fn host(head: &request::Parts, target: Host) -> Option<HeaderValue> {
+fn host(head: &request::Parts, target: &Target) -> Option<HeaderValue> {
     let in_target = || HeaderValue::from_str(head.uri.authority()?.as_str()).ok();
     let theirs = || head.headers.get(header::HOST).cloned().or_else(in_target);
     let ours = || HeaderValue::from_str(target.url.authority.as_str()).ok();
-    if target.is_rewritten { ours() } else { theirs().or_else(ours) }
+    if target.rewrites_host { ours() } else { theirs().or_else(ours) }
 }
 
-pub fn request_for_http1(mut head: request::Parts, target: Host, has_body: bool) -> request::Parts {
+pub fn request_for_http1(
+    mut head: request::Parts,
+    target: &Target,
+    has_body: bool,
+) -> request::Parts {
     if !wants_upgrade(&head) {
         remove_hop_by_hop(&mut head.headers, true);
     } else if head.headers.contains_key(header::TRANSFER_ENCODING) {
@@ -145,7 +142,7 @@ fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-pub fn request_for_http2(mut head: request::Parts, target: Host) -> request::Parts {
+pub fn request_for_http2(mut head: request::Parts, target: &Target) -> request::Parts {
     let authority = host(&head, target).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let uri = Uri::builder()
         .scheme(if target.url.is_tls { Scheme::HTTPS } else { Scheme::HTTP })

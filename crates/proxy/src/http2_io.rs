@@ -18,24 +18,17 @@ const FRAME_HEADER: usize = 9;
 
 pub struct Http2Io {
     connection: Connection,
-    turn: Rc<Cell<TurnState>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum TurnState {
-    Fresh,
-    /// h2 had no room for all of a read.
-    MidRead,
-    Spent,
+    /// h2 has taken all of one read in this turn of its task.
+    has_read: Rc<Cell<bool>>,
 }
 
 /// Runs all that `drive` does with the connection, and tells the connection when a turn begins.
 pub async fn drive<T>(connection: &Connection, drive: impl AsyncFnOnce(Http2Io) -> T) -> T {
-    let turn = Rc::new(Cell::new(TurnState::Fresh));
+    let has_read = Rc::new(Cell::new(false));
     let mut driving =
-        pin!(drive(Http2Io { connection: connection.clone(), turn: Rc::clone(&turn) }));
+        pin!(drive(Http2Io { connection: connection.clone(), has_read: Rc::clone(&has_read) }));
     poll_fn(|cx| {
-        turn.set(TurnState::Fresh);
+        has_read.set(false);
         driving.as_mut().poll(cx)
     })
     .await
@@ -47,7 +40,7 @@ impl AsyncRead for Http2Io {
         cx: &mut Context,
         out: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        if self.turn.get() == TurnState::Spent {
+        if self.has_read.get() {
             ready!(self.connection.poll_readable(cx));
             cx.waker().wake_by_ref();
             return Poll::Pending;
@@ -60,11 +53,7 @@ impl AsyncRead for Http2Io {
                 }
                 count = bytes.len().min(out.remaining());
                 out.put_slice(&bytes[..count]);
-                self.turn.set(if count < bytes.len() {
-                    TurnState::MidRead
-                } else {
-                    TurnState::Spent
-                });
+                self.has_read.set(count == bytes.len());
                 count
             };
             if !ready!(self.connection.poll_read(cx, copy))? {

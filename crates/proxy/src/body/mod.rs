@@ -10,10 +10,9 @@ mod queue;
 mod sink;
 
 pub use chunks::ChunkTracker;
-pub(crate) use http1::{Framing, Http1Body};
-pub(crate) use http2_sink::{Http2Sink, Tracked};
-pub(crate) use http2_source::{Http2Body, reset_code};
-pub(crate) use outflow::Outflow;
-pub(crate) use piece::{Piece, Tail};
-pub use piece::{Progress, Trailers};
+pub use http1::{Framing, Http1Body};
+pub use http2_sink::{Http2Sink, Tracked};
+pub use http2_source::{Http2Body, reset_code};
+pub use outflow::Outflow;
+pub use piece::{Piece, Progress, Tail, Trailers};
 pub use sink::Sink;

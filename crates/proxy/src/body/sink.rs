@@ -86,7 +86,7 @@ impl Sink {
         }
     }
 
-    /// On HTTP/1, that shows only in a flush.
+    /// Ready if the peer has gone. On HTTP/1, that shows only in a flush.
     pub fn poll_gone(&mut self, cx: &mut Context) -> Poll<()> {
         match self {
             Self::Http2(sink) => sink.poll_gone(cx),

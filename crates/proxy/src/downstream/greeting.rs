@@ -23,28 +23,28 @@ pub async fn serve(worker: Rc<Worker>, connection: Connection, is_over_limit: bo
     let _watch = worker.drain.watch().await;
     let tls = worker.proxy().shared.listener_tls.clone();
     // Boxed, so that neither kind of connection pays for the other's state.
-    match Box::pin(greet(&worker, &connection, tls, is_over_limit)).await {
+    match Box::pin(in_time(&worker, is_over_limit, version(&connection, tls))).await {
         Some(Version::HTTP_2) => Box::pin(http2::serve(&worker, connection, is_over_limit)).await,
         Some(_) => http1::serve(&worker, connection, is_over_limit).await,
         None => {}
     }
 }
 
-async fn greet(
+/// Waits for what a client sends first, such as a request's head. `None` if that takes too long.
+pub(super) async fn in_time<T>(
     worker: &Worker,
-    connection: &Connection,
-    tls: Option<Arc<ServerConfig>>,
     is_over_limit: bool,
-) -> Option<Version> {
-    let mut greeting = pin!(version(connection, tls));
-    let (mut silent, mut unwanted) = (Lull::default(), Lull::default());
+    reading: impl Future<Output = Option<T>>,
+) -> Option<T> {
+    let mut reading = pin!(reading);
+    let (mut slow, mut unwanted) = (Lull::default(), Lull::default());
     poll_fn(|cx| {
-        let greeted = greeting.as_mut().poll(cx);
+        let read = reading.as_mut().poll(cx);
         let is_unwanted = is_over_limit || worker.drain.stage() == Stage::Closing;
-        let has_waited_enough = greeted.is_pending()
-            && (silent.has_lasted(true, worker.timeouts().header_read.0, cx)
+        let has_waited_enough = read.is_pending()
+            && (slow.has_lasted(true, worker.timeouts().header_read.0, cx)
                 || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
-        if has_waited_enough { Poll::Ready(None) } else { greeted }
+        if has_waited_enough { Poll::Ready(None) } else { read }
     })
     .await
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use http::header::{CONNECTION, CONTENT_LENGTH};
 use http::{HeaderValue, Response, StatusCode, Version, response};
 
+use super::greeting::in_time;
 use super::parser::{Head, Parser};
 use super::presence::{BRIEFLY, Presence};
 use crate::body::{Http1Body, Piece, Progress, Sink, Tail};
@@ -83,15 +84,7 @@ impl Http1Client<'_> {
         self.await_bytes().await?;
         self.connection.keep_segments_apart(false);
         let parser = self.parser.insert(Parser::new(&self.connection, config));
-        let (mut slow, mut unwanted) = (Lull::default(), Lull::default());
-        let request = poll_fn(|cx| {
-            let request = parser.poll_head(cx);
-            let is_unwanted = self.is_over_limit || self.worker.drain.stage() == Stage::Closing;
-            let has_waited_enough = request.is_pending()
-                && (slow.has_lasted(true, self.worker.timeouts().header_read.0, cx)
-                    || unwanted.has_lasted(is_unwanted, BRIEFLY, cx));
-            if has_waited_enough { Poll::Ready(None) } else { request }
-        });
+        let request = in_time(self.worker, self.is_over_limit, poll_fn(|cx| parser.poll_head(cx)));
         let Head { parts: head, arrival, framing } = request.await?;
         let body = |framing| Box::new(Http1Body { connection: self.connection.clone(), framing });
         self.body = framing.map(body);
@@ -119,9 +112,9 @@ impl Http1Client<'_> {
                     Poll::Pending => {
                         // A client that has just had a reply may be sending its next request. That
                         // is served, and its reply says that the connection ends.
-                        let patience = match self.worker.drain.stage().closes_idle_connections() {
-                            true => BRIEFLY,
-                            false => self.worker.timeouts().client_idle.0,
+                        let patience = match self.worker.drain.stage() {
+                            Stage::Emptying | Stage::Closing => BRIEFLY,
+                            _ => self.worker.timeouts().client_idle.0,
                         };
                         let is_over = idle.has_lasted(true, patience, cx);
                         return if is_over { Poll::Ready(None) } else { Poll::Pending };

@@ -27,7 +27,7 @@ pub struct Head {
 pub struct Parser {
     hyper: hyper1::Connection<Lent, Mailbox>,
     mailbox: Mailbox,
-    /// hyper will do nothing more: with false if it met a fault.
+    /// Set once hyper will do nothing more. It is false if hyper met a fault.
     ending: Option<bool>,
     /// Never read. If it were dropped, hyper would read the body itself, or close.
     _body: Option<Incoming>,
@@ -91,7 +91,7 @@ impl Parser {
         }
     }
 
-    /// With the framing of its body, if it has one. `None` if the client has closed, or has sent
+    /// The head comes with the framing of its body, if it has one. `None` if the client has closed, or has sent
     /// something else and the refusal is staged.
     pub fn poll_head(&mut self, cx: &mut Context) -> Poll<Option<Head>> {
         let Slots { loan, request, .. } = &*Rc::clone(&self.mailbox.0);

@@ -69,11 +69,12 @@ impl<R: Responder> Exchange<'_, R> {
         let line = self.beside_upload(upstream.connect(&head, self.is_grpc), expectation).await?;
         let continued = expectation.as_ref().map(|expectation| expectation.continued.clone());
         let is_measured = self.observer.wants_exact_arrival();
-        let (sink, reply) =
-            match line.and_then(|line| line.send(head, has_body, continued, is_measured)) {
-                Ok(sent) => sent,
-                Err(error) => return Ok(Err(error)),
-            };
+        let sent =
+            line.and_then(|line| upstream.send(line, head, has_body, continued, is_measured));
+        let (sink, reply) = match sent {
+            Ok(sent) => sent,
+            Err(error) => return Ok(Err(error)),
+        };
         let now = clock::now();
         self.observer.sent_upstream(now);
         if let Some(arrival) = self.unreported_arrival.take() {

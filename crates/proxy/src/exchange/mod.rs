@@ -11,8 +11,6 @@ mod state;
 mod upload;
 
 pub use own_request::originate;
-pub use responder::ReplyBody;
-pub(crate) use responder::Responder;
+pub use responder::{ReplyBody, Responder};
 pub use run::run;
-pub(crate) use state::Conclusion;
-pub use state::Incoming;
+pub use state::{Conclusion, Incoming};

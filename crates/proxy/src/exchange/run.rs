@@ -51,10 +51,7 @@ impl<R: Responder> Exchange<'_, R> {
             }
             Ok(reply) => self.pass_head(reply).await,
             Err(Stop::Failed(failure)) => Break(self.answer_with(failure).await),
-            Err(Stop::ClientLeft) => {
-                self.client_left().await;
-                Break(Conclusion::Broken)
-            }
+            Err(Stop::ClientLeft) => Break(self.client_left().await),
         }
     }
 
@@ -84,8 +81,7 @@ impl<R: Responder> Exchange<'_, R> {
             _ => ReplyBody::Payload,
         };
         let Some(sink) = self.client.send_head(head, body) else {
-            self.client_left().await;
-            return Break(Conclusion::Broken);
+            return Break(self.client_left().await);
         };
         let mut delivery = self.delivery(sink);
         if body == ReplyBody::None {
@@ -127,10 +123,7 @@ impl<R: Responder> Exchange<'_, R> {
                 link.release(self.request_was_whole);
                 self.deliver(delivery).await
             }
-            Err(Stop::ClientLeft) => {
-                self.client_left().await;
-                Conclusion::Broken
-            }
+            Err(Stop::ClientLeft) => self.client_left().await,
             Err(Stop::Failed(failure)) => {
                 self.upload = None;
                 drop(link);
@@ -247,8 +240,7 @@ impl<R: Responder> Exchange<'_, R> {
         };
         // The new protocol starts only behind the request's body, part of which may still be queued.
         if !self.finish_upload().await {
-            self.client_left().await;
-            return Conclusion::Broken;
+            return self.client_left().await;
         }
         self.observer.reply_head(head.status, &head.headers, arrival);
         self.observer.end(End::Upgraded, arrival);

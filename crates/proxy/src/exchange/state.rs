@@ -10,8 +10,7 @@ use crate::failure::Failure;
 use crate::headers;
 use crate::net::Connection;
 use crate::runtime::clock;
-use crate::tap::End;
-use crate::tap::Observer;
+use crate::tap::{End, Observer};
 use crate::timer::Timer;
 use crate::worker::Proxy;
 use base::config::Timeouts;
@@ -112,8 +111,8 @@ impl<'a, R: Responder> Exchange<'a, R> {
         self.client.poll_left(cx)
     }
 
-    /// Records that, and lets the upstream have the part of a request that came before its break.
-    pub async fn client_left(&mut self) {
+    /// Records that the client has left, and lets the upstream have the part of a request that came before its break.
+    pub async fn client_left(&mut self) -> Conclusion {
         let was_cut = std::future::poll_fn(|cx| {
             _ = self.poll_upload(cx);
             Poll::Ready(self.upload.as_mut().is_some_and(|upload| upload.cut()))
@@ -124,6 +123,7 @@ impl<'a, R: Responder> Exchange<'a, R> {
             _ = tokio::time::timeout(MOMENT, std::future::poll_fn(|cx| self.poll_upload(cx))).await;
         }
         self.upload = None;
+        Conclusion::Broken
     }
 
     /// Runs the chores that are due, and is ready when a limit that the operator set has passed.

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use super::arrivals::Timing;
 use super::outbox::Outbox;
 use super::socket::Socket;
-use super::tls::Session;
+use super::tls::{HTTP2, decrypt};
 use crate::runtime::clock;
 use base::time::{Arrival, Stamp};
 
@@ -31,7 +31,7 @@ pub struct Connection(Rc<RefCell<State>>);
 struct State {
     socket: Socket,
     opened: Stamp,
-    tls: Option<Box<Session>>,
+    tls: Option<Box<rustls::Connection>>,
     outbox: Outbox,
     /// Bytes that were read and not taken, oldest first. It is seldom more than one read's.
     unread: Vec<(Bytes, Timing)>,
@@ -41,7 +41,7 @@ struct State {
     ending: Option<Result<(), io::ErrorKind>>,
 }
 
-// One pair serves all the connections of a thread, and so stays in the cache.
+// One pair of buffers serves all the connections of a thread, and so stays in the cache.
 thread_local!(static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) });
 
 struct Scratch {
@@ -67,7 +67,8 @@ impl Connection {
     }
 
     pub async fn secure(&self, tls: impl Into<rustls::Connection>) -> io::Result<()> {
-        self.0.borrow_mut().tls = Some(Box::new(Session::new(tls.into())));
+        // The outbox bounds what TLS is given, so that needs no limit of its own.
+        self.0.borrow_mut().tls.insert(Box::new(tls.into())).set_buffer_limit(None);
         loop {
             poll_fn(|cx| self.poll_flush(cx)).await?;
             if !self.0.borrow().tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
@@ -76,8 +77,9 @@ impl Connection {
             if !poll_fn(|cx| self.poll_fill(cx)).await.unwrap_or(false) {
                 // Tells the peer why, if that can be done at once.
                 _ = poll_fn(|cx| self.poll_flush(cx)).now_or_never();
-                let reason = self.0.borrow_mut().tls.as_mut().and_then(|tls| tls.failure());
-                return Err(reason.unwrap_or(io::ErrorKind::UnexpectedEof.into()));
+                let tls = &mut self.0.borrow_mut().tls;
+                let reason = tls.as_mut().and_then(|tls| tls.process_new_packets().err());
+                return Err(reason.map_or(io::ErrorKind::UnexpectedEof.into(), io::Error::other));
             }
         }
     }
@@ -87,7 +89,7 @@ impl Connection {
     }
 
     pub fn negotiated_http2(&self) -> bool {
-        self.0.borrow().tls.as_ref().is_some_and(|tls| tls.chose_http2())
+        self.0.borrow().tls.as_ref().is_some_and(|tls| tls.alpn_protocol() == Some(HTTP2))
     }
 
     /// Lends what one read brings to `take`, which returns how much it took. The rest is lent again
@@ -246,7 +248,7 @@ impl Connection {
     pub fn poll_shutdown(&self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         if let Some(tls) = &mut self.0.borrow_mut().tls {
-            tls.close();
+            tls.send_close_notify();
         }
         ready!(self.poll_flush(cx))?;
         Poll::Ready(
@@ -295,7 +297,7 @@ impl State {
             (Ok(count), None) => return Poll::Ready(&scratch.received[..count]),
             (Ok(count), Some(tls)) => {
                 scratch.decrypted.clear();
-                self.ending = tls.decrypt(&scratch.received[..count], &mut scratch.decrypted);
+                self.ending = decrypt(tls, &scratch.received[..count], &mut scratch.decrypted);
                 return Poll::Ready(&scratch.decrypted);
             }
         };

@@ -7,8 +7,6 @@ use std::task::{Context, Poll, ready};
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
-use super::tls::Session;
-
 /// About the most that one write holds, and so the most that can be left over from one.
 const BATCH_BYTES: usize = 32 * 1024;
 const MOST_SPARE_BYTES: usize = 8 * 1024;
@@ -59,18 +57,21 @@ impl Outbox {
         &mut self,
         cx: &mut Context,
         stream: &TcpStream,
-        mut tls: Option<&mut Session>,
+        mut tls: Option<&mut rustls::Connection>,
     ) -> Poll<io::Result<()>> {
         while self.failure.is_none()
-            && (!self.staged.is_empty() || tls.as_ref().is_some_and(|tls| tls.owes_bytes()))
+            && (!self.staged.is_empty() || tls.as_ref().is_some_and(|tls| tls.wants_write()))
         {
             if self.is_blocked {
                 _ = ready!(stream.poll_write_ready(cx));
             }
             let mut socket = Writer { stream, was_blocked: self.is_blocked };
             let written = match &mut tls {
-                Some(tls) => tls.send(std::mem::take(&mut self.staged), &mut socket),
-                None => socket.write(&self.staged).inspect(|count| self.discard(*count)),
+                Some(tls) => {
+                    let plain = std::mem::take(&mut self.staged);
+                    tls.writer().write_all(&plain).and_then(|()| tls.write_tls(&mut socket))
+                }
+                None => socket.write(&self.staged).inspect(|count| _ = self.staged.drain(..*count)),
             };
             self.is_blocked =
                 matches!(&written, Err(error) if error.kind() == io::ErrorKind::WouldBlock);
@@ -87,10 +88,6 @@ impl Outbox {
             SPARE.set(emptied);
         }
         Poll::Ready(self.failure.map_or(Ok(()), |kind| Err(kind.into())))
-    }
-
-    fn discard(&mut self, count: usize) {
-        self.staged.drain(..count);
     }
 }
 

@@ -1,6 +1,6 @@
 //! TLS for the listener and the upstream. It runs above the stamped socket, so stamps are kept.
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead};
 
 use std::sync::Arc;
 
@@ -51,64 +51,26 @@ impl ClientTls {
     }
 }
 
-/// One connection's TLS. It is fed a read at a time, so that its bytes keep that read's stamp.
-pub(super) struct Session(rustls::Connection);
-
-impl Session {
-    pub fn new(mut tls: rustls::Connection) -> Self {
-        // The outbox bounds what it is given.
-        tls.set_buffer_limit(None);
-        Self(tls)
-    }
-
-    pub fn is_handshaking(&self) -> bool {
-        self.0.is_handshaking()
-    }
-
-    pub fn chose_http2(&self) -> bool {
-        self.0.alpn_protocol() == Some(HTTP2)
-    }
-
-    pub fn failure(&mut self) -> Option<io::Error> {
-        self.0.process_new_packets().err().map(io::Error::other)
-    }
-
-    /// Returns how the session has ended, if it has.
-    pub fn decrypt(
-        &mut self,
-        mut received: &[u8],
-        plain: &mut Vec<u8>,
-    ) -> Option<Result<(), io::ErrorKind>> {
-        while !received.is_empty() {
-            let is_sound =
-                self.0.read_tls(&mut received).is_ok() && self.0.process_new_packets().is_ok();
-            let mut reader = self.0.reader();
-            while let Ok(bytes) = reader.fill_buf() {
-                let count = bytes.len();
-                if count == 0 {
-                    return Some(Ok(()));
-                }
-                plain.extend_from_slice(bytes);
-                reader.consume(count);
+/// Is given one read at a time, so that its bytes keep that read's stamp. Returns how the session has ended, if it has.
+pub(super) fn decrypt(
+    tls: &mut rustls::Connection,
+    mut received: &[u8],
+    plain: &mut Vec<u8>,
+) -> Option<Result<(), io::ErrorKind>> {
+    while !received.is_empty() {
+        let is_sound = tls.read_tls(&mut received).is_ok() && tls.process_new_packets().is_ok();
+        let mut reader = tls.reader();
+        while let Ok(bytes) = reader.fill_buf() {
+            let count = bytes.len();
+            if count == 0 {
+                return Some(Ok(()));
             }
-            if !is_sound {
-                return Some(Err(io::ErrorKind::InvalidData));
-            }
+            plain.extend_from_slice(bytes);
+            reader.consume(count);
         }
-        None
+        if !is_sound {
+            return Some(Err(io::ErrorKind::InvalidData));
+        }
     }
-
-    pub fn owes_bytes(&self) -> bool {
-        self.0.wants_write()
-    }
-
-    /// Takes all of `plain`, and writes once.
-    pub fn send(&mut self, plain: Vec<u8>, socket: &mut impl Write) -> io::Result<usize> {
-        self.0.writer().write_all(&plain)?;
-        self.0.write_tls(socket)
-    }
-
-    pub fn close(&mut self) {
-        self.0.send_close_notify();
-    }
+    None
 }

@@ -8,7 +8,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use base::time::{Moment, Stamp};
 
-/// As the runtime's timers count, and as `nanos_on` does. The timers' is read later, so no timer is early.
+/// Our zero on the monotonic clock: in nanoseconds, and as an `Instant` for the runtime's timers. The `Instant` is read
+/// second, so no timer fires early.
 static EPOCH: LazyLock<(i64, Instant)> = LazyLock::new(|| (nanos_on(MONOTONIC), Instant::now()));
 const MONOTONIC: ClockId = ClockId::Monotonic;
 

@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::runtime::clock;
@@ -97,7 +97,7 @@ pub fn completes(attempt: impl FnOnce()) -> bool {
 pub fn warn_rarely(what: &'static str, detail: &dyn Display) {
     static NEXT_ALLOWED: Mutex<BTreeMap<&str, Stamp>> = Mutex::new(BTreeMap::new());
     let now = clock::now();
-    let mut next_allowed = NEXT_ALLOWED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut next_allowed = base::lock(&NEXT_ALLOWED);
     if next_allowed.get(what).is_none_or(|next| *next <= now) {
         next_allowed.insert(what, now + Duration::from_secs(10));
         drop(next_allowed);

@@ -23,7 +23,7 @@ pub fn give_back() {
 }
 
 pin_project_lite::pin_project! {
-    /// A task that asks for all its state at once when it wakes, where it would wait for one part after another.
+    /// A task that prefetches all its state when it wakes, so that it does not meet one cache miss after another.
     pub struct Prefetched<F> {
         #[pin]
         pub task: F,

@@ -32,12 +32,7 @@ pub struct Upstream {
 }
 
 /// A connection, or a place on one, that is ready for a request.
-pub struct Line<'a> {
-    upstream: &'a Upstream,
-    way: Way,
-}
-
-enum Way {
+pub enum Line {
     Http1(Connection),
     Http2(http2::Slot),
 }
@@ -68,20 +63,12 @@ impl Upstream {
         self.offer(head, is_grpc) != Offer::Http1 || self.target.reuses_http1
     }
 
-    pub fn connect<'a>(
-        &'a self,
-        head: &request::Parts,
-        is_grpc: bool,
-    ) -> impl Future<Output = Result<Line<'a>, SendError>> + use<'a> {
+    pub async fn connect(&self, head: &request::Parts, is_grpc: bool) -> Result<Line, SendError> {
         let offer = self.offer(head, is_grpc);
-        async move { Ok(Line { upstream: self, way: self.way(offer).await? }) }
-    }
-
-    async fn way(&self, offer: Offer) -> Result<Way, SendError> {
         if offer == Offer::Http2 || (offer == Offer::Either && self.prefers_http2.get()) {
             let slot = self.http2.slot().await.inspect_err(|_| self.prefers_http2.set(false));
             let is_unprocessed = offer == Offer::Either;
-            return slot.map(Way::Http2).map_err(|failure| SendError { failure, is_unprocessed });
+            return slot.map(Line::Http2).map_err(|failure| SendError { failure, is_unprocessed });
         }
         let unreachable = |failure| SendError { failure, is_unprocessed: false };
         let connection = match self.http1.take() {
@@ -89,15 +76,36 @@ impl Upstream {
             None => Box::pin(self.target.dial(offer)).await.map_err(unreachable)?,
         };
         if !connection.negotiated_http2() {
-            return Ok(Way::Http1(connection));
+            return Ok(Line::Http1(connection));
         }
         self.prefers_http2.set(true);
-        self.http2.adopt(connection).await.map(Way::Http2).map_err(unreachable)
+        self.http2.adopt(connection).await.map(Line::Http2).map_err(unreachable)
+    }
+
+    pub fn send(
+        &self,
+        line: Line,
+        head: request::Parts,
+        has_body: bool,
+        continued: Option<Continued>,
+        wants_exact_arrival: bool,
+    ) -> Result<Sent, SendError> {
+        let target = &self.target;
+        match line {
+            Line::Http1(connection) => {
+                connection.keep_segments_apart(wants_exact_arrival);
+                http1::send(target, &self.http1, connection, head, has_body, continued)
+            }
+            Line::Http2(slot) => {
+                slot.keep_segments_apart(wants_exact_arrival && !target.shares_http2());
+                slot.send(headers::request_for_http2(head, target), has_body, continued)
+            }
+        }
     }
 
     /// A stream has broken. If the engine has died, dialling it tells the idle clients so.
     pub fn look_for_an_outage(&self) {
-        if self.target.reports_outages() && !self.is_looking.replace(true) {
+        if self.target.outages.is_some() && !self.is_looking.replace(true) {
             let (target, is_looking) = (Arc::clone(&self.target), Rc::clone(&self.is_looking));
             tokio::task::spawn_local(async move {
                 tokio::time::sleep(DYING).await;
@@ -134,32 +142,10 @@ impl Upstream {
         let request = Request::builder().method(method).uri(path).body(());
         let (head, ()) = request.map_err(|error| error.to_string())?.into_parts();
         let reply = async {
-            let (mut sink, reply) =
-                self.connect(&head, false).await?.send(head, false, None, false)?;
+            let line = self.connect(&head, false).await?;
+            let (mut sink, reply) = self.send(line, head, false, None, false)?;
             join(std::future::poll_fn(|cx| sink.poll_flush(cx, true)), reply).await.1
         };
         Ok(reply.await.map(|reply| reply.status()).map_err(|error| error.failure))
-    }
-}
-
-impl Line<'_> {
-    pub fn send(
-        self,
-        head: request::Parts,
-        has_body: bool,
-        continued: Option<Continued>,
-        wants_exact_arrival: bool,
-    ) -> Result<Sent, SendError> {
-        let Upstream { target, http1: pool, .. } = self.upstream;
-        match self.way {
-            Way::Http1(connection) => {
-                connection.keep_segments_apart(wants_exact_arrival);
-                http1::send(target, pool, connection, head, has_body, continued)
-            }
-            Way::Http2(slot) => {
-                slot.keep_segments_apart(wants_exact_arrival && !target.shares_http2());
-                slot.send(headers::request_for_http2(head, target.host()), has_body, continued)
-            }
-        }
     }
 }

@@ -42,7 +42,7 @@ pub fn send(
     let Some(Ok((mut sender, mut hyper))) = handshake.now_or_never() else {
         return Err(SendError { failure: Failure::NO_REPLY, is_unprocessed: false });
     };
-    let head = headers::request_for_http1(head, target.host(), has_body);
+    let head = headers::request_for_http1(head, target, has_body);
     let sink = if has_body && !head.headers.contains_key(CONTENT_LENGTH) {
         Sink::Chunks
     } else {

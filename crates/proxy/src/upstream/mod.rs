@@ -8,6 +8,5 @@ mod link;
 mod target;
 
 pub use connect::Upstream;
-pub use link::Link;
-pub(crate) use link::{Continued, SendError};
+pub use link::{Continued, Link, SendError};
 pub use target::Target;

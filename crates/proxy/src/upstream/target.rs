@@ -7,7 +7,6 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use crate::failure::Failure;
-use crate::headers::Host;
 use crate::net::tls::{ClientTls, HTTP1, HTTP2};
 use crate::net::{Connection, dial};
 use base::config::{Config, HostHeader, Http2Connections, Reuse, UpstreamUrl};
@@ -19,11 +18,12 @@ const LONGEST_REUSE: Duration = Duration::from_secs(1);
 
 pub struct Target {
     pub url: UpstreamUrl,
-    rewrites_host: bool,
+    /// Whether the upstream's name replaces the client's `Host`.
+    pub rewrites_host: bool,
     pub reuses_http1: bool,
     /// A connection that is older than this is given no further request.
     longest_reuse: Option<Duration>,
-    outages: Option<watch::Sender<()>>,
+    pub outages: Option<watch::Sender<()>>,
     pub config: Arc<Config>,
     /// By `Offer`.
     tls: Option<[ClientTls; 3]>,
@@ -77,14 +77,6 @@ impl Target {
 
     pub fn may_reuse(&self, opened: Stamp, now: Stamp) -> bool {
         self.longest_reuse.is_none_or(|longest| now.since(opened) < longest)
-    }
-
-    pub fn reports_outages(&self) -> bool {
-        self.outages.is_some()
-    }
-
-    pub fn host(&self) -> Host<'_> {
-        Host { url: &self.url, is_rewritten: self.rewrites_host }
     }
 
     pub async fn dial(&self, offer: Offer) -> Result<Connection, Failure> {
