@@ -61,46 +61,43 @@ pub fn run(options: &Options) -> Result<()> {
     let files = if options.files.is_empty() { &standard_input[..] } else { &options.files };
 
     if let Some(id) = &options.request {
-        let story = find_request(id, files, options)?;
+        let story = Story::find(id, files, &options.filters)?;
         return options.presentation.print(&story, || story.tell());
     }
     if let Some(id) = &options.session {
-        let session = find_session(id, files, options)?;
+        let session = Session::find(id, files, &options.filters)?;
         return options.presentation.print(&session, || session.tell());
     }
     let output = |path| {
         Output::new(path, Kind::Page, files.iter().chain(&options.compare).map(PathBuf::as_path))
     };
     let output = options.html.as_deref().map(output).transpose()?;
-    let read = |files| summarise(files, options);
-    let Summarised { report, halves, page } = read(files)?;
-    let other =
-        options.compare.as_ref().map(|other| read(std::slice::from_ref(other))).transpose()?;
-    let (page, base_page) = if other.is_some() { (None, page) } else { (page, None) };
-    let (other, page) = other.map_or((None, page), |other| {
-        (Some(other.report), other.page.zip(base_page).map(|(own, base)| own.with_base(base)))
-    });
-    let named = |files: &[PathBuf]| listed(files.iter().map(|file| printable(&input::name(file))));
-    let comparison = match (&halves, other.as_ref().zip(options.compare.clone())) {
-        (Some((split, [before, after])), _) => Some(Comparison {
+    let Summarised { report, halves, mut page } = summarise(files, options)?;
+    let other_report;
+    let comparison = if let Some((split, [before, after])) = &halves {
+        let link = |end| Some(Link::default().with(end, &unix_millis(*split).to_string()));
+        Some(Comparison {
             names: ["before", "after"],
             reports: [before, after],
             about: format!(
                 "The two sides are the requests that started before and after {} (UTC).",
                 utc(*split)
             ),
-            shown: [
-                Link::default().with("until", &unix_millis(*split).to_string()),
-                Link::default().with("since", &unix_millis(*split).to_string()),
-            ]
-            .map(Some),
-        }),
-        (None, other) => other.map(|(other, file)| Comparison {
+            shown: [link("until"), link("since")],
+        })
+    } else if let Some(others) = options.compare.as_ref().map(std::slice::from_ref) {
+        let other = summarise(others, options)?;
+        other_report = other.report;
+        page = other.page.zip(page).map(|(own, base)| own.with_base(base));
+        let named = |files: &[PathBuf]| listed(files.iter().map(|it| printable(&input::name(it))));
+        Some(Comparison {
             names: ["base", "other"],
-            reports: [&report, other],
-            about: format!("The base is {}, and the other is {}.", named(files), named(&[file])),
+            reports: [&report, &other_report],
+            about: format!("The base is {}, and the other is {}.", named(files), named(others)),
             shown: [Some(Link::default().with("side", "base")), Some(Link::default())],
-        }),
+        })
+    } else {
+        None
     };
     if let Some((page, output)) = page.zip(output) {
         page.write(&output, comparison.as_ref())?;
@@ -112,29 +109,6 @@ pub fn run(options: &Options) -> Result<()> {
         tell!("note: only {}", report.selection);
     }
     options.presentation.print(&report, || tables::render(&report, false))
-}
-
-fn find_request(id: &str, files: &[PathBuf], options: &Options) -> Result<Story> {
-    let mut story = Story::of(id);
-    let mut selection = Selection::new(&options.filters);
-    log::read(files, |record| {
-        // The filters choose among requests of one name. Its culprits and victims may be anyone's.
-        if selection.admits(&record) || record.request_id.as_deref() != Some(id) {
-            story.add(record);
-        }
-    })?;
-    story.finish()
-}
-
-fn find_session(id: &str, files: &[PathBuf], options: &Options) -> Result<Session> {
-    let mut session = Session::of(id);
-    let mut selection = Selection::new(&options.filters);
-    log::read(files, |record| {
-        if selection.admits(&record) {
-            session.add(record);
-        }
-    })?;
-    session.finish()
 }
 
 struct Summarised {
@@ -175,25 +149,16 @@ fn summarise(files: &[PathBuf], options: &Options) -> Result<Summarised> {
     })?;
     whole.skipped_lines = skipped;
     selection.warn_of_unknown_keys(options.by.as_deref());
+    let chosen = selection.describe();
     let halves = halves.map(|(split, sides)| {
-        (selection.time_of(split), sides.map(|side| side.into_report(selection.describe())))
+        (selection.time_of(split), sides.map(|side| side.into_report(chosen.clone())))
     });
     let Some(incident) = incident else {
-        return Ok(Summarised {
-            report: whole.into_report(selection.describe()),
-            halves,
-            page: None,
-        });
+        return Ok(Summarised { report: whole.into_report(chosen), halves, page: None });
     };
-    let names: Vec<_> = files
-        .iter()
-        .map(|file| input::name(Path::new(file.file_name().unwrap_or_default())))
-        .collect();
-    let (report, page) = incident.conclude(
-        &names.join(", "),
-        Some(flags::report_command(files.iter().map(PathBuf::as_path))),
-        whole,
-        selection.describe(),
-    );
+    let name = |file: &PathBuf| input::name(Path::new(file.file_name().unwrap_or_default()));
+    let title = files.iter().map(name).collect::<Vec<_>>().join(", ");
+    let command = flags::report_command(files.iter().map(PathBuf::as_path));
+    let (report, page) = incident.conclude(&title, Some(command), whole, chosen);
     Ok(Summarised { report, halves, page: Some(page) })
 }

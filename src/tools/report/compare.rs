@@ -188,10 +188,8 @@ fn figures(summary: &Summary) -> Vec<Figure> {
     };
     let mut figures = vec![count("Requests", Some(summary.requests))];
     for outcome in Outcome::ALL {
-        figures.push(count(
-            &format!("  {}", outcome.name()),
-            Some(*summary.outcomes.get(&outcome).unwrap_or(&0)),
-        ));
+        let requests = *summary.outcomes.get(&outcome).unwrap_or(&0);
+        figures.push(count(&format!("  {}", outcome.name()), Some(requests)));
     }
     figures.extend([
         count("Unmeasured", Some(summary.unmeasured.values().sum())),
@@ -207,12 +205,9 @@ fn figures(summary: &Summary) -> Vec<Figure> {
         measure("Output tokens/s", summary.output_tokens_per_second),
         measure("Goodput/s", summary.goodput.and_then(|goodput| goodput.per_second)),
         measure("Targets met, %", summary.goodput.and_then(|goodput| Some(goodput.share? * 100.0))),
+        measure("Cached input, %", summary.cached_input_share.map(|share| share * 100.0)),
+        count("Gave up waiting", Some(summary.abandoned_wait_ms.map_or(0, |waits| waits.count))),
     ]);
-    figures.push(measure("Cached input, %", summary.cached_input_share.map(|share| share * 100.0)));
-    figures.push(count(
-        "Gave up waiting",
-        Some(summary.abandoned_wait_ms.map_or(0, |waits| waits.count)),
-    ));
     for (cause, ms) in summary.stalled_ms.unwrap_or_default().each() {
         figures.push(count(
             &format!("Stalled: {}, ms", cause.as_wait()),

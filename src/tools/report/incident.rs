@@ -44,7 +44,7 @@ impl Merge for Interval {
     }
 }
 
-/// With its place in the log.
+/// A record with its place in the log.
 type Numbered = (u64, Arc<Record>);
 
 #[derive(Default)]

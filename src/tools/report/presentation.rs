@@ -84,9 +84,12 @@ impl Presentation {
             .collect()
     }
 
-    /// Prints whichever form was asked for.
+    /// Prints whichever form was asked for. A reader that stops early, as `head` does, is no error.
     pub fn print(&self, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
-        emit(&self.text(json, text)?)
+        match writeln!(std::io::stdout(), "{}", self.text(json, text)?.trim_end()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 
     pub fn text(
@@ -95,13 +98,5 @@ impl Presentation {
         text: impl FnOnce() -> String,
     ) -> Result<String> {
         Ok(if self.json { serde_json::to_string_pretty(json)? } else { text() })
-    }
-}
-
-/// A reader that stops early, as `head` does, is no error.
-fn emit(text: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
     }
 }

@@ -1,8 +1,12 @@
 //! One session, turn by turn.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::{Filters, Selection};
+use crate::tools::log;
 use findings::tables::Table;
 use findings::text::{printable, span, thousands, wrapped};
 use findings::{Brief, story};
@@ -10,7 +14,7 @@ use record::Record;
 
 const MOST_TURNS: usize = 5000;
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct Session {
     session: String,
     turns: Vec<Record>,
@@ -19,21 +23,17 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn of(id: &str) -> Self {
-        Self { session: id.into(), ..Self::default() }
-    }
-
-    pub fn add(&mut self, record: Record) {
-        match record.session.as_ref() == Some(&self.session) {
-            true if self.turns.len() < MOST_TURNS => self.turns.push(record),
-            is_ours => self.left_out += u64::from(is_ours),
-        }
-    }
-
-    pub fn finish(mut self) -> Result<Self> {
-        ensure!(!self.turns.is_empty(), "no record has the session {:?}", self.session);
-        self.turns.sort_by_key(|record| record.start.0);
-        Ok(self)
+    pub fn find(id: &str, files: &[PathBuf], filters: &Filters) -> Result<Self> {
+        let mut selection = Selection::new(filters);
+        let (mut turns, mut left_out) = (Vec::new(), 0);
+        log::read(files, |record| {
+            if selection.admits(&record) && record.session.as_deref() == Some(id) {
+                if turns.len() < MOST_TURNS { turns.push(record) } else { left_out += 1 }
+            }
+        })?;
+        ensure!(!turns.is_empty(), "no record has the session {id:?}");
+        turns.sort_by_key(|record| record.start.0);
+        Ok(Self { session: id.into(), turns, left_out })
     }
 
     pub fn tell(&self) -> String {

@@ -1,10 +1,13 @@
 //! Finds one request in a log, with the requests that delayed it and those that it delayed.
 
 use std::collections::VecDeque;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::{Filters, Selection};
+use crate::tools::log;
 use base::ranking;
 use findings::Brief;
 use findings::story::{self, Phrase};
@@ -20,8 +23,6 @@ const MOST_NAMESAKES: usize = 5;
 
 #[derive(Default, Serialize)]
 pub struct Story {
-    #[serde(skip)]
-    id: String,
     #[serde(skip)]
     suspects: VecDeque<Brief>,
     requests: Vec<Record>,
@@ -50,12 +51,21 @@ fn blamed(record: &Record) -> impl Iterator<Item = &String> {
 }
 
 impl Story {
-    pub fn of(id: &str) -> Self {
-        Self { id: id.into(), ..Self::default() }
+    pub fn find(id: &str, files: &[PathBuf], filters: &Filters) -> Result<Self> {
+        let mut story = Self::default();
+        let mut selection = Selection::new(filters);
+        log::read(files, |record| {
+            // The filters choose among requests of one name. Its culprits and victims may be anyone's.
+            if selection.admits(&record) || record.request_id.as_deref() != Some(id) {
+                story.add(id, record);
+            }
+        })?;
+        ensure!(!story.requests.is_empty(), "no record has the request id {id:?}");
+        Ok(story)
     }
 
-    pub fn add(&mut self, record: Record) {
-        let is_named = |id: &Option<String>| id.as_ref() == Some(&self.id);
+    fn add(&mut self, id: &str, record: Record) {
+        let is_named = |name: &Option<String>| name.as_deref() == Some(id);
         let stalled_ms = record
             .stalls
             .iter()
@@ -64,7 +74,7 @@ impl Story {
         let delayed_ms = record
             .delayed_by
             .iter()
-            .filter(|delay| delay.request_id == self.id)
+            .filter(|delay| delay.request_id == id)
             .fold(stalled_ms, |most, delay| delay.ms.max(most));
         if delayed_ms > 0.0 {
             self.victim_count += 1;
@@ -90,11 +100,6 @@ impl Story {
             );
             self.requests.push(record);
         }
-    }
-
-    pub fn finish(self) -> Result<Self> {
-        ensure!(!self.requests.is_empty(), "no record has the request id {:?}", self.id);
-        Ok(self)
     }
 
     pub fn tell(&self) -> String {

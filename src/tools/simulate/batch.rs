@@ -22,13 +22,13 @@ pub type Truth = Option<Arc<Mutex<LineWriter<Output>>>>;
 
 /// A sequence that is handed to an engine.
 pub struct Submission {
-    /// How the truth names it.
+    /// Its name in the `--truth` file.
     pub id: Arc<str>,
     pub prompt_tokens: u64,
     pub blocks: Vec<Block>,
     pub tokens: u32,
     pub arrived: Instant,
-    /// Is told when each step that gives it tokens ends, and how many it then has.
+    /// For each step that gives it tokens: when the step ends, and how many tokens it then has.
     pub made: mpsc::UnboundedSender<(Instant, u32)>,
 }
 

@@ -43,7 +43,7 @@ pub enum Fault {
 }
 
 /// What a request allows its reply to be.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Wish {
     pub prompt_tokens: u64,
     pub blocks: Vec<Block>,
@@ -72,7 +72,6 @@ pub enum Emitted {
 }
 
 /// One request's fate.
-#[derive(Clone)]
 pub struct Plan {
     id: Arc<str>,
     prompt_tokens: u64,

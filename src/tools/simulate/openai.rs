@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::hash::BuildHasher;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -17,7 +16,6 @@ use serde_json::{Value, json};
 use tonic::body::Body;
 
 use super::engine::{Emitted, Engine, Fault, Plan, ToolWish, Wish};
-use super::wording::Wording;
 use tokenclock_core::scheduler::Block;
 
 pub const LARGEST_BODY: usize = 64 << 20;
@@ -51,7 +49,7 @@ impl Asked {
     }
 }
 
-pub async fn answer(engine: &Arc<Engine>, request: Request<Incoming>) -> Response<Body> {
+pub async fn answer(engine: &Engine, request: Request<Incoming>) -> Response<Body> {
     let (head, body) = request.into_parts();
     let is_chat = match head.uri.path() {
         "/v1/chat/completions" => true,
@@ -106,10 +104,10 @@ fn next_block(key: &mut u64, words: &[&str]) -> Option<Block> {
     Some(Block { key: *key, tokens: BLOCK_TOKENS as u32 })
 }
 
-struct Reply {
-    is_chat: bool,
+pub struct Reply {
+    pub is_chat: bool,
     model: String,
-    plan: Plan,
+    pub plan: Plan,
     choices: u32,
     input: usize,
 }
@@ -117,7 +115,7 @@ struct Reply {
 impl Reply {
     fn steps(
         &self,
-        engine: &Arc<Engine>,
+        engine: &Engine,
     ) -> impl stream::Stream<Item = (u32, Emitted)> + Send + Unpin + use<> {
         let choice =
             |index| engine.generate(&self.plan, index).map(move |step| (index, step)).boxed();
@@ -138,18 +136,14 @@ impl Reply {
         json!({"id": id, "object": object, "created": 0, "model": self.model, "choices": choices, "usage": usage})
     }
 
-    fn wording(&self) -> Wording {
-        Wording { is_chat: self.is_chat, plan: self.plan.clone() }
-    }
-
     fn billed(&self) -> u32 {
         self.plan.tokens.saturating_mul(self.choices)
     }
 
     /// Like vLLM, it opens each chat choice with a role frame, and ends a failure with `[DONE]`.
-    fn streamed(self, engine: &Arc<Engine>, has_usage: bool, keeps_count: bool) -> Response<Body> {
+    fn streamed(self, engine: &Engine, has_usage: bool, keeps_count: bool) -> Response<Body> {
         let event = |data: Value| format!("data: {data}\n\n");
-        let role = |index| event(self.object(true, vec![self.wording().opening(index)], None));
+        let role = |index| event(self.object(true, vec![self.opening(index)], None));
         let opening: Vec<_> = (0..self.choices).filter(|_| self.is_chat).map(role).collect();
         let has_usage = has_usage && self.plan.fault != Some(Fault::Fail);
         let usage = has_usage.then(|| event(self.object(true, Vec::new(), Some(self.billed()))));
@@ -157,8 +151,8 @@ impl Reply {
         let tokens = self.steps(engine).filter_map(move |(index, step)| {
             let data = match step {
                 Emitted::Token { position, text, is_last } => {
-                    self.wording().text(position, text).map(|text| {
-                        let choice = self.wording().chunk(index, position, &text, is_last);
+                    self.text(position, text).map(|text| {
+                        let choice = self.chunk(index, position, &text, is_last);
                         self.object(true, vec![choice], keeps_count.then_some(position + 1))
                     })
                 }
@@ -173,20 +167,20 @@ impl Reply {
         respond(StatusCode::OK, "text/event-stream", Body::new(StreamBody::new(frames)))
     }
 
-    async fn unary(self, engine: &Arc<Engine>) -> Response<Body> {
+    async fn unary(self, engine: &Engine) -> Response<Body> {
         let mut texts = vec![String::new(); self.choices as usize];
         let mut steps = self.steps(engine);
         while let Some((index, step)) = steps.next().await {
             match step {
                 Emitted::Token { position, text, .. } => {
-                    texts[index as usize].extend(self.wording().text(position, text))
+                    texts[index as usize].extend(self.text(position, text))
                 }
                 Emitted::Failed => {
                     return error(StatusCode::INTERNAL_SERVER_ERROR, "simulated failure");
                 }
             }
         }
-        let choices = (0..).zip(&texts).map(|(index, text)| self.wording().whole(index, text));
+        let choices = (0..).zip(&texts).map(|(index, text)| self.whole(index, text));
         whole(StatusCode::OK, &self.object(false, choices.collect(), Some(self.billed())))
     }
 }

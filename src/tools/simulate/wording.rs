@@ -2,18 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::engine::Plan;
+use super::openai::Reply;
 
-/// A tool call opens with markup, which is billed and never sent. Its name comes with the last.
+/// A tool call opens with so many tokens of markup, which are billed and never sent. Its name comes with the last of them.
 const CALL_MARKUP: u32 = 12;
 
-#[derive(Clone)]
-pub struct Wording {
-    pub is_chat: bool,
-    pub plan: Plan,
-}
-
-impl Wording {
+impl Reply {
     fn is_call(&self) -> bool {
         self.is_chat && self.plan.calls_tool
     }
