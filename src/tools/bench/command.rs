@@ -61,7 +61,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     status.map(ExitCode::from)
 }
 
-/// Prints the original's lines and the summary of a single run. Returns the exit status.
+/// Prints the `[RESULT]` lines and the summary of a single run. Returns the exit status.
 fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8> {
     let status = warn(&level, true);
     let Level { mut results, sending, replay, fault, .. } = level;
@@ -188,6 +188,6 @@ fn print(options: &Options, json: &Value, text: String) -> Result<()> {
     if options.request_log.as_ref().is_none_or(|path| path != "-") {
         return options.presentation.print(json, || text);
     }
-    tell!("{}", if options.presentation.json { format!("{json:#}") } else { text });
+    tell!("{}", options.presentation.text(json, || text)?);
     Ok(())
 }

@@ -18,6 +18,7 @@ use super::sender::{Sender, Sending};
 use super::verdict::{Judge, Verdict};
 use super::workload::Workload;
 use super::{Options, schedule};
+use crate::server::Signals;
 use crate::tokenizer::Tokenizer;
 use crate::tools::traffic::Writer;
 use base::caution;
@@ -31,7 +32,7 @@ const PREPARED_REPLAYED_JOBS: usize = 512;
 
 pub struct Level<'a> {
     pub sending: Sending,
-    pub results: Results<'a>,
+    pub results: Results,
     pub planned: Option<u64>,
     pub replay: Option<Replay<'a>>,
     pub verdict: Option<Verdict>,
@@ -44,6 +45,7 @@ pub struct Runner<'a> {
     workload: Workload<'a>,
     writer: Writer<'a>,
     sender: Sender<'a>,
+    signals: Signals,
     messages: Receiver<Message>,
     /// Measured requests so far.
     sent: u64,
@@ -56,18 +58,12 @@ impl<'a> Runner<'a> {
         let workload = Workload::new(options, tokenizer)?;
         let runtime = proxy::runtime::threads::runtime()?;
         let sender = runtime.block_on(async { Sender::new(options, shared.cloned(), results) })?;
+        let signals = runtime.block_on(async { Signals::listen() })?;
         let seed = options
             .seed
             .unwrap_or_else(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
-        Ok(Self {
-            options,
-            workload,
-            writer: Writer { seed, level: 0, tokenizer },
-            sender,
-            messages,
-            sent: 0,
-            runtime,
-        })
+        let writer = Writer { seed, level: 0, tokenizer };
+        Ok(Self { options, workload, writer, sender, signals, messages, sent: 0, runtime })
     }
 
     /// Returns whether it was interrupted.
@@ -111,10 +107,7 @@ impl<'a> Runner<'a> {
         mut replay: Option<Replay<'a>>,
         log: &mut (dyn Write + Send),
     ) -> Result<Level<'a>> {
-        let Self { options, workload, writer, sender, messages, runtime, .. } = self;
-        let options = *options;
-        let workload = &*workload;
-        let writer = *writer;
+        let Self { options, ref workload, writer, .. } = *self;
         let planned = count.map(|count| count as u64);
         let progress = progress_bar(planned)?;
         let mut results = Results::new(options);
@@ -147,6 +140,7 @@ impl<'a> Runner<'a> {
             _ = scheduled(jobs, options, load, count).all(&mut send);
             Ok(())
         };
+        let messages = &mut self.messages;
         let add_up = || {
             let (messages, mut outcome): (&mut Receiver<Message>, _) = (messages, Ok(()));
             collector::collect(messages, |finished| {
@@ -167,26 +161,16 @@ impl<'a> Runner<'a> {
         };
         let (sending, outcomes) = std::thread::scope(|scope| {
             let threads = [scope.spawn(prepare), scope.spawn(add_up)];
-            let sending = runtime.block_on(sender.run(prepared, jobs, first as u64, &has_enough));
+            let run = self.sender.run(&mut self.signals, prepared, jobs, first as u64, &has_enough);
+            let sending = self.runtime.block_on(run);
             is_over.store(sending.was_interrupted || has_enough.load(Relaxed), Relaxed);
-            (
-                sending,
-                threads.map(|thread| {
-                    thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed")))
-                }),
-            )
+            (sending, threads.map(|thread| thread.join().map_err(|_| anyhow!("a thread failed"))?))
         });
         progress.finish_and_clear();
+        let verdict = judge.map(|judge| judge.verdict());
         match outcomes.into_iter().find_map(Result::err) {
             Some(fault) if sending.sent == 0 => Err(fault),
-            fault => Ok(Level {
-                sending,
-                results,
-                planned,
-                replay,
-                verdict: judge.map(|judge| judge.verdict()),
-                fault,
-            }),
+            fault => Ok(Level { sending, results, planned, replay, verdict, fault }),
         }
     }
 }

@@ -49,23 +49,18 @@ pub struct Generation<'a> {
 
 impl Generation<'_> {
     pub fn request(&self, protocol: Protocol, path: Uri) -> Request<Bytes> {
-        let mut request = Request::new(if protocol == Protocol::Ppl {
-            self.ppl()
-        } else {
-            self.openai(protocol)
-        });
+        let (body, content_type) = match protocol {
+            Protocol::Ppl => (self.ppl(), "application/grpc"),
+            _ => (self.openai(protocol), "application/json"),
+        };
+        let length = body.len();
+        let mut request = Request::new(body);
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, path);
+        request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         if protocol == Protocol::Ppl {
             *request.version_mut() = Version::HTTP_2;
-            request
-                .headers_mut()
-                .insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
             request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
         } else {
-            let length = request.body().len();
-            request
-                .headers_mut()
-                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             request.headers_mut().insert(CONTENT_LENGTH, length.into());
         }
         request

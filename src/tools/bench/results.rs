@@ -13,11 +13,13 @@ use findings::text::{counted, printable};
 use findings::{Summary, Tally};
 use record::Outcome;
 
-/// Templates put a little that is cached before every prompt.
+/// A smaller share is normal, since chat templates put the same few tokens before every prompt.
 const NOTABLE_CACHED_SHARE: f64 = 0.3;
 
-pub struct Results<'a> {
-    options: &'a Options,
+#[derive(Default)]
+pub struct Results {
+    counts: Counts,
+    may_stop_early: bool,
     pub legacy: Legacy,
     pub tally: Tally,
     pub incident: Option<Incident>,
@@ -28,18 +30,14 @@ pub struct Results<'a> {
     short_replies: u64,
 }
 
-impl<'a> Results<'a> {
-    pub fn new(options: &'a Options) -> Self {
+impl Results {
+    pub fn new(options: &Options) -> Self {
         Self {
-            options,
-            legacy: Legacy::default(),
+            counts: options.presentation.token_source,
+            may_stop_early: options.early_stopping,
             tally: Tally::new(options.presentation.targets()),
             incident: options.html.is_some().then(Incident::default),
-            finished: 0,
-            failures: 0,
-            first_failure: None,
-            without_input: 0,
-            short_replies: 0,
+            ..Self::default()
         }
     }
 
@@ -49,15 +47,14 @@ impl<'a> Results<'a> {
         log: &mut dyn Write,
     ) -> Result<()> {
         let logged = writeln!(log, "{}", serde_json::to_string(&record)?);
-        let counts = self.options.presentation.token_source;
-        let record = counts.filter(record);
+        let record = self.counts.filter(record);
         self.finished += 1;
         match record.outcome {
             Outcome::Ok => {
-                // The original counts a prompt with its own tokenizer, and so without a chat template.
+                // `client_qps_measure` counts a prompt with its own tokenizer, and so without a chat template.
                 let input = facts
                     .prompt_tokens
-                    .filter(|_| counts != Counts::Server)
+                    .filter(|_| self.counts != Counts::Server)
                     .or(record.input_tokens.map(u64::from));
                 let asked = u64::from(facts.limit) * u64::from(record.sequences_requested);
                 self.without_input += u64::from(input.is_none());
@@ -91,7 +88,7 @@ impl<'a> Results<'a> {
         let warnings = [
             sending.lateness.warning(),
             (without_input > 0).then(|| format!("note: input token counts are unavailable for {without_input} requests, and show as 0; give --tokenizer")),
-            (short_replies > 0 && !self.options.early_stopping).then(|| format!("warning: {short_replies} replies were shorter than asked, so the load was lighter; the server may not honour ignore_eos")),
+            (short_replies > 0 && !self.may_stop_early).then(|| format!("warning: {short_replies} replies were shorter than asked, so the load was lighter; the server may not honour ignore_eos")),
             self.first_failure.as_ref().map(|cause| format!("warning: {} failed, the first because {cause}{}", counted(failures, "request"), words.unwrap_or_default())),
         ];
         warnings.into_iter().flatten().collect()

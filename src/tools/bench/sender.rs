@@ -38,7 +38,6 @@ pub struct Sender<'a> {
     proxy: Rc<Proxy>,
     driver: Arc<Driver<Collector>>,
     results: mpsc::Sender<Message>,
-    signals: Option<Signals>,
 }
 
 /// One level's sending.
@@ -118,13 +117,13 @@ impl<'a> Sender<'a> {
             Driver::start(pipeline, 1, Clock::System, tokenizers, move || Arc::clone(&config))?;
         let proxy = Proxy::new(shared, Tap::new(Arc::new(settings), for_tap, driver.feed(0), None));
         let path = protocol.path(&path).parse()?;
-        let signals = Some(Signals::listen()?);
-        Ok(Self { options, protocol, path, authorization, proxy, driver, results, signals })
+        Ok(Self { options, protocol, path, authorization, proxy, driver, results })
     }
 
     /// Waits for `prepared`, sends until the jobs end or `has_enough` is set, and waits for the replies.
     pub async fn run(
-        &mut self,
+        &self,
+        signals: &mut Signals,
         prepared: impl Future,
         jobs: Receiver<Job>,
         first_number: u64,
@@ -133,7 +132,6 @@ impl<'a> Sender<'a> {
         let mut sending = Sending::default();
         let mut open = JoinSet::new();
         let mut start = clock::now();
-        let mut signals = self.signals.take();
         let send_all = async {
             prepared.await;
             start = clock::now();
@@ -141,9 +139,8 @@ impl<'a> Sender<'a> {
         };
         let was_interrupted = tokio::select! {
             () = send_all => false,
-            Some(()) = async { signals.as_mut()?.stop().await; Some(()) } => true,
+            _ = signals.stop() => true,
         };
-        self.signals = signals;
         let elapsed = clock::now().since(start);
         // Before the open requests are dropped, which would record them as our own failures.
         self.driver.flush(Duration::MAX);
@@ -161,7 +158,8 @@ impl<'a> Sender<'a> {
     ) {
         let start = clock::now();
         let most_open = self.options.concurrency.map_or(usize::MAX, |most| most.get() as usize);
-        // By when they are due: the next job from outside, and the turns whose earlier reply has come.
+        // `ready` is ordered by when its jobs are due. It holds the turns whose earlier reply has come, and one job
+        // from `jobs`, whose key is `next`.
         let (mut ready, mut next, mut is_dry, mut serial) =
             (BTreeMap::<_, Job>::new(), None, false, 0u64);
         let mut make_ready = |ready: &mut BTreeMap<_, _>, job: Job| {
