@@ -63,7 +63,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 /// Prints the `[RESULT]` lines and the summary of a single run. Returns the exit status.
 fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8> {
-    let status = warn(&level, true);
+    let status = warn(&level, true, None);
     let Level { mut results, sending, replay, fault, .. } = level;
     results.legacy.elapsed = sending.elapsed;
     let (report, content) = match results.incident {
@@ -114,7 +114,8 @@ fn sweep(
     let (mut status, mut fault, mut lanes) = (0, None, Vec::new());
     while let Some(load) = if options.find_capacity { search.next_load() } else { listed.next() } {
         let level = runner.run(load, log)?;
-        status = status.max(warn(&level, sweep.levels.is_empty()));
+        let name = format!("{load:.2} {}", sweep.unit);
+        status = status.max(warn(&level, sweep.levels.is_empty(), Some(&name)));
         fault = level.fault;
         if status == INTERRUPTED || fault.is_some() {
             break;
@@ -125,7 +126,7 @@ fn sweep(
         // A lower rate will not mend a wrong address or model.
         let is_hopeless = search.passed.is_none() && level.results.failures == summary.requests;
         if let Some(warning) = cache_warning(&summary, options) {
-            caution!("{warning}");
+            caution_at(Some(&name), &warning);
         }
         search.note(load, verdict.is_some_and(|verdict| verdict.passes));
         let request_rate =
@@ -158,9 +159,11 @@ fn sweep(
 }
 
 /// Returns the exit status that the level calls for.
-fn warn(Level { sending, results, planned, replay, .. }: &Level, is_first: bool) -> u8 {
-    let notes = replay.iter().filter(|_| is_first).flat_map(|replay| replay.notes.clone());
-    notes.chain(results.warnings(sending)).for_each(|warning| caution!("{warning}"));
+fn warn(level: &Level, is_first: bool, load: Option<&str>) -> u8 {
+    let Level { sending, results, planned, replay, .. } = level;
+    let notes = replay.iter().filter(|_| is_first).flat_map(|replay| &replay.notes);
+    notes.for_each(|note| caution!("{note}"));
+    results.warnings(sending).iter().for_each(|warning| caution_at(load, warning));
     if !sending.was_interrupted {
         return (results.failures > 0).into();
     }
@@ -170,6 +173,14 @@ fn warn(Level { sending, results, planned, replay, .. }: &Level, is_first: bool)
         planned.saturating_sub(results.finished)
     );
     INTERRUPTED
+}
+
+/// In a sweep, names the level's load after the `warning:` or `note:`.
+fn caution_at(load: Option<&str>, warning: &str) {
+    match load.zip(warning.split_once(": ")) {
+        Some((load, (kind, text))) => caution!("{kind}: at {load}, {text}"),
+        None => caution!("{warning}"),
+    }
 }
 
 fn command(options: &Options) -> Option<String> {
