@@ -32,7 +32,7 @@ pub struct Shrinkage {
 
 fn sum<'a>(shares: impl IntoIterator<Item = &'a (&'a str, Share)>) -> Share {
     let mut all = Share::default();
-    shares.into_iter().for_each(|(_, share)| all.merge(*share));
+    shares.into_iter().for_each(|(_, share)| all.merge_in(*share));
     all
 }
 

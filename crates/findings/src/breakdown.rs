@@ -53,7 +53,7 @@ impl Breakdown {
         let name =
             name.filter(|name| record.outcome != Outcome::Rejected || self.0.contains_key(*name));
         let Some(figures) = name.and_then(|name| entry(&mut self.0, name)) else { return };
-        figures.spending.merge(spending.clone());
+        figures.spending.merge_in(spending.clone());
         figures.failures += u64::from(record.outcome.is_failure());
         if record.outcome == Outcome::Ok {
             figures.duration_ms.add(record.duration_ms);

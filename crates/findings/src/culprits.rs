@@ -96,7 +96,7 @@ impl Culprits {
         self.extend(stalls.chain(delays).chain(own).map(|(id, blame)| (id.clone(), blame)));
     }
 
-    pub fn merge(&mut self, other: Self) {
+    pub fn merge_in(&mut self, other: Self) {
         self.extend(other.0);
     }
 

@@ -27,7 +27,7 @@ impl Distribution {
         self.extend_by(ms, ms * ms, (ms, ms));
     }
 
-    pub fn merge(&mut self, other: Self) {
+    pub fn merge_in(&mut self, other: Self) {
         let Some(range) = other.range else { return };
         self.few.extend(other.few);
         if let Some((theirs, ours)) = other.micros.zip(self.bin()) {

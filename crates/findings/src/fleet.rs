@@ -25,7 +25,7 @@ pub struct Share {
 }
 
 impl Merge for Share {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         self.requests += other.requests;
         self.time_ms += other.time_ms;
         self.queue_ms += other.queue_ms;
@@ -82,7 +82,7 @@ impl Fleet {
             work_ms: record.engine_ms.map_or(0.0, |work| work.total()),
         };
         let replica = *self.numbers.entry(name).or_insert(next);
-        self.periods.at(record.start.0).entry(replica).or_default().merge(share);
+        self.periods.at(record.start.0).entry(replica).or_default().merge_in(share);
     }
 
     fn add_hops(&mut self, record: &Record) {
@@ -133,7 +133,7 @@ impl Fleet {
         periods
             .filter_map(|(_, shares)| shares)
             .flat_map(|it| numbers.iter().filter_map(|number| it.get(number)))
-            .for_each(|it| sum.merge(*it));
+            .for_each(|it| sum.merge_in(*it));
         sum
     }
 
@@ -154,7 +154,7 @@ impl Fleet {
         let first = self.periods.each().next().map_or(0, |(at, _)| at);
         let mut windows = BTreeMap::<u64, Shares>::new();
         for (at, shares) in self.periods.each().filter_map(|(at, shares)| Some((at, shares?))) {
-            windows.entry((at - first) / BALANCE_MS).or_default().merge(shares.clone());
+            windows.entry((at - first) / BALANCE_MS).or_default().merge_in(shares.clone());
         }
         let windows: Vec<_> = windows.into_iter().collect();
         let mut models = BTreeMap::new();

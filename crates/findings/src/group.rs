@@ -93,14 +93,14 @@ impl Group {
         }
     }
 
-    pub fn merge(&mut self, other: Self) {
+    pub fn merge_in(&mut self, other: Self) {
         self.starts = Period::join(self.starts, other.starts);
         self.ends = Period::join(self.ends, other.ends);
         self.distributions
             .iter_mut()
             .zip(other.distributions)
-            .for_each(|(ours, theirs)| ours.merge(theirs));
-        self.culprits.merge(other.culprits);
+            .for_each(|(ours, theirs)| ours.merge_in(theirs));
+        self.culprits.merge_in(other.culprits);
         self.summary.add_counts(other.summary);
     }
 

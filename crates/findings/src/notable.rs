@@ -90,7 +90,7 @@ impl<const OWNERS: usize> Notable<OWNERS> {
 }
 
 impl<const OWNERS: usize> Merge for Notable<OWNERS> {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         let distinct: BTreeMap<_, _> = other.records().collect();
         distinct.into_iter().for_each(|(number, record)| self.add(number, record));
     }

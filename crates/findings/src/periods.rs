@@ -22,7 +22,7 @@ impl<T: Merge> Periods<T> {
         while self.numbers().is_some_and(|[first, last]| last - first > MOST_PERIODS) {
             self.doublings += 1;
             for (number, half) in std::mem::take(&mut self.by_number) {
-                self.by_number.entry(number / 2).or_default().merge(half);
+                self.by_number.entry(number / 2).or_default().merge_in(half);
             }
         }
         self.by_number.entry(second >> self.doublings).or_default()

@@ -106,19 +106,19 @@ impl Spending {
 }
 
 impl Merge for Spending {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         self.requests += other.requests;
-        self.time_ms.merge(other.time_ms);
-        self.delay_caused_ms.merge(other.delay_caused_ms);
-        self.engine_ms.merge(other.engine_ms);
-        self.queue_ms_for.merge(other.queue_ms_for);
-        self.unexplained.merge(other.unexplained);
-        self.cache_misses.merge(other.cache_misses);
+        self.time_ms.merge_in(other.time_ms);
+        self.delay_caused_ms.merge_in(other.delay_caused_ms);
+        self.engine_ms.merge_in(other.engine_ms);
+        self.queue_ms_for.merge_in(other.queue_ms_for);
+        self.unexplained.merge_in(other.unexplained);
+        self.cache_misses.merge_in(other.cache_misses);
     }
 }
 
 impl Merge for Misses {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         self.turns += other.turns;
         self.tokens += other.tokens;
         self.lost_ms += other.lost_ms;
@@ -145,7 +145,7 @@ pub struct ByTenant<const MOST: usize>(pub BTreeMap<String, Spending>);
 
 impl<const MOST: usize> ByTenant<MOST> {
     pub fn add(&mut self, tenant: String, spending: Spending) {
-        self.0.entry(tenant).or_default().merge(spending);
+        self.0.entry(tenant).or_default().merge_in(spending);
         if self.0.len() > 2 * MOST {
             self.trim();
         }
@@ -153,12 +153,12 @@ impl<const MOST: usize> ByTenant<MOST> {
 
     pub fn trim(&mut self) {
         let weight = |it: &Spending| it.lost_ms() + it.caused_ms() + it.engine_ms.unwrap_or(0.0);
-        fold_into_other(&mut self.0, MOST, weight, Spending::merge);
+        fold_into_other(&mut self.0, MOST, weight, Spending::merge_in);
     }
 
     pub fn total(&self) -> Spending {
         let mut total = Spending::default();
-        self.0.values().for_each(|spending| total.merge(spending.clone()));
+        self.0.values().for_each(|spending| total.merge_in(spending.clone()));
         total
     }
 
@@ -173,7 +173,7 @@ impl<const MOST: usize> ByTenant<MOST> {
 }
 
 impl<const MOST: usize> Merge for ByTenant<MOST> {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         other.0.into_iter().for_each(|(tenant, spending)| self.add(tenant, spending));
     }
 }

@@ -228,7 +228,7 @@ impl Summary {
             ..Self::default()
         };
         for (source, count) in record.output_tokens() {
-            summary.output_tokens_by_source.entry(source).or_default().merge(count);
+            summary.output_tokens_by_source.entry(source).or_default().merge_in(count);
         }
         for sequence in &record.sequences {
             for (figure, doubt) in sequence.withheld.each() {
@@ -242,7 +242,7 @@ impl Summary {
                 .output_tokens
                 .filter(|_| sequence.token_source == Some(TokenSource::Server));
             let pair = stated.zip(sequence.tokenizer_tokens);
-            summary.token_comparison.merge(TokenComparison {
+            summary.token_comparison.merge_in(TokenComparison {
                 pairs: pair.is_some().into(),
                 equal_pairs: pair.is_some_and(|(server, tokenizer)| server == tokenizer).into(),
                 unavailable: pair.is_none().into(),
@@ -259,18 +259,18 @@ impl Summary {
         self.requests += other.requests;
         self.cached_tokens += other.cached_tokens;
         self.cacheable_tokens += other.cacheable_tokens;
-        self.spending.merge(other.spending);
-        self.token_comparison.merge(other.token_comparison);
-        self.input_tokens.merge(other.input_tokens);
-        self.output_tokens.merge(other.output_tokens);
-        self.outcomes.merge(other.outcomes);
-        self.unmeasured.merge(other.unmeasured);
-        self.output_tokens_by_source.merge(other.output_tokens_by_source);
-        self.tpot_samples_by_source.merge(other.tpot_samples_by_source);
-        self.withheld.merge(other.withheld);
-        self.goodput.merge(other.goodput);
-        self.stalled_ms.merge(other.stalled_ms);
-        self.stalled_others_ms.merge(other.stalled_others_ms);
+        self.spending.merge_in(other.spending);
+        self.token_comparison.merge_in(other.token_comparison);
+        self.input_tokens.merge_in(other.input_tokens);
+        self.output_tokens.merge_in(other.output_tokens);
+        self.outcomes.merge_in(other.outcomes);
+        self.unmeasured.merge_in(other.unmeasured);
+        self.output_tokens_by_source.merge_in(other.output_tokens_by_source);
+        self.tpot_samples_by_source.merge_in(other.tpot_samples_by_source);
+        self.withheld.merge_in(other.withheld);
+        self.goodput.merge_in(other.goodput);
+        self.stalled_ms.merge_in(other.stalled_ms);
+        self.stalled_others_ms.merge_in(other.stalled_others_ms);
         other.slowest.into_iter().for_each(|it| self.offer_duration(it.duration_ms, || it));
         other.longest_waits.into_iter().for_each(|it| self.offer_wait(it.lost_ms, || it));
     }
@@ -285,7 +285,7 @@ impl Summary {
 }
 
 impl Merge for Goodput {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         self.met += other.met;
         self.missed += other.missed;
         self.not_counted += other.not_counted;
@@ -293,11 +293,11 @@ impl Merge for Goodput {
 }
 
 impl Merge for TokenComparison {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         self.pairs += other.pairs;
         self.equal_pairs += other.equal_pairs;
         self.unavailable += other.unavailable;
-        self.server_tokens.merge(other.server_tokens);
-        self.tokenizer_tokens.merge(other.tokenizer_tokens);
+        self.server_tokens.merge_in(other.server_tokens);
+        self.tokenizer_tokens.merge_in(other.tokenizer_tokens);
     }
 }

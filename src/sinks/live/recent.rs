@@ -58,7 +58,7 @@ impl Recent {
         while let Some((began, old)) =
             self.notable.pop_front_if(|(began, _)| now.since(*began) > KEPT + POINT)
         {
-            period_at(&mut self.older_notable, began, KEPT).merge(old);
+            period_at(&mut self.older_notable, began, KEPT).merge_in(old);
             self.older_notable.retain(|(began, _)| now.since(*began) < NOTABLE_KEPT + KEPT);
         }
         if size(record) <= MOST_SEQUENCES_OF_NOTABLE {

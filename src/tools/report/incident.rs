@@ -30,7 +30,7 @@ struct Interval {
 }
 
 impl Merge for Interval {
-    fn merge(&mut self, other: Self) {
+    fn merge_in(&mut self, other: Self) {
         self.counts.iter_mut().zip(other.counts).for_each(|(sum, count)| *sum += count);
         for (sum, part) in self.latencies.iter_mut().zip(other.latencies) {
             match sum.as_mut().zip(part.as_ref()) {
@@ -40,7 +40,7 @@ impl Merge for Interval {
             }
         }
         self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
-        self.notable.merge(other.notable);
+        self.notable.merge_in(other.notable);
     }
 }
 
