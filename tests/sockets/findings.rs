@@ -216,11 +216,13 @@ fn figures_in(value: &Value, path: String) -> Vec<String> {
 
 #[test]
 fn a_record_with_any_impossible_figure_is_skipped() {
-    let sound: Vec<Value> = (std::fs::read_to_string(LOG).unwrap()
+    let mut sound: Vec<Value> = (std::fs::read_to_string(LOG).unwrap()
         + include_str!("../samples/requests-v1-curves.jsonl"))
     .lines()
     .map(|it| serde_json::from_str(it).unwrap())
     .collect();
+    sound[0]["hops"] =
+        json!([{"role": "engine", "instance": "a", "duration_ms": 9.5, "ttft_ms": 2.5}]);
     let mut damaged = std::collections::BTreeMap::new();
     for record in &sound {
         for path in figures_in(record, String::new()) {

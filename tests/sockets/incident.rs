@@ -107,6 +107,22 @@ fn one_tenants_report_names_the_other_tenants_request() {
 }
 
 #[test]
+fn a_replys_id_tells_the_same_story_as_its_requests() {
+    let with_reply_ids = |line: &str| {
+        let mut record: record::Record = serde_json::from_str(line).unwrap();
+        record.response_id = record.request_id.as_ref().map(|id| format!("reply-{id}"));
+        serde_json::to_string(&record).unwrap() + "\n"
+    };
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let lines = std::fs::read_to_string(LOG).unwrap();
+    std::fs::write(&log, lines.lines().map(with_reply_ids).collect::<String>()).unwrap();
+    for id in ["batchco-41", "acme-41"] {
+        let story = |id: &str| said(&format!("report {} --request {id}", log.path().display()));
+        assert_eq!(story(&format!("reply-{id}")), story(id));
+    }
+}
+
+#[test]
 fn a_story_is_told_from_both_sides_and_from_a_released_log() {
     let story = said(&format!("report {LOG} --request acme-41"));
     assert!(

@@ -150,6 +150,21 @@ fn a_log_can_go_to_standard_output_and_short_replies_are_warned_of() {
 }
 
 #[test]
+fn a_sweeps_warnings_name_their_level_and_its_page_states_shares_as_they_were_given() {
+    let ((_simulator, address), page) = (simulator(QUICK), file(""));
+    let output = run(&format!(
+        "bench --target http://{address} --request-rate 100,200 --requests 2 --output-len 50 --length-spread 0.07 --extra-body {{\"max_tokens\":1}} --html {}",
+        page.path().display()
+    ));
+    let said = text(&output.stderr);
+    assert!(
+        ["100", "200"].iter().all(|rate| said.contains(&format!("warning: at {rate}"))),
+        "{said}"
+    );
+    assert!(std::fs::read_to_string(&page).unwrap().contains("±7%"));
+}
+
+#[test]
 fn a_sweep_runs_each_rate_and_a_search_that_no_level_passes_names_the_limit() {
     let ((_simulator, address), page) = (simulator(QUICK), file(""));
     let bench = format!("bench --target http://{address} --output-len 3 --json");

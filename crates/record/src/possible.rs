@@ -58,6 +58,7 @@ impl Record {
         .chain(self.engine_ms.iter().flat_map(|work| [Some(work.prefill), work.decode]))
         .chain(self.cache.iter().flat_map(|cache| [cache.idle_ms, cache.lost_ms]))
         .chain(self.stalls.iter().map(|stall| stall.lost_ms))
+        .chain(self.hops.iter().flat_map(|hop| [Some(hop.duration_ms), hop.ttft_ms]))
         .chain(parts)
         .chain(stated)
         .chain(costs)

@@ -131,14 +131,10 @@ impl History {
         let work = |(tenant, ms): (&String, &f64)| {
             (tenant.clone(), (ms - earlier.work_ms.get(tenant).unwrap_or(&0.0)) / seconds)
         };
-        let mut work: Vec<_> =
-            latest.work_ms.iter().map(work).filter(|(_, ms)| *ms > 0.0).collect();
-        work.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let rest =
-            work.drain(MOST_TENANTS.min(work.len())..).map(|(_, ms)| ms).reduce(|a, b| a + b);
+        let work = latest.work_ms.iter().map(work).filter(|(_, ms)| *ms > 0.0).collect();
         Point {
             time_ms: time_ms.rounded(),
-            work_ms: work.into_iter().chain(rest.map(|ms| ("other".into(), ms))).collect(),
+            work_ms: busiest_tenants(work),
             time: unix_seconds(moment.wall),
             ttft_ms: percentiles(&latest.first_token, &earlier.first_token),
             itl_ms: percentiles(&latest.token_gap, &earlier.token_gap),
@@ -178,4 +174,22 @@ impl History {
 
 fn unix_seconds(time: SystemTime) -> f64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// The rest are added to `other`, which may be there already, as the label of tenants that got no series of their own.
+fn busiest_tenants(mut work_ms: BTreeMap<String, f64>) -> BTreeMap<String, f64> {
+    for (_, ms) in base::ranking::remove_smallest(&mut work_ms, MOST_TENANTS, |_, ms| *ms) {
+        *work_ms.entry("other".into()).or_default() += ms;
+    }
+    work_ms
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_smallest_tenants_are_added_to_those_that_were_already_other() {
+        let tenants = (1..=9).map(|ms| (format!("t{ms}"), f64::from(ms)));
+        let work = super::busiest_tenants(tenants.chain([("other".into(), 100.0)]).collect());
+        assert_eq!((work.len(), work["other"]), (8, 103.0));
+    }
 }

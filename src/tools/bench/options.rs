@@ -135,7 +135,7 @@ impl Options {
             "{} input and {} output tokens, ±{}%",
             self.input_len,
             self.output_len.map_or(DEFAULT_TOKENS, u32::from),
-            self.length_spread * 100.0
+            in_percent(self.length_spread)
         );
         let facts = [
             ("Ended", Some(moment(unix_millis(std::time::SystemTime::now())))),
@@ -147,7 +147,9 @@ impl Options {
             ),
             (
                 "Goal",
-                self.presentation.targets().map(|_| format!("{}% of requests", self.goal * 100.0)),
+                self.presentation
+                    .targets()
+                    .map(|_| format!("{}% of requests", in_percent(self.goal))),
             ),
             (
                 "Most in flight",
@@ -206,6 +208,11 @@ fn positive(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|number| (1e-3..=1e6).contains(number))
         .ok_or("write a number from 0.001 to 1000000")
+}
+
+/// Without the noise of binary fractions, in which 0.07 would be 7.000000000000001%.
+fn in_percent(share: f64) -> f64 {
+    (share * 1e8).round() / 1e6
 }
 
 fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {

@@ -14,8 +14,8 @@ use findings::story::{self, Phrase};
 use findings::text::{printable, span};
 use record::Record;
 
-/// A culprit's record lies near its victim's, so this many before it are enough.
-const MOST_SUSPECTS: usize = 20_000;
+/// The records of a culprit and its victims lie near each other, so this many before a request's are enough.
+const MOST_RECENT: usize = 20_000;
 const MOST_CULPRITS: usize = 1000;
 const MOST_VICTIMS: usize = 10;
 /// Clients may send one id again, as they do when they retry.
@@ -24,7 +24,10 @@ const MOST_NAMESAKES: usize = 5;
 #[derive(Default, Serialize)]
 pub struct Story {
     #[serde(skip)]
-    suspects: VecDeque<Brief>,
+    recent: VecDeque<Record>,
+    /// The id by which other records name it. That differs from the one that was asked for, if that was its reply's.
+    #[serde(skip)]
+    request_id: String,
     requests: Vec<Record>,
     culprits: Vec<Brief>,
     /// Those that it cost most.
@@ -52,7 +55,7 @@ fn blamed(record: &Record) -> impl Iterator<Item = &String> {
 
 impl Story {
     pub fn find(id: &str, files: &[PathBuf], filters: &Filters) -> Result<Self> {
-        let mut story = Self::default();
+        let mut story = Self { request_id: id.into(), ..Self::default() };
         let mut selection = Selection::new(filters);
         log::read(files, |record| {
             // The filters choose among requests of one name. Its culprits and victims may be anyone's.
@@ -65,40 +68,51 @@ impl Story {
     }
 
     fn add(&mut self, id: &str, record: Record) {
-        let is_named = |name: &Option<String>| name.as_deref() == Some(id);
-        let stalled_ms = record
-            .stalls
-            .iter()
-            .filter(|stall| is_named(&stall.by))
-            .fold(0.0, |sum, stall| sum + stall.ms);
-        let delayed_ms = record
-            .delayed_by
-            .iter()
-            .filter(|delay| delay.request_id == id)
-            .fold(stalled_ms, |most, delay| delay.ms.max(most));
-        if delayed_ms > 0.0 {
-            self.victim_count += 1;
-            let victim = || Victim { request: Brief::of(&record), stalled_ms, delayed_ms };
-            ranking::offer(&mut self.victims, MOST_VICTIMS, |it| it.delayed_ms, delayed_ms, victim);
-        }
+        self.count_if_victim(&record);
         let is_blamed =
             self.requests.iter().flat_map(blamed).any(|id| record.request_id.as_ref() == Some(id));
         if is_blamed && self.culprits.len() < MOST_CULPRITS {
             self.culprits.push(Brief::of(&record));
-        } else if record.stalled_others_ms > Some(0.0) || record.delay_caused_ms > Some(0.0) {
-            self.suspects.push_back(Brief::of(&record));
-            self.suspects.drain(..self.suspects.len().saturating_sub(MOST_SUSPECTS));
         }
+        let is_named = |name: &Option<String>| name.as_deref() == Some(id);
         if (is_named(&record.request_id) || is_named(&record.response_id))
             && self.requests.len() < MOST_NAMESAKES
         {
-            let is_blamed = |suspect: &&Brief| {
-                blamed(&record).any(|id| suspect.request_id.as_ref() == Some(id))
-            };
+            let recent = std::mem::take(&mut self.recent);
+            if let Some(own) =
+                record.request_id.as_ref().filter(|own| *own != id && self.requests.is_empty())
+            {
+                self.request_id = own.clone();
+                recent.iter().for_each(|earlier| self.count_if_victim(earlier));
+            }
+            let is_blamed =
+                |it: &&Record| blamed(&record).any(|id| it.request_id.as_ref() == Some(id));
             self.culprits.extend(
-                self.suspects.iter().rev().filter(is_blamed).take(MOST_CULPRITS / 10).cloned(),
+                recent.iter().rev().filter(is_blamed).take(MOST_CULPRITS / 10).map(Brief::of),
             );
-            self.requests.push(record);
+            self.recent = recent;
+            self.requests.push(record.clone());
+        }
+        self.recent.push_back(record);
+        self.recent.drain(..self.recent.len().saturating_sub(MOST_RECENT));
+    }
+
+    fn count_if_victim(&mut self, record: &Record) {
+        let id = &self.request_id;
+        let stalled_ms = record
+            .stalls
+            .iter()
+            .filter(|stall| stall.by.as_ref() == Some(id))
+            .fold(0.0, |sum, stall| sum + stall.ms);
+        let delayed_ms = record
+            .delayed_by
+            .iter()
+            .filter(|delay| delay.request_id == *id)
+            .fold(stalled_ms, |most, delay| delay.ms.max(most));
+        if delayed_ms > 0.0 {
+            self.victim_count += 1;
+            let victim = || Victim { request: Brief::of(record), stalled_ms, delayed_ms };
+            ranking::offer(&mut self.victims, MOST_VICTIMS, |it| it.delayed_ms, delayed_ms, victim);
         }
     }
 

@@ -57,6 +57,10 @@ impl Decoder for Invocation {
         }
     }
 
+    fn is_opaque(&self, media_type: &[u8]) -> bool {
+        self.0.as_ref().is_some_and(|decoder| decoder.is_opaque(media_type))
+    }
+
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         self.0.as_mut().map_or(Ok(()), |decoder| decoder.event(event, facts))
     }

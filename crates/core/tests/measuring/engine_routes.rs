@@ -122,9 +122,12 @@ fn pooling_may_state_its_count_in_a_header() {
         ("application/json", ("x-compute-tokens", "12"), &b"[{\"score\":1}]"[..]),
         ("application/octet-stream", by_vllm, b"{\0\xff"),
     ] {
-        let script = post("/pooling", json!({})).head(&[("content-type", content_type), count]);
-        let expected = json!({"outcome": "ok", "unmeasured": null, "input_tokens": 12});
-        script.bytes(9, body).run().assert(expected);
+        for path in ["/pooling", "/invocations"] {
+            let script =
+                post(path, json!({"query": "a"})).head(&[("content-type", content_type), count]);
+            let expected = json!({"outcome": "ok", "unmeasured": null, "input_tokens": 12});
+            script.bytes(9, body).run().assert(expected);
+        }
     }
 }
 
