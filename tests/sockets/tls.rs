@@ -146,7 +146,9 @@ async fn grpc_passes_through_tls_on_both_sides() {
     tokio::spawn(frames::serve(stream, 100, sender, tokio::sync::watch::channel(()).1));
     soon(calls.recv()).await.unwrap().succeed(PPL_TOKEN);
     assert_eq!(success(reply).await, PPL_TOKEN);
-    assert!(sidecar.record().await.ttft_ms.is_some());
+    // On a busy machine the token and the trailers are read together, and the TTFT then has only its bounds.
+    let sequence = sidecar.record().await.sequences.remove(0);
+    assert_eq!((sequence.output_tokens, sequence.bounds_ms.ttft.is_some()), (Some(1), true));
 }
 
 #[tokio::test]
