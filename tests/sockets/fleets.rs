@@ -116,6 +116,8 @@ fn pretty_printed_records_read_like_the_log_and_one_that_is_cut_short_is_named()
     let clean = answer("report", lines);
     assert_eq!(answer("report", each.clone()), clean);
     assert_eq!(answer("report", vec![serde_json::to_string_pretty(&records).unwrap()]), clean);
+    assert_eq!(answer("report", [each.concat()]), clean);
+    assert_eq!(answer("report", [format!("[{}]", each.join(", "))]), clean);
     // As after `jq --sort-keys`, and inside a database's own object.
     let sorted = json!(records);
     assert!(format!("{:#}", sorted[0]).ends_with("\"v\": 1\n}"));

@@ -66,22 +66,21 @@ impl Unwrapper {
     fn pretty_record(&mut self, line: &[u8]) -> Option<Result<Record>> {
         let text = line.trim_ascii_start();
         let (indent, is_closing) = (line.len() - text.len(), text.starts_with(b"}"));
-        if self.pretty.len() > LONGEST_JOINED {
-            self.objects.clear();
-        }
         let open = self.objects.partition_point(|it| it.indent < indent || text.is_empty());
-        self.pretty.extend(text.iter().filter(|_| is_closing));
         let ended = self.objects.drain(open..).next().filter(|it| it.is_record || !is_closing);
-        let record = ended.map(|object| whole_record(&self.pretty.split_off(object.from)));
-        match self.objects.last_mut() {
-            Some(object) => {
-                let version = text.strip_prefix(br#""v":"#).and_then(|it| it.trim_ascii().first());
-                object.is_record |= version.is_some_and(u8::is_ascii_digit);
-                self.pretty.extend(text.iter().filter(|_| !is_closing));
-            }
-            None => self.pretty = if text == b"{" { text.into() } else { Vec::new() },
+        self.pretty.extend(text.iter().filter(|_| is_closing));
+        let record = ended.map(|object| whole_record(&self.pretty[object.from..]));
+        // Whatever lies around a record is of no further use, and would grow with the file.
+        if record.is_some() || self.objects.is_empty() || self.pretty.len() > LONGEST_JOINED {
+            (self.objects, self.pretty) = Default::default();
         }
-        if text.ends_with(b"{") && !self.pretty.is_empty() {
+        if let Some(object) = self.objects.last_mut() {
+            let version = text.strip_prefix(br#""v":"#).and_then(|it| it.trim_ascii().first());
+            object.is_record |= version.is_some_and(u8::is_ascii_digit);
+            self.pretty.extend(text.iter().filter(|_| !is_closing));
+        }
+        if text.ends_with(b"{") && is_layout(line) {
+            self.pretty.extend(self.objects.is_empty().then_some(b'{'));
             self.objects.push(Object { indent, from: self.pretty.len() - 1, is_record: false });
         }
         record
@@ -112,13 +111,16 @@ fn docker_part(line: &[u8]) -> Option<(Vec<u8>, bool)> {
 fn records_or_complaint(line: &[u8]) -> Vec<Result<Record>> {
     let found = search(line, 0);
     let has = |text: &str| memmem::find(line, text.as_bytes()).is_some();
-    // The lines of a database's export that hold no record are indented, or are only brackets.
-    let is_layout = line.iter().all(|byte| b"[]{},".contains(byte))
-        || line.first().is_some_and(u8::is_ascii_whitespace);
-    if !found.is_empty() || is_layout || LEVELS.into_iter().any(has) {
+    if !found.is_empty() || is_layout(line) || LEVELS.into_iter().any(has) {
         return found;
     }
     vec![whole_record(line)]
+}
+
+/// The lines of pretty-printed JSON, such as a database's export, are indented or are only brackets.
+fn is_layout(line: &[u8]) -> bool {
+    line.iter().all(|byte| b"[]{}, ".contains(byte))
+        || line.first().is_some_and(u8::is_ascii_whitespace)
 }
 
 fn whole_record(text: &[u8]) -> Result<Record> {

@@ -7,7 +7,7 @@ use super::elsewhere::Elsewhere;
 use super::events::{Followed, Requests, Ticket};
 use super::knowledge::Knowledge;
 use super::learning::Learner;
-use super::placing::Slot;
+use super::placing::TimedStep;
 use super::saturation::Saturation;
 use super::steps::{Step, View};
 use super::streams::{Job, JobKind, Span, Streams};
@@ -91,7 +91,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         let steps = &self.streams.steps;
         let is_idle = steps.load.batch.sequences + steps.load.waiting < 0.5;
         let idle_ms = if is_idle { (now - steps.cut_at).max(0.0) } else { 0.0 };
-        self.known.curves.is_telling().then(|| self.saturation.after_idle(idle_ms))
+        self.known.curves.has_enough_rows().then(|| self.saturation.after_idle(idle_ms))
     }
 
     pub fn advance(&mut self, around: &Surroundings, requests: &mut Requests<Tag>) {
@@ -127,22 +127,22 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         let Self { known, streams, .. } = &*self;
         let first = around
             .unplaced(requests)
-            .find(|(_, request, is_ours)| *is_ours || request.awaits_output());
+            .find(|(_, request, is_only_here)| *is_only_here || request.awaits_output());
         let unplaced_since = first.map_or(f64::MAX, |(_, request, _)| request.waits_since());
         let (is_forced, is_idle) = (forced > 0, streams.steps.load.streams < 0.5);
-        let slots = self.learner.plain_steps.slots(
+        let timed_steps = self.learner.plain_steps.timed_steps(
             streams,
             &known.curves,
             unplaced_since,
             is_forced || is_idle,
         );
-        let Some(slots) = &slots else { return };
-        let search = Search { slots, known, streams, around, is_forced };
+        let Some(timed_steps) = &timed_steps else { return };
+        let search = Search { timed_steps, known, streams, around, is_forced };
         let Some(window) = Window::new(&search, &self.blind_spots, requests, ripe, forced) else {
             return;
         };
-        for (number, slot) in slots[..window.bookable].iter().enumerate() {
-            if !self.book(&window.entry(number, slot), number < forced, around, requests) {
+        for (number, timed) in timed_steps[..window.bookable].iter().enumerate() {
+            if !self.book(&window.entry(number, timed), number < forced, around, requests) {
                 break;
             }
         }
@@ -156,7 +156,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         around: &Surroundings,
         requests: &mut Requests<Tag>,
     ) -> bool {
-        let slot @ &Slot { step, step_ms, .. } = entry.slot;
+        let timed @ &TimedStep { step, step_ms, .. } = entry.timed;
         let mut ending =
             self.streams.spans.iter().take_while(|(end, ..)| *end <= step.from + step_ms / 2.0);
         if ending.any(|(.., span)| matches!(span, Span::Run { .. })) {
@@ -166,7 +166,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         let left = division.left;
         let unplaced = around.unplaced(requests).take_while(|_| left > PAUSE_STEPS * step_ms);
         for (place, (_, request, _)) in unplaced.enumerate() {
-            if self.may_have_read(request, slot, left, place == 0) {
+            if self.may_have_read(request, timed, left, place == 0) {
                 if !must && request.awaits_output() {
                     return false;
                 }
@@ -175,44 +175,55 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         }
         self.streams.steps.ended.pop_front();
         division.check_queue(entry, &mut self.known, &self.blind_spots);
-        self.books.add_step(slot, &division, division.totals(slot, &self.known, around.is_sorted));
+        self.books.add_step(
+            timed,
+            &division,
+            division.totals(timed, &self.known, around.is_sorted),
+        );
         let work = self.books.add_prompts(entry, &division, requests);
-        self.saturation.note(slot, &division, &self.known);
+        self.saturation.note(timed, &division, &self.known);
         self.learner.learn(entry, &division, work, &self.streams.steps, &mut self.known, requests);
         let ended = entry.window.jobs[entry.ends.clone()].iter();
         for job in ended.filter(|job| job.kind != JobKind::Unfinished) {
-            self.end_prefill(*job, Some(slot), around, requests);
+            self.end_prefill(*job, Some(timed), around, requests);
         }
         self.settle_spans(around, requests);
         true
     }
 
     /// Whether a request whose prefill has not been found can account for so many `ms` of a step.
-    fn may_have_read(&self, request: &Followed<Tag>, slot: &Slot, ms: f64, is_first: bool) -> bool {
-        let (asked, work) = (request.waits_since(), self.known.work_in(slot, request.asked.prompt));
+    fn may_have_read(
+        &self,
+        request: &Followed<Tag>,
+        timed: &TimedStep,
+        ms: f64,
+        is_first: bool,
+    ) -> bool {
+        let (asked, work) =
+            (request.waits_since(), self.known.work_in(timed, request.asked.prompt));
         // A prompt that the engine has been passing over is let in only when another request leaves.
-        let wait = self.books.timeline.between(asked, slot.step.from);
+        let wait = self.books.timeline.between(asked, timed.step.from);
         let passed_over = wait[Total::Decoding] + wait[Total::Prefill] - wait[Total::PromptSteps];
         let is_due = if request.asked.streams {
             (is_first && self.books.steps_since_departure <= PLANNED_STEPS)
-                || passed_over <= ROOM_STEPS * slot.step_ms + TOKENIZING * work.miss.min(ms)
+                || passed_over <= ROOM_STEPS * timed.step_ms + TOKENIZING * work.miss.min(ms)
         } else {
-            request.first_in_line_at.max(asked) > slot.step.from - LONGEST_WAIT_MS
+            request.first_in_line_at.max(asked) > timed.step.from - LONGEST_WAIT_MS
         };
-        let is_open = request.ended_at.is_none_or(|ended| ended > slot.step.from);
-        is_open && is_due && slot.began_after(asked) && work.most > ms
+        let is_open = request.ended_at.is_none_or(|ended| ended > timed.step.from);
+        is_open && is_due && timed.began_after(asked) && work.most > ms
     }
 
-    /// The latest step that was booked has ended a prefill. `slot` is that step, unless the first token came too late.
+    /// The latest step that was booked has ended a prefill. `timed` is that step, unless the first token came too late.
     fn end_prefill(
         &mut self,
         job: Job,
-        slot: Option<&Slot>,
+        timed: Option<&TimedStep>,
         around: &Surroundings,
         requests: &mut Requests<Tag>,
     ) {
         let (at, request) = (self.books.timeline.booked_until(), &mut requests[job.ticket]);
-        // A request that streams nothing has no job in the list.
+        // Only a first chunk or a resumed stream lists a job, so this may remove none.
         let is_listed = |it: &mut Job| it.ticket == job.ticket && it.asked == job.asked;
         request.unsettled -= self.streams.jobs.extract_if(.., is_listed).count() as u32;
         if job.kind == JobKind::Again {
@@ -220,9 +231,9 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         }
         let waiting = self.streams.steps.load.waiting;
         let seems_elsewhere =
-            self.books.settle_prefill(job, request, at, slot, waiting, &mut self.known);
+            self.books.settle_prefill(job, request, at, timed, waiting, &mut self.known);
         if job.kind == JobKind::Seen {
-            if around.is_sorted && slot.is_some_and(|slot| slot.step.view != View::Blind) {
+            if around.is_sorted && timed.is_some_and(|timed| timed.step.view != View::Blind) {
                 self.known.is_elsewhere.note(seems_elsewhere);
             }
             if self.known.is_elsewhere.holds()

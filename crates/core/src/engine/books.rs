@@ -5,7 +5,7 @@ use super::account::{PrefillRange, Stall};
 use super::division::Division;
 use super::events::{Followed, Requests, Ticket};
 use super::knowledge::{Knowledge, work_of};
-use super::placing::Slot;
+use super::placing::TimedStep;
 use super::queue::{Holders, Limits};
 use super::steps::View;
 use super::streams::{Gap, Job, JobKind, load_of};
@@ -46,17 +46,17 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
 
     pub fn add_step(
         &mut self,
-        slot: &Slot,
+        timed: &TimedStep,
         division: &Division,
         [mut before, reading]: [Totals; 2],
     ) {
-        let prompts_from = slot.step.to - division.prompt_steps;
-        if division.prompt_steps > 0.0 && prompts_from > slot.step.from + 1e-6 {
+        let prompts_from = timed.step.to - division.prompt_steps;
+        if division.prompt_steps > 0.0 && prompts_from > timed.step.from + 1e-6 {
             self.timeline.push(prompts_from, std::mem::take(&mut before));
         }
-        self.timeline.push(slot.step.to, before.plus(reading, 1.0));
-        (self.round_ms, self.step_ms) = (slot.round_ms, slot.step_ms);
-        self.steps_since_departure += division.plain / slot.step_ms;
+        self.timeline.push(timed.step.to, before.plus(reading, 1.0));
+        (self.round_ms, self.step_ms) = (timed.round_ms, timed.step_ms);
+        self.steps_since_departure += division.plain / timed.step_ms;
     }
 
     /// Gives each prompt its portion of a step. Returns all their work.
@@ -66,7 +66,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         division: &Division,
         requests: &mut Requests<Tag>,
     ) -> PromptWork {
-        let step = entry.slot.step;
+        let step = entry.timed.step;
         let from = step.to - division.prompt_steps;
         let is_timed = step.view == View::InStep && !division.may_hide_prompt;
         let others = (step.load.waiting - 1.0).max(0.0) + step.load.batch.sequences;
@@ -76,10 +76,11 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         for (number, ms) in portions.chain(entry.ends.clone().map(|number| (number, 0.0))) {
             let (job, whole_ms) = (entry.window.jobs[number], entry.window.whole_ms[number]);
             let request = &mut requests[job.ticket];
-            let queued = read_before * share_ahead(entry.slot, job.asked, work.tokens, read_before);
+            let queued =
+                read_before * share_ahead(entry.timed, job.asked, work.tokens, read_before);
             request.prefill.began.get_or_insert((from + queued).max(job.asked));
             request.prefill.follows_departure |= self.steps_since_departure <= ROOM_STEPS;
-            request.prefill.is_outrun |= entry.window.claims[number].is_outrun && is_timed;
+            request.prefill.exceeds_model |= entry.window.claims[number].exceeds_model && is_timed;
             // A prompt's new tokens are divided among its steps as its time is.
             let shared = job.prompt.shared_tokens();
             let tokens_in = |ms: f64| (job.prompt.tokens() - shared) * ms / whole_ms;
@@ -96,14 +97,15 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         work
     }
 
-    /// Settles a request up to the end of its prefill, `at` the end of this step if that is known. Returns whether it
-    /// waited far longer than its prefill cost the streams, as it would if other GPUs had read it.
+    /// Settles a request up to `at`, the end of the last booked step, which ended its prefill. `timed` is that step, unless
+    /// the first token came after it had been booked. Returns whether the request waited far longer than its prefill cost the
+    /// streams, as it would if other GPUs had read it.
     pub fn settle_prefill(
         &mut self,
         job: Job,
         request: &mut Followed<Tag>,
         at: f64,
-        slot: Option<&Slot>,
+        timed: Option<&TimedStep>,
         waiting: f64,
         known: &mut Knowledge,
     ) -> bool {
@@ -118,14 +120,20 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         account.unsorted_ms += steps[Total::Unsorted];
         (account.prefill_work_ms, account.prefill_steps_ms) = (prefill.work_ms, Some(at - began));
 
-        let batch = slot.map(|slot| slot.step.load.batch).unwrap_or_default();
+        let batch = timed.map(|timed| timed.step.load.batch).unwrap_or_default();
         let work = work_of(&known.curves, job.prompt, batch.sequences, self.step_ms);
         account.met_full_cache = known.limits.is_short_of_memory(batch);
-        if job.kind == JobKind::Seen && !job.prompt.has_more {
+        if !job.prompt.has_more && (job.kind == JobKind::Seen || prefill.work_ms > 0.0) {
             let paused = self.timeline.between(began - self.step_ms, at)[Total::Pause] > 0.0;
-            known.curves.check(job.prompt.tokens(), prefill.work_ms, prefill.is_outrun || paused);
-            let beside = slot
-                .map_or(0.0, |slot| slot.excess - prefill.work_ms)
+            known.curves.check(
+                job.prompt.tokens(),
+                prefill.work_ms,
+                prefill.exceeds_model || paused,
+            );
+        }
+        if !job.prompt.has_more && job.kind == JobKind::Seen {
+            let beside = timed
+                .map_or(0.0, |timed| timed.excess - prefill.work_ms)
                 .max(ledger[Part::OthersPrefill]);
             let doubt = LIKE_NEXT_STEP * work.hit + PROMPT_ERROR * beside + self.step_ms;
             let is_timed = known.curves.knows_prefill()
@@ -256,7 +264,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
     }
 
     /// A gap in which the engine went on without this stream. Returns what the gap lost, and whether the stream's context
-    /// was read `again`, which does not happen to output that was only held back.
+    /// was read a second time. That shows preemption, since it does not happen to output that was only held back.
     fn settle_absence(
         &self,
         request: &mut Followed<Tag>,
@@ -266,7 +274,8 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
     ) -> (ByCause, bool) {
         let again = std::mem::take(&mut request.prefill);
         // Streams that stop and go on together, with no second prefill, were more likely on another rank.
-        let is_understood = !gap.is_shared || gap.is_made_up || again.work_ms > self.step_ms / 2.0;
+        let is_understood =
+            !gap.is_shared || gap.was_held_back || again.work_ms > self.step_ms / 2.0;
         let back = again
             .began
             .filter(|_| again.work_ms > 0.0)
@@ -280,7 +289,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         let mut lost =
             ByCause { prefill, unknown: idle_ms.min(to - gap.from - ms), ..ByCause::default() };
         *lost.of(if is_understood { Cause::Alone } else { Cause::Unknown }) += ms;
-        if gap.is_made_up {
+        if gap.was_held_back {
             return (lost, false);
         }
         // Its run is settled as if it had been in every step, so the steps that it missed are taken off here.
@@ -326,10 +335,10 @@ fn add_work<Tag>(request: &mut Followed<Tag>, totals: Totals, times: f64) {
 /// While SGLang reads prompts no stream gets a chunk, so what looks like one step may be several. A prompt that was `asked`
 /// at this time had others ahead of it in that step, which had so many `tokens` and took `ms`. This returns the share of
 /// their time that it spent in the queue, before its own first step began.
-fn share_ahead(slot: &Slot, asked: f64, tokens: f64, ms: f64) -> f64 {
-    let full_steps = if slot.step.is_one_step() { 0.0 } else { (tokens / USUAL_BUDGET).floor() };
+fn share_ahead(timed: &TimedStep, asked: f64, tokens: f64, ms: f64) -> f64 {
+    let full_steps = if timed.step.is_one_step() { 0.0 } else { (tokens / USUAL_BUDGET).floor() };
     // A step is planned before it begins, so one must have ended since the prompt came.
-    let came_late = !slot.began_after(asked) || slot.step.view == View::InTurns;
-    let beyond_last_step = if came_late { 1.0 - SHARED_STEPS * slot.step_ms / ms } else { 0.0 };
+    let came_late = !timed.began_after(asked) || timed.step.view == View::InTurns;
+    let beyond_last_step = if came_late { 1.0 - SHARED_STEPS * timed.step_ms / ms } else { 0.0 };
     (full_steps * USUAL_BUDGET / tokens.max(1.0)).max(beyond_last_step)
 }

@@ -121,7 +121,7 @@ pub struct Curves {
     speed: Option<f64>,
     /// At the present speed, and for a round of chunks, which may be several steps.
     pub model: Option<CostModel>,
-    /// The tokens of the largest prompt that has cost about what the model says.
+    /// The tokens of the largest prompt that has cost under twice what the model says. See [`Self::check`].
     pub largest_prompt: f64,
 }
 
@@ -139,7 +139,7 @@ impl Curves {
         self.model.as_ref().is_some_and(|it| sequences > it.sequences_seen[1] + 0.5)
     }
 
-    pub fn is_telling(&self) -> bool {
+    pub fn has_enough_rows(&self) -> bool {
         self.rows >= TELLING_ROWS as u64
     }
 
@@ -148,7 +148,8 @@ impl Curves {
     /// allows. So it has to earn that trust again.
     pub fn check(&mut self, tokens: f64, ms: f64, slower: bool) {
         let modelled = self.model.as_ref().and_then(|it| it.prompt_ms(tokens, 0.0, 0.0));
-        if slower {
+        // A prompt that costs less than a step says nothing about the curve for long ones.
+        if slower && tokens > TOKENS_PER_STEP {
             self.largest_prompt = self.largest_prompt.min(tokens / (2.0 * MOST_OVER_MODEL));
         } else if modelled.is_none_or(|modelled| ms < 2.0 * modelled) {
             self.largest_prompt = self.largest_prompt.max(tokens);

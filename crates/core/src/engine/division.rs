@@ -1,7 +1,7 @@
 //! Divides one step's time: how much of it was decoding, prefill, a pause or unknown, and whether a prompt was kept out.
 
 use super::knowledge::Knowledge;
-use super::placing::Slot;
+use super::placing::TimedStep;
 use super::steps::View;
 use super::streams::JobKind;
 use super::surroundings::BlindSpots;
@@ -10,8 +10,8 @@ use super::tuning::*;
 use super::window::Entry;
 use record::{Batch, QueueFor};
 
-/// What looks like one step may be several. Its prompts are taken to have been read at its end, in as many steps as they
-/// needed, so the time is `plain` and `left`, and then `prompt_steps`. All are milliseconds.
+/// What looks like one step may be several. Its time is laid out in this order: decoding without prompts (`plain`), time
+/// that nothing explains (`left`), and then the steps that read prompts. All are milliseconds.
 #[derive(Default)]
 pub struct Division {
     pub plain: f64,
@@ -30,10 +30,10 @@ pub struct Division {
 
 impl Division {
     pub fn new(entry: &Entry, known: &Knowledge, blind_spots: &BlindSpots) -> Self {
-        let Slot { step, round_ms, step_ms, .. } = *entry.slot;
+        let TimedStep { step, round_ms, step_ms, .. } = *entry.timed;
         let prefill = entry.portions.iter().map(|portion| portion.ms).sum();
         let has_prompts = !entry.portions.is_empty() || !entry.ends.is_empty();
-        let left = left_over(entry.slot, prefill, has_prompts, known);
+        let left = left_over(entry.timed, prefill, has_prompts, known);
         let prompt_steps =
             if has_prompts { (prefill + step_ms).min(step.length() - left) } else { 0.0 };
         let is_pause = left > PAUSE_STEPS * round_ms
@@ -48,7 +48,7 @@ impl Division {
 
     /// Looks for a prompt that should have been let into the plain time, and for the limit that kept it out.
     pub fn check_queue(&mut self, entry: &Entry, known: &mut Knowledge, blind_spots: &BlindSpots) {
-        let Slot { step, step_ms, excess, .. } = *entry.slot;
+        let TimedStep { step, step_ms, excess, .. } = *entry.timed;
         let last_chance = step.to - self.prompt_steps - self.plain.min(step_ms);
         let next =
             entry.window.jobs[entry.ends.end..].iter().find(|job| job.kind != JobKind::Unseen);
@@ -58,7 +58,7 @@ impl Division {
             .filter(|_| self.plain > step_ms / 2.0 && step.view != View::Blind)
             .find(|(asked, prompt)| {
                 let tokenizing =
-                    TOKENIZING * known.work_in(entry.slot, *prompt).miss.min(LONGEST_WAIT_MS);
+                    TOKENIZING * known.work_in(entry.timed, *prompt).miss.min(LONGEST_WAIT_MS);
                 asked + tokenizing + PLANNED_STEPS * step_ms < last_chance
             });
         // A prompt that we could not read may have filled this step, which keeps others out as a lack of room does.
@@ -74,10 +74,10 @@ impl Division {
     }
 
     /// What the time before the prompts' steps adds to the engine's totals, and what those steps add.
-    pub fn totals(&self, slot: &Slot, known: &Knowledge, is_sorted: bool) -> [Totals; 2] {
-        let mut before = decoding(slot, self.plain, self.lacking, known);
+    pub fn totals(&self, timed: &TimedStep, known: &Knowledge, is_sorted: bool) -> [Totals; 2] {
+        let mut before = decoding(timed, self.plain, self.lacking, known);
         before[if self.is_pause { Total::Pause } else { Total::Unknown }] = self.left;
-        let mut reading = decoding(slot, (self.prompt_steps - self.prefill).max(0.0), None, known);
+        let mut reading = decoding(timed, (self.prompt_steps - self.prefill).max(0.0), None, known);
         (reading[Total::Prefill], reading[Total::PromptSteps]) = (self.prefill, self.prompt_steps);
         if !is_sorted {
             (before[Total::Unsorted], reading[Total::Unsorted]) =
@@ -88,8 +88,8 @@ impl Division {
 }
 
 /// What neither decoding nor prefill explains. Less than a round is taken for jitter.
-fn left_over(slot: &Slot, prefill: f64, has_prompts: bool, known: &Knowledge) -> f64 {
-    let Slot { step, step_ms, round_ms, excess } = *slot;
+fn left_over(timed: &TimedStep, prefill: f64, has_prompts: bool, known: &Knowledge) -> f64 {
+    let TimedStep { step, step_ms, round_ms, excess } = *timed;
     let (left, jitter) = match step.view {
         View::Blind => return if has_prompts { excess - prefill } else { step.length() },
         View::InStep => (excess - prefill, round_ms),
@@ -104,11 +104,11 @@ fn left_over(slot: &Slot, prefill: f64, has_prompts: bool, known: &Knowledge) ->
 }
 
 /// Divides `ms` of decoding among the sequences, as the curves would.
-fn decoding(slot: &Slot, ms: f64, lacking: Option<QueueFor>, known: &Knowledge) -> Totals {
+fn decoding(timed: &TimedStep, ms: f64, lacking: Option<QueueFor>, known: &Knowledge) -> Totals {
     use Total::*;
-    let (load, mut totals) = (slot.step.load, Totals::default());
+    let (load, mut totals) = (timed.step.load, Totals::default());
     let Batch { sequences, context } = load.batch;
-    (totals[Decoding], totals[Alone], totals[Rounds]) = (ms, ms, ms / slot.round_ms);
+    (totals[Decoding], totals[Alone], totals[Rounds]) = (ms, ms, ms / timed.round_ms);
     if let Some(model) = &known.curves.model {
         let mut rounds = ms / model.decode_ms(load.batch).max(1e-3);
         // If a batch beyond any so far is slower than modelled, its size is the reason.

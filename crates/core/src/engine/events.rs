@@ -3,7 +3,7 @@
 use slab::Slab;
 
 use super::account::Account;
-use super::sorter::Place;
+use super::sorter::Membership;
 
 /// Names a request until its statement is out. It is then used again.
 pub type Ticket = usize;
@@ -11,7 +11,7 @@ pub type Ticket = usize;
 /// Boxed, since a slab keeps the room of its fullest moment.
 pub type Requests<Tag> = Slab<Box<Followed<Tag>>>;
 
-/// What a token comes to, until a server has stated some counts.
+/// The bytes that this module takes for one token. A server's stated counts only rescale the costs that are published.
 pub const BYTES_PER_TOKEN: f64 = 4.0;
 
 pub enum Event {
@@ -92,7 +92,7 @@ pub struct Prefill {
     /// One of its steps came just after another request had left.
     pub follows_departure: bool,
     /// Its steps were slower than the curves allow for its size.
-    pub is_outrun: bool,
+    pub exceeds_model: bool,
 }
 
 /// One request, as far as the wire has shown it.
@@ -106,7 +106,7 @@ pub struct Followed<Tag> {
     /// How it ended, and its latest chunk. The accountants, which fill in all that follows, get there later.
     pub ending: Option<Ended>,
     pub latest_told: f64,
-    pub place: Place,
+    pub place: Membership,
 
     pub asked_at: Option<f64>,
     /// Until then, an earlier request was still waiting.
@@ -126,7 +126,7 @@ pub struct Followed<Tag> {
     pub prefilled_at: Option<f64>,
     /// When it came to its present engine, if it was first taken for another's.
     pub moved_at: Option<f64>,
-    /// How many of its spans the accountants have yet to settle.
+    /// How many of its spans and prefill jobs the accountants have yet to settle.
     pub unsettled: u32,
     pub account: Account<Tag>,
 }

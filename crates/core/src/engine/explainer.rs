@@ -337,8 +337,8 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         }
     }
 
-    /// The accountants know all up to the instant `known`.
-    fn book(&mut self, known: f64, now: f64, is_final: bool, rest: fn()) {
+    /// The accountants know all up to the instant `known_until`.
+    fn book(&mut self, known_until: f64, now: f64, is_final: bool, rest: fn()) {
         let ends = || self.ended.iter().filter_map(|ticket| self.requests[*ticket].ended_at);
         let latest_end =
             |age: f64| ends().filter(|end| is_final || now - end >= age).fold(f64::MIN, f64::max);
@@ -348,7 +348,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         let wanted_until = latest_end(0.0);
         let mut unplaced: BTreeMap<_, _> =
             self.engines.keys().map(|id| (*id, Vec::new())).collect();
-        self.each_unplaced(known, |ticket, _, engines| {
+        self.each_unplaced(known_until, |ticket, _, engines| {
             // A model that no stream has named yet may be an adapter on any engine.
             for (_, list) in
                 unplaced.iter_mut().filter(|(id, _)| engines.is_empty() || engines.contains(id))
@@ -360,7 +360,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             rest();
             let is_sorted = self.is_sorted(id);
             let around = Surroundings {
-                now: known,
+                now: known_until,
                 wanted_until,
                 overdue_until,
                 unplaced,

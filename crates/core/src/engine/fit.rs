@@ -15,12 +15,12 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
 
 /// The share of about the latest `MEMORY` observations that said yes.
 #[derive(Clone, Copy, Default)]
-pub struct Verdict<const MEMORY: u8 = VERDICT_MEMORY> {
+pub struct RecentMajority<const MEMORY: u8 = VERDICT_MEMORY> {
     share: f64,
     pub count: f64,
 }
 
-impl<const MEMORY: u8> Verdict<MEMORY> {
+impl<const MEMORY: u8> RecentMajority<MEMORY> {
     pub fn note(&mut self, is_so: bool) {
         self.count = (self.count + 1.0).min(MEMORY.into());
         self.share += (f64::from(is_so) - self.share) / self.count;

@@ -2,8 +2,8 @@
 
 use super::curves::Curves;
 use super::events::{BYTES_PER_TOKEN, Prompt};
-use super::fit::Verdict;
-use super::placing::{Slot, Work};
+use super::fit::RecentMajority;
+use super::placing::{TimedStep, Work};
 use super::queue::Limits;
 use super::tuning::*;
 use record::{EngineCosts, to_the_microsecond};
@@ -12,7 +12,7 @@ use record::{EngineCosts, to_the_microsecond};
 pub struct Knowledge {
     pub curves: Curves,
     /// Whether prompts wait long and yet cost the streams nothing, and the curves of those waits.
-    pub is_elsewhere: Verdict<LASTING_MEMORY>,
+    pub is_elsewhere: RecentMajority<LASTING_MEMORY>,
     pub waits: Curves,
     pub limits: Limits,
     /// Fading sums of the text and the tokens in the prompts whose tokens were stated.
@@ -38,13 +38,13 @@ impl Knowledge {
         if tokens > 0.0 { (bytes / tokens).clamp(0.5, 20.0) } else { BYTES_PER_TOKEN }
     }
 
-    pub fn work_in(&self, slot: &Slot, prompt: Prompt) -> Work {
-        work_of(&self.curves, prompt, slot.step.load.batch.sequences, slot.step_ms)
+    pub fn work_in(&self, timed: &TimedStep, prompt: Prompt) -> Work {
+        work_of(&self.curves, prompt, timed.step.load.batch.sequences, timed.step_ms)
     }
 
     /// As records state them: in the server's own tokens, and for one step.
     pub fn costs(&self, steps_per_round: f64, with_curves: bool) -> Option<EngineCosts> {
-        let mut model = self.curves.model.clone().filter(|_| self.curves.is_telling())?;
+        let mut model = self.curves.model.clone().filter(|_| self.curves.has_enough_rows())?;
         let prefill_elsewhere = self.reads_prompts_elsewhere();
         if prefill_elsewhere {
             model.prefill = self.waits.model.as_ref().and_then(|it| it.prefill.clone());

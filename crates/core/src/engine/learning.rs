@@ -5,7 +5,7 @@ use super::division::Division;
 use super::events::Requests;
 use super::knowledge::Knowledge;
 use super::levels::PlainSteps;
-use super::placing::{Slot, Work};
+use super::placing::{TimedStep, Work};
 use super::steps::{Steps, View};
 use super::streams::JobKind;
 use super::tuning::*;
@@ -30,7 +30,7 @@ impl Learner {
         known: &mut Knowledge,
         requests: &Requests<Tag>,
     ) {
-        let (&Slot { step, round_ms, .. }, has_prompts) = (entry.slot, work.tokens > 0.0);
+        let (&TimedStep { step, round_ms, .. }, has_prompts) = (entry.timed, work.tokens > 0.0);
         // Under a small budget, a prompt adds so little to a step that it could pass for a slower engine.
         let is_slow =
             |model: &CostModel| step.length() > (1.0 + SLOW) * model.decode_ms(step.load.batch);
@@ -49,7 +49,7 @@ impl Learner {
         self.row
             .take_if(|_| !is_sound || is_catching_up || is_unexplained || misleads(entry, known));
         if let Some(row) = &mut self.row {
-            add_step(row, entry.slot, division, work, &known.curves);
+            add_step(row, entry.timed, division, work, &known.curves);
         }
         // A row that ends inside a prompt's prefill would have to guess how much of the prompt it had.
         let next = entry.window.jobs.get(entry.ends.end);
@@ -72,21 +72,27 @@ impl Learner {
 fn misleads(entry: &Entry, known: &Knowledge) -> bool {
     entry.portions.iter().map(|portion| portion.claim).chain(entry.ends.clone()).any(|number| {
         let (job, whole_ms) = (entry.window.jobs[number], entry.window.whole_ms[number]);
-        let Work { hit, miss, .. } = known.work_in(entry.slot, job.prompt);
+        let Work { hit, miss, .. } = known.work_in(entry.timed, job.prompt);
         let may_have_missed = known.curves.knows_prefill()
             && job.prompt.shared > job.prompt.size / 4.0
-            && whole_ms > hit + (miss - hit).min(hit) / 2.0 + entry.slot.step_ms;
+            && whole_ms > hit + (miss - hit).min(hit) / 2.0 + entry.timed.step_ms;
         job.prompt.has_more
             || may_have_missed
             || matches!(job.kind, JobKind::Again | JobKind::Unfinished)
     })
 }
 
-fn add_step(row: &mut Row, slot: &Slot, division: &Division, work: PromptWork, curves: &Curves) {
-    let step = slot.step;
+fn add_step(
+    row: &mut Row,
+    timed: &TimedStep,
+    division: &Division,
+    work: PromptWork,
+    curves: &Curves,
+) {
+    let step = timed.step;
     // A step of prompts alone has the fixed cost of any step, which it must not teach to the decode curve.
     let (fixed, batch) = if step.view == View::InStep && step.rounds == 0.0 {
-        let alone = curves.model.as_ref().map_or(slot.step_ms, |it| it.decode.at(1.0));
+        let alone = curves.model.as_ref().map_or(timed.step_ms, |it| it.decode.at(1.0));
         (alone.min(step.length()), Batch::default())
     } else {
         (0.0, step.load.batch)

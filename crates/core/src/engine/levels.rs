@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::curves::Curves;
 use super::fit::median;
-use super::placing::Slot;
+use super::placing::TimedStep;
 use super::steps::{Step, View};
 use super::streams::Streams;
 use super::tuning::*;
@@ -23,31 +23,31 @@ impl PlainSteps {
         self.0.drain(..self.0.len().saturating_sub(2 * NEARBY_STEPS - 1));
     }
 
-    /// A prompt that has no job yet may have been read from `unplaced_since` on. `None` if nothing says yet how long a
-    /// step takes, unless it `must` guess.
-    pub fn slots(
+    /// Steps after `unplaced_since` may hold a prompt, so they set no level for earlier steps. `None` if nothing says yet
+    /// how long a step takes, unless it `must` guess.
+    pub fn timed_steps(
         &self,
         streams: &Streams,
         curves: &Curves,
         unplaced_since: f64,
         must: bool,
-    ) -> Option<Vec<Slot>> {
+    ) -> Option<Vec<TimedStep>> {
         let (model, steps) = (curves.model.as_ref(), &streams.steps.ended);
         let shape = |batch: Batch| model.map_or(1.0, |model| model.decode_ms(batch).max(1e-3));
         let level_of = |step: &Step| step.length() / shape(step.load.batch);
         // A front end that catches up sends a few rounds in quick succession, and a long prefill may follow those.
-        let least = if curves.is_telling() { 1.0 / SPEED_CHANGE } else { 0.0 };
+        let least = if curves.has_enough_rows() { 1.0 / SPEED_CHANGE } else { 0.0 };
         let behind = median(self.0.iter().map(level_of)).map(|level| level.max(least));
-        let slot = |(step, ahead): (&Step, Option<f64>)| {
+        let timed = |(step, ahead): (&Step, Option<f64>)| {
             let near = behind.into_iter().chain(ahead).reduce(f64::max);
             let level = near.filter(|_| step.view != View::InTurns).or(model.map(|_| 1.0));
             let round_ms = shape(step.load.batch) * level.or_else(|| first_guess(steps, must))?;
             let step_ms = round_ms / streams.steps.steps_per_round();
             let decoding = if step.view == View::InStep { round_ms * step.rounds } else { step_ms };
             let excess = (step.length() - decoding).max(0.0);
-            Some(Slot { step: *step, step_ms, round_ms, excess })
+            Some(TimedStep { step: *step, step_ms, round_ms, excess })
         };
-        steps.iter().zip(levels_ahead(streams, unplaced_since, level_of)).map(slot).collect()
+        steps.iter().zip(levels_ahead(streams, unplaced_since, level_of)).map(timed).collect()
     }
 }
 

@@ -7,7 +7,7 @@
 //!    gets one chunk is a *round*. Usually that is one step of the engine, and with a stream interval it is several.
 //! 3. `curves` and `levels` say how long a step should have taken to decode. What it took beyond that is its *excess*.
 //! 4. A first token ends a prompt's prefill, so `placing` works backwards from each one and gives that prompt the excess
-//!    before it. `unseen` finds the prefill that no first token shows, and `window` does both for the latest steps.
+//!    before it. `unseen` finds the prefill that no first token shows, and `window` runs those two over all unbooked steps.
 //! 5. `division` divides each step into decoding, prefill, a pause and unknown time, and `queue` says why a waiting
 //!    prompt was not let into it. The step is then *booked*: added to the running totals in the engine's `books`.
 //! 6. `learning` gathers booked steps into the rows that the curves are fitted to.

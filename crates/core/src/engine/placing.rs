@@ -10,7 +10,7 @@ use super::steps::{Step, View};
 use super::tuning::*;
 
 /// A step as it was seen, and what its decoding should have taken.
-pub struct Slot {
+pub struct TimedStep {
     pub step: Step,
     /// What one step and one round of this batch take to decode.
     pub step_ms: f64,
@@ -19,7 +19,7 @@ pub struct Slot {
     pub excess: f64,
 }
 
-impl Slot {
+impl TimedStep {
     pub fn is_slow(&self) -> bool {
         self.excess > SLOW * self.step_ms
     }
@@ -61,7 +61,7 @@ pub struct Claim {
     /// How long its shared start has lain in the cache, in any unit.
     pub age: f64,
     /// Set by [`place`] if the steps before its first token had more excess than their prompts can have cost.
-    pub is_outrun: bool,
+    pub exceeds_model: bool,
 }
 
 impl Claim {
@@ -96,16 +96,16 @@ struct Group {
 
 /// `claims` are in the order of their last steps, and then of their arrival. Unless their costs `are_known`, only the
 /// ratios between them count. The portions are in the order of their steps.
-pub fn place(slots: &[Slot], claims: &mut [Claim], are_known: bool) -> Vec<Portion> {
-    let mut groups = groups(slots, claims);
+pub fn place(timed_steps: &[TimedStep], claims: &mut [Claim], are_known: bool) -> Vec<Portion> {
+    let mut groups = groups(timed_steps, claims);
     let sum = |of: fn(&Group) -> f64| groups.iter().map(of).sum::<f64>();
     let scale = if are_known { 1.0 } else { sum(|it| it.excess) / sum(|it| it.expected).max(1e-9) };
-    settle_overlaps(&mut groups, slots, scale);
-    let mut free: Vec<_> = slots.iter().map(|slot| slot.excess).collect();
+    settle_overlaps(&mut groups, timed_steps, scale);
+    let mut free: Vec<_> = timed_steps.iter().map(|timed| timed.excess).collect();
     let (mut portions, mut given) = (Vec::new(), vec![0.0; claims.len()]);
-    let mut outrun = Vec::new();
+    let mut exceeding = Vec::new();
     let mut take = |claim: usize, step: usize, wanted: f64| {
-        let room = slots[step].room_for(claims[claim].asked, step == claims[claim].last_step);
+        let room = timed_steps[step].room_for(claims[claim].asked, step == claims[claim].last_step);
         let ms = wanted.min(room).min(free[step]).max(0.0);
         free[step] -= ms;
         portions.extend((ms > 1e-6).then_some(Portion { step, claim, ms }));
@@ -118,7 +118,7 @@ pub fn place(slots: &[Slot], claims: &mut [Claim], are_known: bool) -> Vec<Porti
         let mut total = group.excess + group.overlap - next_overlap;
         // If these prompts cannot have cost that much, the engine paused, and they get only their expected cost.
         if total > sum(|it| it.most) {
-            outrun.extend(group.claims.clone());
+            exceeding.extend(group.claims.clone());
             total = sum(|it| it.miss).min(sum(|it| it.most));
         }
         let scale =
@@ -142,26 +142,27 @@ pub fn place(slots: &[Slot], claims: &mut [Claim], are_known: bool) -> Vec<Porti
         let mut owed =
             if are_known { claim.work.miss.min(claim.work.most) } else { claim.work.most }
                 - given[number];
-        let is_in_run =
-            |step: &usize| slots[*step].is_slow() && slots[*step].began_after(claim.asked);
+        let is_in_run = |step: &usize| {
+            timed_steps[*step].is_slow() && timed_steps[*step].began_after(claim.asked)
+        };
         let was_passed = number > 0 && claims[number - 1].asked > claim.asked;
         for step in (0..claim.last_step).rev().take_while(|step| was_passed && is_in_run(step)) {
             owed -= take(number, step, owed);
         }
     }
-    outrun.into_iter().for_each(|claim| claims[claim].is_outrun = true);
+    exceeding.into_iter().for_each(|claim| claims[claim].exceeds_model = true);
     portions.sort_by_key(|portion| (portion.step, portion.claim));
     portions
 }
 
-fn groups(slots: &[Slot], claims: &[Claim]) -> Vec<Group> {
+fn groups(timed_steps: &[TimedStep], claims: &[Claim]) -> Vec<Group> {
     let mut groups = Vec::<Group>::new();
     for members in claims.chunk_by(|a, b| a.last_step == b.last_step) {
         let (first_claim, earliest) =
             groups.last().map_or((0, 0), |it| (it.claims.end, it.steps.end));
         let Claim { asked, last_step, .. } = members[0];
-        let first = earliest + first_step(&slots[earliest..=last_step], asked);
-        let room = |step: usize| slots[step].room_for(asked, step == last_step);
+        let first = earliest + first_step(&timed_steps[earliest..=last_step], asked);
+        let room = |step: usize| timed_steps[step].room_for(asked, step == last_step);
         let oldest = members.iter().map(|it| it.age).fold(0.0, f64::max);
         groups.push(Group {
             claims: first_claim..first_claim + members.len(),
@@ -179,22 +180,23 @@ fn groups(slots: &[Slot], claims: &[Claim]) -> Vec<Group> {
 
 /// Where a prefill began that ended in the last of these steps: where the evidence for slow steps, summed backwards,
 /// is greatest. Jitter can hide a slow step, so the first that looks normal does not end the search.
-fn first_step(slots: &[Slot], asked: f64) -> usize {
-    let last = slots.len() - 1;
+fn first_step(timed_steps: &[TimedStep], asked: f64) -> usize {
+    let last = timed_steps.len() - 1;
     // Time in which no stream ran may be any number of steps, so it does not say how much excess one of them has.
-    let one_steps_excess = |slot: &Slot| (slot.step.view != View::Blind).then_some(slot.excess);
+    let one_steps_excess =
+        |timed: &TimedStep| (timed.step.view != View::Blind).then_some(timed.excess);
     let (mut first, mut evidence) = (last, 0.0);
-    let mut usual = one_steps_excess(&slots[last]).unwrap_or(0.0);
-    for (step, slot) in slots[..last].iter().enumerate().rev() {
-        let is_possible = slot.began_after(asked) || slot.room_for(asked, false) > 0.0;
+    let mut usual = one_steps_excess(&timed_steps[last]).unwrap_or(0.0);
+    for (step, timed) in timed_steps[..last].iter().enumerate().rev() {
+        let is_possible = timed.began_after(asked) || timed.room_for(asked, false) > 0.0;
         if !is_possible || first - step > HOLE_STEPS {
             break;
         }
-        let least = (SLOW * slot.step_ms).max(LIKE_NEXT_STEP * usual);
-        evidence += (slot.excess - least).min(least.max(slot.step_ms));
-        if evidence > 0.0 || slot.step.view != View::InStep {
+        let least = (SLOW * timed.step_ms).max(LIKE_NEXT_STEP * usual);
+        evidence += (timed.excess - least).min(least.max(timed.step_ms));
+        if evidence > 0.0 || timed.step.view != View::InStep {
             (first, evidence) = (step, 0.0);
-            usual = usual.midpoint(one_steps_excess(slot).unwrap_or(usual));
+            usual = usual.midpoint(one_steps_excess(timed).unwrap_or(usual));
         }
     }
     first
@@ -202,7 +204,7 @@ fn first_step(slots: &[Slot], asked: f64) -> usize {
 
 /// Moves the border between each two groups to where both are nearest to their expected work. That is a
 /// least-squares problem along the chain of groups, and a few passes solve it well enough.
-fn settle_overlaps(groups: &mut [Group], slots: &[Slot], scale: f64) {
+fn settle_overlaps(groups: &mut [Group], timed_steps: &[TimedStep], scale: f64) {
     for later in (0..8).flat_map(|_| 1..groups.len()).collect::<Vec<_>>() {
         let next_overlap = groups.get(later + 1).map_or(0.0, |next| next.overlap);
         let (before, group) = (&groups[later - 1], &groups[later]);
@@ -212,12 +214,13 @@ fn settle_overlaps(groups: &mut [Group], slots: &[Slot], scale: f64) {
         let overlap = (share * surplus + (1.0 - share) * shortfall)
             .min(group.most_overlap)
             .min(before.excess);
-        let noise = (PROMPT_ERROR * scale * group.expected).min(slots[group.steps.start].step_ms);
+        let noise =
+            (PROMPT_ERROR * scale * group.expected).min(timed_steps[group.steps.start].step_ms);
         groups[later].overlap = if overlap > noise { overlap } else { 0.0 };
     }
 }
 
 /// The number of the step in which an instant lies.
-pub fn step_of(slots: &[Slot], instant: f64) -> usize {
-    slots.partition_point(|slot| slot.step.to < instant)
+pub fn step_of(timed_steps: &[TimedStep], instant: f64) -> usize {
+    timed_steps.partition_point(|timed| timed.step.to < instant)
 }

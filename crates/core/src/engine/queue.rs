@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::fit::Verdict;
+use super::fit::RecentMajority;
 use super::steps::Load;
 use super::tuning::*;
 use record::{Batch, QueueFor};
@@ -20,7 +20,7 @@ pub struct Limits {
     /// negative for slots, when it was near just one. That then decides the other cases.
     leaning: f64,
     /// Whether long waits end just when a request leaves. A wait for anything else does not.
-    pub follow_departures: Verdict,
+    pub follow_departures: RecentMajority,
     /// A stream has been put aside, which engines do for memory.
     pub has_preempted: bool,
     /// The limit that prompts last waited for.
@@ -87,7 +87,9 @@ pub struct Holders<Tag>(VecDeque<Holder<Tag>>);
 
 impl<Tag> Holders<Tag> {
     pub fn enter(&mut self, tag: Tag, serial: u64, batch: Batch, at: f64) {
-        self.0.drain(..self.0.len().saturating_sub(MOST_HOLDERS));
+        if self.0.len() == MOST_HOLDERS {
+            self.0.remove(self.0.iter().position(|it| it.during.end < f64::MAX).unwrap_or(0));
+        }
         self.0.push_back(Holder { tag, serial, batch, during: at..f64::MAX });
     }
 

@@ -2,7 +2,7 @@
 
 use super::division::Division;
 use super::knowledge::Knowledge;
-use super::placing::Slot;
+use super::placing::TimedStep;
 use super::steps::View;
 use super::tuning::{SATURATION_MS, SEVERAL_WAITING};
 use record::{Batch, CostModel};
@@ -18,7 +18,12 @@ impl Saturation {
     /// More traffic lengthens the steps, which keeps more requests running, which lengthens them again. That feeds
     /// itself once the part of the time that grows with the traffic nears all of it: the prefill, and the decoding
     /// above the tangent to its curve.
-    pub fn note(&mut self, &Slot { step, .. }: &Slot, division: &Division, known: &Knowledge) {
+    pub fn note(
+        &mut self,
+        &TimedStep { step, .. }: &TimedStep,
+        division: &Division,
+        known: &Knowledge,
+    ) {
         let (batch, prefill) = (step.load.batch, division.prefill);
         let growth = |model: &CostModel| {
             let more = Batch { sequences: 1.25 * batch.sequences, context: 1.25 * batch.context };

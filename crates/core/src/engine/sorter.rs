@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::fit::Verdict;
+use super::fit::RecentMajority;
 use super::tuning::*;
 
 const MOST_ENGINES: usize = 64;
@@ -37,7 +37,7 @@ pub struct Rhythm {
     /// Raised when this engine turns out to be a duplicate of another, which makes its streams be sorted again.
     resorts: u32,
     /// Whether the new streams of its model keep fitting no engine, as behind a gateway that buffers.
-    pub disorder: Verdict,
+    pub disorder: RecentMajority,
 }
 
 impl Rhythm {
@@ -108,7 +108,7 @@ impl Rhythm {
 
 /// Which engine a stream has been assigned to, or what has been seen of it until then.
 #[derive(Default)]
-pub struct Place {
+pub struct Membership {
     pub engine: Option<usize>,
     /// While it is being sorted: its chunks so far, and the tokens in all but the first.
     chunks: Vec<f64>,
@@ -122,7 +122,7 @@ pub struct Place {
     rounds_behind: f64,
 }
 
-impl Place {
+impl Membership {
     pub fn is_being_sorted(&self) -> bool {
         !self.chunks.is_empty()
     }
@@ -146,7 +146,7 @@ pub struct Sorter {
 impl Sorter {
     /// Returns whether it is time to try sorting the stream.
     #[inline]
-    pub fn chunk(&mut self, place: &mut Place, at: f64, tokens: u16) -> bool {
+    pub fn chunk(&mut self, place: &mut Membership, at: f64, tokens: u16) -> bool {
         let previous = std::mem::replace(&mut place.last, at);
         // With a stream interval, a stream's last chunk is short and comes out of turn.
         let last_tokens = std::mem::replace(&mut place.last_tokens, tokens);
@@ -187,14 +187,20 @@ impl Sorter {
             || [SORTING_CHUNKS, MOST_SORTING_CHUNKS].contains(&place.chunks.len())
     }
 
-    pub fn leave(&mut self, place: &mut Place) {
+    pub fn leave(&mut self, place: &mut Membership) {
         if let Some((engine, _)) = place.engine.zip(place.member.take()) {
             self.engines[engine].streams -= 1;
         }
     }
 
     /// Puts the stream on an engine. Unless it `must`, it is left as it is while there is any doubt.
-    pub fn sort(&mut self, place: &mut Place, model: &str, worker: &Option<Box<str>>, must: bool) {
+    pub fn sort(
+        &mut self,
+        place: &mut Membership,
+        model: &str,
+        worker: &Option<Box<str>>,
+        must: bool,
+    ) {
         let running = self.engines.iter().filter(|(_, it)| it.streams > 0 && it.serves(model));
         let is_crowded = running.count() >= 2;
         let (known, fits) = match self.choose(place, model, worker, must) {
@@ -223,7 +229,7 @@ impl Sorter {
 
     fn choose(
         &mut self,
-        place: &Place,
+        place: &Membership,
         model: &str,
         worker: &Option<Box<str>>,
         must: bool,

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::events::Chunk;
-use super::fit::Verdict;
+use super::fit::RecentMajority;
 use super::tuning::*;
 use record::Batch;
 
@@ -85,7 +85,7 @@ pub struct Steps {
     mean_tokens: f64,
     counted_chunks: f64,
     /// Whether rounds usually have their chunks in several bursts, as with a stream interval, and whether this one has.
-    scattered: Verdict,
+    scattered: RecentMajority,
     is_round_scattered: bool,
     /// When the present round began, and the ends of the steps in it that gave a first token.
     round_began: f64,

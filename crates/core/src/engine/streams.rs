@@ -49,7 +49,7 @@ pub struct Gap {
     /// The engine went on without it.
     pub misses_rounds: bool,
     /// The stream came back with the tokens of all those rounds, so they were only held back.
-    pub is_made_up: bool,
+    pub was_held_back: bool,
     /// Another stream missed exactly the same rounds, as those of another rank would.
     pub is_shared: bool,
     /// Its end was read late, and the engine may have sent the chunk this much earlier.
@@ -73,7 +73,7 @@ impl Streams {
         Self { engine, steps, jobs, spans, admitted_until: f64::MIN }
     }
 
-    /// The engine `preempts` if it has ever been seen to.
+    /// `preempts` says that this engine has been seen to preempt a stream.
     #[inline]
     pub fn chunk<Tag>(
         &mut self,
@@ -160,7 +160,7 @@ impl Streams {
             }
         }
         self.add_span(to, ticket, request, Span::Gap(gap));
-        if !gap.is_made_up {
+        if !gap.was_held_back {
             let prompt = Prompt { size: request.context() * BYTES_PER_TOKEN, ..Prompt::default() };
             self.jobs.push(Job { ticket, asked: from, prompt, output, kind: JobKind::Again });
             request.unsettled += 1;
@@ -170,14 +170,14 @@ impl Streams {
     fn gap<Tag>(&self, request: &Followed<Tag>, from: f64, chunk: Chunk) -> Gap {
         let rounds = [request.last_round, self.steps.rounds];
         let missed_tokens = (rounds[1] - rounds[0]) as f64 * self.steps.tokens_per_chunk();
-        let is_made_up = chunk.is_structured
+        let was_held_back = chunk.is_structured
             || (chunk.tokens > 1 && 3.0 * f64::from(chunk.tokens) > missed_tokens);
         let misses_rounds = rounds[1] - rounds[0] >= MISSED_ROUNDS;
         Gap {
             from,
             rounds,
             misses_rounds,
-            is_made_up,
+            was_held_back,
             is_shared: false,
             doubt_ms: chunk.doubt_ms.into(),
         }

@@ -24,14 +24,16 @@ impl Surroundings {
         &self,
         requests: &'a Requests<Tag>,
     ) -> impl Iterator<Item = (Ticket, &'a Followed<Tag>, bool)> {
-        let all =
-            self.unplaced.iter().map(|(ticket, is_ours)| (*ticket, &*requests[*ticket], *is_ours));
+        let all = self
+            .unplaced
+            .iter()
+            .map(|(ticket, is_only_here)| (*ticket, &*requests[*ticket], *is_only_here));
         all.filter(|(_, request, _)| request.is_unplaced())
     }
 }
 
 /// The steps that may have held a prompt which we cannot place. Their excess must not be called a pause, be blamed on
-/// another prompt, or be learnt as a cost.
+/// another prompt, or be learnt as decoding.
 #[derive(Default)]
 pub struct BlindSpots {
     /// The latest arrival among the requests that stream nothing, and that another engine could have had too.
@@ -48,8 +50,9 @@ struct UnreadPrompts {
 
 impl BlindSpots {
     pub fn update<Tag>(&mut self, around: &Surroundings, requests: &Requests<Tag>, jobs: &[Job]) {
-        let strays =
-            around.unplaced(requests).filter(|(_, it, is_ours)| !is_ours && !it.asked.streams);
+        let strays = around
+            .unplaced(requests)
+            .filter(|(_, it, is_only_here)| !is_only_here && !it.asked.streams);
         let arrivals = strays.map(|(_, it, _)| it.waits_since());
         self.latest_stray = arrivals.chain(self.latest_stray).reduce(f64::max);
         self.unread = around.unread_until.map(|arrived_by| {

@@ -71,11 +71,12 @@ pub const LOOKAHEAD_MS: f64 = 500.0;
 pub const LONGEST_WAIT_MS: f64 = 4000.0;
 /// A share of a step. One with more excess is slow. Under a budget of 256 tokens, a prompt adds about a quarter.
 pub const SLOW: f64 = 0.1;
-/// A share. Chunked prefill fills its steps alike, so a step with less excess than this of the next is not one.
+/// A share. Chunked prefill fills its steps alike, so a step is no part of it if its excess is under this share of the
+/// following steps'.
 pub const LIKE_NEXT_STEP: f64 = 0.35;
 /// Steps in a row that may look idle inside one prompt's prefill, through jitter or tokens without text.
 pub const HOLE_STEPS: usize = 3;
-/// A share. So far a prompt's work is usually off its modelled cost.
+/// A share. The usual relative error of a prompt's modelled cost.
 pub const PROMPT_ERROR: f64 = 0.12;
 /// A factor. No prompt is blamed for more than this times its cost without a cache, nor is a cost trusted for a
 /// prompt that is this much larger than any so far.
@@ -86,7 +87,7 @@ pub const TOKENS_PER_STEP: f64 = 250.0;
 pub const USUAL_BUDGET: f64 = 8192.0;
 /// Steps of decoding that one step full of prompts usually takes: a budget of 2,048 tokens on a GPU.
 pub const SHARED_STEPS: f64 = 6.0;
-/// Steps that must be left over in one before it is called a pause.
+/// Steps' worth of time that nothing explains, from which it is called a pause. With a stream interval, rounds' worth.
 pub const PAUSE_STEPS: f64 = 2.0;
 
 // Queues.
@@ -103,11 +104,11 @@ pub const SEVERAL_WAITING: f64 = 2.5;
 pub const NEAR_PEAK: f64 = 0.93;
 /// Milliseconds in which a peak fades by half, in case the engine has been restarted with other limits.
 pub const PEAK_HALF_LIFE_MS: f64 = 600_000.0;
-/// Observations that a running verdict remembers, such as whether waits end when a request leaves.
+/// Observations that a `RecentMajority` remembers, such as whether waits end when a request leaves.
 pub const VERDICT_MEMORY: u8 = 8;
 /// The same, for what lasts as long as a deployment: where prompts are read, and which limit comes first.
 pub const LASTING_MEMORY: u8 = 64;
-/// A share of the time that a request waited behind prompts. If the engine kept it out for longer, it lacked room.
+/// A share. A wait is for slots or memory if the request was kept out for over this share of its time behind prompts.
 pub const SPARE_STEPS: f64 = 0.125;
 /// Milliseconds over which saturation is averaged.
 pub const SATURATION_MS: f64 = 15_000.0;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::events::{Followed, Requests};
 use super::knowledge::Knowledge;
-use super::placing::{Slot, Work, step_of};
+use super::placing::{TimedStep, Work, step_of};
 use super::steps::View;
 use super::streams::{Job, JobKind, Streams};
 use super::surroundings::Surroundings;
@@ -22,7 +22,7 @@ enum Finding {
 
 /// A search of some steps, of which there is at least one.
 pub struct Search<'a> {
-    pub slots: &'a [Slot],
+    pub timed_steps: &'a [TimedStep],
     pub known: &'a Knowledge,
     pub streams: &'a Streams,
     pub around: &'a Surroundings,
@@ -34,42 +34,52 @@ impl Search<'_> {
     /// The prefills that ended in these steps, seen or not, in order. With them, the instant from which one more may yet
     /// turn out to have been read.
     pub fn jobs<Tag>(&self, requests: &Requests<Tag>) -> (Vec<Job>, f64) {
-        let Self { slots, known, streams, around, is_forced } = *self;
-        let latest = &slots[slots.len() - 1];
+        let Self { timed_steps, known, streams, around, is_forced } = *self;
+        let latest = &timed_steps[timed_steps.len() - 1];
         let ended = streams.jobs.iter().filter(|job| job.output <= latest.step.to);
         let (mut unseen, mut jobs): (Vec<Job>, Vec<Job>) =
             ended.partition(|job| job.kind == JobKind::Unseen);
-        let mut unclaimed: Vec<_> = slots.iter().map(|slot| slot.excess).collect();
+        let mut unclaimed: Vec<_> = timed_steps.iter().map(|timed| timed.excess).collect();
         for job in &jobs {
-            unclaimed[step_of(slots, job.output)] -= known.work_in(latest, job.prompt).hit;
+            unclaimed[step_of(timed_steps, job.output)] -= known.work_in(latest, job.prompt).hit;
         }
-        let mut next_in_line = None;
-        for (ticket, request, is_ours) in around.unplaced(requests) {
+        let (mut next_in_line, mut is_behind_stream) = (None, false);
+        for (ticket, request, is_only_here) in around.unplaced(requests) {
             let (asked, prompt) = (request.waits_since(), request.asked.prompt);
             let job = Job { ticket, asked, prompt, output: f64::MAX, kind: JobKind::Unseen };
             // Most servers send a role just before the first chunk, which the sorter may still hold.
             let has_opened =
                 streams.opening(request).is_some_and(|at| at + latest.step_ms < around.now);
-            if !request.awaits_output() || (is_ours && has_opened) {
-                unseen.extend(next_in_line.is_none().then_some(job));
-            } else if asked >= streams.admitted_until && next_in_line.is_none() {
-                next_in_line =
-                    Some(Job { output: latest.step.to, kind: JobKind::Unfinished, ..job });
+            if !request.awaits_output() || (is_only_here && has_opened) {
+                unseen.extend((!is_behind_stream).then_some(job));
+            } else if asked >= streams.admitted_until {
+                is_behind_stream |= is_only_here;
+                // One that another engine could have is suspected only once it has waited as long as such a prefill takes.
+                if is_only_here || around.now - asked > LONGEST_WAIT_MS / 2.0 {
+                    next_in_line.get_or_insert(Job {
+                        output: latest.step.to,
+                        kind: JobKind::Unfinished,
+                        ..job
+                    });
+                }
             }
         }
-        let mut undecided = f64::MAX;
+        let (mut undecided, mut is_queued) = (f64::MAX, false);
         for job in unseen {
+            if is_queued && job.output == f64::MAX && requests[job.ticket].ended_at.is_none() {
+                continue;
+            }
             match self.find(job, &requests[job.ticket], &jobs, &mut unclaimed) {
                 Finding::EndsAt(output) => jobs.push(Job { output, ..job }),
                 Finding::OpenFrom(due) => undecided = undecided.min(due),
-                Finding::InQueue => break,
+                Finding::InQueue => is_queued = true,
                 Finding::NotHere => {}
             }
         }
         jobs.extend(
             next_in_line.filter(|it| is_forced && latest.is_slow() && it.asked < it.output),
         );
-        let last_step = |job: &Job| step_of(slots, job.output);
+        let last_step = |job: &Job| step_of(timed_steps, job.output);
         jobs.sort_by(|a, b| last_step(a).cmp(&last_step(b)).then(a.asked.total_cmp(&b.asked)));
         (jobs, undecided)
     }
@@ -82,9 +92,9 @@ impl Search<'_> {
         others: &[Job],
         unclaimed: &mut [f64],
     ) -> Finding {
-        let Self { slots, known, .. } = *self;
-        let (latest, has_output) = (&slots[slots.len() - 1], job.output < f64::MAX);
-        let is_ours = has_output || self.around.unplaced.contains(&(job.ticket, true));
+        let Self { timed_steps, known, .. } = *self;
+        let (latest, has_output) = (&timed_steps[timed_steps.len() - 1], job.output < f64::MAX);
+        let is_only_here = has_output || self.around.unplaced.contains(&(job.ticket, true));
         let (work, opening) = (known.work_in(latest, job.prompt), self.streams.opening(request));
         let outputs = |asked: Range<f64>| {
             others.iter().filter(move |it| asked.contains(&it.asked)).map(|it| it.output)
@@ -96,21 +106,24 @@ impl Search<'_> {
         let later = job.asked + TOKENIZING * work.hit..f64::MAX;
         let passed = outputs(later).filter(|output| *output >= due).fold(job.output, f64::min);
         // An engine that is at its limit lets a prompt in only when a request leaves, however long that takes.
-        let lacks_room = known.limits.share_in_use(latest.step.load.batch) > NEAR_PEAK;
+        let load = latest.step.load;
+        let lacks_room = load.waiting > 0.5 && known.limits.share_in_use(load.batch) > NEAR_PEAK;
         let is_open_ended = if request.asked.streams { opening.is_none() } else { lacks_room };
         let patience = (NEARBY_STEPS as f64 * latest.step_ms + work.hit).min(LONGEST_WAIT_MS / 2.0);
         let until = if is_open_ended { passed } else { passed.min(due + patience) };
         let until = until.min(request.ended_at.unwrap_or(f64::MAX));
 
-        let first =
-            slots.partition_point(|slot| !slot.began_after(job.asked)).max(step_of(slots, due));
-        let within = first..(step_of(slots, until) + 1).min(slots.len());
+        let first = timed_steps
+            .partition_point(|timed| !timed.began_after(job.asked))
+            .max(step_of(timed_steps, due));
+        let within = first..(step_of(timed_steps, until) + 1).min(timed_steps.len());
         // If it may be on another engine, it needs a closer fit.
-        let share = if is_ours { f64::from(known.curves.knows_prefill()) } else { 2.0 };
-        let fitting = share * LIKE_NEXT_STEP * work.hit..if is_ours { f64::MAX } else { work.most };
-        let found = slow_run(slots, unclaimed, within, fitting, work)
-            .filter(|_| until > slots[0].step.from);
-        let may_go_on = found.map_or(until > latest.step.to, |last| last + 1 == slots.len());
+        let strictness = if is_only_here { f64::from(known.curves.knows_prefill()) } else { 2.0 };
+        let fitting =
+            strictness * LIKE_NEXT_STEP * work.hit..if is_only_here { f64::MAX } else { work.most };
+        let found = slow_run(timed_steps, unclaimed, within, fitting, work)
+            .filter(|_| until > timed_steps[0].step.from);
+        let may_go_on = found.map_or(until > latest.step.to, |last| last + 1 == timed_steps.len());
         if lacks_room && found.is_none() && until == f64::MAX {
             return Finding::InQueue;
         } else if may_go_on && !self.is_forced && !has_output {
@@ -119,28 +132,29 @@ impl Search<'_> {
         // A prompt that is small or cached leaves no trace, and was read as soon as it was due.
         let gave_up =
             request.asked.streams && request.first_chunk.is_none() && request.ended_at.is_some();
-        let last = found.or((is_ours && !gave_up).then_some(first.min(step_of(slots, until))));
-        let slot = last.and_then(|last| slots.get(last));
-        slot.map_or(Finding::NotHere, |slot| Finding::EndsAt(slot.step.to.min(passed)))
+        let last =
+            found.or((is_only_here && !gave_up).then_some(first.min(step_of(timed_steps, until))));
+        let timed = last.and_then(|last| timed_steps.get(last));
+        timed.map_or(Finding::NotHere, |timed| Finding::EndsAt(timed.step.to.min(passed)))
     }
 }
 
 /// The last step of a prefill, in the first run of slow steps that begins `within` these and has a `fitting` excess.
 fn slow_run(
-    slots: &[Slot],
+    timed_steps: &[TimedStep],
     unclaimed: &mut [f64],
     within: Range<usize>,
     fitting: Range<f64>,
     work: Work,
 ) -> Option<usize> {
     let is_slow = |step: usize| {
-        slots.get(step).is_some_and(|it| it.step.view == View::InStep && it.is_slow())
+        timed_steps.get(step).is_some_and(|it| it.step.view == View::InStep && it.is_slow())
     };
     let begins_run = |step: &usize| is_slow(*step) && (*step == within.start || !is_slow(step - 1));
     for first in within.clone().filter(begins_run) {
         let last = (first..).take_while(|step| is_slow(*step)).last()?;
         let excess: f64 = unclaimed[first..=last].iter().sum();
-        if excess > slots[first].step_ms / 2.0 && fitting.contains(&excess) {
+        if excess > timed_steps[first].step_ms / 2.0 && fitting.contains(&excess) {
             // A run that is too long for this prompt goes on with those behind it.
             let is_done = |step: &usize| unclaimed[first..=*step].iter().sum::<f64>() >= work.miss;
             let last =

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::events::{Prompt, Requests};
 use super::knowledge::Knowledge;
-use super::placing::{Claim, Portion, Slot, Work, place, step_of};
+use super::placing::{Claim, Portion, TimedStep, Work, place, step_of};
 use super::steps::View;
 use super::streams::{Job, JobKind};
 use super::surroundings::BlindSpots;
@@ -27,7 +27,7 @@ pub struct Window {
 /// One step of a window, with the prompts that were read in it.
 pub struct Entry<'a> {
     pub window: &'a Window,
-    pub slot: &'a Slot,
+    pub timed: &'a TimedStep,
     pub portions: &'a [Portion],
     /// The jobs whose prefill it ended.
     pub ends: Range<usize>,
@@ -43,16 +43,17 @@ impl Window {
         ripe: usize,
         forced: usize,
     ) -> Option<Self> {
-        let Search { slots, known, streams, around, .. } = *search;
+        let Search { timed_steps, known, streams, around, .. } = *search;
         let first_waiting = around.unplaced(requests).find(|(_, it, _)| it.awaits_output());
         let first_waiting = first_waiting.map(|(_, it, _)| (it.waits_since(), it.asked.prompt));
         let (jobs, undecided) = search.jobs(requests);
         // A prompt that has yet to give output may still claim the slow steps back to the last normal ones.
-        let is_normal = |slot: &Slot| slot.step.view == View::InStep && !slot.is_slow();
-        let last_normal = slots.windows(HOLE_STEPS).rposition(|run| run.iter().all(is_normal));
+        let is_normal = |timed: &TimedStep| timed.step.view == View::InStep && !timed.is_slow();
+        let last_normal =
+            timed_steps.windows(HOLE_STEPS).rposition(|run| run.iter().all(is_normal));
         let later = streams.jobs.iter().filter(|job| job.output > streams.steps.cut_at);
         let arrivals = later.map(|job| job.asked).chain(first_waiting.map(|(asked, _)| asked));
-        let before = |instant: f64| slots.partition_point(|slot| slot.step.to <= instant);
+        let before = |instant: f64| timed_steps.partition_point(|timed| timed.step.to <= instant);
         let unclaimable =
             before(arrivals.fold(f64::MAX, f64::min)).max(last_normal.map_or(0, |step| step + 1));
         let bookable =
@@ -60,18 +61,19 @@ impl Window {
 
         let mut whole_ms: Vec<_> =
             jobs.iter().map(|job| requests[job.ticket].prefill.work_ms).collect();
-        let claim = |(job, booked): (&Job, &f64)| claim(job, *booked, slots, known, blind_spots);
+        let claim =
+            |(job, booked): (&Job, &f64)| claim(job, *booked, timed_steps, known, blind_spots);
         let mut claims: Vec<_> = jobs.iter().zip(&whole_ms).map(claim).collect();
-        let portions = place(slots, &mut claims, known.curves.knows_prefill());
+        let portions = place(timed_steps, &mut claims, known.curves.knows_prefill());
         portions.iter().for_each(|portion| whole_ms[portion.claim] += portion.ms);
         Some(Self { jobs, whole_ms, claims, portions, bookable, first_waiting })
     }
 
-    pub fn entry<'a>(&'a self, step: usize, slot: &'a Slot) -> Entry<'a> {
+    pub fn entry<'a>(&'a self, step: usize, timed: &'a TimedStep) -> Entry<'a> {
         let portions_before = |step: usize| self.portions.partition_point(|it| it.step < step);
         let ends_before = |step: usize| self.claims.partition_point(|it| it.last_step < step);
         let portions = &self.portions[portions_before(step)..portions_before(step + 1)];
-        Entry { window: self, slot, portions, ends: ends_before(step)..ends_before(step + 1) }
+        Entry { window: self, timed, portions, ends: ends_before(step)..ends_before(step + 1) }
     }
 }
 
@@ -79,13 +81,13 @@ impl Window {
 fn claim(
     job: &Job,
     booked: f64,
-    slots: &[Slot],
+    timed_steps: &[TimedStep],
     known: &Knowledge,
     blind_spots: &BlindSpots,
 ) -> Claim {
-    let last_step = step_of(slots, job.output);
-    let Slot { step, step_ms, .. } = slots[last_step];
-    let Work { hit, miss, most } = known.work_in(&slots[last_step], job.prompt);
+    let last_step = step_of(timed_steps, job.output);
+    let TimedStep { step, step_ms, .. } = timed_steps[last_step];
+    let Work { hit, miss, most } = known.work_in(&timed_steps[last_step], job.prompt);
     // Where no stream timed the steps, a wait may be anything, and only the model says how much was this prompt.
     let most = match step.view {
         View::InStep if blind_spots.cover(&step) => {
@@ -100,5 +102,5 @@ fn claim(
     let [hit, miss] = if job.kind == JobKind::Unfinished { [0.0, most] } else { [hit, miss] };
     let rest = |ms: f64| (ms - booked).max(ms * PROMPT_ERROR).max(1e-3);
     let work = Work { hit: rest(hit), miss: rest(miss), most: (most - booked).max(0.0) };
-    Claim { asked: job.asked, age: job.prompt.age, last_step, work, is_outrun: false }
+    Claim { asked: job.asked, age: job.prompt.age, last_step, work, exceeds_model: false }
 }
