@@ -274,8 +274,8 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
     ) -> (ByCause, bool) {
         let again = std::mem::take(&mut request.prefill);
         // Streams that stop and go on together, with no second prefill, were more likely on another rank.
-        let is_understood =
-            !gap.is_shared || gap.was_held_back || again.work_ms > self.step_ms / 2.0;
+        let was_read_again = again.work_ms > self.step_ms / 2.0 && !gap.has_interval;
+        let is_understood = !gap.is_shared || gap.was_held_back || was_read_again;
         let back = again
             .began
             .filter(|_| again.work_ms > 0.0)

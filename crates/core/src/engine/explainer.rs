@@ -136,7 +136,8 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
     }
 
     fn is_sorted(&self, engine: usize) -> bool {
-        !self.sorter.engines[engine].disorder.holds()
+        let split_at = self.engines.get(&engine).map_or(f64::MIN, |it| it.streams.split_at);
+        !self.sorter.engines[engine].disorder.holds() && split_at + AT_WORK_MS < self.now
     }
 
     /// All events up to `now` have been told. If `is_final`, no request that has ended waits for more.

@@ -111,7 +111,7 @@ impl Steps {
     }
 
     /// Whether the server has a stream interval, so that its streams get their chunks in different steps.
-    fn takes_turns(&self) -> bool {
+    pub fn takes_turns(&self) -> bool {
         self.tokens_per_chunk()
             >= if self.scattered.holds() { MAY_BE_INTERVAL } else { SURELY_INTERVAL }
     }

@@ -50,8 +50,10 @@ pub struct Gap {
     pub misses_rounds: bool,
     /// The stream came back with the tokens of all those rounds, so they were only held back.
     pub was_held_back: bool,
-    /// Another stream missed exactly the same rounds, as those of another rank would.
+    /// Another stream missed the same rounds, as those of another rank would.
     pub is_shared: bool,
+    /// The server has a stream interval, so the steps around the gap were not seen one by one.
+    pub has_interval: bool,
     /// Its end was read late, and the engine may have sent the chunk this much earlier.
     pub doubt_ms: f64,
 }
@@ -65,12 +67,15 @@ pub struct Streams {
     /// The latest arrival among the requests that have had output. An earlier one that still has none was passed over or
     /// is held back, so it is not the first in line.
     pub admitted_until: f64,
+    /// When streams last stopped and went on together without the rest, under a stream interval. Ranks do that, and
+    /// with an interval they cannot be told apart, so these are then the streams of several engines.
+    pub split_at: f64,
 }
 
 impl Streams {
     pub fn new(engine: usize, since: f64) -> Self {
         let (steps, jobs, spans) = (Steps::starting_at(since), Vec::new(), VecDeque::new());
-        Self { engine, steps, jobs, spans, admitted_until: f64::MIN }
+        Self { engine, steps, jobs, spans, admitted_until: f64::MIN, split_at: f64::MIN }
     }
 
     /// `preempts` says that this engine has been seen to preempt a stream.
@@ -152,15 +157,21 @@ impl Streams {
     ) {
         let output = self.steps.first_token(to);
         let mut gap = Gap { misses_rounds: true, ..self.gap(request, from, chunk) };
-        for (_, _, span) in self.spans.iter_mut().rev().take_while(|(end, ..)| *end >= output) {
+        // With a stream interval, streams that stop and go on together show it at different steps of a round.
+        let spread = u64::from(gap.has_interval);
+        let since = output - spread as f64 * self.steps.step_ms() * self.steps.steps_per_round();
+        for (_, _, span) in self.spans.iter_mut().rev().take_while(|(end, ..)| *end >= since) {
             if let Span::Gap(other) = span
-                && other.rounds[0] == gap.rounds[0]
+                && other.rounds[0].abs_diff(gap.rounds[0]) <= spread
             {
                 (other.is_shared, gap.is_shared) = (true, true);
             }
         }
         self.add_span(to, ticket, request, Span::Gap(gap));
         if !gap.was_held_back {
+            if gap.is_shared && gap.has_interval {
+                self.split_at = to;
+            }
             let prompt = Prompt { size: request.context() * BYTES_PER_TOKEN, ..Prompt::default() };
             self.jobs.push(Job { ticket, asked: from, prompt, output, kind: JobKind::Again });
             request.unsettled += 1;
@@ -171,7 +182,8 @@ impl Streams {
         let rounds = [request.last_round, self.steps.rounds];
         let missed_tokens = (rounds[1] - rounds[0]) as f64 * self.steps.tokens_per_chunk();
         let was_held_back = chunk.is_structured
-            || (chunk.tokens > 1 && 3.0 * f64::from(chunk.tokens) > missed_tokens);
+            || (f64::from(chunk.tokens) > self.steps.steps_per_round()
+                && 3.0 * f64::from(chunk.tokens) > missed_tokens);
         let misses_rounds = rounds[1] - rounds[0] >= MISSED_ROUNDS;
         Gap {
             from,
@@ -179,6 +191,7 @@ impl Streams {
             misses_rounds,
             was_held_back,
             is_shared: false,
+            has_interval: self.steps.takes_turns(),
             doubt_ms: chunk.doubt_ms.into(),
         }
     }

@@ -1,7 +1,7 @@
 //! What an engine is told of the requests that are not known to be its own, and when those may have slowed its steps.
 
 use super::events::{Followed, Requests, Ticket};
-use super::steps::Step;
+use super::steps::{Step, View};
 use super::streams::{Job, JobKind};
 use super::tuning::LONGEST_WAIT_MS;
 
@@ -38,6 +38,8 @@ impl Surroundings {
 pub struct BlindSpots {
     /// The latest arrival among the requests that stream nothing, and that another engine could have had too.
     latest_stray: Option<f64>,
+    /// The same for all that stream nothing. With a stream interval no single step shows, so nor does their prefill.
+    latest_unstreamed: Option<f64>,
     unread: Option<UnreadPrompts>,
 }
 
@@ -50,11 +52,12 @@ struct UnreadPrompts {
 
 impl BlindSpots {
     pub fn update<Tag>(&mut self, around: &Surroundings, requests: &Requests<Tag>, jobs: &[Job]) {
-        let strays = around
-            .unplaced(requests)
-            .filter(|(_, it, is_only_here)| !is_only_here && !it.asked.streams);
-        let arrivals = strays.map(|(_, it, _)| it.waits_since());
-        self.latest_stray = arrivals.chain(self.latest_stray).reduce(f64::max);
+        for (_, request, is_only_here) in around.unplaced(requests) {
+            let arrival = (!request.asked.streams).then(|| request.waits_since());
+            let latest =
+                if is_only_here { &mut self.latest_unstreamed } else { &mut self.latest_stray };
+            *latest = arrival.into_iter().chain(*latest).reduce(f64::max);
+        }
         self.unread = around.unread_until.map(|arrived_by| {
             let known = self.unread.filter(|it| it.arrived_by == arrived_by);
             let later =
@@ -66,7 +69,8 @@ impl BlindSpots {
 
     /// The prompt may be one that streams nothing and was taken for another engine's, or one that we never saw.
     pub fn cover(&self, step: &Step) -> bool {
-        self.latest_stray.is_some_and(|at| step.from < at + LONGEST_WAIT_MS)
+        let unstreamed = self.latest_unstreamed.filter(|_| step.view == View::InTurns);
+        self.latest_stray.iter().chain(&unstreamed).any(|at| step.from < at + LONGEST_WAIT_MS)
             || self.has_unread(step)
     }
 

@@ -74,6 +74,20 @@ fn unstreamed_requests_on_two_ranks_are_each_counted_once() {
     assert!(scores["placed"] > 58.0 && scores["false stalls"] < 14.0, "{scores:?}");
 }
 
+/// With a stream interval, ranks look like one engine. Each rank's prefill would pass for a pause or a preemption.
+#[test]
+fn ranks_with_a_stream_interval_get_no_cause_rather_than_a_false_one() {
+    for seed in [1123, 1160, 1168] {
+        let (simulation, name) = Simulation::random(seed);
+        assert!(simulation.ranks > 1 && simulation.interval > 1, "{name}");
+        let trace = simulation.run();
+        let records = records_of(&trace, true);
+        let unexplained = records.values().filter(|it| it.unexplained.is_some()).count();
+        assert!(unexplained * 10 > records.len() * 9, "{name}: {unexplained}");
+        assert!(scores(&trace, &records)["misplaced"] < 1.0, "{name}");
+    }
+}
+
 /// These engines never pause. Yet in each, from a twelfth to most of the others' prefill could pass for a pause.
 #[test]
 fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
@@ -86,6 +100,8 @@ fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
         "314-unstreamed-sglang",
         // The curve has seen one stream, and then sixty run.
         "243-experts-interval5-budget256-sglang",
+        // A stream interval hides the steps that read an unstreamed prompt.
+        "1159-interval2-unstreamed",
     ];
     for case in cases {
         let (simulation, name) =
