@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
@@ -127,8 +128,17 @@ def nagle() -> None:
     check(is_true(records[0]), f"nor does Nagle's algorithm: {records[0]['unmeasured']}")
 
 
+@contextlib.contextmanager
+def immediate_acknowledgements() -> Iterator[None]:
+    """A client that is short of CPU delays them, and `watch` rightly withholds its figures as backpressure."""
+    route = "ip route change local 127.0.0.1 dev lo table local quickack"
+    subprocess.run([*route.split(), "1"], check=True)
+    yield
+    subprocess.run([*route.split(), "0"], check=True)
+
+
 def frozen_without_net_admin() -> None:
-    with simulator("--first-token 10ms --token-gap 5ms") as address:
+    with immediate_acknowledgements(), simulator("--first-token 10ms --token-gap 5ms") as address:
         load = [
             "--target",
             f"http://{address}",
@@ -160,7 +170,7 @@ def frozen_without_net_admin() -> None:
             whole = [record for record in records if record["unmeasured"] is None]
             check(
                 has_dropped == loses and (len(whole) < 200) == loses,
-                f"frozen with {memory}, it measures {len(whole)} of 200",
+                f"frozen with {memory}, it measures {len(whole)} of 200: {Counter(it['unmeasured'] for it in records)}",
             )
             check(all(it["outcome"] == "ok" and it["sequences"][0]["chunks"] == 100 for it in whole), "those are whole")
             check(all(it["outcome"] in ("ok", "unknown") for it in records), "no loss passes for a failure")

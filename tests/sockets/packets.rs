@@ -73,6 +73,14 @@ impl Connection {
         self.add(0, ms, b"");
     }
 
+    /// An acknowledgement which also says that this packet arrived twice.
+    pub fn report_duplicate(&mut self, ms: f64, packet: &Packet) {
+        let from = packet.tcp.sequence_number;
+        let bytes = (from, from.wrapping_add(packet.payload.len() as u32));
+        let option = TcpOptionElement::SelectiveAcknowledgement(bytes, [None; 3]);
+        self.add(0, ms, b"").set_options(&[option]).unwrap();
+    }
+
     pub fn client(&mut self, ms: f64, bytes: impl AsRef<[u8]>) {
         bytes.as_ref().chunks(65_000).for_each(|segment| _ = self.add(0, ms, segment));
     }

@@ -151,22 +151,30 @@ fn a_connection_is_picked_up_at_its_next_request_and_a_reply_that_is_cut_off_has
 #[test]
 fn figures_are_withheld_only_where_the_client_held_the_server_back() {
     type Client = fn(&mut Connection, f64, usize);
-    let cases: [(&str, bool, Client); 6] = [
+    fn after_a_repeat(it: &mut Connection, ms: f64, token: usize, was_lost: bool) {
+        it.acknowledges = token < 2;
+        if token == 3 {
+            let repeated = it.packets.iter().rfind(|packet| packet.has("w2x")).unwrap().clone();
+            it.packets.push(Packet { ms: ms - 10.0, ..repeated.clone() });
+            if was_lost {
+                it.acknowledge(ms - 5.0)
+            } else {
+                it.report_duplicate(ms - 5.0, &repeated)
+            }
+        }
+        if token > 4 && token % 2 == 1 {
+            it.acknowledge(ms - 0.01)
+        }
+    }
+    let cases: [(&str, bool, Client); 7] = [
         (
             "two segments in flight after a loss, which has shrunk the congestion window",
             true,
-            |it, ms, token| {
-                it.acknowledges = token < 2;
-                if token == 3 {
-                    let lost = it.packets.iter().rfind(|packet| packet.has("w2x")).unwrap().clone();
-                    it.packets.push(Packet { ms: ms - 10.0, ..lost });
-                    it.acknowledge(ms - 5.0);
-                }
-                if token > 4 && token % 2 == 1 {
-                    it.acknowledge(ms - 0.01)
-                }
-            },
+            |it, ms, token| after_a_repeat(it, ms, token, true),
         ),
+        ("the same after a tail loss probe that found no loss", false, |it, ms, token| {
+            after_a_repeat(it, ms, token, false)
+        }),
         ("a window that shuts", true, |it, ms, token| {
             it.window = if token == 4 { 0 } else { 502 };
             it.acknowledge(ms - 15.0);

@@ -40,6 +40,8 @@ pub struct Segment {
     /// As in the header, before the window scale is applied.
     pub window: u16,
     pub window_scale: Option<u8>,
+    /// It says that some bytes arrived twice (D-SACK, RFC 2883), so their first copy was not lost.
+    pub reports_duplicate: bool,
     pub syn: bool,
     pub fin: bool,
     pub rst: bool,
@@ -74,6 +76,10 @@ impl Segment {
             Ok(TcpOptionElement::WindowScale(scale)) => Some(scale.min(14)),
             _ => None,
         };
+        let is_duplicate = |option| {
+            matches!(option, Ok(TcpOptionElement::SelectiveAcknowledgement((_, end), _))
+                if distance(end, tcp.acknowledgment_number()) >= 0)
+        };
         // What was cut off a frame may be only its padding or checksum. Offloaded segments can have no stated length.
         let ip = packet.ip_payload()?;
         let is_cut = ip.incomplete || ip.len_source == etherparse::LenSource::Slice;
@@ -85,6 +91,7 @@ impl Segment {
             ack: tcp.ack().then(|| tcp.acknowledgment_number()),
             window: tcp.window_size(),
             window_scale: tcp.syn().then(|| tcp.options_iterator().find_map(scale)).flatten(),
+            reports_duplicate: tcp.options_iterator().any(is_duplicate),
             syn: tcp.syn(),
             fin: tcp.fin(),
             rst: tcp.rst(),

@@ -15,6 +15,8 @@ const HARMLESS: Span = Span::from_millis(1);
 const INITIAL_WINDOW: u32 = 10;
 /// A segment that is smaller than this is not full-sized on any usual path, so Nagle's algorithm applies to it.
 const SMALL_BYTES: u32 = 1200;
+/// Linux's shortest retransmission timeout. The last segment, if it is sent again sooner, is a tail loss probe.
+const LEAST_TIMEOUT: Span = Span::from_millis(200);
 /// A client that has let a segment go unacknowledged for this long is not receiving.
 const UNREACHABLE: Span = Span::from_millis(1000);
 
@@ -32,14 +34,29 @@ pub struct Sender {
     /// Since the client last acknowledged everything: the segments, and whether the latest was small.
     segments_in_flight: u32,
     was_small: bool,
-    has_had_loss: bool,
-    /// The most segments in flight since any loss, which the congestion window must allow.
-    most_in_flight: u32,
-    /// Until this is acknowledged, what is in flight was sent under the window as it stood before the loss.
-    recovers_at: Option<u32>,
+    congestion: Congestion,
+    /// As it stood before a tail loss probe. A client that delays its acknowledgements draws such probes without any
+    /// loss, and then reports the duplicate.
+    before_probe: Option<Congestion>,
     latest_release: Option<Release>,
     /// The wait so far in a row of segments that were each released by an acknowledgement.
     waited: Span,
+}
+
+/// What is known of the congestion window.
+#[derive(Clone, Copy, Default)]
+struct Congestion {
+    has_had_loss: bool,
+    /// The most segments in flight since any loss, which the window must allow.
+    most_in_flight: u32,
+    /// Until this is acknowledged, what is in flight was sent under the window as it stood before the loss.
+    recovers_at: Option<u32>,
+}
+
+impl Congestion {
+    fn least_window(self) -> u32 {
+        self.most_in_flight.max(if self.has_had_loss { 1 } else { INITIAL_WINDOW })
+    }
 }
 
 /// An acknowledgement that made room, and the limits as they stood before it.
@@ -71,6 +88,9 @@ impl Sender {
     /// A segment from the client. Returns whether its window is shut.
     pub fn client_segment(&mut self, segment: &Segment) -> bool {
         let Some(ack) = segment.ack.filter(|_| !segment.syn && !segment.rst) else { return false };
+        if let Some(before) = self.before_probe.take_if(|_| segment.reports_duplicate) {
+            self.congestion = before;
+        }
         let (earlier, window_end) =
             (self.acknowledged, self.window_end().filter(|_| self.may_be_window_limited()));
         let advance = earlier.map_or(0, |(earlier, _)| distance(earlier, ack));
@@ -78,18 +98,16 @@ impl Sender {
             return false;
         }
         self.acknowledged = Some((ack, segment.window));
-        self.recovers_at.take_if(|until| distance(*until, ack) >= 0);
+        self.congestion.recovers_at.take_if(|until| distance(*until, ack) >= 0);
         self.widest_window = self.widest_window.max(segment.window);
         let left = self.sent.map_or(0, |(sent, _)| distance(ack, sent).max(0));
-        let congestion_window =
-            self.most_in_flight.max(if self.has_had_loss { 1 } else { INITIAL_WINDOW });
         // Of several acknowledgements in a quick row, the first shows what stood in the way.
         let first = self.latest_release.filter(|it| segment.at.after(it.at) <= RELEASE);
         self.latest_release = Some(Release {
             at: segment.at,
             window_end: first.map_or(window_end, |it| it.window_end),
             was_congested: first.is_some_and(|it| it.was_congested)
-                || advance > 0 && self.segments_in_flight >= congestion_window,
+                || advance > 0 && self.segments_in_flight >= self.congestion.least_window(),
             ends_nagle_wait: advance > 0 && left == 0 && self.was_small,
         });
         // The segments in flight are taken to be of one size.
@@ -109,11 +127,12 @@ impl Sender {
         // A keep-alive repeats an acknowledged byte, and a packet that passes two interfaces is seen twice at once.
         let is_unacknowledged =
             self.acknowledged.is_some_and(|(ack, _)| distance(ack, segment.end()) > 0);
-        let is_copy =
-            waited <= HARMLESS && self.sent.is_some_and(|(sent, _)| sent == segment.end());
-        if is_unacknowledged && !is_copy {
-            (self.has_had_loss, self.most_in_flight, self.recovers_at) =
-                (true, 0, self.sent.map(|(sent, _)| sent));
+        let sent = self.sent.map(|(sent, _)| sent);
+        let is_last = sent == Some(segment.end());
+        if is_unacknowledged && !(is_last && waited <= HARMLESS) {
+            self.before_probe = (is_last && waited < LEAST_TIMEOUT).then_some(self.congestion);
+            self.congestion =
+                Congestion { has_had_loss: true, most_in_flight: 0, recovers_at: sent };
         }
         is_unacknowledged && waited > UNREACHABLE
     }
@@ -155,8 +174,8 @@ impl Sender {
         // An offloaded segment is many on the wire.
         self.segments_in_flight =
             self.segments_in_flight.saturating_add(segment.length().div_ceil(1448));
-        if self.recovers_at.is_none() {
-            self.most_in_flight = self.most_in_flight.max(self.segments_in_flight);
+        if let Congestion { most_in_flight, recovers_at: None, .. } = &mut self.congestion {
+            *most_in_flight = self.segments_in_flight.max(*most_in_flight);
         }
         self.was_small = segment.length() < SMALL_BYTES;
         self.waited > HARMLESS
