@@ -125,7 +125,8 @@ impl Steps {
         self.pace.unwrap_or(0.0) / self.steps_per_round()
     }
 
-    fn slack(&self) -> f64 {
+    /// Events that are no further apart came of one step.
+    pub fn slack(&self) -> f64 {
         self.pace.map_or(2.0 * TOGETHER_MS, |_| STEP_SLACK * self.step_ms())
     }
 

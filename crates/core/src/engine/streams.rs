@@ -128,7 +128,9 @@ impl Streams {
         let output = self.steps.first_token(at);
         (request.first_chunk, request.engine) = (Some(at), Some(self.engine));
         if request.prefilled_at.is_none() {
-            let follows_opening = self.opening(request).is_some_and(|opened| output > opened);
+            // vLLM sends the role and the first token in two writes, of one step.
+            let follows_opening =
+                self.opening(request).is_some_and(|opened| output > opened + self.steps.slack());
             let was_held_back =
                 chunk.is_structured || chunk.tokens > HELD_BACK_TOKENS || follows_opening;
             let kind = if was_held_back { JobKind::Unseen } else { JobKind::Seen };

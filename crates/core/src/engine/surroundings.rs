@@ -38,8 +38,9 @@ impl Surroundings {
 pub struct BlindSpots {
     /// The latest arrival among the requests that stream nothing, and that another engine could have had too.
     latest_stray: Option<f64>,
-    /// The same for all that stream nothing. With a stream interval no single step shows, so nor does their prefill.
-    latest_unstreamed: Option<f64>,
+    /// The same for all whose output is not streamed, or is held back. With a stream interval no single step shows, so
+    /// nor does their prefill.
+    latest_unseen: Option<f64>,
     unread: Option<UnreadPrompts>,
 }
 
@@ -55,9 +56,11 @@ impl BlindSpots {
         for (_, request, is_only_here) in around.unplaced(requests) {
             let arrival = (!request.asked.streams).then(|| request.waits_since());
             let latest =
-                if is_only_here { &mut self.latest_unstreamed } else { &mut self.latest_stray };
+                if is_only_here { &mut self.latest_unseen } else { &mut self.latest_stray };
             *latest = arrival.into_iter().chain(*latest).reduce(f64::max);
         }
+        let held_back = jobs.iter().filter(|it| it.kind == JobKind::Unseen).map(|it| it.asked);
+        self.latest_unseen = held_back.chain(self.latest_unseen).reduce(f64::max);
         self.unread = around.unread_until.map(|arrived_by| {
             let known = self.unread.filter(|it| it.arrived_by == arrived_by);
             let later =
@@ -69,8 +72,8 @@ impl BlindSpots {
 
     /// The prompt may be one that streams nothing and was taken for another engine's, or one that we never saw.
     pub fn cover(&self, step: &Step) -> bool {
-        let unstreamed = self.latest_unstreamed.filter(|_| step.view == View::InTurns);
-        self.latest_stray.iter().chain(&unstreamed).any(|at| step.from < at + LONGEST_WAIT_MS)
+        let unseen = self.latest_unseen.filter(|_| step.view == View::InTurns);
+        self.latest_stray.iter().chain(&unseen).any(|at| step.from < at + LONGEST_WAIT_MS)
             || self.has_unread(step)
     }
 

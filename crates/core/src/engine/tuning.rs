@@ -20,7 +20,8 @@ pub const MAY_BE_INTERVAL: f64 = 1.7;
 pub const SURELY_INTERVAL: f64 = 6.0;
 /// Rounds. A stream that falls this far behind its engine is sorted again: two ranks can coincide for a while.
 pub const STRAY_ROUNDS: f64 = 8.0;
-/// Milliseconds. An engine that has been idle for longer is no longer expected to get requests.
+/// Milliseconds. An engine that has been idle for longer is no longer expected to get requests. Streams that were seen to
+/// split into ranks are in doubt for as long, since the other rank may still get some.
 pub const AT_WORK_MS: f64 = 10_000.0;
 
 // Cutting time into steps.

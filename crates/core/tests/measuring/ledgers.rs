@@ -45,6 +45,11 @@ macro_rules! scored {
 }
 
 scored! {
+    h100_stream_interval: read("h100-interval.json.gz"), true => Floors { placed: 95.0, misplaced: 3.0, judged: 7 };
+    h100_pauses: read("h100-paused.json.gz"), true => Floors { placed: 96.0, misplaced: 1.0, judged: 6 };
+    h100_mixture_of_experts: read("h100-experts.json.gz"), true => Floors { placed: 98.0, misplaced: 1.0, judged: 5 };
+    h100_small_cache: read("h100-small-cache.json.gz"), true => Floors { placed: 96.0, misplaced: 2.0, judged: 7 };
+    h100_few_slots: read("h100-few-slots.json.gz"), false => Floors { placed: 98.0, misplaced: 1.0, judged: 7 };
     vllm_mixed_without_usage: read("paced-mixed.json.gz"), false => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
     vllm_small_budget: read("paced-small-budget.json.gz"), true => Floors { placed: 97.0, misplaced: 3.0, judged: 6 };
     vllm_steps_that_hardly_show_a_prompt: read("paced-small-steps.json.gz"), true => Floors { placed: 95.0, misplaced: 3.0, judged: 6 };
@@ -112,6 +117,16 @@ fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
         let share = sum(Part::Pause) / (sum(Part::Pause) + sum(Part::OthersPrefill));
         assert!(share < 0.02, "{name}: {share}");
     }
+}
+
+/// Each role comes a step before its token, as when a parser holds the start of a reply back. The engine never paused.
+#[test]
+fn the_prefill_of_held_back_output_is_no_pause_under_a_stream_interval() {
+    let trace: Trace = read("h100-interval.json.gz");
+    let mut exchanges: Vec<_> = trace.requests.iter().map(|it| it.exchange(true)).collect();
+    exchanges.iter_mut().for_each(|exchange| exchange.writes[0].0 -= 5.0);
+    let scores = scores(&trace, &play(&exchanges));
+    assert!(scores["false stalls"] < 1.0 && scores["placed"] > 92.0, "{scores:?}");
 }
 
 /// A prompt of 40,000 tokens is still being read when the records of those that it stalled can wait no longer.
@@ -196,14 +211,38 @@ fn a_slowdown_shows_in_the_costs_within_seconds_and_is_not_blamed_on_others() {
     }
 }
 
+/// From the 45th second on, another process used the H100 too, and the engine's log shows steps that are 39% longer.
+#[test]
+fn a_shared_gpu_shows_as_a_change_of_speed() {
+    let trace: Trace = read("h100-shared.json.gz");
+    let records = records_of(&trace, true);
+    for (ends, speed) in [(10e3..44e3, 1.0), (50e3..100e3, 1.39)] {
+        let within = trace.requests.iter().filter(|it| ends.contains(&it.end_ms));
+        let speeds = within.map(|it| records[&it.id].engine_costs.as_ref().unwrap().speed.unwrap());
+        let worst = speeds.map(|found| (found - speed).abs()).reduce(f64::max);
+        assert!(worst.is_some_and(|error| error < 0.06), "{ends:?}: {worst:?}");
+    }
+}
+
 /// `TRACES="a.json.gz b.json.gz" cargo test --test measuring other_traces -- --ignored --nocapture`
+///
+/// With `LOGS=1` it scores the request log beside each trace, which the sidecar wrote during the run.
 #[test]
 #[ignore = "it needs traces, such as those that tests/peers/paced/load records"]
 fn other_traces() {
     let paths = std::env::var("TRACES").unwrap();
+    let logged = |path: &str| {
+        let log = std::fs::read_to_string(path.replace(".json.gz", ".jsonl")).unwrap();
+        let records = log.lines().map(|line| serde_json::from_str::<Record>(line).unwrap());
+        records.map(|it| (it.request_id.clone().unwrap(), it)).collect()
+    };
     let missed = |path| {
         let trace = read(path);
-        shortfalls(path, &scores(&trace, &records_of(&trace, std::env::var("NO_USAGE").is_err())))
+        let records = match std::env::var("LOGS") {
+            Ok(_) => logged(path),
+            Err(_) => records_of(&trace, std::env::var("NO_USAGE").is_err()),
+        };
+        shortfalls(path, &scores(&trace, &records))
     };
     assert_eq!(paths.split_whitespace().flat_map(missed).collect::<Vec<_>>(), [""; 0]);
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use record::{Cause, Ledger, Miss, Part, QueueFor, Record};
 
-use crate::traces::{Engine, Request, Step, Trace};
+use crate::traces::{Engine, Pause, Request, Step, Trace};
 
 /// The costs are learnt until then.
 const SETTLED_MS: f64 = 30_000.0;
@@ -47,10 +47,13 @@ fn truth<'a>(trace: &Trace, shares: &[Shares<'a>], it: &Request) -> Truth<'a> {
         (&trace.engine, f64::from(it.input_tokens) + f64::from(it.output_tokens) / 2.0);
     let decoded = if it.stream { it.chunks_ms.len() as f64 } else { it.output_tokens.into() };
     let steps = if engine.is_speculative { decoded } else { it.output_tokens.into() };
-    let mut truth =
-        Truth { work: engine.pace * steps * (0.004 + 55e-6 * context), ..Truth::default() };
+    let own_ms = engine.decoding_ms(1.0, context) - engine.decoding_ms(0.0, 0.0);
+    let mut truth = Truth { work: steps * own_ms, ..Truth::default() };
     truth.parts[Part::Queue] = it.scheduled_ms - it.start_ms;
     let (mut is_aside, done) = (false, it.chunks_ms.last().map_or(it.end_ms, |(ms, _)| *ms));
+    let paused =
+        |pause: &Pause| (pause.to_ms.min(done) - pause.from_ms.max(it.scheduled_ms)).max(0.0);
+    truth.parts[Part::Pause] = trace.pauses.iter().map(paused).sum();
     let first = trace.steps.partition_point(|step| step.to_ms <= it.start_ms);
     let lived =
         trace.steps.iter().zip(shares).skip(first).take_while(|(step, _)| step.to_ms < done);
@@ -80,8 +83,9 @@ fn truth<'a>(trace: &Trace, shares: &[Shares<'a>], it: &Request) -> Truth<'a> {
             let others_context = (step.context - if is_own { 0.0 } else { context }).max(0.0);
             truth.parts[Part::OthersDecode] +=
                 engine.decoding_ms(step.decoding, others_context) - engine.decoding_ms(0.0, 0.0);
-            let shared = engine.gpu.step_ms(step.decoding.max(1.0)) - engine.gpu.step_ms(1.0);
-            truth.work += engine.pace * shared / step.decoding.max(1.0);
+            let sequences = step.decoding.max(1.0);
+            let shared = engine.decoding_ms(sequences, 0.0) - engine.decoding_ms(1.0, 0.0);
+            truth.work += shared / sequences;
         }
     }
     truth

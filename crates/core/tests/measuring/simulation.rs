@@ -108,6 +108,7 @@ impl Simulation {
             slots: limits.slots,
             batch_tokens: limits.batch_tokens,
             gpu: self.gpu,
+            measured: None,
             is_speculative: self.speculated > 1,
             server: if limits.order == Order::Sglang { "sglang" } else { "vllm" }.into(),
         };

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use record::{Batch, CostModel};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -17,20 +18,29 @@ pub struct Trace {
     pub engine: Engine,
     pub requests: Vec<Request>,
     pub steps: Vec<Step>,
+    pub pauses: Vec<Pause>,
+}
+
+/// The engine's loop was made to sleep.
+#[derive(Deserialize)]
+pub struct Pause {
+    pub from_ms: f64,
+    pub to_ms: f64,
 }
 
 #[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct Engine {
     /// It multiplies all times.
     pub pace: f64,
     pub slots: u32,
     pub batch_tokens: u32,
-    #[serde(default)]
     pub is_speculative: bool,
-    #[serde(default)]
     pub server: String,
     #[serde(skip)]
     pub gpu: Gpu,
+    /// On a real GPU, in place of `pace` and `gpu`: a fit to the logged steps that read no prompt.
+    pub measured: Option<CostModel>,
 }
 
 /// How a step's time grows with its tokens.
@@ -59,6 +69,9 @@ impl Gpu {
 impl Engine {
     /// A step that only decodes.
     pub fn decoding_ms(&self, sequences: f64, context: f64) -> f64 {
+        if let Some(measured) = &self.measured {
+            return measured.decode_ms(Batch { sequences: sequences.max(1.0), context });
+        }
         self.pace * (self.gpu.step_ms(sequences.max(1.0)) + 55e-6 * context + 0.004 * sequences)
     }
 }
@@ -144,7 +157,8 @@ impl Request {
                 .push((self.end_ms, json!({"choices": [choice], "usage": usage}).to_string()));
             return exchange;
         };
-        exchange.event(self.chunks_ms[0].0, delta(r#"{"role":"assistant","content":""}"#));
+        // vLLM sends the role in a write of its own, just before the first token.
+        exchange.event(self.chunks_ms[0].0 - 0.05, delta(r#"{"role":"assistant","content":""}"#));
         let one = content(" time");
         for (ms, tokens) in &self.chunks_ms {
             if *tokens == 1 {
