@@ -116,6 +116,43 @@ fn one_run_is_predicted_from_another() {
 }
 
 #[test]
+fn on_an_h100_one_limit_is_predicted_from_the_log_of_another() {
+    let [slots, cache] =
+        ["few-slots", "small-cache"].map(|it| log_of(&read(format!("h100-{it}.json.gz"))));
+    for (from, to, limits, setting, value) in [
+        (&slots, &cache, "--slots 1024 --kv-tokens 48000", "slots", 16.0),
+        (&cache, &slots, "--slots 16 --kv-tokens 463184", "kv_tokens", 48_000.0),
+    ] {
+        let answer = ask(from, &format!("--traffic {} {limits}", to.file.path().display()));
+        let inferred = answer["settings"][setting]["value"].as_f64().unwrap();
+        assert!((inferred / value - 1.0).abs() < 0.05, "{}", answer["settings"]);
+        for (place, truth) in ["ttft_ms/mean", "ttft_ms/p99", "tpot_ms/mean"].iter().zip(to.truth) {
+            let [low, high] = ["low", "high"].map(|end| {
+                answer.pointer(&format!("/predicted/{place}/{end}")).unwrap().as_f64().unwrap()
+            });
+            assert!((low..high).contains(&truth), "{place}: {truth} is not in {low} to {high}");
+        }
+    }
+}
+
+/// The engine had 1,024 slots, and its KV cache would have filled first.
+#[test]
+fn a_limit_that_is_only_assumed_is_called_so() {
+    let log = log_of(&read("h100-experts.json.gz"));
+    let text = |flags: &str| {
+        let line = format!("plan {} --slo-ttft 2s {flags}", log.file.path().display());
+        let answer = plan::answer(&Command::parse_from(line.split_whitespace()).options).unwrap();
+        answer.text().split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    let [assumed, given] = ["", "--slots 256"].map(text);
+    assert!(
+        assumed.contains("The limit is the queue for slots, if there are only the 256"),
+        "{assumed}"
+    );
+    assert!(given.contains("The limit is the queue for slots."), "{given}");
+}
+
+#[test]
 fn a_bad_setting_is_inferred_and_is_the_first_advice() {
     for (name, setting, value, targets) in [
         ("few-slots", "slots", 16.0, "--slo-ttft 2s"),

@@ -31,6 +31,9 @@ pub struct Answer {
     pub proof: String,
     /// What was assumed, and what the log cannot tell.
     pub notes: Vec<String>,
+    /// The number that the answer rests on, if neither the log nor a flag gave one.
+    #[serde(skip)]
+    pub assumed_slots: Option<u32>,
     /// As flags.
     #[serde(skip)]
     pub targets: Vec<String>,

@@ -224,6 +224,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         fleet,
         goal: slo.as_ref().map(|_| options.goal),
         proof: options.proof(),
+        assumed_slots: are_slots_assumed.then_some(limits.slots),
         targets: options.presentation.target_flags(),
         curve: loads
             .map(|load| (load, forecaster.predict(Scenario { load, ..scenario })))
@@ -254,7 +255,7 @@ fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Predicti
     }));
     notes.extend(limits.kv_tokens.is_none().then(|| {
         let [needed, seen] = [predicted.kv_tokens_needed, forecaster.seen.most_tokens].map(thousands);
-        format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds {seen}; give its size with --kv-tokens.")
+        format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds at least {seen}; give its size with --kv-tokens.")
     }));
     notes.extend((scenario.replicas != forecaster.engines).then(|| "Each replica's share of the users is assumed to grow or shrink alike, and no session to move.".into()));
     notes

@@ -9,7 +9,11 @@ use findings::tables::{Table, joined};
 use findings::text::{percent, printable, span, thousands, wrapped};
 
 fn ranged(Estimate { value, low, high }: Estimate, show: fn(f64) -> String) -> String {
-    format!("{} ({} to {})", value.map_or("?".into(), show), show(low), show(high))
+    let range = format!("{} to {}", show(low), show(high));
+    value.map_or_else(
+        || format!("anywhere from {range}"),
+        |value| format!("{} ({range})", show(value)),
+    )
 }
 
 fn times(Headroom { load, low, high, .. }: Headroom) -> String {
@@ -67,8 +71,11 @@ impl Answer {
             sentences.push("For headroom and advice, give a target: --slo-ttft, --slo-tpot, --slo-max-gap or --slo-duration.".into());
             return sentences;
         };
+        let assumed = self.assumed_slots.map(|slots| {
+            format!("the queue for slots, if there are only the {slots} that are assumed")
+        });
         let limit = headroom.limit.map(|limit| match limit {
-            Limit::Slots => "the queue for slots",
+            Limit::Slots => assumed.as_deref().unwrap_or("the queue for slots"),
             Limit::Memory => "the room in the KV cache",
             Limit::Prefill => "the time that prompts take to read",
             Limit::PrefillStalls => "long prompts that stall the streams",
@@ -162,7 +169,7 @@ impl Answer {
         let headrooms =
             || self.headroom.into_iter().chain(self.advice.iter().map(|it| it.headroom));
         let unknown = headrooms().any(|it| it.load.is_none()).then(|| {
-            "A headroom of ? needs steps far larger than those in the log, so it has only a range.".into()
+            "A headroom that needs steps far larger than those in the log is given only as a range.".into()
         });
         let loss = self
             .fleet
