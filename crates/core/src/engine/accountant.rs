@@ -164,8 +164,13 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         }
         let mut division = Division::new(entry, &self.known, &self.blind_spots);
         let left = division.left;
-        let unplaced = around.unplaced(requests).take_while(|_| left > PAUSE_STEPS * step_ms);
-        for (place, (_, request, _)) in unplaced.enumerate() {
+        // A prompt whose first token has come may have been given too little, as before a long one has been timed.
+        let ending = entry.window.jobs[entry.ends.start..].iter().take(entry.ends.len() + 1);
+        let ending =
+            ending.filter(|job| job.kind != JobKind::Again).map(|job| &*requests[job.ticket]);
+        let unplaced = around.unplaced(requests).map(|(_, request, _)| request);
+        let in_line = ending.enumerate().chain(unplaced.enumerate());
+        for (place, request) in in_line.take_while(|_| left > PAUSE_STEPS * step_ms) {
             if self.may_have_read(request, timed, left, place == 0) {
                 if !must && request.awaits_output() {
                     return false;
@@ -191,7 +196,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         true
     }
 
-    /// Whether a request whose prefill has not been found can account for so many `ms` of a step.
+    /// Whether a request whose prefill has not been booked can account for so many `ms` of a step.
     fn may_have_read(
         &self,
         request: &Followed<Tag>,
@@ -203,7 +208,9 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
             (request.waits_since(), self.known.work_in(timed, request.asked.prompt));
         // A prompt that the engine has been passing over is let in only when another request leaves.
         let wait = self.books.timeline.between(asked, timed.step.from);
-        let passed_over = wait[Total::Decoding] + wait[Total::Prefill] - wait[Total::PromptSteps];
+        let plain = wait[Total::Decoding] + wait[Total::Prefill] - wait[Total::PromptSteps];
+        // A step with unknown time may have been this prompt's own.
+        let passed_over = plain - wait[Total::Unknown];
         let is_due = if request.asked.streams {
             (is_first && self.books.steps_since_departure <= PLANNED_STEPS)
                 || passed_over <= ROOM_STEPS * timed.step_ms + TOKENIZING * work.miss.min(ms)
@@ -211,7 +218,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
             request.first_in_line_at.max(asked) > timed.step.from - LONGEST_WAIT_MS
         };
         let is_open = request.ended_at.is_none_or(|ended| ended > timed.step.from);
-        is_open && is_due && timed.began_after(asked) && work.most > ms
+        is_open && is_due && timed.may_have_read(asked) && work.most > ms
     }
 
     /// The latest step that was booked has ended a prefill. `timed` is that step, unless the first token came too late.

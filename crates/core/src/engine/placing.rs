@@ -29,6 +29,10 @@ impl TimedStep {
         asked <= self.step.from + STEP_SLACK * self.step_ms
     }
 
+    pub fn may_have_read(&self, asked: f64) -> bool {
+        self.began_after(asked) || self.room_for(asked, false) > 0.0
+    }
+
     /// The most of this step's excess that a prompt can have had, if it was `asked` then. `is_last` if its prefill ended here.
     fn room_for(&self, asked: f64, is_last: bool) -> f64 {
         let may_be_several = is_last || self.step.view != View::InStep;
@@ -188,8 +192,7 @@ fn first_step(timed_steps: &[TimedStep], asked: f64) -> usize {
     let (mut first, mut evidence) = (last, 0.0);
     let mut usual = one_steps_excess(&timed_steps[last]).unwrap_or(0.0);
     for (step, timed) in timed_steps[..last].iter().enumerate().rev() {
-        let is_possible = timed.began_after(asked) || timed.room_for(asked, false) > 0.0;
-        if !is_possible || first - step > HOLE_STEPS {
+        if !timed.may_have_read(asked) || first - step > HOLE_STEPS {
             break;
         }
         let least = (SLOW * timed.step_ms).max(LIKE_NEXT_STEP * usual);

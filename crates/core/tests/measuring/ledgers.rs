@@ -93,7 +93,7 @@ fn ranks_with_a_stream_interval_get_no_cause_rather_than_a_false_one() {
     }
 }
 
-/// These engines never pause. Yet in each, from a twelfth to most of the others' prefill could pass for a pause.
+/// These engines never pause. Yet in each, a large part of the others' prefill could pass for a pause.
 #[test]
 fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
     let cases = [
@@ -107,6 +107,12 @@ fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
         "243-experts-interval5-budget256-sglang",
         // A stream interval hides the steps that read an unstreamed prompt.
         "1159-interval2-unstreamed",
+        // With a stream interval a prompt gets no more than its modelled cost, and no long one has been timed yet.
+        "2029-interval3",
+        // The same in the first seconds, where each step of a small budget also looks like time to spare.
+        "2032-experts-interval2-budget256",
+        // A prompt is preempted before its first token, and read again later.
+        "2049-memory",
     ];
     for case in cases {
         let (simulation, name) =
