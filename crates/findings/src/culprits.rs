@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::brief::Brief;
+use super::merge::Merge;
 use super::summary::Culprit;
 use base::ranking::remove_smallest;
 use record::{Record, to_the_microsecond};
@@ -96,10 +97,6 @@ impl Culprits {
         self.extend(stalls.chain(delays).chain(own).map(|(id, blame)| (id.clone(), blame)));
     }
 
-    pub fn merge_in(&mut self, other: Self) {
-        self.extend(other.0);
-    }
-
     fn extend(&mut self, more: impl IntoIterator<Item = (String, Blame)>) {
         for (id, more) in more {
             let blame = self.0.entry(id).or_default();
@@ -122,5 +119,11 @@ impl Culprits {
             delay_caused_ms: Some(to_the_microsecond(harm.total_ms)).filter(|ms| *ms > 0.0),
         };
         all.into_iter().take(LISTED).map(culprit).collect()
+    }
+}
+
+impl Merge for Culprits {
+    fn merge_in(&mut self, other: Self) {
+        self.extend(other.0);
     }
 }

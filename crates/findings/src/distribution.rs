@@ -2,6 +2,7 @@
 
 use hdrhistogram::Histogram;
 
+use super::merge::Merge;
 use super::summary::{Intervals, Percentiles};
 
 /// Percentiles within 0.05%, and an exact mean, minimum and maximum.
@@ -25,16 +26,6 @@ impl Distribution {
         let Some(ms) = ms else { return };
         self.few.push((ms * 1e3).round() as u64);
         self.extend_by(ms, ms * ms, (ms, ms));
-    }
-
-    pub fn merge_in(&mut self, other: Self) {
-        let Some(range) = other.range else { return };
-        self.few.extend(other.few);
-        if let Some((theirs, ours)) = other.micros.zip(self.bin()) {
-            // It grows to fit, so this cannot fail.
-            _ = ours.add(theirs);
-        }
-        self.extend_by(other.sum, other.sum_of_squares, range);
     }
 
     fn extend_by(&mut self, sum: f64, sum_of_squares: f64, (low, high): (f64, f64)) {
@@ -113,6 +104,18 @@ impl Distribution {
             bands[(band_of(ms) - band_of(min) + 1) as usize].1 += found.count_at_value();
         }
         bands
+    }
+}
+
+impl Merge for Distribution {
+    fn merge_in(&mut self, other: Self) {
+        let Some(range) = other.range else { return };
+        self.few.extend(other.few);
+        if let Some((theirs, ours)) = other.micros.zip(self.bin()) {
+            // It grows to fit, so this cannot fail.
+            _ = ours.add(theirs);
+        }
+        self.extend_by(other.sum, other.sum_of_squares, range);
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use super::culprits::{Culprits, Suspects};
 use super::distribution::Distribution;
+use super::merge::Merge;
 use super::summary::{Goodput, Slow, Summary};
 use base::config::Slo;
 use record::{Figure, Outcome, Record};
@@ -93,17 +94,6 @@ impl Group {
         }
     }
 
-    pub fn merge_in(&mut self, other: Self) {
-        self.starts = Period::join(self.starts, other.starts);
-        self.ends = Period::join(self.ends, other.ends);
-        self.distributions
-            .iter_mut()
-            .zip(other.distributions)
-            .for_each(|(ours, theirs)| ours.merge_in(theirs));
-        self.culprits.merge_in(other.culprits);
-        self.summary.add_counts(other.summary);
-    }
-
     pub fn distribution(&self, measure: Measure) -> &Distribution {
         &self.distributions[measure as usize]
     }
@@ -173,5 +163,18 @@ impl Group {
             spending: summary.spending.rounded(),
             ..summary
         }
+    }
+}
+
+impl Merge for Group {
+    fn merge_in(&mut self, other: Self) {
+        self.starts = Period::join(self.starts, other.starts);
+        self.ends = Period::join(self.ends, other.ends);
+        self.distributions
+            .iter_mut()
+            .zip(other.distributions)
+            .for_each(|(ours, theirs)| ours.merge_in(theirs));
+        self.culprits.merge_in(other.culprits);
+        self.summary.add_counts(other.summary);
     }
 }

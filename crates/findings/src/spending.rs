@@ -126,16 +126,15 @@ impl Merge for Misses {
 }
 
 /// Keeps the `most` weighty names, and merges the rest under [`OTHER`].
-pub fn fold_into_other<V: Default>(
+pub fn fold_into_other<V: Merge>(
     map: &mut BTreeMap<String, V>,
     most: usize,
     weight: impl Fn(&V) -> f64,
-    merge: fn(&mut V, V),
 ) {
     let other = map.remove(OTHER);
     let smallest = base::ranking::remove_smallest(map, most, |_, value| weight(value));
     for value in other.into_iter().chain(smallest.into_iter().map(|(_, value)| value)) {
-        merge(map.entry(OTHER.into()).or_default(), value);
+        map.entry(OTHER.into()).or_default().merge_in(value);
     }
 }
 
@@ -153,7 +152,7 @@ impl<const MOST: usize> ByTenant<MOST> {
 
     pub fn trim(&mut self) {
         let weight = |it: &Spending| it.lost_ms() + it.caused_ms() + it.engine_ms.unwrap_or(0.0);
-        fold_into_other(&mut self.0, MOST, weight, Spending::merge_in);
+        fold_into_other(&mut self.0, MOST, weight);
     }
 
     pub fn total(&self) -> Spending {

@@ -48,12 +48,12 @@ impl Groups {
         self.by_value.entry(record.value_of(&self.key).into()).or_default().add(record, targets);
         if self.by_value.len() > MOST_FOLLOWED {
             self.has_overflowed = true;
-            fold_into_other(&mut self.by_value, MOST_FOLLOWED / 2, Group::weight, Group::merge_in);
+            fold_into_other(&mut self.by_value, MOST_FOLLOWED / 2, Group::weight);
         }
     }
 
     fn into_summaries(mut self, suspects: &Suspects) -> BTreeMap<String, Summary> {
-        fold_into_other(&mut self.by_value, MOST_LISTED, Group::weight, Group::merge_in);
+        fold_into_other(&mut self.by_value, MOST_LISTED, Group::weight);
         if self.has_overflowed {
             caution!(
                 "warning: there are over {MOST_FOLLOWED} values of {}, so `{OTHER}` can hold the first requests of a row; --where gives one value whole",

@@ -57,6 +57,10 @@ impl Decoder for Invocation {
         }
     }
 
+    fn prefetch(&self) {
+        self.0.iter().for_each(|decoder| decoder.prefetch());
+    }
+
     fn is_opaque(&self, media_type: &[u8]) -> bool {
         self.0.as_ref().is_some_and(|decoder| decoder.is_opaque(media_type))
     }

@@ -40,6 +40,10 @@ impl Decoder for Opea {
         Ok(vec![Ask::plain(&mut request.json()?, self.streams_by_default)?])
     }
 
+    fn prefetch(&self) {
+        self.openai.prefetch();
+    }
+
     fn event(&mut self, event: &[u8], facts: &mut dyn Facts) -> Parsed {
         let document = Document::read(event);
         let frame: Frame = document.parse().unwrap_or_default();
