@@ -236,6 +236,12 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         if job.kind == JobKind::Again {
             return;
         }
+        if let Some(timed) = timed.filter(|_| job.kind == JobKind::Unseen) {
+            let missing = self.known.work_in(timed, job.prompt).hit - request.prefill.work_ms;
+            if missing > PAUSE_STEPS * timed.step_ms {
+                self.blind_spots.latest_guess = Some(at);
+            }
+        }
         let waiting = self.streams.steps.load.waiting;
         let seems_elsewhere =
             self.books.settle_prefill(job, request, at, timed, waiting, &mut self.known);

@@ -40,7 +40,7 @@ impl Division {
             && step.view != View::Blind
             && step.load.streams > 1.5
             && !step.is_late
-            && !blind_spots.cover(&step)
+            && blind_spots.allow_pause(&step)
             && step.rounds < STALL_ROUNDS;
         let plain = step.length() - left - prompt_steps;
         Self { plain, left, is_pause, prompt_steps, prefill, ..Self::default() }

@@ -19,6 +19,8 @@ const KEPT_BURSTS: usize = 8 * MOST_SORTING_CHUNKS;
 struct Burst {
     first: f64,
     last: f64,
+    /// The engine had no known stream from here until the next burst, so a chunk in between says nothing against it.
+    ends_run: bool,
 }
 
 /// When one engine's streams got their chunks.
@@ -59,7 +61,7 @@ impl Rhythm {
         match after.checked_sub(1).map(|before| &mut self.bursts[before]) {
             Some(Burst { last, .. }) if at - *last < TOGETHER_MS => *last = last.max(at),
             _ => {
-                self.bursts.insert(after, Burst { first: at, last: at });
+                self.bursts.insert(after, Burst { first: at, last: at, ends_run: false });
                 self.bursts.drain(..self.bursts.len().saturating_sub(KEPT_BURSTS));
             }
         }
@@ -69,14 +71,16 @@ impl Rhythm {
     /// How badly a stream's `chunks` fit this engine: their mean distance from its nearest burst, where 0 is on a burst and
     /// 1 is halfway between two. Also returns how many of the chunks came while the engine ran.
     fn misfit(&self, chunks: &[f64], pace: f64) -> (f64, usize) {
+        let near = TOGETHER_MS.min(TOGETHER_SHARE * pace);
         let distance = |at: &f64| {
-            let after = self.bursts.partition_point(|burst| burst.first <= at + TOGETHER_MS);
-            let before = self.bursts.get(after.checked_sub(1)?)?.last;
-            let next = self.bursts.get(after).map(|burst| burst.first);
-            let is_near = at - before < TOGETHER_MS;
-            let next = next.or((self.streams > 0 || is_near).then_some(f64::MAX))?;
-            let distance = ((at - before).min(next - at) - TOGETHER_MS).max(0.0);
-            Some((2.0 * distance / ((next - before).min(pace) - TOGETHER_MS).max(1e-3)).min(1.0))
+            let after = self.bursts.partition_point(|burst| burst.first <= at + near);
+            let Burst { last: before, ends_run, .. } = *self.bursts.get(after.checked_sub(1)?)?;
+            if ends_run && at - before >= near {
+                return None;
+            }
+            let next = self.bursts.get(after).map_or(f64::MAX, |burst| burst.first);
+            let distance = ((at - before).min(next - at) - near).max(0.0);
+            Some((2.0 * distance / ((next - before).min(pace) - near).max(1e-3)).min(1.0))
         };
         let (sum, count) =
             chunks.iter().filter_map(distance).fold((0.0, 0), |(sum, n), it| (sum + it, n + 1));
@@ -189,7 +193,11 @@ impl Sorter {
 
     pub fn leave(&mut self, place: &mut Membership) {
         if let Some((engine, _)) = place.engine.zip(place.member.take()) {
-            self.engines[engine].streams -= 1;
+            let engine = &mut self.engines[engine];
+            engine.streams -= 1;
+            if let Some(last) = engine.bursts.back_mut() {
+                last.ends_run = engine.streams == 0;
+            }
         }
     }
 

@@ -42,6 +42,8 @@ pub struct BlindSpots {
     /// nor does their prefill.
     latest_unseen: Option<f64>,
     unread: Option<UnreadPrompts>,
+    /// When a prompt without a first token was last placed in steps that were too short to have read it.
+    pub latest_guess: Option<f64>,
 }
 
 /// The requests that we could not read. Prompts are read in order, so theirs are done once a later request has output.
@@ -75,6 +77,11 @@ impl BlindSpots {
         let unseen = self.latest_unseen.filter(|_| step.view == View::InTurns);
         self.latest_stray.iter().chain(&unseen).any(|at| step.from < at + LONGEST_WAIT_MS)
             || self.has_unread(step)
+    }
+
+    /// Whether nothing that we failed to place could explain a step's excess.
+    pub fn allow_pause(&self, step: &Step) -> bool {
+        !self.cover(step) && self.latest_guess.is_none_or(|at| step.from >= at + LONGEST_WAIT_MS)
     }
 
     pub fn has_unread(&self, step: &Step) -> bool {

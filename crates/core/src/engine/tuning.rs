@@ -5,6 +5,8 @@
 
 /// Milliseconds. Chunks that are closer than this left the server in one write, or one pass of its event loop.
 pub const TOGETHER_MS: f64 = 0.7;
+/// The same as a share of a step, where that is less. With steps of 2 ms, any chunk is within 0.7 ms of another rank's.
+pub const TOGETHER_SHARE: f64 = 0.07;
 /// Chunks. A new stream is first compared with the engines after so many, and assigned to one after so many at most.
 pub const SORTING_CHUNKS: usize = 12;
 pub const MOST_SORTING_CHUNKS: usize = 64;

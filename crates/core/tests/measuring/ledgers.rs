@@ -1,17 +1,14 @@
 //! Ledgers beside an engine's own account of its steps: real vLLM's, and our scheduler's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use record::{Cause, Part, Record};
-use serde::Deserialize;
-use serde_json::json;
+use record::{Part, Record};
 use tokenclock_core::scheduler::{Limits, Order};
 
-use crate::playing::{Exchange, play};
-use crate::rig::{DONE, content};
+use crate::playing::play;
 use crate::scoring::{scores, shortfalls};
 use crate::simulation::{BASE, LIMITS, Simulation};
-use crate::traces::{Gpu, Trace, read, words};
+use crate::traces::{Gpu, Request, Trace, read};
 
 pub fn records_of(trace: &Trace, states_usage: bool) -> BTreeMap<String, Record> {
     play(&trace.requests.iter().map(|it| it.exchange(states_usage)).collect::<Vec<_>>())
@@ -125,6 +122,17 @@ fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
     }
 }
 
+/// The curves expect a long unstreamed prompt's steps, but it is tokenized for so long that they come later than due.
+#[test]
+fn a_prefill_that_was_not_found_is_no_pause() {
+    let (simulation, name) = Simulation::random(4385);
+    assert_eq!(name, "4385-unstreamed");
+    let records = records_of(&simulation.scaled(0.15, 1.0).run(), true);
+    let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
+    let share = sum(Part::Pause) / sum(Part::OthersPrefill);
+    assert!(share < 0.02, "{share}");
+}
+
 /// Each role comes a step before its token, as when a parser holds the start of a reply back. The engine never paused.
 #[test]
 fn the_prefill_of_held_back_output_is_no_pause_under_a_stream_interval() {
@@ -166,6 +174,39 @@ fn many_adapters_or_many_fast_streams_are_one_engine() {
         let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
         assert!(sum(Part::Unknown) + sum(Part::Pause) < 0.02 * sum(Part::OwnDecode));
     }
+}
+
+/// A stream that is still being sorted can be the only one that runs, so the engine's known streams leave a hole.
+#[test]
+fn an_engine_that_is_sometimes_idle_stays_one_engine() {
+    for seed in [3013, 3077, 3138] {
+        let records = records_of(&Simulation::random(seed).0.run(), true);
+        let engines: BTreeSet<_> = records.values().filter_map(|it| it.engine.as_ref()).collect();
+        assert_eq!(engines.len(), 1, "{seed}");
+    }
+}
+
+/// Qwen2.5 1.5B's shape on an H100, beside a later copy of the same run that stands for a second rank.
+#[test]
+fn ranks_with_steps_of_two_milliseconds_are_told_apart() {
+    let trace: Trace = read("h100-fast-chunks.json.gz");
+    let on_rank = |rank: &str, later_ms: f64| {
+        let shifted = |it: &Request| {
+            let mut exchange = it.exchange(true);
+            exchange.id += rank;
+            exchange.body =
+                exchange.body.replacen("content\":\"", &format!("content\":\"{rank} "), 1);
+            (exchange.start, exchange.uploaded) = (it.start_ms + later_ms, it.start_ms + later_ms);
+            exchange.writes.iter_mut().for_each(|(ms, _)| *ms += later_ms);
+            exchange
+        };
+        trace.requests.iter().map(shifted).collect::<Vec<_>>()
+    };
+    let records = play(&[on_rank("a", 0.0), on_rank("b", 3217.3)].concat());
+    let is_right = |(id, it): &(&String, &Record)| {
+        it.engine.as_deref() == Some(if id.ends_with('a') { "paced#1" } else { "paced#2" })
+    };
+    assert_eq!(records.iter().filter(is_right).count(), records.len());
 }
 
 #[test]
@@ -254,134 +295,19 @@ fn other_traces() {
 }
 
 /// `SEEDS=0..200 cargo test --profile quick --test measuring random_engines -- --ignored --nocapture`
+///
+/// `PACE=0.15` gives the steps of a small model on an H100, and `LOAD=0.15` an engine that is often idle.
 #[test]
 #[ignore = "a survey for those who change the method; some mixes miss the targets, as docs/why-slow.md says"]
 fn random_engines() {
     let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
     let (first, last) = seeds.split_once("..").unwrap();
+    let factor = |name| std::env::var(name).map_or(1.0, |it| it.parse().unwrap());
     let mut missed = Vec::new();
     for seed in first.parse().unwrap()..last.parse().unwrap() {
         let (simulation, name) = Simulation::random(seed);
-        let trace = simulation.run();
+        let trace = simulation.scaled(factor("PACE"), factor("LOAD")).run();
         missed.extend(shortfalls(&name, &scores(&trace, &records_of(&trace, seed % 2 == 0))));
     }
     assert_eq!(missed, [""; 0]);
-}
-
-/// A run of vLLM with a real model, on a CPU.
-#[derive(Deserialize)]
-struct RealRun {
-    requests: Vec<RealRequest>,
-    steps: Vec<RealStep>,
-    pauses: Vec<[f64; 2]>,
-}
-
-#[derive(Deserialize)]
-struct RealRequest {
-    id: String,
-    input_tokens: usize,
-    start_ms: f64,
-    chunks_ms: Vec<f64>,
-    end_ms: f64,
-    scheduled_ms: Option<f64>,
-    #[serde(default)]
-    preempted_ms: Vec<f64>,
-}
-
-#[derive(Deserialize)]
-struct RealStep {
-    from_ms: f64,
-    to_ms: f64,
-    #[serde(default)]
-    prefill: BTreeMap<String, f64>,
-}
-
-impl RealRun {
-    /// `None` for a gap that is the machine's noise.
-    fn truth(&self, request: &RealRequest, from: f64, to: f64) -> Option<(Cause, Option<&str>)> {
-        let within = |[start, end]: &[f64; 2]| (end.min(to) - start.max(from)).max(0.0);
-        let overlap = |step: &RealStep| within(&[step.from_ms, step.to_ms]);
-        let mut shares = BTreeMap::<&str, f64>::new();
-        for step in self.steps.iter().filter(|step| overlap(step) > 0.0) {
-            for (id, tokens) in &step.prefill {
-                *shares.entry(id).or_default() +=
-                    overlap(step) * tokens / step.prefill.values().sum::<f64>();
-            }
-        }
-        if request.preempted_ms.iter().any(|ms| (from - 1.0..to).contains(ms)) {
-            Some((Cause::Alone, None))
-        } else if self.pauses.iter().map(within).sum::<f64>() * 2.0 >= to - from {
-            Some((Cause::Pause, None))
-        } else {
-            let culprit = shares.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(id, _)| *id);
-            (shares.values().sum::<f64>() * 2.0 >= to - from).then_some((Cause::Prefill, culprit))
-        }
-    }
-
-    /// The percent of stalled time with the right cause, of prefill stalls with the right culprit, of requests with
-    /// the right queue wait, and of paused time that is called so.
-    fn score(&self) -> [f64; 4] {
-        let bare = self.steps.iter().filter(|step| step.prefill.is_empty());
-        let mut bare: Vec<_> = bare.map(|step| step.to_ms - step.from_ms).collect();
-        bare.sort_by(f64::total_cmp);
-        let exchange = |(seed, it): (u64, &RealRequest)| {
-            let text = words(seed, it.input_tokens);
-            let mut exchange = Exchange::new(
-                &it.id,
-                it.start_ms,
-                json!({"stream": true, "messages": [{"role": "user", "content": text}]}),
-            );
-            it.chunks_ms.iter().for_each(|ms| exchange.event(*ms, content(" a")));
-            exchange.event(it.end_ms, DONE);
-            exchange
-        };
-        let (step, records) = (
-            bare[bare.len() / 2],
-            play(&(0..).zip(&self.requests).map(exchange).collect::<Vec<_>>()),
-        );
-        let mut tallies = [[0.0, 1e-9]; 4];
-        let mut note = |which: usize, is_right: bool, weight: f64| {
-            tallies[which][usize::from(is_right)] += weight
-        };
-        for request in &self.requests {
-            let record = &records[&request.id];
-            for gap in request.chunks_ms.windows(2).filter(|gap| gap[1] - gap[0] >= 6.0 * step) {
-                let Some((cause, culprit)) = self.truth(request, gap[0], gap[1]) else { continue };
-                let middle = gap[0].midpoint(gap[1]) - request.start_ms;
-                let ours = record
-                    .stalls
-                    .iter()
-                    .find(|stall| (stall.at_ms..stall.at_ms + stall.ms).contains(&middle));
-                let is_right = ours.is_some_and(|stall| stall.cause == cause);
-                note(0, is_right, gap[1] - gap[0]);
-                match cause {
-                    Cause::Prefill => note(
-                        1,
-                        ours.and_then(|stall| stall.by.as_deref()) == culprit,
-                        gap[1] - gap[0],
-                    ),
-                    Cause::Pause => note(3, is_right, gap[1] - gap[0]),
-                    _ => {}
-                }
-            }
-            if let Some((first, scheduled)) = request.chunks_ms.first().zip(request.scheduled_ms) {
-                let slack = ((first - request.start_ms) / 5.0).max(2.0 * step);
-                let ours = record.ttft_parts.and_then(|parts| parts.queue_ms);
-                note(
-                    2,
-                    ours.is_some_and(|ours| (request.start_ms + ours - scheduled).abs() <= slack),
-                    1.0,
-                );
-            }
-        }
-        tallies.map(|[wrong, right]| 100.0 * right / (right + wrong))
-    }
-}
-
-#[test]
-fn a_real_model_is_explained_as_its_scheduler_tells_it() {
-    let scores = ["vllm-long-prompts.json.gz", "vllm-small-cache.json.gz"]
-        .map(|name| read::<RealRun>(name).score());
-    println!("a real model: {scores:.1?}");
-    assert!(scores.as_flattened().iter().all(|score| *score >= 90.0));
 }

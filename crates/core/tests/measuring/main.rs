@@ -35,6 +35,7 @@ mod script;
 mod sequences;
 mod simulation;
 mod staging;
+mod stalls;
 mod steady_batch;
 mod timings;
 mod traces;

@@ -100,6 +100,12 @@ impl Simulation {
         (simulation, name)
     }
 
+    /// With steps that take `pace` times as long, and `load` times the traffic for each step. A light load runs longer.
+    pub fn scaled(self, pace: f64, load: f64) -> Self {
+        let (rate, seconds) = (self.rate * load, self.seconds / load.sqrt());
+        Self { pace: self.pace * pace, sending_ms: self.sending_ms * pace, rate, seconds, ..self }
+    }
+
     pub fn run(self) -> Trace {
         let Self { pace, limits, .. } = self;
         let mut random = StdRng::seed_from_u64(self.seed);
