@@ -17,6 +17,8 @@ pub struct Learner {
     /// The row that is being gathered. A step that is in doubt drops it, and the next whole round begins another.
     row: Option<Row>,
     pub plain_steps: PlainSteps,
+    /// The latest rounds in a row that took under half of the expected time.
+    short_rounds: f64,
 }
 
 impl Learner {
@@ -42,8 +44,12 @@ impl Learner {
             self.plain_steps.push(step);
         }
         // A front end that has fallen behind sends its rounds faster than the engine made them.
-        let is_catching_up =
-            step.view == View::InStep && step.length() < step.rounds * round_ms / 2.0;
+        // If that goes on, the curve is wrong or a faster model is being served, and these rounds must be learnt.
+        let is_short = step.view == View::InStep && step.length() < step.rounds * round_ms / 2.0;
+        if is_short || !has_prompts {
+            self.short_rounds = if is_short { self.short_rounds + 1.0 } else { 0.0 };
+        }
+        let is_catching_up = is_short && self.short_rounds <= CATCHING_UP_ROUNDS;
         // A prompt may have cost more than the model allows, and only such rows can teach it that.
         let is_unexplained = division.left > 0.0 && !has_prompts;
         self.row

@@ -45,6 +45,8 @@ pub const CENSUS_MS: f64 = 100.0;
 
 /// Steps in a row of the fit, so that the jitter of their ends cancels.
 pub const ROW_STEPS: f64 = 8.0;
+/// Rounds. A front end that had fallen behind sends no more than this in a row at over twice the engine's pace.
+pub const CATCHING_UP_ROUNDS: f64 = 32.0;
 /// Rows that are kept for each load, so that hours at one load do not outweigh the minutes at another.
 pub const ROWS_PER_LOAD: usize = 6;
 /// Rows that a fit needs before it is published, and that make up the recent speed.

@@ -5,13 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use record::{Part, Record};
 use tokenclock_core::scheduler::{Limits, Order};
 
-use crate::playing::play;
+use crate::playing::{Exchange, play};
 use crate::scoring::{scores, shortfalls};
 use crate::simulation::{BASE, LIMITS, Simulation};
 use crate::traces::{Gpu, Request, Trace, read};
 
 pub fn records_of(trace: &Trace, states_usage: bool) -> BTreeMap<String, Record> {
     play(&trace.requests.iter().map(|it| it.exchange(states_usage)).collect::<Vec<_>>())
+}
+
+/// A copy of a request, so many `ms` later. Its id ends with `mark`, and its prompt begins with it so as to share no prefix.
+fn later(request: &Request, mark: &str, ms: f64) -> Exchange {
+    let mut exchange = request.exchange(true);
+    exchange.id += mark;
+    exchange.body = exchange.body.replacen(r#"content":""#, &format!(r#"content":"{mark} "#), 1);
+    (exchange.start, exchange.uploaded) = (request.start_ms + ms, request.start_ms + ms);
+    exchange.writes.iter_mut().for_each(|(at, _)| *at += ms);
+    exchange
 }
 
 /// What one run must reach beside the common targets. They are just under today's figures, so that a loss shows.
@@ -190,19 +200,8 @@ fn an_engine_that_is_sometimes_idle_stays_one_engine() {
 #[test]
 fn ranks_with_steps_of_two_milliseconds_are_told_apart() {
     let trace: Trace = read("h100-fast-chunks.json.gz");
-    let on_rank = |rank: &str, later_ms: f64| {
-        let shifted = |it: &Request| {
-            let mut exchange = it.exchange(true);
-            exchange.id += rank;
-            exchange.body =
-                exchange.body.replacen("content\":\"", &format!("content\":\"{rank} "), 1);
-            (exchange.start, exchange.uploaded) = (it.start_ms + later_ms, it.start_ms + later_ms);
-            exchange.writes.iter_mut().for_each(|(ms, _)| *ms += later_ms);
-            exchange
-        };
-        trace.requests.iter().map(shifted).collect::<Vec<_>>()
-    };
-    let records = play(&[on_rank("a", 0.0), on_rank("b", 3217.3)].concat());
+    let on_rank = |rank, ms| trace.requests.iter().map(move |it| later(it, rank, ms));
+    let records = play(&on_rank("a", 0.0).chain(on_rank("b", 3217.3)).collect::<Vec<_>>());
     let is_right = |(id, it): &(&String, &Record)| {
         it.engine.as_deref() == Some(if id.ends_with('a') { "paced#1" } else { "paced#2" })
     };
@@ -269,6 +268,27 @@ fn a_shared_gpu_shows_as_a_change_of_speed() {
         let worst = speeds.map(|found| (found - speed).abs()).reduce(f64::max);
         assert!(worst.is_some_and(|error| error < 0.06), "{ends:?}: {worst:?}");
     }
+}
+
+/// The H100's run of Llama 8B's shape, with steps of 6.2 ms, and then that of Qwen2.5 1.5B's, with 2.2 ms.
+#[test]
+fn a_much_faster_model_behind_the_same_name_is_learnt_within_seconds() {
+    let [slow, fast]: [Trace; 2] = ["h100-paused.json.gz", "h100-fast-chunks.json.gz"].map(read);
+    let before = slow.requests.iter().filter(|it| it.end_ms < 20e3).map(|it| it.exchange(true));
+    let after = fast.requests.iter().map(|it| later(it, "fast", 25e3));
+    let records = play(&before.chain(after).collect::<Vec<_>>());
+    for request in fast.requests.iter().filter(|it| it.start_ms > 5e3) {
+        let costs = records[&format!("{}fast", request.id)].engine_costs.as_ref().unwrap();
+        assert!((costs.step_ms / 2.2 - 1.0).abs() < 0.15, "{costs:?}");
+    }
+}
+
+/// One rank's first rows, all of one stream, fit a step that costs nothing but context. Later batches are far faster than that.
+#[test]
+fn a_bad_first_fit_does_not_keep_better_rows_out() {
+    let (simulation, name) = Simulation::random(5181);
+    let trace = simulation.run();
+    assert_eq!(shortfalls(&name, &scores(&trace, &records_of(&trace, true))), [""; 0]);
 }
 
 /// `TRACES="a.json.gz b.json.gz" cargo test --test measuring other_traces -- --ignored --nocapture`
