@@ -25,6 +25,8 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
         step_ms: f64,
         known: &mut Knowledge,
     ) -> Option<f64> {
+        // A quick first token can be taken for part of a step that ended before its request came.
+        let waited = (at - job.asked).max(0.0);
         let served = at - job.asked.max(self.last_first_token).min(at);
         let modelled = work_of(&known.waits, job.prompt, 0.0, step_ms).hit;
         if served > 0.0 && !job.prompt.has_more {
@@ -38,7 +40,7 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
             known.waits.learn(row);
         }
         let least = if known.waits.knows_prefill() { modelled } else { 0.0 };
-        known.reads_prompts_elsewhere().then(|| served.max(least).min(at - job.asked))
+        known.reads_prompts_elsewhere().then(|| served.max(least).min(waited))
     }
 
     /// Replaces what the engine's own steps made of the wait. `behind` are the arrivals of the prompts that still wait,
@@ -55,7 +57,7 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
         (account.ledger, account.unshown_ms, account.prefill_range) =
             (Ledger::default(), 0.0, None);
         (account.ledger[Part::OwnPrefill], account.ledger[Part::Queue]) =
-            (own, at - job.asked - own);
+            (own, (at - job.asked - own).max(0.0));
         (account.prefill_steps_ms, account.queued_for) = (Some(own), Some(QueueFor::Prefill));
         for (culprit, ms) in self.prefills.between(job.asked, at) {
             account.charge(&culprit.tag, ms);

@@ -291,6 +291,12 @@ fn a_bad_first_fit_does_not_keep_better_rows_out() {
     assert_eq!(shortfalls(&name, &scores(&trace, &records_of(&trace, true))), [""; 0]);
 }
 
+#[test]
+fn a_first_token_in_a_step_that_ended_before_its_request_gives_a_possible_record() {
+    let trace = Simulation::random(6435).0.scaled(1.0, 0.15).run();
+    assert_eq!(records_of(&trace, false).len(), trace.requests.len());
+}
+
 /// `TRACES="a.json.gz b.json.gz" cargo test --test measuring other_traces -- --ignored --nocapture`
 ///
 /// With `LOGS=1` it scores the request log beside each trace, which the sidecar wrote during the run.
