@@ -35,7 +35,7 @@ def settle(trace: Json) -> None:
     """Adds the cost of decoding, and moves each step's launch into that step.
 
     vLLM launches a step while the one before it runs, and only then collects that one's tokens. Outside a CUDA graph a
-    launch takes 10 to 50 ms of CPU, so the log shows a long step of decoding and then a prompt that cost almost nothing.
+    launch takes 5 to 50 ms of CPU, so the log shows a long step of decoding and then a prompt that cost almost nothing.
     """
     steps, requests = trace["steps"], {it["id"]: it for it in trace["requests"]}
     undisturbed_ms = 1e3 * (trace["engine"]["shared_from_s"] or float("inf"))
