@@ -157,12 +157,12 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         requests: &mut Requests<Tag>,
     ) -> bool {
         let timed @ &TimedStep { step, step_ms, .. } = entry.timed;
-        let mut ending =
-            self.streams.spans.iter().take_while(|(end, ..)| *end <= step.from + step_ms / 2.0);
-        if ending.any(|(.., span)| matches!(span, Span::Run { .. })) {
-            self.books.steps_since_departure = 0.0;
-        }
-        let mut division = Division::new(entry, &self.known, &self.blind_spots);
+        // With a stream interval this may be several steps, so a request can leave in it and make room for its prompts.
+        let departure = self.streams.last_departure_before(step.to - step_ms / 2.0);
+        self.books.last_departure = departure.or(self.books.last_departure);
+        let has_begun = |job: &Job| requests[job.ticket].prefill.began.is_some();
+        let goes_on = entry.portions.iter().any(|it| has_begun(&entry.window.jobs[it.claim]));
+        let mut division = Division::new(entry, goes_on, &self.known, &self.blind_spots);
         let left = division.left;
         // A prompt whose first token has come may have been given too little, as before a long one has been timed.
         let ending = entry.window.jobs[entry.ends.start..].iter().take(entry.ends.len() + 1);
@@ -171,7 +171,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         let unplaced = around.unplaced(requests).map(|(_, request, _)| request);
         let in_line = ending.enumerate().chain(unplaced.enumerate());
         for (place, request) in in_line.take_while(|_| left > PAUSE_STEPS * step_ms) {
-            if self.may_have_read(request, timed, left, place == 0) {
+            if self.can_account_for(request, timed, left, place == 0) {
                 if !must && request.awaits_output() {
                     return false;
                 }
@@ -197,7 +197,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
     }
 
     /// Whether a request whose prefill has not been booked can account for so many `ms` of a step.
-    fn may_have_read(
+    fn can_account_for(
         &self,
         request: &Followed<Tag>,
         timed: &TimedStep,
@@ -208,11 +208,10 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
             (request.waits_since(), self.known.work_in(timed, request.asked.prompt));
         // A prompt that the engine has been passing over is let in only when another request leaves.
         let wait = self.books.timeline.between(asked, timed.step.from);
-        let plain = wait[Total::Decoding] + wait[Total::Prefill] - wait[Total::PromptSteps];
         // A step with unknown time may have been this prompt's own.
-        let passed_over = plain - wait[Total::Unknown];
+        let passed_over = wait.plain_ms() - wait[Total::Unknown];
         let is_due = if request.asked.streams {
-            (is_first && self.books.steps_since_departure <= PLANNED_STEPS)
+            (is_first && self.books.follows_departure(PLANNED_STEPS))
                 || passed_over <= ROOM_STEPS * timed.step_ms + TOKENIZING * work.miss.min(ms)
         } else {
             request.first_in_line_at.max(asked) > timed.step.from - LONGEST_WAIT_MS
@@ -239,7 +238,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         if let Some(timed) = timed.filter(|_| job.kind == JobKind::Unseen) {
             let missing = self.known.work_in(timed, job.prompt).hit - request.prefill.work_ms;
             if missing > PAUSE_STEPS * timed.step_ms {
-                self.blind_spots.latest_guess = Some(at);
+                self.blind_spots.expect_prefill(at);
             }
         }
         let waiting = self.streams.steps.load.waiting;
@@ -251,14 +250,14 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
             }
             if self.known.is_elsewhere.holds()
                 && request.account.queued_for.is_none_or(|it| it == QueueFor::Prefill)
-                && let Some(ms) =
-                    self.elsewhere.prefill_ms(job, at, self.books.step_ms, &mut self.known)
+                && let Some(wait) =
+                    self.elsewhere.divide_wait(job, at, self.books.step_ms, &mut self.known)
             {
                 let waiting = around.unplaced(requests).filter(|(_, it, _)| it.awaits_output());
                 let later = self.streams.jobs.iter().map(|job| job.asked);
                 let behind: Vec<_> =
                     waiting.map(|(_, it, _)| it.waits_since()).chain(later).collect();
-                self.elsewhere.settle(job, &mut requests[job.ticket], at, ms, &behind);
+                self.elsewhere.settle(job, &mut requests[job.ticket], at, wait, &behind);
             }
         }
         let request = &mut requests[job.ticket];

@@ -21,21 +21,14 @@ pub struct Books<Tag> {
     /// What the latest round and step took to decode.
     pub round_ms: f64,
     pub step_ms: f64,
-    /// The steps without prompts since a request left, which made room for another.
-    pub steps_since_departure: f64,
+    /// When a request last left, which made room for another.
+    pub last_departure: Option<f64>,
 }
 
 impl<Tag: Clone + Default + PartialEq> Books<Tag> {
     pub fn starting_at(since: f64) -> Self {
         let (timeline, (prefills, holders)) = (Timeline::starting_at(since), Default::default());
-        Self {
-            timeline,
-            prefills,
-            holders,
-            round_ms: 0.0,
-            step_ms: 0.0,
-            steps_since_departure: f64::MAX,
-        }
+        Self { timeline, prefills, holders, round_ms: 0.0, step_ms: 0.0, last_departure: None }
     }
 
     pub fn forget_before(&mut self, instant: f64) {
@@ -56,7 +49,12 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         }
         self.timeline.push(timed.step.to, before.plus(reading, 1.0));
         (self.round_ms, self.step_ms) = (timed.round_ms, timed.step_ms);
-        self.steps_since_departure += division.plain / timed.step_ms;
+    }
+
+    /// Whether the engine has made at most so many `steps` without prompts since a request left.
+    pub fn follows_departure(&self, steps: f64) -> bool {
+        let since = |at| self.timeline.between(at, self.timeline.booked_until());
+        self.last_departure.is_some_and(|at| since(at).plain_ms() <= steps * self.step_ms)
     }
 
     /// Gives each prompt its portion of a step. Returns all their work.
@@ -79,7 +77,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
             let queued =
                 read_before * share_ahead(entry.timed, job.asked, work.tokens, read_before);
             request.prefill.began.get_or_insert((from + queued).max(job.asked));
-            request.prefill.follows_departure |= self.steps_since_departure <= ROOM_STEPS;
+            request.prefill.follows_departure |= self.follows_departure(ROOM_STEPS);
             request.prefill.exceeds_model |= entry.window.claims[number].exceeds_model && is_timed;
             // A prompt's new tokens are divided among its steps as its time is.
             let shared = job.prompt.shared_tokens();
@@ -123,7 +121,9 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         let batch = timed.map(|timed| timed.step.load.batch).unwrap_or_default();
         let work = work_of(&known.curves, job.prompt, batch.sequences, self.step_ms);
         account.met_full_cache = known.limits.is_short_of_memory(batch);
-        if !job.prompt.has_more && (job.kind == JobKind::Seen || prefill.work_ms > 0.0) {
+        if !job.prompt.has_more
+            && (job.kind == JobKind::Seen || prefill.work_ms > LIKE_NEXT_STEP * work.hit)
+        {
             let paused = self.timeline.between(began - self.step_ms, at)[Total::Pause] > 0.0;
             known.curves.check(
                 job.prompt.tokens(),
@@ -162,7 +162,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         let from = request.waits_since();
         let (wait, account) = (self.timeline.between(from, until), &mut request.account);
         let behind_prompts = wait[Total::PromptSteps];
-        let plain = wait[Total::Decoding] + wait[Total::Prefill] - behind_prompts;
+        let plain = wait.plain_ms();
         let overdue = (plain - PLANNED_STEPS * self.step_ms).max(0.0);
         let tokenizing = overdue.min(TOKENIZING * account.prefill_work_ms);
         let kept_out = overdue - tokenizing;
@@ -200,7 +200,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
     }
 
     pub fn settle_run(&mut self, request: &mut Followed<Tag>, from: Option<f64>, to: f64) {
-        self.steps_since_departure = 0.0;
+        self.last_departure = Some(to);
         self.holders.leave(request.serial, to);
         let Some(from) = from.or(request.prefilled_at) else { return };
         let context = request.context() - request.tokens / 2.0;

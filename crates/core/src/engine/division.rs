@@ -29,18 +29,23 @@ pub struct Division {
 }
 
 impl Division {
-    pub fn new(entry: &Entry, known: &Knowledge, blind_spots: &BlindSpots) -> Self {
+    /// `goes_on` says that one of its prompts was begun in an earlier step.
+    pub fn new(entry: &Entry, goes_on: bool, known: &Knowledge, blind_spots: &BlindSpots) -> Self {
         let TimedStep { step, round_ms, step_ms, .. } = *entry.timed;
         let prefill = entry.portions.iter().map(|portion| portion.ms).sum();
         let has_prompts = !entry.portions.is_empty() || !entry.ends.is_empty();
         let left = left_over(entry.timed, prefill, has_prompts, known);
-        let prompt_steps =
-            if has_prompts { (prefill + step_ms).min(step.length() - left) } else { 0.0 };
+        let prompt_steps = match has_prompts {
+            // Once a prefill has begun, each step reads a part of it.
+            true if goes_on => step.length() - left,
+            true => (prefill + step_ms).min(step.length() - left),
+            false => 0.0,
+        };
         let is_pause = left > PAUSE_STEPS * round_ms
             && step.view != View::Blind
             && step.load.streams > 1.5
             && !step.is_late
-            && blind_spots.allow_pause(&step)
+            && !blind_spots.cover(&step)
             && step.rounds < STALL_ROUNDS;
         let plain = step.length() - left - prompt_steps;
         Self { plain, left, is_pause, prompt_steps, prefill, ..Self::default() }
@@ -57,8 +62,7 @@ impl Division {
         let overdue = waiting
             .filter(|_| self.plain > step_ms / 2.0 && step.view != View::Blind)
             .find(|(asked, prompt)| {
-                let tokenizing =
-                    TOKENIZING * known.work_in(entry.timed, *prompt).miss.min(LONGEST_WAIT_MS);
+                let tokenizing = known.tokenizing_ms(entry.timed, *prompt);
                 asked + tokenizing + PLANNED_STEPS * step_ms < last_chance
             });
         // A prompt that we could not read may have filled this step, which keeps others out as a lack of room does.
@@ -96,8 +100,7 @@ fn left_over(timed: &TimedStep, prefill: f64, has_prompts: bool, known: &Knowled
         // No step nearby says how long this one should have taken, and the curve has seen no such batch.
         View::InTurns if known.curves.is_beyond(step.load.batch.sequences / 2.0) => return 0.0,
         View::InTurns => {
-            let left = step.length() - prefill - round_ms * step.rounds.max(1.0);
-            (left, round_ms.min(round_ms / 4.0 + STALL_ROUNDS * step_ms))
+            (timed.least_excess() - prefill, round_ms.min(round_ms / 4.0 + STALL_ROUNDS * step_ms))
         }
     };
     if left > jitter { left } else { 0.0 }

@@ -17,14 +17,14 @@ pub struct Elsewhere<Tag> {
 }
 
 impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
-    /// Learns from a first token that came `at` this instant. Returns its prompt's prefill, if that surely was elsewhere.
-    pub fn prefill_ms(
+    /// Learns from a first token that came `at` this instant. Divides the wait for it, if the prefill surely was elsewhere.
+    pub fn divide_wait(
         &self,
         job: Job,
         at: f64,
         step_ms: f64,
         known: &mut Knowledge,
-    ) -> Option<f64> {
+    ) -> Option<Ledger> {
         // A quick first token can be taken for part of a step that ended before its request came.
         let waited = (at - job.asked).max(0.0);
         let served = at - job.asked.max(self.last_first_token).min(at);
@@ -40,7 +40,9 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
             known.waits.learn(row);
         }
         let least = if known.waits.knows_prefill() { modelled } else { 0.0 };
-        known.reads_prompts_elsewhere().then(|| served.max(least).min(waited))
+        let (mut wait, own) = (Ledger::default(), served.max(least).min(waited));
+        (wait[Part::OwnPrefill], wait[Part::Queue]) = (own, waited - own);
+        known.reads_prompts_elsewhere().then_some(wait)
     }
 
     /// Replaces what the engine's own steps made of the wait. `behind` are the arrivals of the prompts that still wait,
@@ -50,14 +52,11 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
         job: Job,
         request: &mut Followed<Tag>,
         at: f64,
-        own: f64,
+        wait: Ledger,
         behind: &[f64],
     ) {
-        let account = &mut request.account;
-        (account.ledger, account.unshown_ms, account.prefill_range) =
-            (Ledger::default(), 0.0, None);
-        (account.ledger[Part::OwnPrefill], account.ledger[Part::Queue]) =
-            (own, (at - job.asked - own).max(0.0));
+        let (account, own) = (&mut request.account, wait[Part::OwnPrefill]);
+        (account.ledger, account.unshown_ms, account.prefill_range) = (wait, 0.0, None);
         (account.prefill_steps_ms, account.queued_for) = (Some(own), Some(QueueFor::Prefill));
         for (culprit, ms) in self.prefills.between(job.asked, at) {
             account.charge(&culprit.tag, ms);

@@ -16,7 +16,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
 /// The share of about the latest `MEMORY` observations that said yes.
 #[derive(Clone, Copy, Default)]
 pub struct RecentMajority<const MEMORY: u8 = VERDICT_MEMORY> {
-    share: f64,
+    pub share: f64,
     pub count: f64,
 }
 

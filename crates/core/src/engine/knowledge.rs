@@ -42,6 +42,11 @@ impl Knowledge {
         work_of(&self.curves, prompt, timed.step.load.batch.sequences, timed.step_ms)
     }
 
+    /// The longest that a prompt may take to reach the scheduler. Shorter ones that came after it can overtake it meanwhile.
+    pub fn tokenizing_ms(&self, timed: &TimedStep, prompt: Prompt) -> f64 {
+        TOKENIZING * self.work_in(timed, prompt).miss.min(LONGEST_WAIT_MS)
+    }
+
     /// As records state them: in the server's own tokens, and for one step.
     pub fn costs(&self, steps_per_round: f64, with_curves: bool) -> Option<EngineCosts> {
         let mut model = self.curves.model.clone().filter(|_| self.curves.has_enough_rows())?;

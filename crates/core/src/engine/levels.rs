@@ -43,7 +43,7 @@ impl PlainSteps {
             let level = near.filter(|_| step.view != View::InTurns).or(model.map(|_| 1.0));
             let round_ms = shape(step.load.batch) * level.or_else(|| first_guess(steps, must))?;
             let step_ms = round_ms / streams.steps.steps_per_round();
-            let decoding = if step.view == View::InStep { round_ms * step.rounds } else { step_ms };
+            let decoding = if step.is_counted { round_ms * step.rounds } else { step_ms };
             let excess = (step.length() - decoding).max(0.0);
             Some(TimedStep { step: *step, step_ms, round_ms, excess })
         };

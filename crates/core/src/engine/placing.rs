@@ -15,13 +15,24 @@ pub struct TimedStep {
     /// What one step and one round of this batch take to decode.
     pub step_ms: f64,
     pub round_ms: f64,
-    /// Its length less its decoding. Unless the streams were in step, this is only the most that there can be.
+    /// Its length less its decoding. Unless the step `is_counted`, this is only the most that there can be.
     pub excess: f64,
 }
 
 impl TimedStep {
     pub fn is_slow(&self) -> bool {
-        self.excess > SLOW * self.step_ms
+        self.excess > SLOW * self.round_ms
+    }
+
+    /// The excess that it surely has. With a stream interval, a part of a round has decoded for all of a round at most.
+    pub fn least_excess(&self) -> f64 {
+        match self.step.view {
+            View::InStep => self.excess,
+            View::InTurns => {
+                (self.step.length() - self.round_ms * self.step.rounds.max(1.0)).max(0.0)
+            }
+            View::Blind => 0.0,
+        }
     }
 
     /// A step is planned before it begins, so a prompt that comes during it is not read in it.
@@ -36,9 +47,10 @@ impl TimedStep {
     /// The most of this step's excess that a prompt can have had, if it was `asked` then. `is_last` if its prefill ended here.
     fn room_for(&self, asked: f64, is_last: bool) -> f64 {
         let may_be_several = is_last || self.step.view != View::InStep;
-        let before = (asked - self.step.from).max(0.0);
         if may_be_several {
-            (self.excess - before).max(0.0)
+            // The step that read the prompt also decoded, but any others may have come before the prompt.
+            let decoding = (self.step.length() - self.excess).min(self.step_ms);
+            (self.step.to - asked - decoding).clamp(0.0, self.excess)
         } else if self.began_after(asked) {
             self.excess
         } else {
@@ -195,9 +207,11 @@ fn first_step(timed_steps: &[TimedStep], asked: f64) -> usize {
         if !timed.may_have_read(asked) || first - step > HOLE_STEPS {
             break;
         }
-        let least = (SLOW * timed.step_ms).max(LIKE_NEXT_STEP * usual);
-        evidence += (timed.excess - least).min(least.max(timed.step_ms));
-        if evidence > 0.0 || timed.step.view != View::InStep {
+        // With a stream interval, the prefill may have had only one of this round's steps.
+        let like_next = LIKE_NEXT_STEP * usual * timed.step_ms / timed.round_ms;
+        let least = (SLOW * timed.round_ms).max(like_next);
+        evidence += (timed.excess - least).min(least.max(timed.round_ms));
+        if evidence > 0.0 || !timed.step.is_counted {
             (first, evidence) = (step, 0.0);
             usual = usual.midpoint(one_steps_excess(timed).unwrap_or(usual));
         }

@@ -100,11 +100,13 @@ impl Rhythm {
     }
 
     /// Whether one of its rounds began in each gap between the chunks. A gap can have none, since the rounds shift when
-    /// the stream that marked them leaves.
+    /// the stream that marked them leaves. The longest must not have several, since that is a stall which it did not share.
     fn keeps_level_with(&self, chunks: &[f64]) -> bool {
         let begun = |at: f64| self.rounds.partition_point(|began| *began <= at + TOGETHER_MS);
         let counts = || chunks.windows(2).map(|gap| begun(gap[1]) - begun(gap[0]));
+        let longest = chunks.windows(2).max_by(|a, b| (a[1] - a[0]).total_cmp(&(b[1] - b[0])));
         self.streams > 0
+            && longest.is_none_or(|gap| begun(gap[1]) - begun(gap[0]) <= 1)
             && counts().filter(|it| *it > 1).count() <= 1
             && 4 * counts().filter(|it| *it == 0).count() <= chunks.len()
     }

@@ -59,6 +59,8 @@ pub struct Step {
     pub view: View,
     /// It is part of a round whose two ends were both seen.
     pub is_whole: bool,
+    /// It is known how often the engine decoded in it. With a stream interval, that is so only if it is an entire round.
+    pub is_counted: bool,
     /// We read too late to know when it ended.
     pub is_late: bool,
 }
@@ -84,9 +86,11 @@ pub struct Steps {
     /// The mean tokens in a chunk, and how many chunks that rests on.
     mean_tokens: f64,
     counted_chunks: f64,
-    /// Whether rounds usually have their chunks in several bursts, as with a stream interval, and whether this one has.
-    scattered: RecentMajority,
+    /// How often rounds have their chunks in several bursts, as with a stream interval, and whether this one has.
+    scattered: RecentMajority<LASTING_MEMORY>,
     is_round_scattered: bool,
+    /// The round in which a stream last joined.
+    joined_in: u64,
     /// When the present round began, and the ends of the steps in it that gave a first token.
     round_began: f64,
     first_tokens: Vec<f64>,
@@ -112,8 +116,8 @@ impl Steps {
 
     /// Whether the server has a stream interval, so that its streams get their chunks in different steps.
     pub fn takes_turns(&self) -> bool {
-        self.tokens_per_chunk()
-            >= if self.scattered.holds() { MAY_BE_INTERVAL } else { SURELY_INTERVAL }
+        let is_scattered = self.scattered.share > SCATTERED_ROUNDS;
+        self.tokens_per_chunk() >= if is_scattered { MAY_BE_INTERVAL } else { SURELY_INTERVAL }
     }
 
     pub fn steps_per_round(&self) -> f64 {
@@ -142,7 +146,7 @@ impl Steps {
         let is_in_burst = self.burst_end > f64::MIN
             && (at - step_ended < self.slack()
                 || at - self.burst_end < self.slack() * BURST_PAUSE / STEP_SLACK);
-        self.burst_end = at;
+        (self.burst_end, self.joined_in) = (at, self.rounds);
         if self.load.streams < 0.5 && !is_in_burst {
             self.cut(at);
             self.round_began = at;
@@ -209,7 +213,10 @@ impl Steps {
         self.pace =
             Some(length.clamp(pace * if length * 8.0 < pace { 0.5 } else { 0.9 }, pace * 1.04));
         let is_scattered = std::mem::take(&mut self.is_round_scattered);
-        if self.load.streams > 1.5 {
+        // Two streams that happen to send in the same steps do so for as long as they run. So only the rounds just after
+        // a stream has joined are new evidence.
+        let has_new_stream = (1..=NEARBY_STEPS as u64).contains(&(self.rounds - self.joined_in));
+        if self.load.streams > 1.5 && has_new_stream {
             self.scattered.note(is_scattered);
         }
         self.make_steps(at, rounds, whole_from, doubt_ms > pace / 2.0);
@@ -240,7 +247,18 @@ impl Steps {
                 let from = std::mem::replace(&mut self.cut_at, to);
                 let (rounds, is_whole) =
                     (if to == until { rounds } else { 0.0 }, from >= whole_from);
-                self.ended.push_back(Step { from, to, rounds, load, view, is_whole, is_late });
+                let is_round = view == View::InTurns && (from, to) == (whole_from, until);
+                let is_counted = view == View::InStep || is_round;
+                self.ended.push_back(Step {
+                    from,
+                    to,
+                    rounds,
+                    load,
+                    view,
+                    is_whole,
+                    is_counted,
+                    is_late,
+                });
             }
         }
     }

@@ -198,6 +198,12 @@ impl Streams {
         }
     }
 
+    /// Of those that have yet to be settled.
+    pub fn last_departure_before(&self, instant: f64) -> Option<f64> {
+        let before = self.spans.iter().take_while(|(end, ..)| *end <= instant);
+        before.filter(|(.., span)| matches!(span, Span::Run { .. })).last().map(|(end, ..)| *end)
+    }
+
     fn add_span<Tag>(&mut self, end: f64, ticket: Ticket, request: &mut Followed<Tag>, span: Span) {
         request.unsettled += 1;
         self.spans

@@ -1,7 +1,7 @@
 //! What an engine is told of the requests that are not known to be its own, and when those may have slowed its steps.
 
 use super::events::{Followed, Requests, Ticket};
-use super::steps::{Step, View};
+use super::steps::Step;
 use super::streams::{Job, JobKind};
 use super::tuning::LONGEST_WAIT_MS;
 
@@ -36,14 +36,9 @@ impl Surroundings {
 /// another prompt, or be learnt as decoding.
 #[derive(Default)]
 pub struct BlindSpots {
-    /// The latest arrival among the requests that stream nothing, and that another engine could have had too.
-    latest_stray: Option<f64>,
-    /// The same for all whose output is not streamed, or is held back. With a stream interval no single step shows, so
-    /// nor does their prefill.
-    latest_unseen: Option<f64>,
+    /// Until this instant, the engine may be reading a prompt that will show no first token, and that has not been found.
+    unfound_until: f64,
     unread: Option<UnreadPrompts>,
-    /// When a prompt without a first token was last placed in steps that were too short to have read it.
-    pub latest_guess: Option<f64>,
 }
 
 /// The requests that we could not read. Prompts are read in order, so theirs are done once a later request has output.
@@ -55,14 +50,12 @@ struct UnreadPrompts {
 
 impl BlindSpots {
     pub fn update<Tag>(&mut self, around: &Surroundings, requests: &Requests<Tag>, jobs: &[Job]) {
+        // One that no other engine could have is searched for, and counts only once that has failed.
         for (_, request, is_only_here) in around.unplaced(requests) {
-            let arrival = (!request.asked.streams).then(|| request.waits_since());
-            let latest =
-                if is_only_here { &mut self.latest_unseen } else { &mut self.latest_stray };
-            *latest = arrival.into_iter().chain(*latest).reduce(f64::max);
+            if !is_only_here && !request.asked.streams {
+                self.expect_prefill(request.waits_since());
+            }
         }
-        let held_back = jobs.iter().filter(|it| it.kind == JobKind::Unseen).map(|it| it.asked);
-        self.latest_unseen = held_back.chain(self.latest_unseen).reduce(f64::max);
         self.unread = around.unread_until.map(|arrived_by| {
             let known = self.unread.filter(|it| it.arrived_by == arrived_by);
             let later =
@@ -72,16 +65,13 @@ impl BlindSpots {
         });
     }
 
-    /// The prompt may be one that streams nothing and was taken for another engine's, or one that we never saw.
-    pub fn cover(&self, step: &Step) -> bool {
-        let unseen = self.latest_unseen.filter(|_| step.view == View::InTurns);
-        self.latest_stray.iter().chain(&unseen).any(|at| step.from < at + LONGEST_WAIT_MS)
-            || self.has_unread(step)
+    /// A prefill that will not be placed may begin soon after this instant.
+    pub fn expect_prefill(&mut self, at: f64) {
+        self.unfound_until = self.unfound_until.max(at + LONGEST_WAIT_MS);
     }
 
-    /// Whether nothing that we failed to place could explain a step's excess.
-    pub fn allow_pause(&self, step: &Step) -> bool {
-        !self.cover(step) && self.latest_guess.is_none_or(|at| step.from >= at + LONGEST_WAIT_MS)
+    pub fn cover(&self, step: &Step) -> bool {
+        step.from < self.unfound_until || self.has_unread(step)
     }
 
     pub fn has_unread(&self, step: &Step) -> bool {

@@ -44,6 +44,11 @@ pub enum Total {
 pub struct Totals([f64; Total::Unsorted as usize + 1]);
 
 impl Totals {
+    /// The time of the steps that read no prompt.
+    pub fn plain_ms(self) -> f64 {
+        self[Total::Decoding] + self[Total::Prefill] - self[Total::PromptSteps]
+    }
+
     pub fn plus(self, more: Self, times: f64) -> Self {
         Self(std::array::from_fn(|total| self.0[total] + more.0[total] * times))
     }

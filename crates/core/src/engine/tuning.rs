@@ -20,6 +20,9 @@ pub const POSSIBLE_FIT: f64 = 0.3;
 pub const MAY_BE_INTERVAL: f64 = 1.7;
 /// Tokens in a chunk from which it surely has one, since speculative decoding accepts fewer.
 pub const SURELY_INTERVAL: f64 = 6.0;
+/// A share of the rounds. If more have their chunks in several bursts, there is an interval. With the shortest interval
+/// and only two streams, half of them do.
+pub const SCATTERED_ROUNDS: f64 = 0.4;
 /// Rounds. A stream that falls this far behind its engine is sorted again: two ranks can coincide for a while.
 pub const STRAY_ROUNDS: f64 = 8.0;
 /// Milliseconds. An engine that has been idle for longer is no longer expected to get requests. Streams that were seen to

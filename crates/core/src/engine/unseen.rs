@@ -6,7 +6,6 @@ use std::ops::Range;
 use super::events::{Followed, Requests};
 use super::knowledge::Knowledge;
 use super::placing::{TimedStep, Work, step_of};
-use super::steps::View;
 use super::streams::{Job, JobKind, Streams};
 use super::surroundings::Surroundings;
 use super::tuning::*;
@@ -41,7 +40,9 @@ impl Search<'_> {
             ended.partition(|job| job.kind == JobKind::Unseen);
         let mut unclaimed: Vec<_> = timed_steps.iter().map(|timed| timed.excess).collect();
         for job in &jobs {
-            unclaimed[step_of(timed_steps, job.output)] -= known.work_in(latest, job.prompt).hit;
+            let steps =
+                step_of(timed_steps, job.asked.min(job.output))..=step_of(timed_steps, job.output);
+            take_backwards(&mut unclaimed[steps], known.work_in(latest, job.prompt).hit);
         }
         let (mut next_in_line, mut is_behind_stream) = (None, false);
         for (ticket, request, is_only_here) in around.unplaced(requests) {
@@ -52,7 +53,7 @@ impl Search<'_> {
                 streams.opening(request).is_some_and(|at| at + latest.step_ms < around.now);
             if !request.awaits_output() || (is_only_here && has_opened) {
                 unseen.extend((!is_behind_stream).then_some(job));
-            } else if asked >= streams.admitted_until {
+            } else if asked + known.tokenizing_ms(latest, prompt) >= streams.admitted_until {
                 is_behind_stream |= is_only_here;
                 // One that another engine could have is suspected only once it has waited as long as such a prefill takes.
                 if is_only_here || around.now - asked > LONGEST_WAIT_MS / 2.0 {
@@ -102,9 +103,12 @@ impl Search<'_> {
         let due =
             outputs(f64::MIN..job.asked).fold(job.asked.max(request.first_in_line_at), f64::max);
         let due = due.max(opening.unwrap_or(0.0) - work.miss.min(LONGEST_WAIT_MS));
-        // While a long prompt is being tokenized, shorter ones that came after it can reach the engine first.
-        let later = job.asked + TOKENIZING * work.hit..f64::MAX;
-        let passed = outputs(later).filter(|output| *output >= due).fold(job.output, f64::min);
+        // While a long prompt is being tokenized, shorter ones that came after it can reach the engine first. Such a
+        // prompt's output ends the search only if it comes late enough for this one to have been read before it.
+        let tokenized = job.asked + TOKENIZING * work.hit;
+        let close = outputs(job.asked..tokenized).filter(|output| *output >= due + work.hit);
+        let later = outputs(tokenized..f64::MAX).filter(|output| *output >= due);
+        let passed = close.chain(later).fold(job.output, f64::min);
         // An engine that is at its limit lets a prompt in only when a request leaves, however long that takes.
         let load = latest.step.load;
         let lacks_room = load.waiting > 0.5 && known.limits.share_in_use(load.batch) > NEAR_PEAK;
@@ -139,6 +143,14 @@ impl Search<'_> {
     }
 }
 
+/// Takes a prefill of so many `ms` out of the excess of the steps up to its end.
+fn take_backwards(unclaimed: &mut [f64], mut ms: f64) {
+    for excess in unclaimed.iter_mut().rev() {
+        let taken = ms.min(*excess);
+        (*excess, ms) = (*excess - taken, ms - taken);
+    }
+}
+
 /// The last step of a prefill, in the first run of slow steps that begins `within` these and has a `fitting` excess.
 fn slow_run(
     timed_steps: &[TimedStep],
@@ -148,18 +160,20 @@ fn slow_run(
     work: Work,
 ) -> Option<usize> {
     let is_slow = |step: usize| {
-        timed_steps.get(step).is_some_and(|it| it.step.view == View::InStep && it.is_slow())
+        timed_steps.get(step).is_some_and(|it| it.least_excess() > SLOW * it.round_ms)
     };
     let begins_run = |step: &usize| is_slow(*step) && (*step == within.start || !is_slow(step - 1));
     for first in within.clone().filter(begins_run) {
         let last = (first..).take_while(|step| is_slow(*step)).last()?;
         let excess: f64 = unclaimed[first..=last].iter().sum();
-        if excess > timed_steps[first].step_ms / 2.0 && fitting.contains(&excess) {
+        // A run that has not ended yet may still come to fit.
+        let may_grow = last + 1 == timed_steps.len() && fitting.end == f64::MAX;
+        if excess > timed_steps[first].step_ms / 2.0 && (may_grow || fitting.contains(&excess)) {
             // A run that is too long for this prompt goes on with those behind it.
             let is_done = |step: &usize| unclaimed[first..=*step].iter().sum::<f64>() >= work.miss;
             let last =
                 (first..last).find(|step| excess > work.most && is_done(step)).unwrap_or(last);
-            unclaimed[last] -= work.hit.min(excess);
+            take_backwards(&mut unclaimed[first..=last], work.hit);
             return Some(last);
         }
     }

@@ -48,7 +48,7 @@ impl Window {
         let first_waiting = first_waiting.map(|(_, it, _)| (it.waits_since(), it.asked.prompt));
         let (jobs, undecided) = search.jobs(requests);
         // A prompt that has yet to give output may still claim the slow steps back to the last normal ones.
-        let is_normal = |timed: &TimedStep| timed.step.view == View::InStep && !timed.is_slow();
+        let is_normal = |timed: &TimedStep| timed.step.is_counted && !timed.is_slow();
         let last_normal =
             timed_steps.windows(HOLE_STEPS).rposition(|run| run.iter().all(is_normal));
         let later = streams.jobs.iter().filter(|job| job.output > streams.steps.cut_at);
@@ -89,6 +89,7 @@ fn claim(
     let TimedStep { step, step_ms, .. } = timed_steps[last_step];
     let Work { hit, miss, most } = known.work_in(&timed_steps[last_step], job.prompt);
     // Where no stream timed the steps, a wait may be anything, and only the model says how much was this prompt.
+    let modelled = miss * (1.0 + PROMPT_ERROR / 2.0);
     let most = match step.view {
         View::InStep if blind_spots.cover(&step) => {
             most.min(miss * (1.0 + LIKE_NEXT_STEP) + step_ms)
@@ -97,7 +98,13 @@ fn claim(
         View::Blind if job.kind == JobKind::Unseen => 0.0,
         View::Blind if step.load.batch.sequences < 0.5 && !blind_spots.has_unread(&step) => most,
         View::Blind if !known.curves.knows_prefill() => 0.0,
-        _ => most.min(miss * (1.0 + PROMPT_ERROR / 2.0)),
+        // Rounds that are longer than their decoding show that a prompt cost more than that.
+        View::InTurns if !known.reads_prompts_elsewhere() && !blind_spots.cover(&step) => {
+            let since = &timed_steps[step_of(timed_steps, job.asked).min(last_step)..=last_step];
+            let shown = booked + since.iter().map(TimedStep::least_excess).sum::<f64>();
+            most.min(modelled.max(shown + step_ms))
+        }
+        _ => most.min(modelled),
     };
     let [hit, miss] = if job.kind == JobKind::Unfinished { [0.0, most] } else { [hit, miss] };
     let rest = |ms: f64| (ms - booked).max(ms * PROMPT_ERROR).max(1e-3);

@@ -1,12 +1,12 @@
 //! Ledgers beside an engine's own account of its steps: real vLLM's, and our scheduler's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use record::{Part, Record};
 use tokenclock_core::scheduler::{Limits, Order};
 
 use crate::playing::{Exchange, play};
-use crate::scoring::{scores, shortfalls};
+use crate::scoring::{scores, shortfalls, totals};
 use crate::simulation::{BASE, LIMITS, Simulation};
 use crate::traces::{Gpu, Request, Trace, read};
 
@@ -86,63 +86,6 @@ fn unstreamed_requests_on_two_ranks_are_each_counted_once() {
     assert!(scores["placed"] > 58.0 && scores["false stalls"] < 14.0, "{scores:?}");
 }
 
-/// With a stream interval, ranks look like one engine. Each rank's prefill would pass for a pause or a preemption.
-#[test]
-fn ranks_with_a_stream_interval_get_no_cause_rather_than_a_false_one() {
-    for seed in [1123, 1160, 1168] {
-        let (simulation, name) = Simulation::random(seed);
-        assert!(simulation.ranks > 1 && simulation.interval > 1, "{name}");
-        let trace = simulation.run();
-        let records = records_of(&trace, true);
-        let unexplained = records.values().filter(|it| it.unexplained.is_some()).count();
-        assert!(unexplained * 10 > records.len() * 9, "{name}: {unexplained}");
-        assert!(scores(&trace, &records)["misplaced"] < 1.0, "{name}");
-    }
-}
-
-/// These engines never pause. Yet in each, a large part of the others' prefill could pass for a pause.
-#[test]
-fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
-    let cases = [
-        // An unstreamed prompt's slow steps look like the usual pace, and so teach too low a cost.
-        "78-unstreamed",
-        // A rank's streams stand still while they are sorted, and its first curve is too cheap for long prompts.
-        "35-ranks-sglang",
-        // Short prompts overtake a long unstreamed one while that is being tokenized.
-        "314-unstreamed-sglang",
-        // The curve has seen one stream, and then sixty run.
-        "243-experts-interval5-budget256-sglang",
-        // A stream interval hides the steps that read an unstreamed prompt.
-        "1159-interval2-unstreamed",
-        // With a stream interval a prompt gets no more than its modelled cost, and no long one has been timed yet.
-        "2029-interval3",
-        // The same in the first seconds, where each step of a small budget also looks like time to spare.
-        "2032-experts-interval2-budget256",
-        // A prompt is preempted before its first token, and read again later.
-        "2049-memory",
-    ];
-    for case in cases {
-        let (simulation, name) =
-            Simulation::random(case.split('-').next().unwrap().parse().unwrap());
-        assert_eq!(name, case);
-        let records = records_of(&simulation.run(), true);
-        let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
-        let share = sum(Part::Pause) / (sum(Part::Pause) + sum(Part::OthersPrefill));
-        assert!(share < 0.02, "{name}: {share}");
-    }
-}
-
-/// The curves expect a long unstreamed prompt's steps, but it is tokenized for so long that they come later than due.
-#[test]
-fn a_prefill_that_was_not_found_is_no_pause() {
-    let (simulation, name) = Simulation::random(4385);
-    assert_eq!(name, "4385-unstreamed");
-    let records = records_of(&simulation.scaled(0.15, 1.0).run(), true);
-    let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
-    let share = sum(Part::Pause) / sum(Part::OthersPrefill);
-    assert!(share < 0.02, "{share}");
-}
-
 /// Each role comes a step before its token, as when a parser holds the start of a reply back. The engine never paused.
 #[test]
 fn the_prefill_of_held_back_output_is_no_pause_under_a_stream_interval() {
@@ -151,16 +94,6 @@ fn the_prefill_of_held_back_output_is_no_pause_under_a_stream_interval() {
     exchanges.iter_mut().for_each(|exchange| exchange.writes[0].0 -= 5.0);
     let scores = scores(&trace, &play(&exchanges));
     assert!(scores["false stalls"] < 1.0 && scores["placed"] > 92.0, "{scores:?}");
-}
-
-/// A prompt of 40,000 tokens is still being read when the records of those that it stalled can wait no longer.
-#[test]
-fn a_prefill_that_outlasts_a_records_wait_is_found_on_one_of_two_ranks() {
-    let (simulation, name) = Simulation::random(155);
-    assert_eq!(name, "155-ranks");
-    let trace = simulation.run();
-    let scores = scores(&trace, &records_of(&trace, true));
-    assert!(scores["placed"] > 97.0 && scores["queue_for"] > 97.0, "{scores:?}");
 }
 
 #[test]
@@ -181,18 +114,8 @@ fn many_adapters_or_many_fast_streams_are_one_engine() {
         let mut engines = BTreeMap::<_, usize>::new();
         records.values().for_each(|it| *engines.entry(&it.engine).or_default() += 1);
         assert!(engines.values().any(|count| 100 * count >= 97 * records.len()), "{engines:?}");
-        let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
-        assert!(sum(Part::Unknown) + sum(Part::Pause) < 0.02 * sum(Part::OwnDecode));
-    }
-}
-
-/// A stream that is still being sorted can be the only one that runs, so the engine's known streams leave a hole.
-#[test]
-fn an_engine_that_is_sometimes_idle_stays_one_engine() {
-    for seed in [3013, 3077, 3138] {
-        let records = records_of(&Simulation::random(seed).0.run(), true);
-        let engines: BTreeSet<_> = records.values().filter_map(|it| it.engine.as_ref()).collect();
-        assert_eq!(engines.len(), 1, "{seed}");
+        let sum = totals(records.values());
+        assert!(sum[Part::Unknown] + sum[Part::Pause] < 0.02 * sum[Part::OwnDecode]);
     }
 }
 
@@ -252,8 +175,8 @@ fn a_slowdown_shows_in_the_costs_within_seconds_and_is_not_blamed_on_others() {
             let costs = record.engine_costs.as_ref().unwrap();
             assert!((costs.step_ms / step_ms - 1.0).abs() < 0.03, "{costs:?}");
         }
-        let sum = |part| started(from, to).map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
-        assert!(sum(Part::OthersDecode) < 0.1 * sum(Part::OwnDecode));
+        let sum = totals(started(from, to));
+        assert!(sum[Part::OthersDecode] < 0.1 * sum[Part::OwnDecode]);
     }
 }
 
@@ -283,20 +206,6 @@ fn a_much_faster_model_behind_the_same_name_is_learnt_within_seconds() {
     }
 }
 
-/// One rank's first rows, all of one stream, fit a step that costs nothing but context. Later batches are far faster than that.
-#[test]
-fn a_bad_first_fit_does_not_keep_better_rows_out() {
-    let (simulation, name) = Simulation::random(5181);
-    let trace = simulation.run();
-    assert_eq!(shortfalls(&name, &scores(&trace, &records_of(&trace, true))), [""; 0]);
-}
-
-#[test]
-fn a_first_token_in_a_step_that_ended_before_its_request_gives_a_possible_record() {
-    let trace = Simulation::random(6435).0.scaled(1.0, 0.15).run();
-    assert_eq!(records_of(&trace, false).len(), trace.requests.len());
-}
-
 /// `TRACES="a.json.gz b.json.gz" cargo test --test measuring other_traces -- --ignored --nocapture`
 ///
 /// With `LOGS=1` it scores the request log beside each trace, which the sidecar wrote during the run.
@@ -318,22 +227,4 @@ fn other_traces() {
         shortfalls(path, &scores(&trace, &records))
     };
     assert_eq!(paths.split_whitespace().flat_map(missed).collect::<Vec<_>>(), [""; 0]);
-}
-
-/// `SEEDS=0..200 cargo test --profile quick --test measuring random_engines -- --ignored --nocapture`
-///
-/// `PACE=0.15` gives the steps of a small model on an H100, and `LOAD=0.15` an engine that is often idle.
-#[test]
-#[ignore = "a survey for those who change the method; some mixes miss the targets, as docs/why-slow.md says"]
-fn random_engines() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
-    let (first, last) = seeds.split_once("..").unwrap();
-    let factor = |name| std::env::var(name).map_or(1.0, |it| it.parse().unwrap());
-    let mut missed = Vec::new();
-    for seed in first.parse().unwrap()..last.parse().unwrap() {
-        let (simulation, name) = Simulation::random(seed);
-        let trace = simulation.scaled(factor("PACE"), factor("LOAD")).run();
-        missed.extend(shortfalls(&name, &scores(&trace, &records_of(&trace, seed % 2 == 0))));
-    }
-    assert_eq!(missed, [""; 0]);
 }

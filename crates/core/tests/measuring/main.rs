@@ -19,6 +19,7 @@ mod grpc;
 mod late;
 mod ledgers;
 mod limits;
+mod mixes;
 mod outcomes;
 mod output;
 mod pace;

@@ -192,6 +192,13 @@ pub fn scores(trace: &Trace, records: &BTreeMap<String, Record>) -> BTreeMap<&'s
     judged.map(|(name, [part, whole])| (name, 100.0 * part / whole)).collect()
 }
 
+/// The sum of the records' ledgers.
+pub fn totals<'a>(records: impl Iterator<Item = &'a Record>) -> Ledger {
+    let mut sum = Ledger::default();
+    records.for_each(|record| sum.add(&record.time_ms.unwrap()));
+    sum
+}
+
 /// Prints the scores, and returns those that miss their targets.
 pub fn shortfalls(name: &str, scores: &BTreeMap<&str, f64>) -> Vec<String> {
     let each = || scores.iter().map(|(score, value)| (*score, *value));

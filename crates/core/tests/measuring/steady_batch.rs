@@ -8,6 +8,7 @@ use serde_json::json;
 
 use crate::playing::{Exchange, play};
 use crate::rig::{DONE, content};
+use crate::scoring::totals;
 use crate::traces::words;
 
 const REPLY_TOKENS: usize = 60;
@@ -64,8 +65,8 @@ fn a_batch_that_never_shrinks_is_not_blamed_for_the_time_of_a_step() {
     for clients in [4, 10, 40] {
         for (seed, jitter) in (0..).zip([0.0, 0.01, 0.03, 0.1]) {
             let records = play(&exchanges(clients, 14_000.0, jitter, seed));
-            let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
-            invented.push((clients, jitter, sum(Part::OthersDecode) / sum(Part::OwnDecode)));
+            let sum = totals(records.values());
+            invented.push((clients, jitter, sum[Part::OthersDecode] / sum[Part::OwnDecode]));
         }
     }
     assert!(invented.iter().all(|(.., share)| *share < 0.08), "{invented:.3?}");
@@ -76,11 +77,11 @@ fn a_batch_that_never_shrinks_is_not_blamed_for_the_time_of_a_step() {
 fn a_long_prompt_is_no_pause_wherever_the_replies_end() {
     for step in 0..=REPLY_TOKENS {
         let records = play(&exchanges(10, 14_000.0 + 25.0 * step as f64, 0.01, 1));
-        let sum = |part| records.values().map(|it| it.time_ms.unwrap()[part]).sum::<f64>();
-        assert_eq!(sum(Part::Pause), 0.0, "{step}");
-        assert!(sum(Part::Unknown) < 1.0, "{step}: {}", sum(Part::Unknown));
+        let sum = totals(records.values());
+        assert_eq!(sum[Part::Pause], 0.0, "{step}");
+        assert!(sum[Part::Unknown] < 1.0, "{step}: {}", sum[Part::Unknown]);
         // Its 1.5 s of prefill held each of the ten clients up, in a stream or in the queue.
-        let held_up_ms = sum(Part::OthersPrefill) + sum(Part::Queue);
+        let held_up_ms = sum[Part::OthersPrefill] + sum[Part::Queue];
         assert!((15_000.0..18_000.0).contains(&held_up_ms), "{step}: {held_up_ms}");
     }
 }

@@ -1,0 +1,142 @@
+//! Simulated engines that combine hard things at random: a survey of them, and the seeds on which it has found a fault.
+
+use std::collections::BTreeSet;
+
+use record::Part;
+
+use crate::ledgers::records_of;
+use crate::scoring::{scores, shortfalls, totals};
+use crate::simulation::Simulation;
+
+/// The engine that the survey lists under this name, such as `155-ranks`.
+fn engine(name: &str) -> Simulation {
+    let (simulation, found) = Simulation::random(name.split('-').next().unwrap().parse().unwrap());
+    assert_eq!(found, name);
+    simulation
+}
+
+macro_rules! reach_every_target {
+    ($($(#[$why:meta])+ $test:ident: $name:literal at $load:literal;)+) => {$(
+        $(#[$why])+
+        #[test]
+        fn $test() {
+            let trace = engine($name).scaled(1.0, $load).run();
+            assert_eq!(shortfalls($name, &scores(&trace, &records_of(&trace, true))), [""; 0]);
+        }
+    )+};
+}
+
+reach_every_target! {
+    /// One rank's first rows, all of one stream, fit a step that costs nothing but context. Later batches are far faster.
+    a_bad_first_fit_does_not_keep_better_rows_out: "5181-budget256-ranks" at 1.0;
+    /// A short prompt overtakes one that is being tokenized, whose prefill then takes 20 seconds.
+    a_long_prompt_that_was_overtaken_is_still_first_in_line: "6122-graphs-budget256" at 1.0;
+    /// An unstreamed prompt begins in the step that ends another long one.
+    one_prompts_work_does_not_hide_that_of_the_next: "6106-unstreamed" at 1.0;
+    /// A request leaves and the next is let in, both between two chunks of the other streams.
+    a_queue_for_slots_shows_under_a_stream_interval: "6168-interval3-slots-budget8192" at 1.0;
+    /// Most of a round is decoding even while a prompt is read, and yet the engine has no step to spare.
+    a_small_budget_under_a_stream_interval_is_no_time_to_spare: "6114-interval2-slots-budget256" at 1.0;
+    /// Only the lengths of whole rounds show these prompts.
+    unstreamed_prompts_are_found_under_a_stream_interval: "6185-interval3-unstreamed" at 1.0;
+    /// Those that are not found seem to have cost nothing.
+    a_prefill_that_was_not_found_teaches_no_cost: "6225-interval2-budget256-unstreamed" at 1.0;
+    /// The only two streams often send in the same steps, for hundreds of rounds.
+    a_stream_interval_at_a_light_load_is_no_speculation: "4140-interval3" at 0.15;
+    /// Both ranks have the same pace, and their chunks have several tokens.
+    a_stall_on_one_rank_does_not_join_it_to_the_other: "6359-speculative-ranks" at 1.0;
+}
+
+/// With a stream interval, ranks look like one engine. Each rank's prefill would pass for a pause or a preemption.
+#[test]
+fn ranks_with_a_stream_interval_get_no_cause_rather_than_a_false_one() {
+    for seed in [1123, 1160, 1168] {
+        let (simulation, name) = Simulation::random(seed);
+        assert!(simulation.ranks > 1 && simulation.interval > 1, "{name}");
+        let trace = simulation.run();
+        let records = records_of(&trace, true);
+        let unexplained = records.values().filter(|it| it.unexplained.is_some()).count();
+        assert!(unexplained * 10 > records.len() * 9, "{name}: {unexplained}");
+        assert!(scores(&trace, &records)["misplaced"] < 1.0, "{name}");
+    }
+}
+
+/// These engines never pause. Yet in each, a large part of the others' prefill could pass for a pause.
+#[test]
+fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
+    let cases = [
+        // An unstreamed prompt's slow steps look like the usual pace, and so teach too low a cost.
+        "78-unstreamed",
+        // A rank's streams stand still while they are sorted, and its first curve is too cheap for long prompts.
+        "35-ranks-sglang",
+        // Short prompts overtake a long unstreamed one while that is being tokenized.
+        "314-unstreamed-sglang",
+        // The curve has seen one stream, and then sixty run.
+        "243-experts-interval5-budget256-sglang",
+        // A stream interval hides the steps that read an unstreamed prompt.
+        "1159-interval2-unstreamed",
+        // With a stream interval a prompt gets no more than its modelled cost, and no long one has been timed yet.
+        "2029-interval3",
+        // The same in the first seconds, where each step of a small budget also looks like time to spare.
+        "2032-experts-interval2-budget256",
+        // A prompt is preempted before its first token, and read again later.
+        "2049-memory",
+    ];
+    for name in cases {
+        let records = records_of(&engine(name).run(), true);
+        let sum = totals(records.values());
+        let share = sum[Part::Pause] / (sum[Part::Pause] + sum[Part::OthersPrefill]);
+        assert!(share < 0.02, "{name}: {share}");
+    }
+}
+
+/// The curves expect a long unstreamed prompt's steps, but it is tokenized for so long that they come later than due.
+#[test]
+fn a_prefill_that_was_not_found_is_no_pause() {
+    let records = records_of(&engine("4385-unstreamed").scaled(0.15, 1.0).run(), true);
+    let sum = totals(records.values());
+    let share = sum[Part::Pause] / sum[Part::OthersPrefill];
+    assert!(share < 0.02, "{share}");
+}
+
+/// A prompt of 40,000 tokens is still being read when the records of those that it stalled can wait no longer.
+#[test]
+fn a_prefill_that_outlasts_a_records_wait_is_found_on_one_of_two_ranks() {
+    let trace = engine("155-ranks").run();
+    let scores = scores(&trace, &records_of(&trace, true));
+    assert!(scores["placed"] > 97.0 && scores["queue_for"] > 97.0, "{scores:?}");
+}
+
+/// A stream that is still being sorted can be the only one that runs, so the engine's known streams leave a hole.
+#[test]
+fn an_engine_that_is_sometimes_idle_stays_one_engine() {
+    for seed in [3013, 3077, 3138] {
+        let records = records_of(&Simulation::random(seed).0.run(), true);
+        let engines: BTreeSet<_> = records.values().filter_map(|it| it.engine.as_ref()).collect();
+        assert_eq!(engines.len(), 1, "{seed}");
+    }
+}
+
+#[test]
+fn a_first_token_in_a_step_that_ended_before_its_request_gives_a_possible_record() {
+    let trace = Simulation::random(6435).0.scaled(1.0, 0.15).run();
+    assert_eq!(records_of(&trace, false).len(), trace.requests.len());
+}
+
+/// `SEEDS=0..200 cargo test --profile quick --test measuring random_engines -- --ignored --nocapture`
+///
+/// `PACE=0.15` gives the steps of a small model on an H100, and `LOAD=0.15` an engine that is often idle.
+#[test]
+#[ignore = "a survey for those who change the method; some mixes miss the targets, as docs/why-slow.md says"]
+fn random_engines() {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
+    let (first, last) = seeds.split_once("..").unwrap();
+    let factor = |name| std::env::var(name).map_or(1.0, |it| it.parse().unwrap());
+    let mut missed = Vec::new();
+    for seed in first.parse().unwrap()..last.parse().unwrap() {
+        let (simulation, name) = Simulation::random(seed);
+        let trace = simulation.scaled(factor("PACE"), factor("LOAD")).run();
+        missed.extend(shortfalls(&name, &scores(&trace, &records_of(&trace, seed % 2 == 0))));
+    }
+    assert_eq!(missed, [""; 0]);
+}
