@@ -60,9 +60,13 @@ fn log_of(trace: &Trace) -> Log {
     Log { file, truth: [mean(&ttft), ttft[(ttft.len() * 99).div_ceil(100) - 1], mean(&tpot)] }
 }
 
-fn answer(log: &Log, flags: &str) -> anyhow::Result<Value> {
+fn options(log: &Log, flags: &str) -> plan::Options {
     let line = format!("plan {} {flags}", log.file.path().display());
-    Ok(serde_json::to_value(plan::answer(&Command::parse_from(line.split_whitespace()).options)?)?)
+    Command::parse_from(line.split_whitespace()).options
+}
+
+fn answer(log: &Log, flags: &str) -> anyhow::Result<Value> {
+    Ok(serde_json::to_value(plan::answer(&options(log, flags))?)?)
 }
 
 fn ask(log: &Log, flags: &str) -> Value {
@@ -140,8 +144,7 @@ fn on_an_h100_one_limit_is_predicted_from_the_log_of_another() {
 fn a_limit_that_is_only_assumed_is_called_so() {
     let log = log_of(&read("h100-experts.json.gz"));
     let text = |flags: &str| {
-        let line = format!("plan {} --slo-ttft 2s {flags}", log.file.path().display());
-        let answer = plan::answer(&Command::parse_from(line.split_whitespace()).options).unwrap();
+        let answer = plan::answer(&options(&log, &format!("--slo-ttft 2s {flags}"))).unwrap();
         answer.text().split_whitespace().collect::<Vec<_>>().join(" ")
     };
     let [assumed, given] = ["", "--slots 256"].map(text);
