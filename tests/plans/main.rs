@@ -139,6 +139,23 @@ fn on_an_h100_one_limit_is_predicted_from_the_log_of_another() {
     }
 }
 
+/// The light run's batches have 27 sequences at most, and those of the other 72. A straight line would give five times the TTFT.
+#[test]
+fn a_mixture_of_experts_is_predicted_at_twice_its_load() {
+    let [light, busy] =
+        ["h100-experts-light.json.gz", "h100-experts.json.gz"].map(|it| log_of(&read(it)));
+    let flags = format!("--traffic {} --slots 1024 --kv-tokens 161232", busy.file.path().display());
+    let predicted = &ask(&light, &flags)["predicted"];
+    let found = [
+        &predicted["ttft_ms"]["mean"],
+        &predicted["ttft_ms"]["p99"],
+        &predicted["tpot_ms"]["mean"],
+    ];
+    for (found, truth) in found.into_iter().zip(busy.truth) {
+        assert!((found["value"].as_f64().unwrap() / truth - 1.0).abs() < 0.25, "{found} {truth}");
+    }
+}
+
 /// The engine had 1,024 slots, and its KV cache would have filled first.
 #[test]
 fn a_limit_that_is_only_assumed_is_called_so() {

@@ -39,7 +39,8 @@ async fn every_protocol_runs_a_dataset_and_agrees_with_the_proxy() {
         assert_eq!(summary["token_comparison"]["equal_pairs"], 2);
         assert_eq!(json_of(&format!("report --json {}", log.path().display())), summary);
 
-        let mut proxied = sidecar.records(3).await.split_off(1);
+        let mut proxied = sidecar.records(3).await;
+        assert_eq!(proxied.remove(0).request_id.as_deref(), Some("bench-warmup-0"));
         proxied.sort_by_key(|record| record.request_id.clone());
         let seen = proxied.iter().map(|record| {
             (record.request_id.as_deref().unwrap(), &*record.protocol, record.total_output_tokens())

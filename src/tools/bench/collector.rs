@@ -36,11 +36,6 @@ impl Sink for Collector {
     }
 }
 
-/// Also sent as `x-request-id`, so that a proxy's log can be joined to ours.
-pub fn request_id(number: u64) -> String {
-    format!("bench-{number}")
-}
-
 pub struct Finished {
     pub record: Record,
     pub facts: Facts,

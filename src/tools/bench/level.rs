@@ -69,7 +69,9 @@ impl<'a> Runner<'a> {
     /// Returns whether it was interrupted.
     pub fn warm_up(&mut self, load: f64) -> Result<bool> {
         let rate = if self.options.replay.is_some() { f64::INFINITY } else { load };
+        self.sender.is_warming_up = true;
         let level = self.send(rate, 0, Some(self.options.warmup), None, &mut std::io::sink())?;
+        self.sender.is_warming_up = false;
         Ok(level.sending.was_interrupted)
     }
 

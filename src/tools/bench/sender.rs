@@ -12,7 +12,7 @@ use http::{HeaderName, HeaderValue, Uri};
 use tokio::sync::mpsc::Receiver;
 use tokio::task::JoinSet;
 
-use super::collector::{self, Collector, Message};
+use super::collector::{Collector, Message};
 use super::job::{self, FollowUp, Job};
 use super::schedule::Lateness;
 use super::{Generation, Options, Protocol};
@@ -38,6 +38,7 @@ pub struct Sender<'a> {
     proxy: Rc<Proxy>,
     driver: Arc<Driver<Collector>>,
     results: mpsc::Sender<Message>,
+    pub is_warming_up: bool,
 }
 
 /// One level's sending.
@@ -117,7 +118,16 @@ impl<'a> Sender<'a> {
             Driver::start(pipeline, 1, Clock::System, tokenizers, move || Arc::clone(&config))?;
         let proxy = Proxy::new(shared, Tap::new(Arc::new(settings), for_tap, driver.feed(0), None));
         let path = protocol.path(&path).parse()?;
-        Ok(Self { options, protocol, path, authorization, proxy, driver, results })
+        Ok(Self {
+            options,
+            protocol,
+            path,
+            authorization,
+            proxy,
+            driver,
+            results,
+            is_warming_up: false,
+        })
     }
 
     /// Waits for `prepared`, sends until the jobs end or `has_enough` is set, and waits for the replies.
@@ -206,13 +216,18 @@ impl<'a> Sender<'a> {
                     if let Some(delay) = delay { sending.lateness.note(delay); }
                     sending.sent += 1;
                     open.spawn_local(async { (reply.await, then) });
-                    _ = self.results.send(Message::Sent(collector::request_id(number), job.facts, delay));
+                    _ = self.results.send(Message::Sent(self.request_id(number), job.facts, delay));
                     // Lets it connect and send now. Otherwise its clock would run while we prepare others.
                     tokio::task::yield_now().await;
                 }
                 else => return,
             }
         }
+    }
+
+    /// Also sent as `x-request-id`, so that a proxy's log can be joined to ours. Ours leaves out the warm-up.
+    fn request_id(&self, number: u64) -> String {
+        format!("bench-{}{number}", if self.is_warming_up { "warmup-" } else { "" })
     }
 
     fn request(&self, job: &Job, number: u64) -> http::Request<bytes::Bytes> {
@@ -238,7 +253,8 @@ impl<'a> Sender<'a> {
             ))
         });
         let key = self.authorization.clone().map(|key| (AUTHORIZATION, key));
-        let id = collector::request_id(number)
+        let id = self
+            .request_id(number)
             .try_into()
             .ok()
             .map(|id| (HeaderName::from_static("x-request-id"), id));

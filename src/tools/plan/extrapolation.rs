@@ -27,20 +27,25 @@ pub fn extend_prefill(costs: &mut CostModel, outlook: Outlook, budget: f64) {
 }
 
 /// A further sequence costs what one more token costs a step, which prompts have shown, and something of its own. For a
-/// mixture of experts that is far below a straight line, since a large batch has already loaded every expert.
+/// mixture of experts that is far below a straight line, since a large batch has already loaded every expert. So if the
+/// curve has been flattening, it most likely goes on to, but no faster than a logarithm does.
 pub fn extend_decode(costs: &mut CostModel, outlook: Outlook) {
     let [_, seen] = costs.sequences_seen;
     let Some(prefill) = costs.prefill.as_ref().filter(|_| seen >= 2.0) else { return };
     let (ms, last_slope) = (costs.decode.at(seen), slope_below(&costs.decode, seen).max(0.0));
     let own = (last_slope - slope_below(&prefill.tokens, seen)).max(0.0);
-    let point = |sequences: f64| {
+    let flattening = (last_slope / slope_below(&costs.decode, seen / 4.0)).sqrt();
+    let flattening = if seen >= 8.0 && flattening < 1.0 { flattening.max(0.5) } else { 1.0 };
+    let point = |doublings: i32| {
+        let sequences = seen * 2f64.powi(doublings);
         let as_tokens = prefill.tokens.at(sequences) - prefill.tokens.at(seen);
-        let (likely, straight) =
-            (as_tokens + (sequences - seen) * own, (sequences - seen) * last_slope);
-        [sequences, ms + [as_tokens.min(straight), likely, likely.max(straight)][outlook as usize]]
+        let rises = (1..=doublings).map(|it| own * seen / 2.0 * (2.0 * flattening).powi(it));
+        let (likely, straight) = (as_tokens + rises.sum::<f64>(), (sequences - seen) * last_slope);
+        let dear = straight.max(as_tokens + (sequences - seen) * own);
+        [sequences, ms + [as_tokens.min(straight), likely, dear][outlook as usize]]
     };
     costs.decode.0.retain(|[sequences, _]| *sequences < seen);
-    costs.decode.0.extend((0..8).map(|doublings| point(seen * f64::from(1 << doublings))));
+    costs.decode.0.extend((0..8).map(point));
 }
 
 /// Between half of this size and all of it.
