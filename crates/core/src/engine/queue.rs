@@ -53,8 +53,7 @@ impl Limits {
 
     /// Before any wait has ended, several `waiting` requests are taken as evidence of a limit.
     pub fn are_believed(&self, waiting: f64) -> bool {
-        self.follow_departures.holds()
-            || (self.follow_departures.count == 0.0 && waiting > SEVERAL_WAITING)
+        self.follow_departures.holds() || (self.follow_departures.count == 0.0 && waiting > SEVERAL)
     }
 
     /// Whether memory is known to be its limit, and the running requests leave little of it to the prefix cache.

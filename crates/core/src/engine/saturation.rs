@@ -4,7 +4,7 @@ use super::division::Division;
 use super::knowledge::Knowledge;
 use super::placing::TimedStep;
 use super::steps::View;
-use super::tuning::{SATURATION_MS, SEVERAL_WAITING};
+use super::tuning::{SATURATION_MS, SEVERAL};
 use record::{Batch, CostModel};
 
 /// A mean over time that forgets in [`SATURATION_MS`].
@@ -32,7 +32,7 @@ impl Saturation {
         let growth =
             known.curves.model.as_ref().filter(|_| step.view != View::Blind).map_or(0.0, growth);
         let work = (prefill + growth * (step.length() - prefill)) / step.length();
-        let is_full = division.keeps_out || prefill > 0.0 && step.load.waiting > SEVERAL_WAITING;
+        let is_full = division.keeps_out || prefill > 0.0 && step.load.waiting > SEVERAL;
         *self = self
             .with(work.max(known.limits.share_in_use(batch)).max(is_full.into()), step.length());
     }

@@ -67,8 +67,8 @@ pub struct Streams {
     /// The latest arrival among the requests that have had output. An earlier one that still has none was passed over or
     /// is held back, so it is not the first in line.
     pub admitted_until: f64,
-    /// When streams last stopped and went on together without the rest, under a stream interval. Ranks do that, and
-    /// with an interval they cannot be told apart, so these are then the streams of several engines.
+    /// When some streams last stood still without the rest, under a stream interval, and not as in a preemption. Ranks do
+    /// that, and with an interval they cannot be told apart, so these are then the streams of several engines.
     pub split_at: f64,
 }
 
@@ -171,7 +171,8 @@ impl Streams {
         }
         self.add_span(to, ticket, request, Span::Gap(gap));
         if !gap.was_held_back {
-            if gap.is_shared && gap.has_interval {
+            // An engine that runs only a stream or two is seldom short of memory, so that is no preemption either.
+            if gap.has_interval && (gap.is_shared || self.steps.load.streams < SEVERAL) {
                 self.split_at = to;
             }
             let prompt = Prompt { size: request.context() * BYTES_PER_TOKEN, ..Prompt::default() };

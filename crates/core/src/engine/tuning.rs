@@ -106,8 +106,9 @@ pub const PLANNED_STEPS: f64 = 2.25;
 pub const TOKENIZING: f64 = 0.15;
 /// Steps. A prompt that is let in within so many of a departure was waiting for that room.
 pub const ROOM_STEPS: f64 = 4.0;
-/// Requests. With more than this waiting at once, there is a queue and not only a chance arrival.
-pub const SEVERAL_WAITING: f64 = 2.5;
+/// Requests. With more than this waiting at once, there is a queue and not only a chance arrival. With fewer running,
+/// the engine is taken to have memory to spare.
+pub const SEVERAL: f64 = 2.5;
 /// A share of the most that an engine has held. From there on it may be at its limit.
 pub const NEAR_PEAK: f64 = 0.93;
 /// Milliseconds in which a peak fades by half, in case the engine has been restarted with other limits.
