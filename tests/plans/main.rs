@@ -208,6 +208,18 @@ fn sglangs_order_and_a_full_cache_are_not_taken_for_other_settings() {
     }
 }
 
+/// No stream shows where one step of a long prompt ends and the next begins.
+#[test]
+fn a_small_budget_is_inferred_in_sglangs_order_too() {
+    assert_eq!(ask(&log("sglang-chunks"), "")["settings"]["batch_tokens"]["value"], 4096);
+    for batch_tokens in [512, 1024, 2048] {
+        let limits = Limits { order: Order::Sglang, batch_tokens, ..LIMITS };
+        let settings =
+            &ask(&log_of(&Simulation { limits, rate: 6.0, ..BASE }.run()), "")["settings"];
+        assert_eq!(settings["batch_tokens"]["value"], batch_tokens, "{settings}");
+    }
+}
+
 #[test]
 fn the_range_covers_slots_that_the_log_barely_reached() {
     let sizes = Some([500.0, 150.0]);

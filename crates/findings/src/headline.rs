@@ -9,7 +9,7 @@ use super::link::{Link, Rank};
 use super::remedies;
 use super::report::{Finding, Report, Topic};
 use super::spending::Spending;
-use super::text::{listed, moment, percent, place_in_prompt, printable, span, thousands};
+use super::text::{counted, listed, moment, percent, place_in_prompt, printable, span, thousands};
 use record::{Miss, Outcome, Part};
 
 /// Waits matter once requests take this much longer than they would alone.
@@ -166,7 +166,7 @@ impl Opening<'_> {
         if unknown > 0.1 {
             let why = all.unexplained.iter().max_by_key(|(_, count)| **count);
             let why = why.map(|(reason, count)| {
-                format!(" For each of {count} requests, {}.", reason.in_words())
+                format!(" For {}, {}.", counted(*count, "request"), reason.in_words())
             });
             let words = format!(
                 "{} of the requests' time has no known cause.{}",
@@ -189,10 +189,10 @@ impl Opening<'_> {
         };
         let when = trouble.as_ref().map_or("Requests".into(), |it| {
             format!(
-                "The worst was from {} to {}. The {} requests that started then",
+                "The worst was from {} to {}. The {} that started then",
                 moment(it.span.start),
                 moment(it.span.end),
-                all.requests
+                counted(all.requests, "request")
             )
         });
         let mut parts: Vec<_> = ledger

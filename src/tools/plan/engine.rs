@@ -10,8 +10,8 @@ use super::outcomes::{Outcomes, Served};
 use super::sample::{Request, Segment};
 use crate::tools::traffic::{Passage, Text};
 use record::slo::Latencies;
-use record::{CostModel, QueueFor};
-use tokenclock_core::scheduler::{Block, Limits, Scheduler, Sequence, Step};
+use record::{Batch, CostModel, QueueFor};
+use tokenclock_core::scheduler::{Block, Limits, Order, Scheduler, Sequence, Step};
 
 /// Shifts by multiples of this share never come close to each other.
 const GOLDEN: f64 = 0.618_033_988_749_895;
@@ -26,6 +26,9 @@ pub struct SimulatedEngine {
     /// One other GPU reads all prompts, in order.
     pub prefill_elsewhere: bool,
     pub limits: Limits,
+    /// The budget in the log, if that had SGLang's order. While SGLang reads prompts no stream gets a chunk, so the prefill
+    /// curve was then fitted on whole runs of such steps, and includes the fixed cost of all but the first.
+    pub budget_of_runs: Option<u32>,
     /// Above one with speculative decoding, and with a stream interval.
     pub tokens_per_step: f64,
     pub steps_per_chunk: f64,
@@ -77,11 +80,18 @@ impl SimulatedEngine {
             costs,
             prefill_elsewhere,
             limits,
+            budget_of_runs: None,
             tokens_per_step,
             steps_per_chunk,
             frontend_ms,
             tokenizing_ms,
         }
+    }
+
+    /// As the engine of the log, whose costs were fitted under these limits.
+    pub fn as_logged(&self) -> Self {
+        let Limits { order, batch_tokens, .. } = self.limits;
+        Self { budget_of_runs: (order == Order::Sglang).then_some(batch_tokens), ..self.clone() }
     }
 
     pub fn run(&self, segments: &[Segment], load: Load) -> Outcomes {
@@ -108,6 +118,7 @@ impl SimulatedEngine {
                 leaving,
                 being_read: VecDeque::new(),
                 now: 0.0,
+                run_tokens: 0.0,
                 outcomes: &mut outcomes,
             }
             .finish();
@@ -173,6 +184,8 @@ struct Run<'a> {
     /// The users whose prompts another GPU has, and when it will have read each.
     being_read: VecDeque<(f64, usize)>,
     now: f64,
+    /// The prompt tokens that have been read since any stream had output.
+    run_tokens: f64,
     outcomes: &'a mut Outcomes,
 }
 
@@ -251,9 +264,29 @@ impl Run<'_> {
         self.leaving.extend(request.gives_up_after.map(|ms| (user.arrived + ms, number)));
     }
 
+    /// What its prompts add to a step.
+    fn prefill_ms(&mut self, step: &Step) -> f64 {
+        let SimulatedEngine { costs, limits, budget_of_runs, .. } = self.engine;
+        let work = step.prompt_work();
+        // The curve has seen single steps up to the log's budget, so a smaller one needs no runs.
+        let budget = budget_of_runs.filter(|it| *it <= limits.batch_tokens && step.decoding == 0);
+        let Some(budget) = budget.map(f64::from) else {
+            self.run_tokens = 0.0;
+            return costs.prefill_ms(work, step.decoding.into()).unwrap_or(0.0);
+        };
+        let (before, after) = (self.run_tokens, self.run_tokens + work.tokens);
+        self.run_tokens = if step.output.is_empty() { after } else { 0.0 };
+        // A larger budget saves steps, but also loses the tokens that were almost free in each. So half of those count.
+        let logged_steps = (after / budget).ceil() - (before / budget).ceil().max(1.0);
+        let counted_twice = logged_steps.midpoint(f64::from(before > 0.0));
+        let fixed_ms = costs.decode_ms(Batch { sequences: 1.0, context: work.context })
+            + costs.prefill.as_ref().map_or(0.0, |it| it.step_ms);
+        (costs.prefill_ms(work, before).unwrap_or(0.0) - counted_twice * fixed_ms).max(0.0)
+    }
+
     fn pass(&mut self, step: &Step) {
+        let prefill = if self.engine.prefill_elsewhere { 0.0 } else { self.prefill_ms(step) };
         let (engine, outcomes) = (self.engine, &mut *self.outcomes);
-        let prefill = if engine.prefill_elsewhere { 0.0 } else { step.prefill_ms(&engine.costs) };
         let (limits, ms) = (engine.limits, step.decode_ms(&engine.costs) + prefill);
         self.now += ms.max(0.01);
         let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();

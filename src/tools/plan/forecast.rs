@@ -94,7 +94,9 @@ impl<'a> Forecaster<'a> {
         (self.progress)();
         let factor = |share: f64| (1.0 + [-share, 0.0, share][outlook as usize]).max(0.3);
         let mut costs = self.engine.costs.scaled(factor(doubt.decode), factor(doubt.prefill), 1.0);
-        extend_prefill(&mut costs, outlook, self.engine.limits.batch_tokens.into());
+        let budget =
+            Some(self.engine.limits.batch_tokens).filter(|_| self.engine.budget_of_runs.is_none());
+        extend_prefill(&mut costs, outlook, budget.map_or(f64::MAX, f64::from));
         extend_decode(&mut costs, outlook);
         let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);
         SimulatedEngine { costs, limits: scenario.limits, ..self.engine.clone() }

@@ -78,7 +78,7 @@ struct Search<'a> {
 impl Search<'_> {
     fn run(&self, engine: &SimulatedEngine) -> Outcomes {
         (self.progress)();
-        engine.run(self.segments, Load::AsRecorded)
+        engine.as_logged().run(self.segments, Load::AsRecorded)
     }
 
     /// Tries each of `values` for one setting, and keeps the best if its error is below `margin` times the present one.
@@ -112,8 +112,9 @@ impl Search<'_> {
 
     fn fit_budget(&mut self) {
         let budgets = BUDGETS.map(|power| 1 << power);
-        let largest =
-            self.choose(budgets, CLEARLY_BETTER, |engine, it| engine.limits.batch_tokens = it);
+        let is_usual = self.best.limits.batch_tokens == USUAL.batch_tokens;
+        let margin = if is_usual { CLEARLY_BETTER } else { 1.0 };
+        let largest = self.choose(budgets, margin, |engine, it| engine.limits.batch_tokens = it);
         self.is_budget_shown = largest * CLEARLY_BETTER > self.error;
     }
 
@@ -209,19 +210,20 @@ pub fn infer(
         }
         search
     });
-    let is_order_shown =
-        vllm.error.min(sglang.error) < CLEARLY_BETTER * vllm.error.max(sglang.error);
-    let search = if is_order_shown && sglang.error < vllm.error { sglang } else { vllm };
-    // vLLM with a budget that holds any prompt stalls its streams just as SGLang does.
-    let limits = search.best.limits;
-    let is_order_shown = is_order_shown
-        && (limits.order == Order::Sglang || limits.batch_tokens < 1 << BUDGETS.end());
+    // vLLM with a budget that holds any prompt stalls its streams just as SGLang does, but is far less usual.
+    let is_unchunked = vllm.best.limits.batch_tokens == 1 << BUDGETS.end();
+    let margin = if is_unchunked { 1.0 / FAR_BETTER } else { CLEARLY_BETTER };
+    let (search, other) =
+        if sglang.error < margin * vllm.error { (sglang, vllm) } else { (vllm, sglang) };
+    // A stream interval hides most of the difference between the two orders.
+    let needed = if search.best.steps_per_chunk > 1.0 { FAR_BETTER } else { CLEARLY_BETTER };
+    let is_order_shown = search.error < needed * other.error;
     Inferred {
         slots: Source::of(search.best.limits.slots != unlimited),
         batch_tokens: Source::of(search.is_budget_shown),
         kv_tokens: Source::of(search.best.limits.kv_tokens.is_some()),
         order: Source::of(is_order_shown),
-        engine: search.best,
+        engine: search.best.as_logged(),
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{Filters, Selection};
 use crate::tools::log;
 use findings::tables::Table;
-use findings::text::{printable, span, thousands, wrapped};
+use findings::text::{counted, printable, span, thousands, wrapped};
 use findings::{Brief, story};
 use record::Record;
 
@@ -25,13 +25,19 @@ pub struct Session {
 impl Session {
     pub fn find(id: &str, files: &[PathBuf], filters: &Filters) -> Result<Self> {
         let mut selection = Selection::new(filters);
-        let (mut turns, mut left_out) = (Vec::new(), 0);
+        let (mut turns, mut left_out, mut has_hops) = (Vec::new(), 0, false);
         log::read(files, |record| {
+            has_hops |= !record.hops.is_empty();
             if selection.admits(&record) && record.session.as_deref() == Some(id) {
                 if turns.len() < MOST_TURNS { turns.push(record) } else { left_out += 1 }
             }
         })?;
-        ensure!(!turns.is_empty(), "no record has the session {id:?}");
+        let hint = if has_hops {
+            "; a request that several instances logged has the session of the first"
+        } else {
+            ""
+        };
+        ensure!(!turns.is_empty(), "no record has the session {id:?}{hint}");
         turns.sort_by_key(|record| record.start.0);
         Ok(Self { session: id.into(), turns, left_out })
     }
@@ -87,9 +93,9 @@ impl Session {
             String::new()
         };
         let name = printable(&self.session);
-        let turns = self.turns.len();
+        let turns = counted(self.turns.len() as u64, "turn");
         format!(
-            "Session {name} has {turns} turns, of which {} missed the prefix cache.{more}\n\n{}\n\n{}",
+            "Session {name} has {turns}, of which {} missed the prefix cache.{more}\n\n{}\n\n{}",
             misses.len(),
             table.text(),
             misses.concat()

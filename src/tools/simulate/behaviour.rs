@@ -126,7 +126,8 @@ impl Behaviour {
             );
         }
         let costs = self.costs();
-        let ms = step.decode_ms(&costs) + step.prefill_ms(&costs);
+        let prefill = costs.prefill_ms(step.prompt_work(), step.decoding.into());
+        let ms = step.decode_ms(&costs) + prefill.unwrap_or(0.0);
         varied(self.token_gap, step.decoding as usize) + from_millis(ms - millis(self.token_gap.0))
     }
 

@@ -101,12 +101,12 @@ impl Step {
         costs.decode_ms(Batch { sequences: self.decoding.into(), context: self.context as f64 })
     }
 
-    /// What its prompts add to that.
-    pub fn prefill_ms(&self, costs: &CostModel) -> f64 {
+    /// The prompt tokens that it reads.
+    pub fn prompt_work(&self) -> PromptWork {
         let prompts = self.output.len() as f64 - f64::from(self.decoding);
         let mut work = PromptWork { prompts, ..PromptWork::default() };
         self.prefill.iter().for_each(|chunk| work.add(chunk.tokens as f64, chunk.earlier as f64));
-        costs.prefill_ms(work, self.decoding.into()).unwrap_or(0.0)
+        work
     }
 }
 
