@@ -166,7 +166,8 @@ impl Opening<'_> {
         if unknown > 0.1 {
             let why = all.unexplained.iter().max_by_key(|(_, count)| **count);
             let why = why.map(|(reason, count)| {
-                format!(" For {}, {}.", counted(*count, "request"), reason.in_words())
+                let each = if *count > 1 { "each of " } else { "" };
+                format!(" For {each}{}, {}.", counted(*count, "request"), reason.in_words())
             });
             let words = format!(
                 "{} of the requests' time has no known cause.{}",

@@ -26,9 +26,9 @@ pub struct SimulatedEngine {
     /// One other GPU reads all prompts, in order.
     pub prefill_elsewhere: bool,
     pub limits: Limits,
-    /// The budget in the log, if that had SGLang's order. While SGLang reads prompts no stream gets a chunk, so the prefill
-    /// curve was then fitted on whole runs of such steps, and includes the fixed cost of all but the first.
-    pub budget_of_runs: Option<u32>,
+    /// The log's budget, if it had SGLang's order. No stream gets a chunk while SGLang reads prompts, so the log saw several
+    /// such steps in a row as one. Its prefill curve therefore includes the fixed cost of all of them but the first.
+    pub logged_budget: Option<u32>,
     /// Above one with speculative decoding, and with a stream interval.
     pub tokens_per_step: f64,
     pub steps_per_chunk: f64,
@@ -80,7 +80,7 @@ impl SimulatedEngine {
             costs,
             prefill_elsewhere,
             limits,
-            budget_of_runs: None,
+            logged_budget: None,
             tokens_per_step,
             steps_per_chunk,
             frontend_ms,
@@ -91,7 +91,7 @@ impl SimulatedEngine {
     /// As the engine of the log, whose costs were fitted under these limits.
     pub fn as_logged(&self) -> Self {
         let Limits { order, batch_tokens, .. } = self.limits;
-        Self { budget_of_runs: (order == Order::Sglang).then_some(batch_tokens), ..self.clone() }
+        Self { logged_budget: (order == Order::Sglang).then_some(batch_tokens), ..self.clone() }
     }
 
     pub fn run(&self, segments: &[Segment], load: Load) -> Outcomes {
@@ -118,7 +118,7 @@ impl SimulatedEngine {
                 leaving,
                 being_read: VecDeque::new(),
                 now: 0.0,
-                run_tokens: 0.0,
+                tokens_in_a_row: 0.0,
                 outcomes: &mut outcomes,
             }
             .finish();
@@ -185,7 +185,7 @@ struct Run<'a> {
     being_read: VecDeque<(f64, usize)>,
     now: f64,
     /// The prompt tokens that have been read since any stream had output.
-    run_tokens: f64,
+    tokens_in_a_row: f64,
     outcomes: &'a mut Outcomes,
 }
 
@@ -266,17 +266,19 @@ impl Run<'_> {
 
     /// What its prompts add to a step.
     fn prefill_ms(&mut self, step: &Step) -> f64 {
-        let SimulatedEngine { costs, limits, budget_of_runs, .. } = self.engine;
+        let SimulatedEngine { costs, limits, logged_budget, .. } = self.engine;
         let work = step.prompt_work();
-        // The curve has seen single steps up to the log's budget, so a smaller one needs no runs.
-        let budget = budget_of_runs.filter(|it| *it <= limits.batch_tokens && step.decoding == 0);
+        // The curve has seen single steps up to the log's budget, so a smaller budget takes it as it is.
+        let budget = logged_budget
+            .filter(|it| *it <= limits.batch_tokens && step.decoding == 0 && work.tokens > 0.0);
         let Some(budget) = budget.map(f64::from) else {
-            self.run_tokens = 0.0;
+            self.tokens_in_a_row = 0.0;
             return costs.prefill_ms(work, step.decoding.into()).unwrap_or(0.0);
         };
-        let (before, after) = (self.run_tokens, self.run_tokens + work.tokens);
-        self.run_tokens = if step.output.is_empty() { after } else { 0.0 };
-        // A larger budget saves steps, but also loses the tokens that were almost free in each. So half of those count.
+        let (before, after) = (self.tokens_in_a_row, self.tokens_in_a_row + work.tokens);
+        self.tokens_in_a_row = if step.output.is_empty() { after } else { 0.0 };
+        // This step goes on along the curve from `before`, less the fixed costs that the curve includes. A larger budget
+        // saves steps, but loses the tokens that were almost free in each, so only half of the saved steps are taken off.
         let logged_steps = (after / budget).ceil() - (before / budget).ceil().max(1.0);
         let counted_twice = logged_steps.midpoint(f64::from(before > 0.0));
         let fixed_ms = costs.decode_ms(Batch { sequences: 1.0, context: work.context })

@@ -28,7 +28,7 @@ pub fn extend_prefill(costs: &mut CostModel, outlook: Outlook, budget: f64) {
 
 /// A further sequence costs what one more token costs a step, which prompts have shown, and something of its own. For a
 /// mixture of experts that is far below a straight line, since a large batch has already loaded every expert. So if the
-/// curve has been flattening, it most likely goes on to, but no faster than a logarithm does.
+/// slope has been falling, it most likely keeps falling at that rate, by at most half for each doubling.
 pub fn extend_decode(costs: &mut CostModel, outlook: Outlook) {
     let [_, seen] = costs.sequences_seen;
     let Some(prefill) = costs.prefill.as_ref().filter(|_| seen >= 2.0) else { return };

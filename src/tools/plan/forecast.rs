@@ -95,7 +95,7 @@ impl<'a> Forecaster<'a> {
         let factor = |share: f64| (1.0 + [-share, 0.0, share][outlook as usize]).max(0.3);
         let mut costs = self.engine.costs.scaled(factor(doubt.decode), factor(doubt.prefill), 1.0);
         let budget =
-            Some(self.engine.limits.batch_tokens).filter(|_| self.engine.budget_of_runs.is_none());
+            Some(self.engine.limits.batch_tokens).filter(|_| self.engine.logged_budget.is_none());
         extend_prefill(&mut costs, outlook, budget.map_or(f64::MAX, f64::from));
         extend_decode(&mut costs, outlook);
         let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);

@@ -235,11 +235,8 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         if job.kind == JobKind::Again {
             return;
         }
-        if let Some(timed) = timed.filter(|_| job.kind == JobKind::Unseen) {
-            let missing = self.known.work_in(timed, job.prompt).hit - request.prefill.work_ms;
-            if missing > PAUSE_STEPS * timed.step_ms {
-                self.blind_spots.expect_prefill(at);
-            }
+        if self.known.was_not_found(job, request.prefill.work_ms, self.books.step_ms) {
+            self.blind_spots.expect_prefill(at);
         }
         let waiting = self.streams.steps.load.waiting;
         let seems_elsewhere =

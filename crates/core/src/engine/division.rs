@@ -62,8 +62,8 @@ impl Division {
         let overdue = waiting
             .filter(|_| self.plain > step_ms / 2.0 && step.view != View::Blind)
             .find(|(asked, prompt)| {
-                let tokenizing = known.tokenizing_ms(entry.timed, *prompt);
-                asked + tokenizing + PLANNED_STEPS * step_ms < last_chance
+                asked + known.tokenizing_ms(*prompt, step_ms) + PLANNED_STEPS * step_ms
+                    < last_chance
             });
         // A prompt that we could not read may have filled this step, which keeps others out as a lack of room does.
         let is_crowded_out =
@@ -94,15 +94,14 @@ impl Division {
 /// What neither decoding nor prefill explains. Less than a round is taken for jitter.
 fn left_over(timed: &TimedStep, prefill: f64, has_prompts: bool, known: &Knowledge) -> f64 {
     let TimedStep { step, step_ms, round_ms, excess } = *timed;
-    let (left, jitter) = match step.view {
+    let jitter = match step.view {
         View::Blind => return if has_prompts { excess - prefill } else { step.length() },
-        View::InStep => (excess - prefill, round_ms),
+        View::InStep => round_ms,
         // No step nearby says how long this one should have taken, and the curve has seen no such batch.
         View::InTurns if known.curves.is_beyond(step.load.batch.sequences / 2.0) => return 0.0,
-        View::InTurns => {
-            (timed.least_excess() - prefill, round_ms.min(round_ms / 4.0 + STALL_ROUNDS * step_ms))
-        }
+        View::InTurns => round_ms.min(round_ms / 4.0 + STALL_ROUNDS * step_ms),
     };
+    let left = timed.least_excess() - prefill;
     if left > jitter { left } else { 0.0 }
 }
 

@@ -317,7 +317,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
                 if request.asked.streams
                     && !is_in_line
                     && engines.len() == 1
-                    && request.waits_since() >= self.engines[id].streams.admitted_until
+                    && !self.engines[id].streams.has_passed(request, &self.engines[id].known)
                 {
                     has_queue.push(*id);
                 }

@@ -82,11 +82,8 @@ fn misleads(entry: &Entry, known: &Knowledge) -> bool {
         let may_have_missed = known.curves.knows_prefill()
             && job.prompt.shared > job.prompt.size / 4.0
             && whole_ms > hit + (miss - hit).min(hit) / 2.0 + entry.timed.step_ms;
-        // A prefill that was searched for and not found is booked in steps that are too short for it.
-        let was_not_found =
-            job.kind == JobKind::Unseen && whole_ms < LIKE_NEXT_STEP * hit - entry.timed.step_ms;
         job.prompt.has_more
-            || was_not_found
+            || known.was_not_found(job, whole_ms, entry.timed.step_ms)
             || may_have_missed
             || matches!(job.kind, JobKind::Again | JobKind::Unfinished)
     })

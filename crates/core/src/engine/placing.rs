@@ -24,7 +24,7 @@ impl TimedStep {
         self.excess > SLOW * self.round_ms
     }
 
-    /// The excess that it surely has. With a stream interval, a part of a round has decoded for all of a round at most.
+    /// A lower bound on its excess. With a stream interval, that assumes that it decoded for a whole round.
     pub fn least_excess(&self) -> f64 {
         match self.step.view {
             View::InStep => self.excess,
@@ -48,7 +48,7 @@ impl TimedStep {
     fn room_for(&self, asked: f64, is_last: bool) -> f64 {
         let may_be_several = is_last || self.step.view != View::InStep;
         if may_be_several {
-            // The step that read the prompt also decoded, but any others may have come before the prompt.
+            // The time since the prompt came, less the decoding of the one step that read it.
             let decoding = (self.step.length() - self.excess).min(self.step_ms);
             (self.step.to - asked - decoding).clamp(0.0, self.excess)
         } else if self.began_after(asked) {

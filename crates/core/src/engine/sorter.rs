@@ -100,7 +100,7 @@ impl Rhythm {
     }
 
     /// Whether one of its rounds began in each gap between the chunks. A gap can have none, since the rounds shift when
-    /// the stream that marked them leaves. The longest must not have several, since that is a stall which it did not share.
+    /// the stream that marked them leaves. If the longest gap has several, the stream stalled alone, on another engine.
     fn keeps_level_with(&self, chunks: &[f64]) -> bool {
         let begun = |at: f64| self.rounds.partition_point(|began| *began <= at + TOGETHER_MS);
         let counts = || chunks.windows(2).map(|gap| begun(gap[1]) - begun(gap[0]));

@@ -215,7 +215,7 @@ impl Steps {
         let is_scattered = std::mem::take(&mut self.is_round_scattered);
         // Two streams that happen to send in the same steps do so for as long as they run. So only the rounds just after
         // a stream has joined are new evidence.
-        let has_new_stream = (1..=NEARBY_STEPS as u64).contains(&(self.rounds - self.joined_in));
+        let has_new_stream = self.rounds - self.joined_in <= NEARBY_STEPS as u64;
         if self.load.streams > 1.5 && has_new_stream {
             self.scattered.note(is_scattered);
         }

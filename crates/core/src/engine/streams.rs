@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Ticket};
+use super::knowledge::Knowledge;
 use super::steps::{Load, Steps};
 use super::tuning::*;
 use record::Batch;
@@ -64,9 +65,8 @@ pub struct Streams {
     pub jobs: Vec<Job>,
     /// By their ends.
     pub spans: VecDeque<(f64, Ticket, Span)>,
-    /// The latest arrival among the requests that have had output. An earlier one that still has none was passed over or
-    /// is held back, so it is not the first in line.
-    pub admitted_until: f64,
+    /// The latest arrival among the requests that have had output.
+    admitted_until: f64,
     /// When some streams last stood still without the rest, under a stream interval, and not as in a preemption. Ranks do
     /// that, and with an interval they cannot be told apart, so these are then the streams of several engines.
     pub split_at: f64,
@@ -171,7 +171,7 @@ impl Streams {
         }
         self.add_span(to, ticket, request, Span::Gap(gap));
         if !gap.was_held_back {
-            // An engine that runs only a stream or two is seldom short of memory, so that is no preemption either.
+            // With at most two other streams, memory is unlikely to be short, so a lone stall is taken for a rank's too.
             if gap.has_interval && (gap.is_shared || self.steps.load.streams < SEVERAL) {
                 self.split_at = to;
             }
@@ -199,7 +199,14 @@ impl Streams {
         }
     }
 
-    /// Of those that have yet to be settled.
+    /// Whether a request that has had no output is no longer first in line, since one that came after it has had some. It may
+    /// be kept out, or its output held back. Being overtaken while it is tokenized does not count.
+    pub fn has_passed<Tag>(&self, request: &Followed<Tag>, known: &Knowledge) -> bool {
+        let tokenizing = known.tokenizing_ms(request.asked.prompt, self.steps.step_ms());
+        request.waits_since() + tokenizing < self.admitted_until
+    }
+
+    /// When the latest request that has yet to be settled left, up to this `instant`.
     pub fn last_departure_before(&self, instant: f64) -> Option<f64> {
         let before = self.spans.iter().take_while(|(end, ..)| *end <= instant);
         before.filter(|(.., span)| matches!(span, Span::Run { .. })).last().map(|(end, ..)| *end)

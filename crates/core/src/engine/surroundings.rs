@@ -50,7 +50,7 @@ struct UnreadPrompts {
 
 impl BlindSpots {
     pub fn update<Tag>(&mut self, around: &Surroundings, requests: &Requests<Tag>, jobs: &[Job]) {
-        // One that no other engine could have is searched for, and counts only once that has failed.
+        // A request that can only be on this engine is searched for by `unseen`, and opens a blind spot if that fails.
         for (_, request, is_only_here) in around.unplaced(requests) {
             if !is_only_here && !request.asked.streams {
                 self.expect_prefill(request.waits_since());
@@ -70,6 +70,7 @@ impl BlindSpots {
         self.unfound_until = self.unfound_until.max(at + LONGEST_WAIT_MS);
     }
 
+    /// Whether this step may hold a prefill that we could not place.
     pub fn cover(&self, step: &Step) -> bool {
         step.from < self.unfound_until || self.has_unread(step)
     }

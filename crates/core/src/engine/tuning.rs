@@ -1,5 +1,5 @@
 //! The numbers that were chosen by experiment, each with its unit and the case that needs it. Engines differ a
-//! hundredfold in speed, so most are counted in steps. `cargo test --test measuring ledgers` scores a change.
+//! hundredfold in speed, so most are counted in steps. CONTRIBUTING.md says how to score a change.
 
 // Telling engines apart.
 
@@ -71,16 +71,17 @@ pub const SPEED_CHANGE: f64 = 1.08;
 
 // Placing prefill.
 
-/// Steps without prompts, before and after a step, that say how long it should have taken.
+/// Steps without prompts, before and after a step, that say how long it should have taken. Also the rounds after a stream has
+/// joined that say whether there is a stream interval.
 pub const NEARBY_STEPS: usize = 5;
 /// Milliseconds. A slow engine is not awaited for all of those.
 pub const LOOKAHEAD_MS: f64 = 500.0;
 /// Milliseconds that a record may wait for what would explain it.
 pub const LONGEST_WAIT_MS: f64 = 4000.0;
-/// A share of a step. One with more excess is slow. Under a budget of 256 tokens, a prompt adds about a quarter.
+/// A share of a round. One with more excess is slow. Under a budget of 256 tokens, a prompt adds about a quarter.
 pub const SLOW: f64 = 0.1;
 /// A share. Chunked prefill fills its steps alike, so a step is no part of it if its excess is under this share of the
-/// following steps'.
+/// following steps'. Likewise, a run of steps with under this share of a prompt's cost is not its prefill.
 pub const LIKE_NEXT_STEP: f64 = 0.35;
 /// Steps in a row that may look idle inside one prompt's prefill, through jitter or tokens without text.
 pub const HOLE_STEPS: usize = 3;
@@ -115,7 +116,7 @@ pub const NEAR_PEAK: f64 = 0.93;
 pub const PEAK_HALF_LIFE_MS: f64 = 600_000.0;
 /// Observations that a `RecentMajority` remembers, such as whether waits end when a request leaves.
 pub const VERDICT_MEMORY: u8 = 8;
-/// The same, for what lasts as long as a deployment: where prompts are read, and which limit comes first.
+/// The same, for what lasts as long as a deployment: a stream interval, where prompts are read, and which limit comes first.
 pub const LASTING_MEMORY: u8 = 64;
 /// A share. A wait is for slots or memory if the request was kept out for over this share of its time behind prompts.
 pub const SPARE_STEPS: f64 = 0.125;

@@ -53,7 +53,7 @@ impl Search<'_> {
                 streams.opening(request).is_some_and(|at| at + latest.step_ms < around.now);
             if !request.awaits_output() || (is_only_here && has_opened) {
                 unseen.extend((!is_behind_stream).then_some(job));
-            } else if asked + known.tokenizing_ms(latest, prompt) >= streams.admitted_until {
+            } else if !streams.has_passed(request, known) {
                 is_behind_stream |= is_only_here;
                 // One that another engine could have is suspected only once it has waited as long as such a prefill takes.
                 if is_only_here || around.now - asked > LONGEST_WAIT_MS / 2.0 {
@@ -85,7 +85,7 @@ impl Search<'_> {
         (jobs, undecided)
     }
 
-    /// `unclaimed` is each step's excess, less the work of the `others` that end in it. This prompt's is taken from it.
+    /// `unclaimed` is each step's excess, less the work of the `others` that were read in it. This prompt's is taken from it.
     fn find<Tag>(
         &self,
         job: Job,
@@ -105,7 +105,7 @@ impl Search<'_> {
         let due = due.max(opening.unwrap_or(0.0) - work.miss.min(LONGEST_WAIT_MS));
         // While a long prompt is being tokenized, shorter ones that came after it can reach the engine first. Such a
         // prompt's output ends the search only if it comes late enough for this one to have been read before it.
-        let tokenized = job.asked + TOKENIZING * work.hit;
+        let tokenized = job.asked + known.tokenizing_ms(job.prompt, latest.step_ms);
         let close = outputs(job.asked..tokenized).filter(|output| *output >= due + work.hit);
         let later = outputs(tokenized..f64::MAX).filter(|output| *output >= due);
         let passed = close.chain(later).fold(job.output, f64::min);
@@ -148,10 +148,14 @@ fn take_backwards(unclaimed: &mut [f64], mut ms: f64) {
     for excess in unclaimed.iter_mut().rev() {
         let taken = ms.min(*excess);
         (*excess, ms) = (*excess - taken, ms - taken);
+        if ms <= 0.0 {
+            return;
+        }
     }
 }
 
-/// The last step of a prefill, in the first run of slow steps that begins `within` these and has a `fitting` excess.
+/// The last step of a prefill, in the first run of slow steps that begins `within` these and has a `fitting` excess,
+/// or may yet come to have one.
 fn slow_run(
     timed_steps: &[TimedStep],
     unclaimed: &mut [f64],
@@ -166,7 +170,6 @@ fn slow_run(
     for first in within.clone().filter(begins_run) {
         let last = (first..).take_while(|step| is_slow(*step)).last()?;
         let excess: f64 = unclaimed[first..=last].iter().sum();
-        // A run that has not ended yet may still come to fit.
         let may_grow = last + 1 == timed_steps.len() && fitting.end == f64::MAX;
         if excess > timed_steps[first].step_ms / 2.0 && (may_grow || fitting.contains(&excess)) {
             // A run that is too long for this prompt goes on with those behind it.

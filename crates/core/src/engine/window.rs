@@ -61,8 +61,11 @@ impl Window {
 
         let mut whole_ms: Vec<_> =
             jobs.iter().map(|job| requests[job.ticket].prefill.work_ms).collect();
-        let claim =
-            |(job, booked): (&Job, &f64)| claim(job, *booked, timed_steps, known, blind_spots);
+        let claim = |(job, booked): (&Job, &f64)| {
+            let step = |job: &Job| step_of(timed_steps, job.output);
+            let earlier = &jobs[..jobs.partition_point(|it| step(it) < step(job))];
+            claim(job, *booked, earlier.last().map_or(0, step), timed_steps, known, blind_spots)
+        };
         let mut claims: Vec<_> = jobs.iter().zip(&whole_ms).map(claim).collect();
         let portions = place(timed_steps, &mut claims, known.curves.knows_prefill());
         portions.iter().for_each(|portion| whole_ms[portion.claim] += portion.ms);
@@ -77,10 +80,12 @@ impl Window {
     }
 }
 
-/// What a job may claim of these steps, beyond the time that has been `booked` to it already.
+/// What a job may claim of these steps, beyond the time that has been `booked` to it already. It may have
+/// begun in `first_step`, which ended the prefill before it.
 fn claim(
     job: &Job,
     booked: f64,
+    first_step: usize,
     timed_steps: &[TimedStep],
     known: &Knowledge,
     blind_spots: &BlindSpots,
@@ -98,9 +103,10 @@ fn claim(
         View::Blind if job.kind == JobKind::Unseen => 0.0,
         View::Blind if step.load.batch.sequences < 0.5 && !blind_spots.has_unread(&step) => most,
         View::Blind if !known.curves.knows_prefill() => 0.0,
-        // Rounds that are longer than their decoding show that a prompt cost more than that.
+        // A prompt may exceed its modelled cost by as much as the rounds were surely slow.
         View::InTurns if !known.reads_prompts_elsewhere() && !blind_spots.cover(&step) => {
-            let since = &timed_steps[step_of(timed_steps, job.asked).min(last_step)..=last_step];
+            let since = &timed_steps
+                [step_of(timed_steps, job.asked).max(first_step).min(last_step)..=last_step];
             let shown = booked + since.iter().map(TimedStep::least_excess).sum::<f64>();
             most.min(modelled.max(shown + step_ms))
         }

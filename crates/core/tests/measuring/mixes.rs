@@ -75,7 +75,7 @@ fn slow_steps_that_the_curves_do_not_expect_are_no_pause() {
         "243-experts-interval5-budget256-sglang",
         // A stream interval hides the steps that read an unstreamed prompt.
         "1159-interval2-unstreamed",
-        // With a stream interval a prompt gets no more than its modelled cost, and no long one has been timed yet.
+        // A stream interval shows only roughly what a prompt cost, and no long one has been timed yet.
         "2029-interval3",
         // The same in the first seconds, where each step of a small budget also looks like time to spare.
         "2032-experts-interval2-budget256",
