@@ -52,7 +52,7 @@ macro_rules! scored {
 }
 
 scored! {
-    h100_stream_interval: read("h100-interval.json.gz"), true => Floors { placed: 95.0, misplaced: 3.0, judged: 7 };
+    h100_stream_interval: read("h100-interval.json.gz"), true => Floors { placed: 96.0, misplaced: 3.0, judged: 7 };
     h100_pauses: read("h100-paused.json.gz"), true => Floors { placed: 96.0, misplaced: 1.0, judged: 6 };
     h100_mixture_of_experts: read("h100-experts.json.gz"), true => Floors { placed: 98.0, misplaced: 1.0, judged: 5 };
     h100_small_cache: read("h100-small-cache.json.gz"), true => Floors { placed: 96.0, misplaced: 2.0, judged: 7 };
@@ -82,6 +82,7 @@ scored! {
 fn unstreamed_requests_on_two_ranks_are_each_counted_once() {
     let trace = Simulation { ranks: 2, unstreamed: 0.6, rate: 16.0, seed: 11, ..BASE }.run();
     let scores = scores(&trace, &records_of(&trace, true));
+    println!("{scores:.1?}");
     assert!(scores["costs"] < 3.0 && scores["misplaced"] < 5.0, "{scores:?}");
     assert!(scores["placed"] > 58.0 && scores["false stalls"] < 14.0, "{scores:?}");
 }
