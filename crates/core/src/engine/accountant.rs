@@ -235,7 +235,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         if job.kind == JobKind::Again {
             return;
         }
-        if self.known.was_not_found(job, request.prefill.work_ms, self.books.step_ms) {
+        if job.was_not_found(request.prefill.work_ms, self.books.step_ms, &self.known) {
             self.blind_spots.expect_prefill(at);
         }
         let waiting = self.streams.steps.load.waiting;

@@ -121,7 +121,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         let batch = timed.map(|timed| timed.step.load.batch).unwrap_or_default();
         let work = work_of(&known.curves, job.prompt, batch.sequences, self.step_ms);
         account.met_full_cache = known.limits.is_short_of_memory(batch);
-        if !job.prompt.has_more && !known.was_not_found(job, prefill.work_ms, self.step_ms) {
+        if !job.prompt.has_more && !job.was_not_found(prefill.work_ms, self.step_ms, known) {
             let paused = self.timeline.between(began - self.step_ms, at)[Total::Pause] > 0.0;
             known.curves.check(
                 job.prompt.tokens(),

@@ -5,7 +5,6 @@ use super::events::{BYTES_PER_TOKEN, Prompt};
 use super::fit::RecentMajority;
 use super::placing::{TimedStep, Work};
 use super::queue::Limits;
-use super::streams::{Job, JobKind};
 use super::tuning::*;
 use record::{EngineCosts, to_the_microsecond};
 
@@ -46,14 +45,6 @@ impl Knowledge {
     /// The longest that a prompt may take to reach the scheduler. Shorter ones that came after it can overtake it meanwhile.
     pub fn tokenizing_ms(&self, prompt: Prompt, step_ms: f64) -> f64 {
         TOKENIZING * work_of(&self.curves, prompt, 0.0, step_ms).miss.min(LONGEST_WAIT_MS)
-    }
-
-    /// Whether a prefill that no first token shows was searched for in vain, and so was booked far too few `ms`.
-    pub fn was_not_found(&self, job: Job, ms: f64, step_ms: f64) -> bool {
-        let expected = work_of(&self.curves, job.prompt, 0.0, step_ms).hit;
-        // Until prompts have been timed, the expected cost is a guess, and any slow steps may have been this prefill.
-        let enough = if self.curves.knows_prefill() { f64::MAX } else { step_ms };
-        job.kind == JobKind::Unseen && ms < enough.min(LIKE_NEXT_STEP * expected - step_ms)
     }
 
     /// As records state them: in the server's own tokens, and for one step.

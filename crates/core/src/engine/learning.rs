@@ -83,7 +83,7 @@ fn misleads(entry: &Entry, known: &Knowledge) -> bool {
             && job.prompt.shared > job.prompt.size / 4.0
             && whole_ms > hit + (miss - hit).min(hit) / 2.0 + entry.timed.step_ms;
         job.prompt.has_more
-            || known.was_not_found(job, whole_ms, entry.timed.step_ms)
+            || job.was_not_found(whole_ms, entry.timed.step_ms, known)
             || may_have_missed
             || matches!(job.kind, JobKind::Again | JobKind::Unfinished)
     })

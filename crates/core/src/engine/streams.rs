@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Ticket};
-use super::knowledge::Knowledge;
+use super::knowledge::{Knowledge, work_of};
 use super::steps::{Load, Steps};
 use super::tuning::*;
 use record::Batch;
@@ -18,6 +18,16 @@ pub struct Job {
     /// The end of the step that gave its output.
     pub output: f64,
     pub kind: JobKind,
+}
+
+impl Job {
+    /// Whether no first token showed it and the search for it failed, so that it was booked far too few `ms`.
+    pub fn was_not_found(self, ms: f64, step_ms: f64, known: &Knowledge) -> bool {
+        let expected = work_of(&known.curves, self.prompt, 0.0, step_ms).hit;
+        // Until prompts have been timed, the expected cost is a guess, and any slow steps may have been this prefill.
+        let enough = if known.curves.knows_prefill() { f64::MAX } else { step_ms };
+        self.kind == JobKind::Unseen && ms < enough.min(LIKE_NEXT_STEP * expected - step_ms)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
