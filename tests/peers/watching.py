@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from http.server import BaseHTTPRequestHandler
 from itertools import pairwise
 from pathlib import Path
@@ -149,9 +149,10 @@ def frozen_without_net_admin() -> None:
             "--requests",
             "200",
             "--output-len",
-            "100",
+            "80",
         ]
-        for memory, loses in ("256MiB", False), ("4MiB", True):
+        # The first buffer holds all packets of the load, but only if its sockets fill evenly.
+        for memory, frozen_seconds, loses in ("256MiB", 10, False), ("4MiB", 0.3, True):
             limited = "exec setpriv --bounding-set -all,+net_raw"
             with watching(address, "--interface lo", f"--set limits.memory={memory}", before=limited) as (
                 records,
@@ -162,7 +163,7 @@ def frozen_without_net_admin() -> None:
                     loading = pool.submit(summary, "bench", *load)
                     while not loading.done():
                         process.send_signal(signal.SIGSTOP)
-                        time.sleep(0.3)
+                        wait([loading], frozen_seconds)
                         process.send_signal(signal.SIGCONT)
                         time.sleep(0.1)
                 time.sleep(0.3)
@@ -172,7 +173,7 @@ def frozen_without_net_admin() -> None:
                 has_dropped == loses and (len(whole) < 200) == loses,
                 f"frozen with {memory}, it measures {len(whole)} of 200: {Counter(it['unmeasured'] for it in records)}",
             )
-            check(all(it["outcome"] == "ok" and it["sequences"][0]["chunks"] == 100 for it in whole), "those are whole")
+            check(all(it["outcome"] == "ok" and it["sequences"][0]["chunks"] == 80 for it in whole), "those are whole")
             check(all(it["outcome"] in ("ok", "unknown") for it in records), "no loss passes for a failure")
 
 

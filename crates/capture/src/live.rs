@@ -54,16 +54,17 @@ impl LiveCapture {
         let filter = filter(ports, interface)?;
         let first = packet_socket(buffer_bytes)?;
         // Without CAP_NET_ADMIN, `net.core.rmem_max` caps a socket's buffer, often at a few hundred packets. Several
-        // sockets then take the packets in turn.
+        // sockets then share the packets at random. If they took turns, then on loopback, where each segment and its
+        // acknowledgement pass twice, one socket in four would get all the data.
         let count = buffer_bytes.div_ceil(first.recv_buffer_size()?.max(1)).min(MOST_SOCKETS);
         let mut sockets = vec![first];
-        let in_turn = libc::PACKET_FANOUT_LB << 16;
-        let new_group = in_turn | libc::PACKET_FANOUT_FLAG_UNIQUEID << 16;
+        let at_random = libc::PACKET_FANOUT_RND << 16;
+        let new_group = at_random | libc::PACKET_FANOUT_FLAG_UNIQUEID << 16;
         if count > 1 && setsockopt(&sockets[0], Fanout, &new_group).is_ok() {
             let group = getsockopt(&sockets[0], Fanout)? & 0xFFFF;
             for _ in 1..count {
                 let socket = packet_socket(buffer_bytes)?;
-                setsockopt(&socket, Fanout, &(in_turn | group))?;
+                setsockopt(&socket, Fanout, &(at_random | group))?;
                 sockets.push(socket);
             }
         }
