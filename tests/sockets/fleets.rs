@@ -290,6 +290,19 @@ fn a_replys_id_joins_hops_and_a_failure_to_join_is_told() {
 }
 
 #[test]
+fn a_session_that_only_the_inner_hop_named_is_not_found_and_the_error_says_why() {
+    let seen_by = |instance: &str, start, ms| {
+        let mut keys = streamed(50, ms);
+        (keys["request_id"], keys["session"]) = ("r".into(), format!("s-{instance}").into());
+        leg(instance, start, keys)
+    };
+    let log = saved([seen_by("edge", "00.000", 2001), seen_by("a", "00.001", 2000)]);
+    let ask = |session| run(&format!("report {} --session {session}", log.path().display()));
+    assert!(text(&ask("s-edge").stdout).contains("has 1 turn"));
+    assert!(text(&ask("s-a").stderr).contains("has the session of the first"));
+}
+
+#[test]
 fn an_imported_fleet_has_each_request_once() {
     let file = saved(lines_of("slow-router"));
     let plain = text(&run(&format!("import {}", file.path().display())).stdout);

@@ -7,6 +7,7 @@ pub mod budget;
 pub mod cautions;
 pub mod config;
 pub mod gauge;
+mod generations;
 pub mod media;
 mod named_enum;
 mod outcome;
@@ -17,6 +18,7 @@ pub mod time;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use generations::Generations;
 pub use outcome::Outcome;
 pub use prefetch::prefetch;
 

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use rustc_hash::FxBuildHasher;
 
+use base::Generations;
 use record::{Hop, Ledger, Miss, Outcome, Part, Record, Role, to_the_microsecond};
 
 /// The most by which two hosts' clocks are taken to differ.
@@ -35,7 +36,7 @@ pub struct Hops {
     /// Two ids that are equal by chance must not make a replica an edge.
     edges: BTreeMap<Option<String>, i64>,
     /// The hashes of the replies that have been passed on, and of their instances.
-    replies: HashMap<u64, u64>,
+    replies: Generations<u64, u64>,
     unjoined: u64,
 }
 
@@ -72,13 +73,10 @@ impl Hops {
 
     fn notice_unjoined(&mut self, record: &Record) {
         let Some(id) = reply_id(record) else { return };
-        if self.replies.len() == MOST_REPLIES {
-            self.replies.clear();
-        }
         let reply = FxBuildHasher.hash_one((id, record.input_tokens, record.total_output_tokens()));
         let instance = FxBuildHasher.hash_one(&record.instance);
-        self.unjoined +=
-            u64::from(self.replies.insert(reply, instance).is_some_and(|it| it != instance));
+        let seen_by = self.replies.insert_within(MOST_REPLIES / 2, reply, instance);
+        self.unjoined += u64::from(seen_by.is_some_and(|it| it != instance));
     }
 
     fn release_first(&mut self, take: &mut impl FnMut(Record)) {

@@ -1,14 +1,14 @@
 //! Finds the turns that went to another replica than the turn before them. No one sidecar can see that.
 
-use std::collections::HashMap;
 use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
+use base::Generations;
 use record::{EngineCosts, Miss, Record, to_the_microsecond, unix_millis};
 use tokenclock_core::engine::cache::LEAST_MISS_TOKENS;
 
-/// In each of two generations, which come to about 80 MB. The older one is forgotten when the newer is full.
+/// In each of two generations, which come to about 80 MB.
 const MOST_SESSIONS: usize = 1 << 19;
 /// By how much a turn may seem to begin before the last one ended, since two hosts' clocks differ.
 const SKEW_MS: f64 = 250.0;
@@ -22,10 +22,7 @@ struct LastTurn {
 
 /// By the hash of a session and its model.
 #[derive(Default)]
-pub struct Moves {
-    newer: HashMap<u64, LastTurn>,
-    older: HashMap<u64, LastTurn>,
-}
+pub struct Moves(Generations<u64, LastTurn>);
 
 impl Moves {
     /// Records come in the order of their ends.
@@ -35,19 +32,13 @@ impl Moves {
         else {
             return;
         };
-        if self.newer.len() == MOST_SESSIONS {
-            self.older = std::mem::take(&mut self.newer);
-        }
         let session = FxBuildHasher.hash_one((session, &record.model));
         let turn = LastTurn {
             instance: FxBuildHasher.hash_one(&record.instance),
             end_ms: unix_millis(record.ended()),
             prompt_tokens,
         };
-        let Some(last) = self.newer.insert(session, turn).or_else(|| self.older.remove(&session))
-        else {
-            return;
-        };
+        let Some(last) = self.0.insert_within(MOST_SESSIONS, session, turn) else { return };
         let idle_ms = unix_millis(record.start.0) - last.end_ms;
         // A turn that overlaps the last, or is shorter, may be a subagent's, a compaction or another user's.
         if last.instance != turn.instance

@@ -1,7 +1,7 @@
 //! The traces of Mooncake, AIPerf, Qwen Bailian and guidellm. They share the names of their members and not their
 //! units, so a row must be one of them beyond doubt.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io::BufRead;
 use std::time::{Duration, SystemTime};
 
@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::prompts::numbered;
 use super::rows::{Row, Rows, Unit, after_epoch, count, traced};
+use base::Generations;
 
 /// The sessions whose last turn is remembered. When they are this many, the older half is forgotten.
 const MOST_SESSIONS: usize = 200_000;
@@ -73,8 +74,8 @@ pub fn rows(input: impl BufRead + 'static, unit: Option<Unit>) -> Rows {
 
 struct Reader {
     unit: Option<Unit>,
-    /// The newer and the older. By the id that a later turn would name: its session, and its start.
-    sessions: [HashMap<String, (String, SystemTime)>; 2],
+    /// By the id that a later turn would name: its session, and its start.
+    sessions: Generations<String, (String, SystemTime)>,
 }
 
 impl Reader {
@@ -100,8 +101,7 @@ impl Reader {
         let [own, parent] = [&line.chat_id, &line.parent_chat_id].map(|chat| {
             chat.as_ref().filter(|_| is_bailian).or(line.session_id.as_ref()).map(text)
         });
-        let earlier =
-            parent.and_then(|id| self.sessions.iter().find_map(|known| known.get(&id)).cloned());
+        let earlier = parent.and_then(|id| self.sessions.get(&id).cloned());
         let pause =
             line.delay.map(|ms| after_epoch(ms / 1e3)?.duration_since(SystemTime::UNIX_EPOCH).ok());
         let pause = pause.map(|pause| pause.context("its delay is not a time")).transpose()?;
@@ -120,10 +120,7 @@ impl Reader {
         if let Some(own) = own {
             let session =
                 earlier.as_ref().map_or_else(|| own.clone(), |(session, _)| session.clone());
-            if self.sessions[0].len() == MOST_SESSIONS / 2 {
-                self.sessions[1] = std::mem::take(&mut self.sessions[0]);
-            }
-            self.sessions[0].insert(own, (session.clone(), start));
+            self.sessions.insert_within(MOST_SESSIONS / 2, own, (session.clone(), start));
             row.record.session = Some(session);
         }
         // Data frames write whole numbers as `12.0`.

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::FxBuildHasher;
 
 use super::mix;
 use crate::framing::{Block, Section};
+use base::Generations;
 
 /// Uses are dated to within this time.
 const TICK_MS: f64 = 250.0;
@@ -21,9 +22,8 @@ pub fn tick_at(ms: f64) -> Tick {
 
 #[derive(Default)]
 pub struct Prefixes {
-    /// By the hash of a block and all that comes before it. The older generation is forgotten first.
-    newer: FxHashMap<u64, Tick>,
-    older: FxHashMap<u64, Tick>,
+    /// When each block was last used, by the hash of it and all that comes before it.
+    pub used_at: Generations<u64, Tick, FxBuildHasher>,
     /// For each tick in which there were prompts, the bytes that have not been used again since.
     last_used: VecDeque<(Tick, u64)>,
 }
@@ -36,21 +36,13 @@ pub struct SharedStart {
 }
 
 impl Prefixes {
-    pub fn newer_count(&self) -> usize {
-        self.newer.len()
-    }
-
-    pub fn forget_older(&mut self) {
-        self.older = std::mem::take(&mut self.newer);
-    }
-
     /// Remembers a prompt. Prompts with different `root`s share nothing.
     pub fn note(&mut self, root: u64, blocks: &[Block], now: Tick) -> SharedStart {
         let mut shared = SharedStart { bytes: 0.0, ends_in: None };
         let mut chain = root;
         for block in blocks {
             chain = mix((chain, block.hash));
-            match self.newer.insert(chain, now).or_else(|| self.older.get(&chain).copied()) {
+            match self.used_at.insert(chain, now) {
                 Some(used) => self.uncount(used, block.bytes.into()),
                 None => _ = shared.ends_in.get_or_insert(block.section),
             }

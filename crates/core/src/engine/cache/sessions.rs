@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::FxBuildHasher;
 
 use super::mix;
 use super::prefixes::{Prefixes, Tick, tick_at};
 use crate::engine::events::Prompt;
 use crate::framing::{Block, Digest, HashKey, Section, Setting, Speaker};
+use base::Generations;
 
 /// Each of the two generations lasts so long, unless it fills up sooner.
 const GENERATION_MS: f64 = 1_800_000.0;
@@ -192,37 +193,26 @@ impl Conversation {
 }
 
 /// Recent prompts, as hashes. It keeps two generations, and forgets the older when the newer is old or full.
+#[derive(Default)]
 pub struct History {
     /// The turns that were forgotten early, for lack of memory.
     pub forgotten_turns: u64,
     prefixes: Prefixes,
-    newer: Turns,
-    older: Turns,
+    /// Each turn is filed under several keys, so the turns of each generation are counted apart.
+    turns: Generations<u64, Arc<Turn>, FxBuildHasher>,
+    newer_turns: usize,
+    older_turns: usize,
     newer_since_ms: f64,
     bytes_each: usize,
 }
 
-#[derive(Default)]
-struct Turns {
-    by_key: FxHashMap<u64, Arc<Turn>>,
-    count: usize,
-}
-
 impl History {
     pub fn new(most_bytes: usize) -> Self {
-        let (prefixes, newer, older) = Default::default();
-        Self {
-            forgotten_turns: 0,
-            prefixes,
-            newer,
-            older,
-            newer_since_ms: 0.0,
-            bytes_each: most_bytes / 2,
-        }
+        Self { bytes_each: most_bytes / 2, ..Self::default() }
     }
 
     fn turn(&self, key: Option<u64>) -> Option<&Arc<Turn>> {
-        self.newer.by_key.get(&key?).or_else(|| self.older.by_key.get(&key?))
+        self.turns.get(&key?)
     }
 
     /// For a prompt that has no hashes, such as one of token ids. It still takes room in the engine's cache.
@@ -318,20 +308,21 @@ impl History {
             session.map(|_| talk.scope),
             claim,
         ];
-        self.newer.by_key.extend(keys.into_iter().flatten().map(|key| (key, Arc::clone(&turn))));
-        self.newer.count += 1;
+        keys.into_iter().flatten().for_each(|key| _ = self.turns.insert(key, Arc::clone(&turn)));
+        self.newer_turns += 1;
         comparison.turn = Some(turn);
         comparison
     }
 
     fn make_room(&mut self, blocks: usize, now_ms: f64) {
-        let size =
-            (self.prefixes.newer_count() + blocks) * PREFIX_BYTES + self.newer.count * TURN_BYTES;
-        let is_full = size > self.bytes_each;
+        let prefixes = self.prefixes.used_at.newer_count() + blocks;
+        let is_full = prefixes * PREFIX_BYTES + self.newer_turns * TURN_BYTES > self.bytes_each;
         if is_full || now_ms - self.newer_since_ms > GENERATION_MS {
-            self.forgotten_turns += if is_full { self.older.count as u64 } else { 0 };
-            self.prefixes.forget_older();
-            (self.older, self.newer_since_ms) = (std::mem::take(&mut self.newer), now_ms);
+            self.forgotten_turns += if is_full { self.older_turns as u64 } else { 0 };
+            self.prefixes.used_at.start_generation();
+            self.turns.start_generation();
+            (self.older_turns, self.newer_since_ms) =
+                (std::mem::take(&mut self.newer_turns), now_ms);
         }
     }
 
