@@ -126,8 +126,7 @@ impl Behaviour {
             );
         }
         let costs = self.costs();
-        let prefill = costs.prefill_ms(step.prompt_work(), step.decoding.into());
-        let ms = step.decode_ms(&costs) + prefill.unwrap_or(0.0);
+        let ms = step.decode_ms(&costs) + step.prefill_ms(&costs);
         varied(self.token_gap, step.decoding as usize) + from_millis(ms - millis(self.token_gap.0))
     }
 

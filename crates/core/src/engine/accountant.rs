@@ -160,8 +160,8 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         // With a stream interval this may be several steps, so a request can leave in it and make room for its prompts.
         let departure = self.streams.last_departure_before(step.to - step_ms / 2.0);
         self.books.last_departure = departure.or(self.books.last_departure);
-        let has_begun = |job: &Job| requests[job.ticket].prefill.began.is_some();
-        let goes_on = entry.portions.iter().any(|it| has_begun(&entry.window.jobs[it.claim]));
+        let goes_on =
+            entry.portions.iter().any(|it| entry.window.jobs[it.claim].has_begun(requests));
         let mut division = Division::new(entry, goes_on, &self.known, &self.blind_spots);
         let left = division.left;
         // A prompt whose first token has come may have been given too little, as before a long one has been timed.

@@ -262,9 +262,12 @@ impl Curves {
                 believe(&[(term, width), (term + 1, -width)], smoothness / scale_ms);
             }
         }
-        for term in [CONTEXT, PROMPT_STEP, PROMPT, ATTENTION] {
+        let fixed = [PROMPT_STEP, PROMPT].map(|term| (term, NO_FIXED_PROMPT_COST));
+        for (term, weight) in
+            [(CONTEXT, SIDE_TERMS), (ATTENTION, SIDE_TERMS)].into_iter().chain(fixed)
+        {
             let usual = sum(&|row| row.terms[term]) / sum(&|row| row.ms);
-            believe(&[(term, usual)], SIDE_TERMS);
+            believe(&[(term, usual)], weight);
         }
         let smallest_batch = self.kept().map(Row::sequences).reduce(f64::min).unwrap_or(1.0);
         let mut unseen = Row::default();

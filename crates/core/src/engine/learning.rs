@@ -59,7 +59,7 @@ impl Learner {
         }
         // A row that ends inside a prompt's prefill would have to guess how much of the prompt it had.
         let next = entry.window.jobs.get(entry.ends.end);
-        let is_half_read = next.is_some_and(|job| requests[job.ticket].prefill.began.is_some());
+        let is_half_read = next.is_some_and(|job| job.has_begun(requests));
         let enough = if is_half_read { ROW_STEPS * ROW_STEPS } else { ROW_STEPS };
         let is_full =
             |row: &mut Row| step.rounds > 0.0 && row.rounds() * steps.steps_per_round() >= enough;

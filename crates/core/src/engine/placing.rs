@@ -24,6 +24,10 @@ impl TimedStep {
         self.excess > SLOW * self.round_ms
     }
 
+    pub fn is_surely_slow(&self) -> bool {
+        self.least_excess() > SLOW * self.round_ms
+    }
+
     /// A lower bound on its excess. With a stream interval, that assumes that it decoded for a whole round.
     pub fn least_excess(&self) -> f64 {
         match self.step.view {

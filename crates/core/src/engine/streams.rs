@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Ticket};
+use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Requests, Ticket};
 use super::knowledge::{Knowledge, work_of};
 use super::steps::{Load, Steps};
 use super::tuning::*;
@@ -21,12 +21,17 @@ pub struct Job {
 }
 
 impl Job {
+    /// Whether a step that has been booked already read a part of its prompt.
+    pub fn has_begun<Tag>(&self, requests: &Requests<Tag>) -> bool {
+        requests[self.ticket].prefill.began.is_some()
+    }
+
     /// Whether no first token showed it and the search for it failed, so that it was booked far too few `ms`.
     pub fn was_not_found(self, ms: f64, step_ms: f64, known: &Knowledge) -> bool {
-        let expected = work_of(&known.curves, self.prompt, 0.0, step_ms).hit;
+        let expected = || work_of(&known.curves, self.prompt, 0.0, step_ms).hit;
         // Until prompts have been timed, the expected cost is a guess, and any slow steps may have been this prefill.
         let enough = if known.curves.knows_prefill() { f64::MAX } else { step_ms };
-        self.kind == JobKind::Unseen && ms < enough.min(LIKE_NEXT_STEP * expected - step_ms)
+        self.kind == JobKind::Unseen && ms < enough.min(LIKE_NEXT_STEP * expected() - step_ms)
     }
 }
 

@@ -63,9 +63,12 @@ pub const PREFILL_SPREAD: f64 = 4.0;
 pub const DECODE_SMOOTHNESS: f64 = 0.45;
 /// The same for the prefill curve, where prompts that all have one size need it.
 pub const PREFILL_SMOOTHNESS: f64 = 0.15;
-/// The same for the beliefs that a term beside the curves is zero, and that the decode curve is flat below the smallest
+/// The same for the beliefs that context and attention cost nothing, and that the decode curve is flat below the smallest
 /// batch. It only settles what the rows cannot tell apart.
 pub const SIDE_TERMS: f64 = 0.02;
+/// The same for the belief that a prompt has no fixed cost. A benchmark's prompts differ in bytes but not in tokens, so
+/// their cost seems not to grow with their size. A prompt of four times that size would then be thought to cost the same.
+pub const NO_FIXED_PROMPT_COST: f64 = 4.0;
 /// A factor. A smaller change of speed is noise: on an A40, the same batch varies by 6%.
 pub const SPEED_CHANGE: f64 = 1.08;
 

@@ -123,9 +123,12 @@ impl Search<'_> {
         let within = first..(step_of(timed_steps, until) + 1).min(timed_steps.len());
         // If it may be on another engine, it needs a closer fit.
         let strictness = if is_only_here { f64::from(known.curves.knows_prefill()) } else { 2.0 };
-        let fitting =
-            strictness * LIKE_NEXT_STEP * work.hit..if is_only_here { f64::MAX } else { work.most };
-        let found = slow_run(timed_steps, unclaimed, within, fitting, work)
+        let least = strictness * LIKE_NEXT_STEP * work.hit;
+        let fits = |excess: f64, may_grow: bool| match is_only_here {
+            true => may_grow || excess >= least,
+            false => (least..work.most).contains(&excess),
+        };
+        let found = slow_run(timed_steps, unclaimed, within, fits, work)
             .filter(|_| until > timed_steps[0].step.from);
         let may_go_on = found.map_or(until > latest.step.to, |last| last + 1 == timed_steps.len());
         if lacks_room && found.is_none() && until == f64::MAX {
@@ -154,24 +157,22 @@ fn take_backwards(unclaimed: &mut [f64], mut ms: f64) {
     }
 }
 
-/// The last step of a prefill, in the first run of slow steps that begins `within` these and has a `fitting` excess,
-/// or may yet come to have one.
+/// The last step of a prefill, in the first run of slow steps that begins `within` these and whose excess `fits`.
+/// That is also told whether the run reaches the latest step, and so may yet grow.
 fn slow_run(
     timed_steps: &[TimedStep],
     unclaimed: &mut [f64],
     within: Range<usize>,
-    fitting: Range<f64>,
+    fits: impl Fn(f64, bool) -> bool,
     work: Work,
 ) -> Option<usize> {
-    let is_slow = |step: usize| {
-        timed_steps.get(step).is_some_and(|it| it.least_excess() > SLOW * it.round_ms)
-    };
+    let is_slow = |step: usize| timed_steps.get(step).is_some_and(TimedStep::is_surely_slow);
     let begins_run = |step: &usize| is_slow(*step) && (*step == within.start || !is_slow(step - 1));
     for first in within.clone().filter(begins_run) {
         let last = (first..).take_while(|step| is_slow(*step)).last()?;
         let excess: f64 = unclaimed[first..=last].iter().sum();
-        let may_grow = last + 1 == timed_steps.len() && fitting.end == f64::MAX;
-        if excess > timed_steps[first].step_ms / 2.0 && (may_grow || fitting.contains(&excess)) {
+        if excess > timed_steps[first].step_ms / 2.0 && fits(excess, last + 1 == timed_steps.len())
+        {
             // A run that is too long for this prompt goes on with those behind it.
             let is_done = |step: &usize| unclaimed[first..=*step].iter().sum::<f64>() >= work.miss;
             let last =

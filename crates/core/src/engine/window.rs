@@ -1,6 +1,6 @@
 //! Looks at an engine's unbooked steps together, and says which prompts were read in each.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::events::{Prompt, Requests};
 use super::knowledge::Knowledge;
@@ -61,12 +61,13 @@ impl Window {
 
         let mut whole_ms: Vec<_> =
             jobs.iter().map(|job| requests[job.ticket].prefill.work_ms).collect();
-        let claim = |(job, booked): (&Job, &f64)| {
-            let step = |job: &Job| step_of(timed_steps, job.output);
-            let earlier = &jobs[..jobs.partition_point(|it| step(it) < step(job))];
-            claim(job, *booked, earlier.last().map_or(0, step), timed_steps, known, blind_spots)
+        let last_steps: Vec<_> = jobs.iter().map(|job| step_of(timed_steps, job.output)).collect();
+        let claim = |((job, booked), last): ((&Job, &f64), &usize)| {
+            let earlier = &last_steps[..last_steps.partition_point(|step| step < last)];
+            let steps = earlier.last().copied().unwrap_or(0)..=*last;
+            claim(job, *booked, steps, timed_steps, known, blind_spots)
         };
-        let mut claims: Vec<_> = jobs.iter().zip(&whole_ms).map(claim).collect();
+        let mut claims: Vec<_> = jobs.iter().zip(&whole_ms).zip(&last_steps).map(claim).collect();
         let portions = place(timed_steps, &mut claims, known.curves.knows_prefill());
         portions.iter().for_each(|portion| whole_ms[portion.claim] += portion.ms);
         Some(Self { jobs, whole_ms, claims, portions, bookable, first_waiting })
@@ -80,17 +81,17 @@ impl Window {
     }
 }
 
-/// What a job may claim of these steps, beyond the time that has been `booked` to it already. It may have
-/// begun in `first_step`, which ended the prefill before it.
+/// What a job may claim of these steps, beyond the time that has been `booked` to it already. Its `steps` are
+/// those from the one that ended the prefill before it to the one that ended its own.
 fn claim(
     job: &Job,
     booked: f64,
-    first_step: usize,
+    steps: RangeInclusive<usize>,
     timed_steps: &[TimedStep],
     known: &Knowledge,
     blind_spots: &BlindSpots,
 ) -> Claim {
-    let last_step = step_of(timed_steps, job.output);
+    let (first_step, last_step) = steps.into_inner();
     let TimedStep { step, step_ms, .. } = timed_steps[last_step];
     let Work { hit, miss, most } = known.work_in(&timed_steps[last_step], job.prompt);
     // Where no stream timed the steps, a wait may be anything, and only the model says how much was this prompt.

@@ -101,6 +101,11 @@ impl Step {
         costs.decode_ms(Batch { sequences: self.decoding.into(), context: self.context as f64 })
     }
 
+    /// What its prompts add to that.
+    pub fn prefill_ms(&self, costs: &CostModel) -> f64 {
+        costs.prefill_ms(self.prompt_work(), self.decoding.into()).unwrap_or(0.0)
+    }
+
     /// The prompt tokens that it reads.
     pub fn prompt_work(&self) -> PromptWork {
         let prompts = self.output.len() as f64 - f64::from(self.decoding);

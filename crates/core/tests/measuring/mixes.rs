@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use record::Part;
+use tokenclock_core::scheduler::Limits;
 
 use crate::ledgers::records_of;
 use crate::scoring::{scores, shortfalls, totals};
-use crate::simulation::Simulation;
+use crate::simulation::{BASE, LIMITS, Simulation};
 
 /// The engine that the survey lists under this name, such as `155-ranks`.
 fn engine(name: &str) -> Simulation {
@@ -58,6 +59,29 @@ fn ranks_with_a_stream_interval_get_no_cause_rather_than_a_false_one() {
         let unexplained = records.values().filter(|it| it.unexplained.is_some()).count();
         assert!(unexplained * 10 > records.len() * 9, "{name}: {unexplained}");
         assert!(scores(&trace, &records)["misplaced"] < 1.0, "{name}");
+    }
+}
+
+/// At a light load a rank often runs one stream, whose stalls no other stream shares.
+#[test]
+fn a_lone_stall_under_a_stream_interval_casts_doubt_on_the_engine() {
+    let trace = engine("4108-interval3-ranks").scaled(1.0, 0.15).run();
+    let scores = scores(&trace, &records_of(&trace, true));
+    assert!(scores["misplaced"] < 15.0, "{scores:?}");
+}
+
+/// As in a benchmark, the prompts differ in bytes but not in tokens, so their cost does not vary with what we see of them.
+#[test]
+fn prompts_of_one_size_are_not_learnt_as_a_fixed_cost() {
+    for (tokens, rate) in [(1500.0, 6.0), (6000.0, 1.5)] {
+        let limits = Limits { batch_tokens: 8192, ..LIMITS };
+        let trace = Simulation { sizes: Some([tokens, 150.0]), rate, limits, ..BASE }.run();
+        let records = records_of(&trace, true);
+        let curves = records.values().filter_map(|it| it.engine_costs.as_ref()?.curves.as_ref());
+        let curves = curves.max_by_key(|it| it.rows).unwrap();
+        let [half, whole] =
+            [tokens / 2.0, tokens].map(|it| curves.prompt_ms(it, 0.0, 8.0).unwrap());
+        assert!(half < 0.75 * whole, "{tokens}: {half} and {whole}");
     }
 }
 
