@@ -8,10 +8,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
-/// Reads a file, the files of a folder one after another, or, for `-`, standard input. Undoes gzip, and skips a byte-order mark.
+/// Reads a file, the files of a folder one after another, or, for `-`, standard input. Undoes gzip. Text with a
+/// byte-order mark, such as the UTF-16 that PowerShell's `>` writes, is given as plain UTF-8.
 pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
     decode(path, source(path))
 }
@@ -91,12 +93,9 @@ fn decode(path: &Path, source: io::Result<Box<dyn Read>>) -> Result<Box<dyn BufR
         if reader.fill_buf()?.starts_with(b"\x1F\x8B") {
             reader = Box::new(BufReader::new(MultiGzDecoder::new(reader)));
         }
-        match reader.fill_buf()? {
-            [0xEF, 0xBB, 0xBF, ..] => reader.consume(3),
-            [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => bail!("it is UTF-16; save it as UTF-8"),
-            _ => {}
-        }
-        Ok(reader)
+        let text =
+            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
+        Ok(Box::new(BufReader::with_capacity(1 << 16, text)))
     };
     prepare().with_context(|| format!("cannot read {}", name(path)))
 }

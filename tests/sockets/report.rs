@@ -102,6 +102,17 @@ fn percentiles_match_a_sorted_list() {
 }
 
 #[test]
+fn a_log_that_powershell_saved_as_utf_16_reads_the_same() {
+    let clean = std::fs::read_to_string(SAMPLE).unwrap();
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let saved = file(windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    let [found, expected] = [saved.path().to_str().unwrap(), SAMPLE]
+        .map(|path| text(&run(&format!("report --json {path}")).stdout));
+    assert!(expected.contains("\"requests\": 4"), "{expected}");
+    assert_eq!(found, expected);
+}
+
+#[test]
 fn damage_is_skipped_with_its_line_number_and_an_empty_log_says_so() {
     let clean = std::fs::read_to_string(SAMPLE).unwrap();
     let damaged =

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -34,10 +34,9 @@ pub fn load(
 fn read_file(path: &Path) -> Result<Config> {
     let name = path.display();
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?;
-    let text = text.trim_start_matches('\u{feff}');
-    toml::from_str(text).map_err(|error: toml::de::Error| {
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_damaged && !text.contains('\0'), "{name} is not UTF-8 text; save it as UTF-8");
+    toml::from_str(&text).map_err(|error: toml::de::Error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
         let key = before.rsplit('\n').next().and_then(|start| start.split_once('='));

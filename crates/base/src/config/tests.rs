@@ -3,7 +3,7 @@ use super::*;
 const UPSTREAM: &str = "upstream = \"localhost:8000\"\n";
 
 fn try_load(
-    text: &str,
+    text: impl AsRef<[u8]>,
     variables: &[(&str, &str)],
     flags: &[(&str, &str)],
 ) -> Result<Config, String> {
@@ -46,7 +46,10 @@ fn flags_beat_variables_which_beat_the_file() {
 fn a_file_saved_on_windows_reads_the_same() {
     let clean = format!("{UPSTREAM}[limits]\nevent = \"1 MiB\"\n");
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
-    assert_eq!(try_load(&windows, &[], &[]).unwrap(), try_load(&clean, &[], &[]).unwrap());
+    let utf_16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [windows.into_bytes(), utf_16] {
+        assert_eq!(try_load(saved, &[], &[]).unwrap(), try_load(&clean, &[], &[]).unwrap());
+    }
 }
 
 #[test]
@@ -83,7 +86,7 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("[[slo]]\nname = \"chat\"", "has no target"),
         ("model = \"unclosed", "line 2"),
     ] {
-        let message = try_load(&format!("{UPSTREAM}{text}"), &[], &[]).unwrap_err();
+        let message = try_load(format!("{UPSTREAM}{text}"), &[], &[]).unwrap_err();
         assert!(message.contains(expected) && !message.contains('\n'), "{text}: {message}");
     }
     let without = try_load("", &[], &[]).unwrap();
@@ -103,7 +106,7 @@ fn each_mistake_gets_one_line_that_names_it() {
 #[test]
 fn a_credential_in_a_url_is_not_repeated() {
     for url in ["http://user:hunter2@h", "http://h/?key=hunter2", "http://u:hunter2@h h"] {
-        let message = try_load(&format!("upstream = \"{url}\""), &[], &[]).unwrap_err();
+        let message = try_load(format!("upstream = \"{url}\""), &[], &[]).unwrap_err();
         assert!(!message.contains("hunter2"), "{message}");
     }
 }
@@ -113,7 +116,7 @@ fn a_credential_in_a_url_is_not_repeated() {
 fn the_example_shows_every_key_and_its_true_default() {
     let example = include_str!("../../../../config/tokenclock.toml");
     let uncommented: Vec<_> = example.lines().map(|l| l.strip_prefix("# ").unwrap_or(l)).collect();
-    let config = try_load(&uncommented.join("\n"), &[], &[]).unwrap();
+    let config = try_load(uncommented.join("\n"), &[], &[]).unwrap();
     assert_eq!(Config { upstream: None, ..config }, Config::default());
 
     let defaults = serde_json::to_value(Config::default()).unwrap();
