@@ -90,7 +90,7 @@ fn run(command: Command) -> Result<ExitCode> {
 async fn run_simulator(listen: ListenAddress, behaviour: simulate::Behaviour) -> Result<ExitCode> {
     net::descriptors::raise_limit()?;
     // As a container's first process, it would otherwise ignore SIGTERM.
-    let mut signals = Signals::listen()?;
+    let mut signals = Signals::for_stopping()?;
     let listener = net::listen(listen.0).with_context(|| format!("cannot listen on {listen}"))?;
     tracing::info!("listening on {}, as a simulated model server", listener.local_addr()?);
     tokio::select! {

@@ -10,16 +10,27 @@ use super::{Reloader, Server};
 pub struct Signals {
     terminate: Signal,
     interrupt: Signal,
-    hang_up: Signal,
+    hang_up: Option<Signal>,
 }
 
 impl Signals {
+    /// For `bench` and `simulate`. SIGHUP keeps its usual effect, so they end with their terminal, unless under `nohup`.
+    pub fn for_stopping() -> io::Result<Self> {
+        let terminate = signal(SignalKind::terminate())?;
+        Ok(Self { terminate, interrupt: signal(SignalKind::interrupt())?, hang_up: None })
+    }
+
     pub fn listen() -> io::Result<Self> {
-        Ok(Self {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-            hang_up: signal(SignalKind::hangup())?,
-        })
+        Ok(Self { hang_up: Some(signal(SignalKind::hangup())?), ..Self::for_stopping()? })
+    }
+
+    /// Returns true at SIGHUP, and false at SIGTERM or SIGINT.
+    async fn is_next_hang_up(&mut self) -> bool {
+        tokio::select! {
+            Some(()) = async { self.hang_up.as_mut()?.recv().await } => true,
+            _ = self.terminate.recv() => false,
+            _ = self.interrupt.recv() => false,
+        }
     }
 
     pub async fn stop(&mut self) {
@@ -28,12 +39,8 @@ impl Signals {
 
     /// Returns at SIGTERM or SIGINT, and calls `hung_up` at each SIGHUP until then.
     pub async fn stop_or(&mut self, hung_up: impl Fn()) {
-        loop {
-            tokio::select! {
-                _ = self.hang_up.recv() => hung_up(),
-                _ = self.terminate.recv() => return,
-                _ = self.interrupt.recv() => return,
-            }
+        while self.is_next_hang_up().await {
+            hung_up();
         }
     }
 
@@ -45,20 +52,13 @@ impl Signals {
         before_drain: impl FnOnce(),
     ) -> ExitCode {
         loop {
-            tokio::select! {
-                _ = self.hang_up.recv() => {
+            match tokio::time::timeout(Reloader::LOOK_EVERY, self.is_next_hang_up()).await {
+                Ok(true) => {
                     server.telemetry.reopen_log();
-                    if let Some(reloader) = &mut reloader {
-                        reloader.reload(&server);
-                    }
+                    reloader.iter_mut().for_each(|reloader| reloader.reload(&server));
                 }
-                () = tokio::time::sleep(Reloader::LOOK_EVERY) => {
-                    if let Some(reloader) = &mut reloader {
-                        reloader.look(&server);
-                    }
-                }
-                _ = self.terminate.recv() => break,
-                _ = self.interrupt.recv() => break,
+                Ok(false) => break,
+                Err(_) => reloader.iter_mut().for_each(|reloader| reloader.look(&server)),
             }
         }
         before_drain();

@@ -134,3 +134,15 @@ async fn ctrl_c_prints_what_finished_and_the_key_comes_from_the_environment() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn the_load_ends_when_its_terminal_closes() {
+    // A child inherits an ignored SIGHUP, as under `nohup`, but not a handled one.
+    let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()).unwrap();
+    let server = Server::new().await;
+    let line = format!("bench --target http://{} --requests 3 --concurrency 1", server.address);
+    let mut bench = Process::start(command().args(words(&line)));
+    let _first = server.accept().await;
+    bench.signal(Signal::SIGHUP);
+    assert!(!bench.exit().await.success());
+}

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Options;
 use super::level::{Level, Runner};
@@ -16,6 +16,7 @@ use super::sweep::{Point, Sweep};
 use crate::tokenizer::Tokenizer;
 use crate::tools::flags;
 use crate::tools::output::{Kind, Output};
+use crate::tools::report::Summariser;
 use crate::tools::report::compare::Comparison;
 use base::{caution, tell};
 use findings::page::Document;
@@ -66,14 +67,9 @@ fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8>
     let status = warn(&level, true, None);
     let Level { mut results, sending, replay, fault, .. } = level;
     results.legacy.elapsed = sending.elapsed;
-    let (report, content) = match results.incident {
-        Some(incident) => {
-            let (report, content) =
-                incident.conclude(&title(options), command(options), results.tally, String::new());
-            (report, Some(content.with_table(options.in_words())))
-        }
-        None => (results.tally.into_report(String::new()), None),
-    };
+    let (report, content) =
+        results.summariser.finish(&title(options), command(options), String::new());
+    let content = content.map(|page| page.with_table(options.in_words()));
     if let Some(warning) = cache_warning(&report.all, options) {
         caution!("{warning}");
     }
@@ -97,7 +93,7 @@ fn conclude(options: &Options, level: Level, page: Option<Output>) -> Result<u8>
     let written = content
         .zip(page)
         .map_or(Ok(()), |(content, page)| content.write(&page, comparison.as_ref()));
-    print(options, &json, text)?;
+    options.presentation.print_beside(options.request_log.as_deref(), &json, || text)?;
     written.and(fault.map_or(Ok(status), Err))
 }
 
@@ -121,8 +117,9 @@ fn sweep(
             break;
         }
         let verdict = level.verdict;
-        lanes.extend(level.results.incident.iter().flat_map(|incident| incident.lanes(false)));
-        let summary = level.results.tally.into_report(String::new()).all;
+        let Summariser { tally, incident, .. } = level.results.summariser;
+        lanes.extend(incident.iter().flat_map(|incident| incident.lanes(false)));
+        let summary = tally.into_report(String::new()).all;
         // A lower rate will not mend a wrong address or model.
         let is_hopeless = search.passed.is_none() && level.results.failures == summary.requests;
         if let Some(warning) = cache_warning(&summary, options) {
@@ -145,7 +142,7 @@ fn sweep(
         status = if status == INTERRUPTED { status } else { search.passed.is_none().into() };
     }
     let mut json = serde_json::to_value(&sweep)?;
-    print(options, &json, sweep.text())?;
+    options.presentation.print_beside(options.request_log.as_deref(), &json, || sweep.text())?;
     if let Some(output) = page {
         (json["title"], json["verdict"]) = (title(options).into(), json!(sweep.answer()));
         for (number, level) in sweep.levels.iter().enumerate() {
@@ -192,13 +189,4 @@ fn title(options: &Options) -> String {
     let source =
         options.replay.as_ref().or(options.dataset.as_ref()).and_then(|path| path.file_name());
     source.map_or("Load test".into(), |name| format!("Load test with {}", name.display()))
-}
-
-/// The summary makes way for a log on standard output.
-fn print(options: &Options, json: &Value, text: String) -> Result<()> {
-    if options.request_log.as_ref().is_none_or(|path| path != "-") {
-        return options.presentation.print(json, || text);
-    }
-    tell!("{}", options.presentation.text(json, || text)?);
-    Ok(())
 }

@@ -14,7 +14,7 @@ use super::collector::{self, Message};
 use super::job::Job;
 use super::replay::Replay;
 use super::results::Results;
-use super::sender::{Sender, Sending};
+use super::sender::{Numbering, Sender, Sending};
 use super::verdict::{Judge, Verdict};
 use super::workload::Workload;
 use super::{Options, schedule};
@@ -58,7 +58,7 @@ impl<'a> Runner<'a> {
         let workload = Workload::new(options, tokenizer)?;
         let runtime = proxy::runtime::threads::runtime()?;
         let sender = runtime.block_on(async { Sender::new(options, shared.cloned(), results) })?;
-        let signals = runtime.block_on(async { Signals::listen() })?;
+        let signals = runtime.block_on(async { Signals::for_stopping() })?;
         let seed = options
             .seed
             .unwrap_or_else(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
@@ -69,9 +69,8 @@ impl<'a> Runner<'a> {
     /// Returns whether it was interrupted.
     pub fn warm_up(&mut self, load: f64) -> Result<bool> {
         let rate = if self.options.replay.is_some() { f64::INFINITY } else { load };
-        self.sender.is_warming_up = true;
-        let level = self.send(rate, 0, Some(self.options.warmup), None, &mut std::io::sink())?;
-        self.sender.is_warming_up = false;
+        let count = Some(self.options.warmup);
+        let level = self.send(rate, Numbering::WarmUp, count, None, &mut std::io::sink())?;
         Ok(level.sending.was_interrupted)
     }
 
@@ -90,7 +89,7 @@ impl<'a> Runner<'a> {
             ),
             None => Some(self.workload.requests()),
         };
-        let level = self.send(load, self.sent as usize, count, replay, log)?;
+        let level = self.send(load, Numbering::From(self.sent), count, replay, log)?;
         let rows = self.workload.rows() as u64;
         if (self.sent..self.sent + level.sending.sent).contains(&rows) && rows > 0 {
             caution!(
@@ -104,7 +103,7 @@ impl<'a> Runner<'a> {
     fn send(
         &mut self,
         load: f64,
-        first: usize,
+        numbering: Numbering,
         count: Option<usize>,
         mut replay: Option<Replay<'a>>,
         log: &mut (dyn Write + Send),
@@ -137,6 +136,7 @@ impl<'a> Runner<'a> {
                     .read(path, &is_over, send)
                     .or_else(|fault| if is_over.load(Relaxed) { Ok(()) } else { Err(fault) });
             }
+            let first = numbering.first() as usize;
             let jobs =
                 workload.jobs(first..first.saturating_add(count.unwrap_or(usize::MAX)), writer);
             _ = scheduled(jobs, options, load, count).all(&mut send);
@@ -163,7 +163,7 @@ impl<'a> Runner<'a> {
         };
         let (sending, outcomes) = std::thread::scope(|scope| {
             let threads = [scope.spawn(prepare), scope.spawn(add_up)];
-            let run = self.sender.run(&mut self.signals, prepared, jobs, first as u64, &has_enough);
+            let run = self.sender.run(&mut self.signals, prepared, jobs, numbering, &has_enough);
             let sending = self.runtime.block_on(run);
             is_over.store(sending.was_interrupted || has_enough.load(Relaxed), Relaxed);
             (sending, threads.map(|thread| thread.join().map_err(|_| anyhow!("a thread failed"))?))

@@ -62,9 +62,7 @@ impl<'a> Replay<'a> {
                 break;
             }
             for turn in chain {
-                let record = options.presentation.token_source.filter(turn.record);
-                self.original.suspects.note(&record);
-                self.original.add(&record);
+                self.original.add(&options.presentation.token_source.filter(turn.record));
             }
         }
         self.notes = chains.notes.in_words();

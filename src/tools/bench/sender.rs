@@ -38,7 +38,24 @@ pub struct Sender<'a> {
     proxy: Rc<Proxy>,
     driver: Arc<Driver<Collector>>,
     results: mpsc::Sender<Message>,
-    pub is_warming_up: bool,
+}
+
+/// How a level's requests are numbered.
+#[derive(Clone, Copy)]
+pub enum Numbering {
+    WarmUp,
+    From(u64),
+}
+
+impl Numbering {
+    pub fn first(self) -> u64 {
+        if let Self::From(first) = self { first } else { 0 }
+    }
+
+    /// Also sent as `x-request-id`, so that a proxy's log can be joined to ours. Ours leaves out the warm-up.
+    fn request_id(self, number: u64) -> String {
+        format!("bench-{}{number}", if let Self::WarmUp = self { "warmup-" } else { "" })
+    }
 }
 
 /// One level's sending.
@@ -118,16 +135,7 @@ impl<'a> Sender<'a> {
             Driver::start(pipeline, 1, Clock::System, tokenizers, move || Arc::clone(&config))?;
         let proxy = Proxy::new(shared, Tap::new(Arc::new(settings), for_tap, driver.feed(0), None));
         let path = protocol.path(&path).parse()?;
-        Ok(Self {
-            options,
-            protocol,
-            path,
-            authorization,
-            proxy,
-            driver,
-            results,
-            is_warming_up: false,
-        })
+        Ok(Self { options, protocol, path, authorization, proxy, driver, results })
     }
 
     /// Waits for `prepared`, sends until the jobs end or `has_enough` is set, and waits for the replies.
@@ -136,7 +144,7 @@ impl<'a> Sender<'a> {
         signals: &mut Signals,
         prepared: impl Future,
         jobs: Receiver<Job>,
-        first_number: u64,
+        numbering: Numbering,
         has_enough: &AtomicBool,
     ) -> Sending {
         let mut sending = Sending::default();
@@ -145,7 +153,7 @@ impl<'a> Sender<'a> {
         let send_all = async {
             prepared.await;
             start = clock::now();
-            self.send(jobs, first_number, has_enough, &mut open, &mut sending).await;
+            self.send(jobs, numbering, has_enough, &mut open, &mut sending).await;
         };
         let was_interrupted = tokio::select! {
             () = send_all => false,
@@ -161,7 +169,7 @@ impl<'a> Sender<'a> {
     async fn send(
         &self,
         mut jobs: Receiver<Job>,
-        first_number: u64,
+        numbering: Numbering,
         has_enough: &AtomicBool,
         open: &mut JoinSet<(Option<String>, Vec<FollowUp>)>,
         sending: &mut Sending,
@@ -209,14 +217,15 @@ impl<'a> Sender<'a> {
                         (is_dry, ready) = (true, BTreeMap::new());
                         continue;
                     }
-                    let number = first_number + sending.sent;
-                    let reply = proxy::originate(Rc::clone(&self.proxy), self.request(&job, number), job.facts.gives_up_after);
+                    let number = numbering.first() + sending.sent;
+                    let id = numbering.request_id(number);
+                    let reply = proxy::originate(Rc::clone(&self.proxy), self.request(&job, number, &id), job.facts.gives_up_after);
                     let delay = job.facts.due.map(|due| clock::now().since(start + due));
                     let then = std::mem::take(&mut job.then);
                     if let Some(delay) = delay { sending.lateness.note(delay); }
                     sending.sent += 1;
                     open.spawn_local(async { (reply.await, then) });
-                    _ = self.results.send(Message::Sent(self.request_id(number), job.facts, delay));
+                    _ = self.results.send(Message::Sent(id, job.facts, delay));
                     // Lets it connect and send now. Otherwise its clock would run while we prepare others.
                     tokio::task::yield_now().await;
                 }
@@ -225,12 +234,7 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// Also sent as `x-request-id`, so that a proxy's log can be joined to ours. Ours leaves out the warm-up.
-    fn request_id(&self, number: u64) -> String {
-        format!("bench-{}{number}", if self.is_warming_up { "warmup-" } else { "" })
-    }
-
-    fn request(&self, job: &Job, number: u64) -> http::Request<bytes::Bytes> {
+    fn request(&self, job: &Job, number: u64, id: &str) -> http::Request<bytes::Bytes> {
         let options = self.options;
         let generation = Generation {
             id: number,
@@ -253,11 +257,7 @@ impl<'a> Sender<'a> {
             ))
         });
         let key = self.authorization.clone().map(|key| (AUTHORIZATION, key));
-        let id = self
-            .request_id(number)
-            .try_into()
-            .ok()
-            .map(|id| (HeaderName::from_static("x-request-id"), id));
+        let id = id.try_into().ok().map(|id| (HeaderName::from_static("x-request-id"), id));
         let session = job
             .session
             .as_ref()
