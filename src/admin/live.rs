@@ -37,7 +37,7 @@ pub async fn overview(admin: Arc<Admin>) -> Result<Reply> {
     let upstream_problem =
         checked.unwrap_or_else(|_| Err("it did not answer in time".into())).err();
     json(admin, move |admin| {
-        let mut present = admin.telemetry.present()?;
+        let mut present = admin.telemetry.present();
         let draining = *admin.stage.borrow() != Stage::Serving;
         let source = &admin.telemetry.source;
         let obstacle = source.watching().and_then(|it| base::lock(&it.obstacle).clone());
@@ -58,14 +58,14 @@ pub async fn overview(admin: Arc<Admin>) -> Result<Reply> {
             present.findings.insert(0, Finding::new(Topic::Health, text));
         }
         let scheme = if source.config().tls.cert_file.is_some() { "https" } else { "http" };
-        Ok(Live {
+        Live {
             overview: admin.telemetry.overview(),
             present,
             url: admin.listen.map(|address| format!("{scheme}://{address}")),
             watching: source.watching().map(|it| it.ports.clone()),
             command: source.config().request_log.as_deref().map(report_command),
             draining,
-        })
+        }
     })
     .await
 }
@@ -83,14 +83,14 @@ fn report_command(log: &Path) -> String {
 
 pub async fn timeline(admin: Arc<Admin>, uri: http::Uri) -> Result<Reply> {
     let seen = uri.query().and_then(|query| query.strip_prefix("seen=")?.parse().ok());
-    json(admin, move |admin| Ok(admin.telemetry.timeline(seen.unwrap_or(0)))).await
+    json(admin, move |admin| admin.telemetry.timeline(seen.unwrap_or(0))).await
 }
 
 async fn json<T: Serialize>(
     admin: Arc<Admin>,
-    build: impl FnOnce(&Admin) -> Result<T> + Send + 'static,
+    build: impl FnOnce(&Admin) -> T + Send + 'static,
 ) -> Result<Reply> {
     let turns = Arc::clone(&admin.page_turns);
-    let json = in_turn(turns, move || Ok(serde_json::to_vec(&build(&admin)?)?)).await?;
+    let json = in_turn(turns, move || Ok(serde_json::to_vec(&build(&admin))?)).await?;
     Ok(reply(StatusCode::OK, "application/json", json))
 }

@@ -173,7 +173,8 @@ def frozen_without_net_admin() -> None:
                 has_dropped == loses and (len(whole) < 200) == loses,
                 f"frozen with {memory}, it measures {len(whole)} of 200: {Counter(it['unmeasured'] for it in records)}",
             )
-            check(all(it["outcome"] == "ok" and it["sequences"][0]["chunks"] == 80 for it in whole), "those are whole")
+            damaged = [it for it in whole if it["outcome"] != "ok" or it["sequences"][0]["chunks"] != 80]
+            check(not damaged, "no reply that lost chunks passes for measured")
             check(all(it["outcome"] in ("ok", "unknown") for it in records), "no loss passes for a failure")
 
 

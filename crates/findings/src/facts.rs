@@ -1,97 +1,80 @@
 //! A summary's counts and caveats, each with its name.
 
-use super::link::{ANY, Link, Rank, YES};
-use super::summary::{Summary, TokenComparison};
-use super::text::{number, span};
+use std::collections::BTreeMap;
 
-pub fn facts(summary: &Summary) -> Vec<[String; 2]> {
-    let rate =
-        |value: Option<f64>| value.map_or("unavailable".into(), |value| format!("{value:.2}/s"));
-    let tokens = |count: Option<u64>, per_second| {
-        count.map_or("unavailable".into(), |n| format!("{n}, {}", rate(per_second)))
+use super::link::{ANY, Link, Rank, YES};
+use super::summary::{Goodput, Summary, TokenComparison};
+use super::text::{number, span};
+use record::{Outcome, TokenSource, Unmeasured};
+
+/// A row of the summary, and the requests behind it.
+pub struct Fact {
+    pub name: &'static str,
+    pub value: String,
+    pub link: Link,
+}
+
+/// Leaves out those that no record says anything of.
+pub fn facts(summary: &Summary) -> Vec<Fact> {
+    let mut facts = Vec::new();
+    let mut add = |name, link, value: Option<String>| {
+        facts.extend(value.map(|value| Fact { name, value, link }));
     };
-    let outcomes = counts(summary.outcomes.iter().map(|(outcome, count)| (outcome.name(), count)));
-    let sources = counts(
-        summary.output_tokens_by_source.iter().map(|(source, count)| (source.name(), count)),
+    let (all, input, output) =
+        (|| Link::to("outcome", ANY), || Link::most(Rank::Input), || Link::most(Rank::Output));
+    let (requests, start) = (summary.requests, summary.start.as_deref().unwrap_or_default());
+    let outcomes = counts(&summary.outcomes, Outcome::name);
+    add("Requests", all(), Some(format!("{requests}{outcomes}")));
+    add("Time", all(), Some(format!("{} s from {start}", number(summary.seconds))));
+    add("Arrivals", all(), summary.arrivals_per_second.map(|it| rate(Some(it))));
+    add(
+        "Successes",
+        Link::to("outcome", "ok"),
+        summary.successes_per_second.map(|it| rate(Some(it))),
     );
-    let mut lines = vec![
-        ["Requests".into(), format!("{}{outcomes}", summary.requests)],
-        [
-            "Time".into(),
-            format!(
-                "{} s from {}",
-                number(summary.seconds),
-                summary.start.as_deref().unwrap_or_default()
-            ),
-        ],
-        ["Arrivals".into(), rate(summary.arrivals_per_second)],
-        ["Successes".into(), rate(summary.successes_per_second)],
-        ["Input tokens".into(), tokens(summary.input_tokens, summary.input_tokens_per_second)],
-        [
-            "Output tokens".into(),
-            tokens(summary.output_tokens, summary.output_tokens_per_second) + &sources,
-        ],
-    ];
-    lines.retain(|[_, value]| value != "unavailable");
-    lines.extend(
-        comparison(summary.token_comparison).map(|text| ["Server vs tokenizer".into(), text]),
+    let per_second = rate(summary.input_tokens_per_second);
+    add("Input tokens", input(), summary.input_tokens.map(|n| format!("{n}, {per_second}")));
+    let sources = counts(&summary.output_tokens_by_source, TokenSource::name);
+    let per_second = rate(summary.output_tokens_per_second) + &sources;
+    add("Output tokens", output(), summary.output_tokens.map(|n| format!("{n}, {per_second}")));
+    add("Server vs tokenizer", output(), comparison(summary.token_comparison));
+    add(
+        "Cached input",
+        input(),
+        summary.cached_input_share.map(|it| format!("{:.1}%", it * 100.0)),
     );
-    lines.extend(
-        summary
-            .cached_input_share
-            .map(|share| ["Cached input".into(), format!("{:.1}%", share * 100.0)]),
-    );
-    if let Some(waits) = summary.abandoned_wait_ms {
-        let note = format!(
-            "{} of {} gave up before a first token, and are in no TTFT",
-            waits.count, summary.requests
-        );
-        lines.push(["Gave up".into(), note]);
-    }
-    lines.push(["Stalled".into(), stalled(summary)]);
+    let gave_up = summary.abandoned_wait_ms.map(|waits| {
+        format!("{} of {requests} gave up before a first token, and are in no TTFT", waits.count)
+    });
+    add("Gave up", Link::to("gave_up", YES), gave_up);
+    add("Stalled", Link::most(Rank::Gap), Some(stalled(summary)));
     for (reason, count) in &summary.spending.unexplained {
-        lines.push([
-            "Unexplained".into(),
-            format!("{count}, for each of which {}", reason.in_words()),
-        ]);
+        let value = format!("{count}, for each of which {}", reason.in_words());
+        add("Unexplained", Link::to("unexplained", ANY), Some(value));
     }
-    if let Some(goodput) = summary.goodput {
-        let met = goodput.met;
-        let judged = goodput.met + goodput.missed;
-        let share = number(goodput.share.map(|share| share * 100.0));
-        let others = match goodput.not_counted {
-            0 => String::new(),
-            count => format!(", {count} not counted"),
-        };
-        lines.push([
-            "Goodput".into(),
-            format!(
-                "{}; {met} of {judged} met the targets ({share}%){others}",
-                rate(goodput.per_second)
-            ),
-        ]);
-    }
-    if !summary.unmeasured.is_empty() {
-        let reasons =
-            counts(summary.unmeasured.iter().map(|(reason, count)| (reason.name(), count)));
-        lines.push([
-            "Unmeasured".into(),
-            format!("{}{reasons}", summary.unmeasured.values().sum::<u64>()),
-        ]);
+    add("Goodput", all(), summary.goodput.map(goodput));
+    if let count @ 1.. = summary.unmeasured.values().sum::<u64>() {
+        let reasons = counts(&summary.unmeasured, Unmeasured::name);
+        add("Unmeasured", Link::to("unmeasured", ANY), Some(format!("{count}{reasons}")));
     }
     for (figure, doubts) in &summary.withheld {
         for (doubt, count) in doubts {
-            let figure = figure.name();
-            let reason = doubt.name();
-            let remedy = doubt.remedy();
-            lines.push(["Withheld".into(), format!("{count} {figure} ({reason}): {remedy}")]);
+            let value = format!("{count} {} ({}): {}", figure.name(), doubt.name(), doubt.remedy());
+            add("Withheld", Link::to("withheld", YES), Some(value));
         }
     }
-    if let Some(tokens) = summary.tokens_per_chunk {
-        lines.push(["Tokens per chunk".into(), number(Some(tokens))]);
-    }
+    add("Tokens per chunk", output(), summary.tokens_per_chunk.map(|it| number(Some(it))));
+    facts
+}
 
-    lines
+fn rate(per_second: Option<f64>) -> String {
+    per_second.map_or("unavailable".into(), |value| format!("{value:.2}/s"))
+}
+
+fn goodput(Goodput { met, missed, not_counted, share, per_second }: Goodput) -> String {
+    let (judged, share) = (met + missed, number(share.map(|share| share * 100.0)));
+    let others = if not_counted > 0 { &format!(", {not_counted} not counted") } else { "" };
+    format!("{}; {met} of {judged} met the targets ({share}%){others}", rate(per_second))
 }
 
 fn stalled(summary: &Summary) -> String {
@@ -125,22 +108,8 @@ fn comparison(found: TokenComparison) -> Option<String> {
     ))
 }
 
-fn counts<'a>(counts: impl Iterator<Item = (&'a str, &'a u64)>) -> String {
-    let listed: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
+fn counts<K: Copy>(counts: &BTreeMap<K, u64>, name: fn(K) -> &'static str) -> String {
+    let listed: Vec<_> =
+        counts.iter().map(|(key, count)| format!("{} {count}", name(*key))).collect();
     if listed.is_empty() { String::new() } else { format!(" ({})", listed.join(", ")) }
-}
-
-/// The requests behind the fact of this name.
-pub fn link(name: &str) -> Link {
-    match name {
-        "Input tokens" | "Cached input" => Link::most(Rank::Input),
-        "Output tokens" | "Server vs tokenizer" | "Tokens per chunk" => Link::most(Rank::Output),
-        "Successes" => Link::to("outcome", "ok"),
-        "Gave up" => Link::to("gave_up", YES),
-        "Stalled" => Link::most(Rank::Gap),
-        "Unexplained" => Link::to("unexplained", ANY),
-        "Unmeasured" => Link::to("unmeasured", ANY),
-        "Withheld" => Link::to("withheld", YES),
-        _ => Link::to("outcome", ANY),
-    }
 }

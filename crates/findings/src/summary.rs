@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::brief::Brief;
+use super::link::{Link, Rank, YES};
 use super::merge::Merge;
 use super::spending::Spending;
 use base::config::Slo;
 use base::ranking;
-use record::{ByCause, Doubt, Figure, Outcome, Record, TokenSource, Unmeasured, slo};
+use record::{ByCause, Doubt, Figure, Outcome, Part, Record, TokenSource, Unmeasured, slo};
 
 /// How many of the slowest requests are listed.
 const SLOWEST: usize = 5;
@@ -72,24 +73,20 @@ impl Summary {
         self.tpot_samples_by_source.get(&TokenSource::Chunks).copied().unwrap_or(0)
     }
 
-    pub fn latencies(&self) -> [(&'static str, Option<Percentiles>); 4] {
+    /// Each with its name, and the requests behind it. The first four are of successes, and not every log has the rest.
+    pub fn latencies(&self) -> [(&'static str, Option<Percentiles>, Option<Link>); 10] {
+        let most = |rank| Some(Link::most(rank));
         [
-            ("TTFT", self.ttft_ms),
-            ("TPOT", self.tpot_ms),
-            ("Longest gap", self.max_gap_ms),
-            ("Duration", self.duration_ms),
-        ]
-    }
-
-    /// Those that not every log has.
-    pub fn waits(&self) -> [(&'static str, Option<Percentiles>); 6] {
-        [
-            ("Queue", self.queue_ms),
-            ("Prefill", self.prefill_ms),
-            ("Abandoned wait", self.abandoned_wait_ms),
-            ("Behind schedule", self.schedule_delay_ms),
-            ("TTFT from due", self.ttft_from_due_ms),
-            ("Duration from due", self.duration_from_due_ms),
+            ("TTFT", self.ttft_ms, most(Rank::Ttft)),
+            ("TPOT", self.tpot_ms, most(Rank::Tpot)),
+            ("Longest gap", self.max_gap_ms, most(Rank::Gap)),
+            ("Duration", self.duration_ms, most(Rank::Duration)),
+            ("Queue", self.queue_ms, most(Rank::Part(Part::Queue))),
+            ("Prefill", self.prefill_ms, most(Rank::Part(Part::OwnPrefill))),
+            ("Abandoned wait", self.abandoned_wait_ms, Some(Link::to("gave_up", YES))),
+            ("Behind schedule", self.schedule_delay_ms, None),
+            ("TTFT from due", self.ttft_from_due_ms, most(Rank::Ttft)),
+            ("Duration from due", self.duration_from_due_ms, most(Rank::Duration)),
         ]
     }
 

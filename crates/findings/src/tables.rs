@@ -5,8 +5,8 @@ use serde::Serialize;
 pub use super::breakdown_tables::groups;
 use super::breakdown_tables::{misses, models, replicas, tenants};
 use super::brief::Brief;
-use super::facts::{self, facts};
-use super::link::{Link, Rank, YES};
+use super::facts::facts;
+use super::link::{Link, Rank};
 use super::report::Report;
 use super::spending::Spending;
 use super::summary::{Percentiles, Slow, Summary};
@@ -138,19 +138,23 @@ pub fn emptiness(report: &Report) -> String {
 }
 
 fn summary(summary: &Summary, shows_intervals: bool) -> [Table; 3] {
-    let rows: Vec<_> = facts(summary).into_iter().map(Vec::from).collect();
-    let links = rows.iter().map(|row| Some(facts::link(&row[0]))).collect();
+    let (rows, links) = facts(summary)
+        .into_iter()
+        .map(|it| (vec![it.name.into(), it.value], Some(it.link)))
+        .unzip();
     let facts =
         Table { id: "facts", title: "Summary".into(), rows, links, names: 2, ..Table::default() };
     [facts, latencies(summary, shows_intervals), ledger(&summary.spending)]
 }
 
 fn latencies(summary: &Summary, shows_intervals: bool) -> Table {
-    let figures = summary.latencies().into_iter().chain(summary.waits());
-    let rows: Vec<_> = figures
-        .filter_map(|(name, found)| Some(latency(name, found?, shows_intervals)))
-        .flatten()
-        .collect();
+    let (mut rows, mut links) = (Vec::new(), Vec::new());
+    for (name, found, link) in summary.latencies() {
+        let Some(found) = found else { continue };
+        rows.extend(latency(name, found, shows_intervals));
+        links.push(link);
+        links.resize(rows.len(), None);
+    }
     let is_thin = rows.iter().flatten().any(|cell| cell.starts_with('*'));
     let thin_note =
         if is_thin { "* Fewer than 100 samples: this p99 is only the largest.\n" } else { "" };
@@ -162,26 +166,12 @@ fn latencies(summary: &Summary, shows_intervals: bool) -> Table {
         id: "latencies",
         title: "Latency. The first four rows are of successes".into(),
         headings,
-        links: rows.iter().map(|row| latency_link(&row[0])).collect(),
+        links,
         rows,
         names: 1,
         note,
         ..Table::default()
     }
-}
-
-/// The requests behind a row of latencies, or behind one whose name starts as that row's does.
-pub fn latency_link(name: &str) -> Option<Link> {
-    let links = [
-        ("TTFT", Link::most(Rank::Ttft)),
-        ("TPOT", Link::most(Rank::Tpot)),
-        ("Longest gap", Link::most(Rank::Gap)),
-        ("Duration", Link::most(Rank::Duration)),
-        ("Queue", Link::most(Rank::Part(Part::Queue))),
-        ("Prefill", Link::most(Rank::Part(Part::OwnPrefill))),
-        ("Abandoned wait", Link::to("gave_up", YES)),
-    ];
-    links.into_iter().find(|(start, _)| name.starts_with(start)).map(|(_, link)| link)
 }
 
 fn latency(name: &str, found: Percentiles, shows_intervals: bool) -> Vec<Vec<String>> {

@@ -20,14 +20,14 @@ const MOST_FOLLOWED: usize = 2000;
 #[derive(Default)]
 pub struct Tally {
     pub skipped_lines: u64,
-    pub filtered_out: u64,
+    filtered_out: u64,
     /// Some of the traffic of its time was left out.
     pub is_partial: bool,
     /// What the command has to say of its own run. The report opens with these, in every form that it is shown in.
     pub notes: Vec<Finding>,
     /// The replies that `watch` saw and could make no record of.
     pub unrecorded: BTreeMap<Unmeasured, u64>,
-    pub suspects: Suspects,
+    suspects: Suspects,
     pub all: Group,
     backdrop: Backdrop,
     targets: Option<Slo>,
@@ -35,6 +35,7 @@ pub struct Tally {
     groups: Option<Groups>,
 }
 
+#[derive(Default)]
 struct Groups {
     key: String,
     by_value: BTreeMap<String, Group>,
@@ -72,17 +73,20 @@ impl Tally {
         Self { targets, ..Self::default() }
     }
 
-    pub fn grouped(self, by_model: bool, by: Option<&str>) -> Self {
-        let groups = |key: &str| Groups {
-            key: key.into(),
-            by_value: BTreeMap::new(),
-            has_overflowed: false,
-            is_label: false,
-        };
-        Self { models: by_model.then(|| groups("model")), groups: by.map(groups), ..self }
+    /// Also summarises each model, and each value of the key `by`.
+    pub fn group(&mut self, by_model: bool, by: Option<&str>) {
+        let groups = |key: &str| Groups { key: key.into(), ..Groups::default() };
+        (self.models, self.groups) = (by_model.then(|| groups("model")), by.map(groups));
+    }
+
+    /// For a record that a filter has not selected. It may still be named as the culprit of one that was.
+    pub fn leave_out(&mut self, record: &Record) {
+        self.suspects.note(record);
+        self.filtered_out += 1;
     }
 
     pub fn add(&mut self, record: &Record) {
+        self.suspects.note(record);
         self.all.add(record, self.targets.as_ref());
         self.backdrop.add(record);
         for groups in self.models.iter_mut().chain(&mut self.groups) {

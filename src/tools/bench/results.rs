@@ -8,9 +8,9 @@ use super::Options;
 use super::collector::Finished;
 use super::legacy::Legacy;
 use super::sender::Sending;
-use crate::tools::report::{Counts, Incident};
+use crate::tools::report::{Counts, Summariser};
+use findings::Summary;
 use findings::text::{counted, printable};
-use findings::{Summary, Tally};
 use record::Outcome;
 
 /// A smaller share is normal, since chat templates put the same few tokens before every prompt.
@@ -21,8 +21,7 @@ pub struct Results {
     counts: Counts,
     may_stop_early: bool,
     pub legacy: Legacy,
-    pub tally: Tally,
-    pub incident: Option<Incident>,
+    pub summariser: Summariser,
     pub finished: u64,
     pub failures: u64,
     first_failure: Option<String>,
@@ -35,8 +34,7 @@ impl Results {
         Self {
             counts: options.presentation.token_source,
             may_stop_early: options.early_stopping,
-            tally: Tally::new(options.presentation.targets()),
-            incident: options.html.is_some().then(Incident::default),
+            summariser: Summariser::new(&options.presentation, options.html.is_some()),
             ..Self::default()
         }
     }
@@ -47,7 +45,7 @@ impl Results {
         log: &mut dyn Write,
     ) -> Result<()> {
         let logged = writeln!(log, "{}", serde_json::to_string(&record)?);
-        let record = self.counts.filter(record);
+        let record = self.summariser.add(record);
         self.finished += 1;
         match record.outcome {
             Outcome::Ok => {
@@ -69,12 +67,6 @@ impl Results {
                 self.first_failure
                     .get_or_insert_with(|| record.error_in_words().unwrap_or_default());
             }
-        }
-
-        self.tally.suspects.note(&record);
-        self.tally.add(&record);
-        if let Some(incident) = &mut self.incident {
-            incident.add(record.into());
         }
         logged.map_err(|error| anyhow::anyhow!("cannot write the request log: {error}"))
     }

@@ -2,23 +2,23 @@
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 
 use super::compare::Comparison;
-use super::incident::{Incident, Page};
+use super::incident::Page;
 use super::presentation::Presentation;
 use super::selection::{Filters, Selection};
 use super::session::Session;
 use super::story::Story;
+use super::summariser::Summariser;
 use crate::tools::moment::{Moment, utc};
 use crate::tools::output::{Kind, Output};
 use crate::tools::{flags, input, log};
 use base::tell;
 use findings::text::{listed, printable};
-use findings::{Link, Report, Tally, tables};
+use findings::{Link, Report, tables};
 use record::unix_millis;
 
 #[derive(clap::Args)]
@@ -120,45 +120,33 @@ struct Summarised {
 
 fn summarise(files: &[PathBuf], options: &Options) -> Result<Summarised> {
     let mut selection = Selection::new(&options.filters);
-    let tally = || {
-        let mut tally = Tally::new(options.presentation.targets())
-            .grouped(options.by_model, options.by.as_deref());
-        tally.is_partial = selection.has_conditions();
-        tally
+    let summariser = |wants_page: bool| {
+        let mut summariser = Summariser::new(&options.presentation, wants_page);
+        summariser.tally.group(options.by_model, options.by.as_deref());
+        summariser.tally.is_partial = selection.has_conditions();
+        summariser
     };
-    let mut whole = tally();
-    let mut halves = options.split.map(|split| (split, [tally(), tally()]));
-    let mut incident = options.html.as_ref().map(|_| Incident::default());
-    let skipped = log::read(files, |record| {
-        let record = options.presentation.token_source.filter(record);
-        whole.suspects.note(&record);
+    let mut whole = summariser(options.html.is_some());
+    let mut halves = options.split.map(|split| (split, [summariser(false), summariser(false)]));
+    whole.tally.skipped_lines = log::read(files, |record| {
         if !selection.admits(&record) {
-            whole.filtered_out += 1;
-            return;
+            return whole.tally.leave_out(&record);
         }
+        let record = whole.add(record);
         if let Some((split, sides)) = &mut halves {
             let side = usize::from(record.start.0 >= selection.time_of(*split));
-            sides.iter_mut().for_each(|side| side.suspects.note(&record));
-            sides[1 - side].filtered_out += 1;
-            sides[side].add(&record);
-        }
-        whole.add(&record);
-        if let Some(incident) = &mut incident {
-            incident.add(Arc::new(record));
+            sides[1 - side].tally.leave_out(&record);
+            sides[side].tally.add(&record);
         }
     })?;
-    whole.skipped_lines = skipped;
     selection.warn_of_unknown_keys(options.by.as_deref());
     let chosen = selection.describe();
     let halves = halves.map(|(split, sides)| {
-        (selection.time_of(split), sides.map(|side| side.into_report(chosen.clone())))
+        (selection.time_of(split), sides.map(|side| side.tally.into_report(chosen.clone())))
     });
-    let Some(incident) = incident else {
-        return Ok(Summarised { report: whole.into_report(chosen), halves, page: None });
-    };
     let name = |file: &PathBuf| input::name(Path::new(file.file_name().unwrap_or_default()));
     let title = files.iter().map(name).collect::<Vec<_>>().join(", ");
     let command = flags::report_command(files.iter().map(PathBuf::as_path));
-    let (report, page) = incident.conclude(&title, Some(command), whole, chosen);
-    Ok(Summarised { report, halves, page: Some(page) })
+    let (report, page) = whole.finish(&title, Some(command), chosen);
+    Ok(Summarised { report, halves, page })
 }

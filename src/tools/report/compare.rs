@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use findings::tables::{Table, emptiness, joined, latency_link, selection};
+use findings::tables::{Table, emptiness, joined, selection};
 use findings::text::{number, printable, wrapped};
 use findings::{Finding, Interval, Link, Report, Summary};
 use record::Outcome;
@@ -66,11 +66,9 @@ impl Comparison<'_> {
 
     fn tables(&self) -> Vec<Table> {
         let [base, other] = self.reports;
-        let mut tables = vec![side_by_side("", self.names, &base.all, &other.all)];
         // A row leads to the requests of the second side, which a page always holds.
-        let on_second =
-            |row: &Vec<String>| Some(latency_link(&row[0])?.within(self.shown[1].as_ref()?));
-        tables[0].links = tables[0].rows.iter().map(on_second).collect();
+        let whole = side_by_side("", self.names, [&base.all, &other.all], self.shown[1].as_ref());
+        let mut tables = vec![whole];
         let key = base.by.as_deref().unwrap_or_default();
         let none = Summary::default();
         for (title, base, other) in
@@ -78,13 +76,9 @@ impl Comparison<'_> {
         {
             for value in base.keys().chain(other.keys()).collect::<std::collections::BTreeSet<_>>()
             {
-                let [base, other] = [base, other].map(|groups| groups.get(value).unwrap_or(&none));
-                tables.push(side_by_side(
-                    &format!("{title} {}", printable(value)),
-                    self.names,
-                    base,
-                    other,
-                ));
+                let both = [base, other].map(|groups| groups.get(value).unwrap_or(&none));
+                let title = format!("{title} {}", printable(value));
+                tables.push(side_by_side(&title, self.names, both, None));
             }
         }
         tables
@@ -135,11 +129,18 @@ struct Figure {
     is_count: bool,
     value: Option<f64>,
     interval: Option<Interval>,
+    link: Option<Link>,
 }
 
-fn side_by_side(title: &str, names: [&str; 2], base: &Summary, other: &Summary) -> Table {
-    let mut rows = Vec::new();
-    for (Figure { name, is_count, value: base, interval }, other) in
+/// Its rows lead to requests only `within` a link.
+fn side_by_side(
+    title: &str,
+    names: [&str; 2],
+    [base, other]: [&Summary; 2],
+    within: Option<&Link>,
+) -> Table {
+    let (mut rows, mut links) = (Vec::new(), Vec::new());
+    for (Figure { name, is_count, value: base, interval, link }, other) in
         figures(base).into_iter().zip(figures(other))
     {
         let both = base.zip(interval).zip(other.value.zip(other.interval));
@@ -168,20 +169,22 @@ fn side_by_side(title: &str, names: [&str; 2], base: &Summary, other: &Summary) 
             percent.unwrap_or_default(),
             remark.into(),
         ]);
+        links.push(link.zip(within).map(|(link, side)| link.within(side)));
     }
-    Table::new(
-        "both",
-        if title.is_empty() { "Side by side" } else { title },
-        &[title, names[0], names[1], "change", "", ""],
-        1,
-        rows,
-    )
+    let headings = [title, names[0], names[1], "change", "", ""];
+    let title = if title.is_empty() { "Side by side" } else { title };
+    Table { links, ..Table::new("both", title, &headings, 1, rows) }
 }
 
 /// Every summary gives the same list.
 fn figures(summary: &Summary) -> Vec<Figure> {
-    let measure =
-        |name: &str, value| Figure { name: name.into(), is_count: false, value, interval: None };
+    let measure = |name: &str, value| Figure {
+        name: name.into(),
+        is_count: false,
+        value,
+        interval: None,
+        link: None,
+    };
     let count = |name: &str, count: Option<u64>| Figure {
         is_count: true,
         ..measure(name, count.map(|count| count as f64))
@@ -225,7 +228,7 @@ fn figures(summary: &Summary) -> Vec<Figure> {
         "Extra prefill of cache misses, ms",
         Some(summary.spending.missed_ms() as u64),
     ));
-    for (name, found) in summary.latencies().into_iter().chain(summary.waits()) {
+    for (name, found, link) in summary.latencies() {
         let known = found.unwrap_or_default();
         for ((column, value), interval) in
             known.columns().into_iter().zip(known.intervals.columns())
@@ -233,6 +236,7 @@ fn figures(summary: &Summary) -> Vec<Figure> {
             let interval = found.filter(|_| column != "max").map(|_| interval);
             figures.push(Figure {
                 interval,
+                link: link.clone(),
                 ..measure(&format!("{name} {column}, ms"), found.map(|_| value))
             });
         }

@@ -23,15 +23,20 @@ const MOST_IN_A_ROW: usize = 10_000;
 struct Interval {
     /// Microseconds of TTFT, and of TPOT.
     latencies: [Option<Histogram<u32>>; 2],
-    /// Requests, failures, refusals and abandoned waits.
-    counts: [u64; 4],
+    requests: u64,
+    failed: u64,
+    refused: u64,
+    gave_up: u64,
     output_tokens: u64,
     notable: Notable<12>,
 }
 
 impl Merge for Interval {
     fn merge_in(&mut self, other: Self) {
-        self.counts.iter_mut().zip(other.counts).for_each(|(sum, count)| *sum += count);
+        self.requests += other.requests;
+        self.failed += other.failed;
+        self.refused += other.refused;
+        self.gave_up += other.gave_up;
         for (sum, part) in self.latencies.iter_mut().zip(other.latencies) {
             match sum.as_mut().zip(part.as_ref()) {
                 // These histograms grow as they need to, so adding cannot fail.
@@ -39,7 +44,7 @@ impl Merge for Interval {
                 None => *sum = sum.take().or(part),
             }
         }
-        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
+        self.output_tokens.merge_in(other.output_tokens);
         self.notable.merge_in(other.notable);
     }
 }
@@ -65,17 +70,10 @@ impl Incident {
     pub fn add(&mut self, record: Arc<Record>) {
         self.count += 1;
         let interval = self.intervals.at(record.start.0);
-        let counted = [
-            true,
-            record.outcome.is_failure(),
-            record.outcome == Outcome::Rejected,
-            record.is_abandoned_wait(),
-        ];
-        interval
-            .counts
-            .iter_mut()
-            .zip(counted)
-            .for_each(|(count, applies)| *count += u64::from(applies));
+        interval.requests += 1;
+        interval.failed += u64::from(record.outcome.is_failure());
+        interval.refused += u64::from(record.outcome == Outcome::Rejected);
+        interval.gave_up += u64::from(record.is_abandoned_wait());
         for sequence in record.sequences.iter().filter(|_| record.outcome == Outcome::Ok) {
             for (histogram, figure) in
                 interval.latencies.iter_mut().zip([Figure::Ttft, Figure::Tpot])
@@ -91,8 +89,7 @@ impl Incident {
                 _ = histogram.record((ms * 1e3) as u64);
             }
         }
-        interval.output_tokens =
-            interval.output_tokens.saturating_add(record.total_output_tokens().unwrap_or(0));
+        interval.output_tokens.merge_in(record.total_output_tokens().unwrap_or(0));
         interval.notable.add(self.count, &record);
         self.notable.add(self.count, &record);
 
@@ -152,7 +149,7 @@ impl Incident {
             .intervals
             .each()
             .zip(spent)
-            .map(|((time, it), spent)| point(time, it, spent))
+            .map(|((time, it), spent)| point(time, it.unwrap_or(&Interval::default()), spent))
             .collect();
         let data = json!({
             "title": title, "command": command, "start": report.all.start, "seconds": report.all.seconds, "requests": report.all.requests,
@@ -164,24 +161,22 @@ impl Incident {
     }
 }
 
-fn point(time: u64, interval: Option<&Interval>, spent: Option<&Period>) -> Value {
-    let percentiles =
-        |figure: usize| {
-            let micros = interval?.latencies[figure].as_ref()?;
-            Some([0.5, 0.9, 0.99].map(|share| {
-                micros.median_equivalent(micros.value_at_quantile(share)) as f64 / 1e3
-            }))
-        };
-    let [requests, failed, refused, gave_up] = interval.map_or([0; 4], |interval| interval.counts);
+fn point(time: u64, interval: &Interval, spent: Option<&Period>) -> Value {
+    let [ttft, tpot] = interval.latencies.each_ref().map(|micros| {
+        let micros = micros.as_ref()?;
+        let ms = |share| micros.median_equivalent(micros.value_at_quantile(share)) as f64 / 1e3;
+        Some([0.5, 0.9, 0.99].map(ms))
+    });
+    let Interval { requests, failed, refused, gave_up, output_tokens, .. } = interval;
     let work: BTreeMap<_, _> = spent
         .iter()
         .flat_map(|it| &it.0)
         .filter_map(|(tenant, it)| Some((tenant, it.engine_ms?)))
         .collect();
     json!({
-        "time": time, "ttft_ms": percentiles(0), "tpot_ms": percentiles(1),
+        "time": time, "ttft_ms": ttft, "tpot_ms": tpot,
         "requests": requests, "failed": failed, "refused": refused, "gave_up": gave_up,
-        "output_tokens": interval.map_or(0, |it| it.output_tokens),
+        "output_tokens": output_tokens,
         "time_ms": spent.and_then(|it| it.total().time_ms), "work_ms": work,
     })
 }

@@ -7,8 +7,9 @@ mod presentation;
 mod selection;
 mod session;
 mod story;
+mod summariser;
 
 pub use command::{Options, run};
-pub use incident::Incident;
 pub use presentation::{Counts, Presentation};
 pub use selection::{Condition, Filters, Selection};
+pub use summariser::Summariser;

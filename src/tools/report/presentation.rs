@@ -1,8 +1,10 @@
 //! The flags that `report` and `bench` share, and the printing that they govern.
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::Result;
+use serde::Serialize;
 
 use base::config::{Period, Slo};
 use record::{Record, TokenSource};
@@ -85,18 +87,23 @@ impl Presentation {
     }
 
     /// Prints whichever form was asked for. A reader that stops early, as `head` does, is no error.
-    pub fn print(&self, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
-        match writeln!(std::io::stdout(), "{}", self.text(json, text)?.trim_end()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(()),
-        }
+    pub fn print(&self, json: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        self.print_beside(None, json, text)
     }
 
-    pub fn text(
+    /// The same for a command that writes a request `log`. If that goes to standard output, this goes to standard error.
+    pub fn print_beside(
         &self,
-        json: &impl serde::Serialize,
+        log: Option<&Path>,
+        json: &impl Serialize,
         text: impl FnOnce() -> String,
-    ) -> Result<String> {
-        Ok(if self.json { serde_json::to_string_pretty(json)? } else { text() })
+    ) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(json)? } else { text() };
+        let out: &mut dyn Write =
+            if log.is_some_and(|log| log == "-") { &mut io::stderr() } else { &mut io::stdout() };
+        match writeln!(out, "{}", text.trim_end()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 }
