@@ -58,7 +58,7 @@ impl Telemetry {
     pub fn scrape(&self) -> Vec<Family> {
         let (snapshot, open, engines, unexplained, forgotten_turns) = self.driver.look(|it| {
             let snapshot = it.sink.metrics.snapshot();
-            (snapshot, it.open_requests(), it.engines(), it.unexplained, it.forgotten_turns())
+            (snapshot, it.in_flight_by_model(), it.engines(), it.unexplained, it.forgotten_turns())
         });
         let proxy = self.source.proxy();
         let health = Health {
@@ -83,9 +83,9 @@ impl Telemetry {
 
     /// Adds a point to the live page's plots. Call this every `History::TICK`.
     pub fn add_point(&self) {
-        let (snapshot, open) =
-            self.driver.look(|it| (it.sink.metrics.snapshot(), it.open_requests()));
-        lock(&self.history).tick(&snapshot, &open, self.driver.moment());
+        let (snapshot, in_flight) =
+            self.driver.look(|it| (it.sink.metrics.snapshot(), it.in_flight()));
+        lock(&self.history).tick(&snapshot, in_flight, self.driver.moment());
     }
 
     pub fn overview(&self) -> Overview {
@@ -93,7 +93,7 @@ impl Telemetry {
         lock(&self.history).overview(snapshot, self.driver.moment())
     }
 
-    pub fn present(&self) -> Result<Present> {
+    pub fn present(&self) -> Present {
         let moment = self.driver.moment();
         let copy = |it: &mut Pipeline<Sinks>| {
             RequestsNow::new(&it.sink.recent, it.open_requests(), it.engine_silence(), moment)
@@ -124,7 +124,9 @@ impl Telemetry {
     /// For an exit that does not wait for open requests. Those that have ended still get their records.
     pub fn flush_in_haste(&self) {
         self.flush_within(HASTE);
-        if let open @ 1.. = self.driver.look(|pipeline| pipeline.open_requests().len()) {
+        if let open @ 1.. =
+            self.driver.look(|pipeline| pipeline.in_flight().open.iter().sum::<u64>())
+        {
             tracing::warn!("exiting at once; open requests that are cut and get no record: {open}");
         }
     }

@@ -12,13 +12,13 @@ use crate::metrics::store::series::{Series, SeriesSet, TOKENS_PER_CHUNK_BUCKETS}
 use base::config::Config;
 use record::{Miss, Outcome, PartsSource, TokenSource, slo};
 use tokenclock_core::engine::EngineState;
-use tokenclock_core::pipeline::{OpenRequest, Phase, UNKNOWN_MODEL};
+use tokenclock_core::pipeline::{InFlight, Phase, UNKNOWN_MODEL};
 
 const MODEL: &str = "gen_ai_request_model";
 
 pub fn gather(
     snapshot: &Snapshot,
-    open: &[OpenRequest],
+    open: &BTreeMap<String, InFlight>,
     engines: &[EngineState],
     health: &Health,
 ) -> Vec<Family> {
@@ -225,32 +225,16 @@ impl PerRequest {
     }
 }
 
-#[derive(Default)]
-struct ModelGauges {
-    open: [u64; Phase::ALL.len()],
-    stalled: [u64; Phase::ALL.len()],
-    oldest_waiting: f64,
-}
-
-fn in_flight(snapshot: &Snapshot, open: &[OpenRequest]) -> [Family; 3] {
+fn in_flight(snapshot: &Snapshot, open: &BTreeMap<String, InFlight>) -> [Family; 3] {
     let (models, spare) = &snapshot.models;
-    let mut by_model: BTreeMap<_, _> =
-        models.iter().map(|model| (model.clone(), ModelGauges::default())).collect();
-    let most_models = by_model.len() + spare;
-    for request in open {
-        let model = request.description.model.as_deref().unwrap_or(UNKNOWN_MODEL);
-        let fits = by_model.len() < most_models && model.len() <= snapshot.config.labels.max_length;
-        let label = if fits || model == UNKNOWN_MODEL || by_model.contains_key(model) {
-            model
-        } else {
-            OTHER
-        };
-        let gauges = by_model.entry(label.to_owned()).or_default();
-        gauges.open[request.phase as usize] += 1;
-        gauges.stalled[request.phase as usize] += u64::from(request.is_hung);
-        if request.phase == Phase::Waiting {
-            gauges.oldest_waiting = gauges.oldest_waiting.max(request.age.as_secs_f64());
-        }
+    let mut by_label: BTreeMap<_, _> =
+        models.iter().map(|model| (model.as_str(), InFlight::default())).collect();
+    let most_models = by_label.len() + spare;
+    for (model, counts) in open {
+        let fits = by_label.len() < most_models && model.len() <= snapshot.config.labels.max_length;
+        let has_label = fits || model == UNKNOWN_MODEL || by_label.contains_key(model.as_str());
+        let sum = by_label.entry(if has_label { model } else { OTHER }).or_default();
+        *sum = sum.plus(*counts);
     }
     let [mut open, mut stalled, mut oldest] = [
         ("tokenclock_requests_in_flight", "Requests that have started and not ended."),
@@ -264,13 +248,13 @@ fn in_flight(snapshot: &Snapshot, open: &[OpenRequest]) -> [Family; 3] {
         ),
     ]
     .map(|(name, help)| Family::new(name, FamilyType::Gauge, help));
-    for (model, gauges) in by_model {
-        let base = SeriesId::default().with(MODEL, &model);
+    for (model, gauges) in by_label {
+        let base = SeriesId::default().with(MODEL, model);
         for phase in Phase::ALL {
             open.add(base.with("phase", phase.name()), gauges.open[phase as usize]);
-            stalled.add(base.with("phase", phase.name()), gauges.stalled[phase as usize]);
+            stalled.add(base.with("phase", phase.name()), gauges.hung[phase as usize]);
         }
-        oldest.add(base, Value::Number(gauges.oldest_waiting));
+        oldest.add(base, Value::Number(gauges.oldest_waiting.as_secs_f64()));
     }
     [open, stalled, oldest]
 }

@@ -9,7 +9,7 @@ use super::recent::KEPT;
 use crate::metrics::store::Snapshot;
 use crate::metrics::store::histogram::Histogram;
 use base::time::{Moment, Stamp};
-use tokenclock_core::pipeline::{OpenRequest, Phase};
+use tokenclock_core::pipeline::{InFlight, Phase};
 
 use record::{Ledger, Outcome, Part, TokenSource};
 
@@ -46,9 +46,9 @@ pub struct Point {
     pub tokens_per_chunk: Option<f64>,
     pub tokens_per_second: f64,
     pub chunks_per_second: f64,
-    pub in_flight: usize,
-    pub waiting: usize,
-    pub stalled: usize,
+    pub in_flight: u64,
+    pub waiting: u64,
+    pub stalled: u64,
     /// Where the time went of the requests that ended in the window, for each second of it.
     pub time_ms: Ledger,
     /// Likewise their work, by tenant.
@@ -80,7 +80,7 @@ impl History {
     pub const TICK: Duration = Duration::from_secs(2);
 
     /// Adds a point.
-    pub fn tick(&mut self, snapshot: &Snapshot, open: &[OpenRequest], moment: Moment) {
+    pub fn tick(&mut self, snapshot: &Snapshot, in_flight: InFlight, moment: Moment) {
         let expiries = snapshot.totals.expiries;
         if std::mem::replace(&mut self.expiries_seen, expiries) != expiries {
             // The totals have fallen, so no window may span this moment.
@@ -104,7 +104,7 @@ impl History {
                 series.prefill_work_ms + series.decode_work_ms;
         }
         if let Some(earlier) = self.window.front() {
-            self.points.push_back(Self::point(open, earlier, &totals, moment));
+            self.points.push_back(Self::point(in_flight, earlier, &totals, moment));
         }
         self.window.push_back(totals);
         self.window.drain(..self.window.len().saturating_sub(WINDOW_TICKS));
@@ -112,7 +112,7 @@ impl History {
         self.points.drain(..self.points.len().saturating_sub(most_points));
     }
 
-    fn point(open: &[OpenRequest], earlier: &Totals, latest: &Totals, moment: Moment) -> Point {
+    fn point(in_flight: InFlight, earlier: &Totals, latest: &Totals, moment: Moment) -> Point {
         let percentiles = |latest: &Histogram, earlier: &Histogram| {
             let at = |quantile| Some(latest.quantile_since(earlier, quantile)? * 1e3);
             Some([at(0.5)?, at(0.9)?, at(0.99)?])
@@ -142,9 +142,9 @@ impl History {
             tokens_per_chunk: per(sizes.sum - earlier_sizes.sum, sizes, earlier_sizes),
             tokens_per_second: latest.tokens.saturating_sub(earlier.tokens) as f64 / seconds,
             chunks_per_second: latest.chunks.saturating_sub(earlier.chunks) as f64 / seconds,
-            in_flight: open.len(),
-            waiting: open.iter().filter(|request| request.phase == Phase::Waiting).count(),
-            stalled: open.iter().filter(|request| request.is_hung).count(),
+            in_flight: in_flight.open.iter().sum(),
+            waiting: in_flight.open[Phase::Waiting as usize],
+            stalled: in_flight.hung.iter().sum(),
         }
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use serde::{Serialize, Serializer};
 
 use super::recent::{KEPT, ROWS, Recent};
@@ -64,23 +63,22 @@ impl RequestsNow {
         }
     }
 
-    fn report(&self, within: Duration, label: Option<&str>) -> Result<Report> {
-        let mut tally = Tally::new(None).grouped(within == KEPT, label);
-        for (_, record) in self.ended.iter().filter(|(at, _)| self.moment.now.since(*at) < within) {
-            tally.suspects.note(record);
-            tally.add(record);
-        }
-        Ok(tally.into_report(String::new()))
+    fn report(&self, within: Duration, label: Option<&str>) -> Report {
+        let mut tally = Tally::default();
+        tally.group(within == KEPT, label);
+        let ended = self.ended.iter().filter(|(at, _)| self.moment.now.since(*at) < within);
+        ended.for_each(|(_, record)| tally.add(record));
+        tally.into_report(String::new())
     }
 
-    pub fn into_present(mut self) -> Result<Present> {
+    pub fn into_present(mut self) -> Present {
         self.open.sort_unstable_by_key(OpenRequest::urgency);
         let label = self.ended.iter().rev().find_map(|(_, record)| record.labels.keys().next());
-        let minute = self.report(NOW, None)?;
-        let kept = self.report(KEPT, label.map(String::as_str))?;
+        let minute = self.report(NOW, None);
+        let kept = self.report(KEPT, label.map(String::as_str));
         let all = &minute.all;
         let gave_up = all.abandoned_wait_ms.map_or(0, |waits| waits.count);
-        let hung = self.open.iter().filter(|request| request.is_hung).count();
+        let hung = self.open.iter().filter(|request| request.state.is_hung).count();
         let silence = self.silence.filter(|it| it.is_hang || it.length >= NOTABLE_SILENCE);
         let has_hung = silence.is_some_and(|it| it.is_hang);
         let problems = [
@@ -105,8 +103,8 @@ impl RequestsNow {
             findings.retain(|finding| finding.topic == Topic::Errors);
         }
         // The open requests are sorted with the hung first.
-        let some_hung = self.open.first().filter(|it| it.is_hung).map(|worst| {
-            let (name, silence) = (Brief::of(&so_far(worst, self.moment)).introduction(), span(millis(worst.silence)));
+        let some_hung = self.open.first().filter(|it| it.state.is_hung).map(|worst| {
+            let (name, silence) = (Brief::of(&so_far(worst, self.moment)).introduction(), span(millis(worst.state.silence)));
             let text = format!("Silent for too long: {hung} of {} open requests. One is {name}, which has sent nothing for {silence}.", self.open.len());
             Finding::new(Topic::Health, text).linked(Link::to("hung", YES))
         });
@@ -132,22 +130,22 @@ impl RequestsNow {
                 .map(dated),
         );
         shown.retain(|table| !table.rows.is_empty());
-        Ok(Present {
+        Present {
             problem: problems.into_iter().find(|(applies, _)| *applies).map(|(_, words)| words),
             tiles: if self.ended.len() + self.open.len() > 0 { tiles } else { Vec::new() },
             findings,
             tables: shown,
             minute_since_ms: since_ms(NOW),
             tables_since_ms: since_ms(KEPT),
-        })
+        }
     }
 
     fn open_requests(&self) -> Table {
         let listed = self.open.iter().take(ROWS);
         let briefs: Vec<_> = listed.map(|it| Brief::of(&so_far(it, self.moment))).collect();
         let row = |(request, brief): (&OpenRequest, &Brief)| {
-            let phase = match request.phase {
-                _ if request.is_hung => "hung",
+            let phase = match request.state.phase {
+                _ if request.state.is_hung => "hung",
                 Phase::Unary => "not streamed",
                 phase => phase.name(),
             };
@@ -157,8 +155,8 @@ impl RequestsNow {
                 model,
                 brief.tenant(),
                 phase.into(),
-                span(millis(request.age)),
-                span(millis(request.silence)),
+                span(millis(request.state.age)),
+                span(millis(request.state.silence)),
             ]
         };
         let rows = self.open.iter().zip(&briefs).map(row).collect();

@@ -30,7 +30,10 @@ impl Timeline {
         open.sort_unstable_by_key(OpenRequest::urgency);
         let lane = |request: &OpenRequest| Lane {
             record: Arc::new(so_far(request, moment)),
-            open: Some(Open { silent_ms: millis(request.silence), is_hung: request.is_hung }),
+            open: Some(Open {
+                silent_ms: millis(request.state.silence),
+                is_hung: request.state.is_hung,
+            }),
         };
         Self { open: open.iter().take(MOST_OPEN_LANES).map(lane).collect(), ..self }
     }
@@ -42,7 +45,7 @@ pub fn so_far(request: &OpenRequest, moment: Moment) -> Record {
         model: request.description.model.clone(),
         labels: request.origin.labels.clone(),
         start: Time(moment.wall_time(request.start)),
-        duration_ms: Some(millis(request.age)),
+        duration_ms: Some(millis(request.state.age)),
         stream: request.description.stream,
         ttft_ms: request.first_chunk.map(|at| millis(at.since(request.start))),
         ttft_parts: request.ttft_parts,

@@ -41,6 +41,6 @@ pub use feed::{Feed, Intake};
 pub use hang::EngineSilence;
 pub use name::{TraceLink, UNKNOWN_MODEL};
 pub use origin::{Origin, TraceParent};
-pub use request::{OpenRequest, Phase, Request};
+pub use request::{InFlight, OpenRequest, OpenState, Phase, Request};
 pub use requests::{Identity, Pipeline};
 pub use sink::Sink;

@@ -1,5 +1,6 @@
 //! One request in the pipeline's table, and how it looks while it is open.
 
+use std::array::from_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -72,14 +73,19 @@ impl<Notes> Request<Notes> {
         }
     }
 
-    pub(super) fn as_open(
+    pub(super) fn state(
         &self,
         thresholds: &HangThresholds,
         watched_since: Stamp,
         now: Stamp,
-    ) -> OpenRequest {
+    ) -> OpenState {
         let phase = self.phase();
         let silence = now.since(self.last_chunk.unwrap_or(self.start).max(watched_since));
+        let is_hung = self.is_followed && phase.is_hang(silence, thresholds);
+        OpenState { phase, age: now.since(self.start), silence, is_hung }
+    }
+
+    pub(super) fn as_open(&self, state: OpenState) -> OpenRequest {
         OpenRequest {
             name: self.name.clone(),
             slot: self.case.slot,
@@ -88,13 +94,10 @@ impl<Notes> Request<Notes> {
             description: self.description.clone(),
             start: self.start,
             first_chunk: self.first_chunk,
-            age: now.since(self.start),
-            is_hung: self.is_followed && phase.is_hang(silence, thresholds),
+            state,
             stalls: Vec::new(),
             stalled_others_ms: 0.0,
             ttft_parts: None,
-            phase,
-            silence,
         }
     }
 }
@@ -114,6 +117,42 @@ impl Phase {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct OpenState {
+    pub phase: Phase,
+    pub age: Duration,
+    pub silence: Duration,
+    /// Silent for longer than its phase allows. The metrics call that stalled.
+    pub is_hung: bool,
+}
+
+/// Counts of open requests, indexed by `Phase`. The gauges need no more, and a copy of each request would take
+/// megabytes on a busy server.
+#[derive(Clone, Copy, Default)]
+pub struct InFlight {
+    pub open: [u64; Phase::ALL.len()],
+    pub hung: [u64; Phase::ALL.len()],
+    pub oldest_waiting: Duration,
+}
+
+impl InFlight {
+    pub(super) fn count(&mut self, state: OpenState) {
+        self.open[state.phase as usize] += 1;
+        self.hung[state.phase as usize] += u64::from(state.is_hung);
+        if state.phase == Phase::Waiting {
+            self.oldest_waiting = self.oldest_waiting.max(state.age);
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            open: from_fn(|phase| self.open[phase] + other.open[phase]),
+            hung: from_fn(|phase| self.hung[phase] + other.hung[phase]),
+            oldest_waiting: self.oldest_waiting.max(other.oldest_waiting),
+        }
+    }
+}
+
 /// A copy, which can be read without holding up the pipeline.
 pub struct OpenRequest {
     pub(super) name: Name,
@@ -123,11 +162,7 @@ pub struct OpenRequest {
     pub description: Description,
     pub start: Stamp,
     pub first_chunk: Option<Stamp>,
-    pub phase: Phase,
-    pub age: Duration,
-    pub silence: Duration,
-    /// Silent for longer than its phase allows. The metrics call that stalled.
-    pub is_hung: bool,
+    pub state: OpenState,
     pub stalls: Vec<Stall>,
     pub stalled_others_ms: f64,
     /// Once its prefill is over.
@@ -153,6 +188,7 @@ impl OpenRequest {
 
     /// Sorts the hung first, then streams before the others, and then the oldest.
     pub fn urgency(&self) -> impl Ord + use<> {
-        (!self.is_hung, self.phase == Phase::Unary, std::cmp::Reverse(self.age))
+        let OpenState { is_hung, phase, age, .. } = self.state;
+        (!is_hung, phase == Phase::Unary, std::cmp::Reverse(age))
     }
 }

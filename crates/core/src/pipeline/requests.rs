@@ -1,5 +1,6 @@
 //! The table of requests, and what each event does to it. It is told the time.
 
+use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,7 +11,8 @@ use super::event::{Chunks, Event, Key, Progress};
 use super::explaining::Explaining;
 use super::hang::{EngineSilence, SignsOfLife};
 use super::inference::{Inference, Interim, Job, Results};
-use super::request::{OpenRequest, Request};
+use super::name::UNKNOWN_MODEL;
+use super::request::{InFlight, OpenRequest, OpenState, Request};
 use super::sink::Sink;
 use crate::engine::{self, EngineState};
 use base::config::Config;
@@ -234,8 +236,24 @@ impl<S: Sink> Pipeline<S> {
 
     /// Without their stalls and queue times, which `interim` adds.
     pub fn open_requests(&self) -> Vec<OpenRequest> {
-        let watched_since = self.signs_of_life.watched_since;
-        self.each_open().map(|it| it.as_open(&self.config.stall, watched_since, self.now)).collect()
+        self.each_open().map(|request| request.as_open(self.state(request))).collect()
+    }
+
+    pub fn in_flight_by_model(&self) -> BTreeMap<String, InFlight> {
+        let mut counts = BTreeMap::<&str, InFlight>::new();
+        for request in self.each_open() {
+            let model = request.description.model.as_deref().unwrap_or(UNKNOWN_MODEL);
+            counts.entry(model).or_default().count(self.state(request));
+        }
+        counts.into_iter().map(|(model, counts)| (model.to_owned(), counts)).collect()
+    }
+
+    pub fn in_flight(&self) -> InFlight {
+        self.in_flight_by_model().into_values().fold(InFlight::default(), InFlight::plus)
+    }
+
+    fn state(&self, request: &Request<S::Notes>) -> OpenState {
+        request.state(&self.config.stall, self.signs_of_life.watched_since, self.now)
     }
 
     pub fn interim(&self) -> Interim {

@@ -75,8 +75,9 @@ impl Table {
     }
 
     fn states(&mut self, times: [u64; 2]) -> [(Phase, bool); 2] {
-        times
-            .map(|now| self.at(now).open_requests().pop().map(|it| (it.phase, it.is_hung)).unwrap())
+        times.map(|now| {
+            self.at(now).open_requests().pop().map(|it| (it.state.phase, it.state.is_hung)).unwrap()
+        })
     }
 }
 
@@ -124,7 +125,8 @@ fn streams_that_hang_while_others_succeed_are_no_silence_of_the_engine() {
     table.end(2, 99, Ending::Marked);
     let silence = table.at(100).engine_silence().unwrap();
     assert_eq!((silence.length.as_secs(), silence.is_hang), (1, false));
-    assert!(table.0.open_requests().iter().all(|request| request.is_hung));
+    let in_flight = table.0.in_flight();
+    assert_eq!((in_flight.open, in_flight.hung), ([0, 2, 0], [0, 2, 0]));
 }
 
 #[test]
