@@ -9,8 +9,10 @@ mod playing;
 mod possible;
 #[path = "../../crates/core/tests/measuring/rig.rs"]
 mod rig;
+mod settings;
 #[path = "../../crates/core/tests/measuring/simulation.rs"]
 mod simulation;
+mod survey;
 #[path = "../../crates/core/tests/measuring/traces.rs"]
 mod traces;
 
@@ -20,7 +22,7 @@ use clap::Parser;
 use record::Record;
 use serde_json::Value;
 use tokenclock::for_tests::plan;
-use tokenclock_core::scheduler::{Limits, Order};
+use tokenclock_core::scheduler::Limits;
 
 use crate::playing::play;
 use crate::simulation::{BASE, LIMITS, Simulation};
@@ -156,83 +158,36 @@ fn a_mixture_of_experts_is_predicted_at_twice_its_load() {
     }
 }
 
-/// The engine had 1,024 slots, and its KV cache would have filled first.
+/// The log's prompts all have 1,500 tokens, and none of its steps fills the budget. Those in question do.
 #[test]
-fn a_limit_that_is_only_assumed_is_called_so() {
-    let log = log_of(&read("h100-experts.json.gz"));
-    let text = |flags: &str| {
-        let answer = plan::answer(&options(&log, &format!("--slo-ttft 2s {flags}"))).unwrap();
-        answer.text().split_whitespace().collect::<Vec<_>>().join(" ")
+fn the_range_covers_prompts_and_steps_of_a_size_that_the_log_never_had() {
+    let limits = Limits { batch_tokens: 4096, ..LIMITS };
+    let run = |prompt, rate| {
+        log_of(&Simulation { limits, sizes: Some([prompt, 150.0]), rate, ..BASE }.run())
     };
-    let [assumed, given] = ["", "--slots 256"].map(text);
-    assert!(
-        assumed.contains("The limit is the queue for slots, if there are only the 256"),
-        "{assumed}"
-    );
-    assert!(given.contains("The limit is the queue for slots."), "{given}");
-}
-
-#[test]
-fn a_bad_setting_is_inferred_and_is_the_first_advice() {
-    for (name, setting, value, targets) in [
-        ("few-slots", "slots", 16.0, "--slo-ttft 2s"),
-        ("small-budget", "batch_tokens", 512.0, "--slo-ttft 1500ms"),
-        ("tiny-budget", "batch_tokens", 256.0, "--slo-ttft 2s"),
-        ("small-cache", "kv_tokens", 48_000.0, "--slo-ttft 2s"),
-    ] {
-        let answer = ask(&log(name), &format!("{targets} --goal 95%"));
-        let (inferred, first) =
-            (answer["settings"][setting]["value"].as_f64().unwrap(), &answer["advice"][0]);
-        assert!((inferred / value - 1.0).abs() < 0.1, "{name}: {}", answer["settings"]);
+    let (short, long) = (run(1500.0, 4.0), run(8000.0, 1.5));
+    let asked = ask(&short, &format!("--traffic {}", long.file.path().display()));
+    // The longest gap is one step that reads a whole budget, which takes about 515 ms.
+    let truths = [("ttft_ms", "mean", long.truth[0]), ("max_gap_ms", "p50", 515.0)];
+    for (figure, statistic, truth) in truths {
+        let range = &asked["predicted"][figure][statistic];
         assert!(
-            first["setting"] == setting && first["to"].as_f64() > Some(inferred),
-            "{name}: {first}"
+            range["low"].as_f64() < Some(truth) && Some(truth) < range["high"].as_f64(),
+            "{truth}: {range}"
         );
     }
 }
 
+/// Every step of the log reads about 2,000 prompt tokens. In a step of 512, half of them are almost free.
 #[test]
-fn sglangs_order_and_a_full_cache_are_not_taken_for_other_settings() {
-    for kv_tokens in [None, Some(40_000)] {
-        let limits = Limits { order: Order::Sglang, batch_tokens: 8192, kv_tokens, ..LIMITS };
-        let settings = &ask(&log_of(&Simulation { limits, ..BASE }.run()), "")["settings"];
-        // A full cache makes the queue chaotic, and the order may then be left as assumed.
-        let order = [&settings["order"]["value"], &settings["order"]["source"]];
-        assert!(
-            order == ["sglang", "inferred"] || (kv_tokens.is_some() && order[1] == "assumed"),
-            "{settings}"
-        );
-        assert_eq!(settings["slots"]["source"], "assumed");
-        let ratio = settings["kv_tokens"]["value"].as_f64().map(|tokens| tokens / 40_000.0);
-        assert_eq!(ratio.map(|it| (it - 1.0).abs() < 0.15), kv_tokens.map(|_| true), "{settings}");
-    }
-}
-
-/// No stream shows where one step of a long prompt ends and the next begins.
-#[test]
-fn a_small_budget_is_inferred_in_sglangs_order_too() {
-    assert_eq!(ask(&log("sglang-chunks"), "")["settings"]["batch_tokens"]["value"], 4096);
-    for batch_tokens in [512, 1024, 2048] {
-        let limits = Limits { order: Order::Sglang, batch_tokens, ..LIMITS };
-        let settings =
-            &ask(&log_of(&Simulation { limits, rate: 6.0, ..BASE }.run()), "")["settings"];
-        assert_eq!(settings["batch_tokens"]["value"], batch_tokens, "{settings}");
-    }
-}
-
-#[test]
-fn the_range_covers_slots_that_the_log_barely_reached() {
-    let sizes = Some([500.0, 150.0]);
-    let at =
-        |rate| Simulation { limits: Limits { slots: 12, ..LIMITS }, sizes, rate, ..BASE }.run();
-    let answer = ask(&log_of(&at(4.5)), "--load 2.5");
-    let mean = &answer["predicted"]["ttft_ms"]["mean"];
-    let truth = Some(log_of(&at(11.25)).truth[0]);
-    assert_eq!(answer["settings"]["slots"]["source"], "assumed");
-    assert!(
-        truth > mean["value"].as_f64().map(|ms| 3.0 * ms) && truth <= mean["high"].as_f64(),
-        "{truth:?}: {mean}"
-    );
+fn a_small_budget_is_predicted_from_a_log_of_long_prompts() {
+    let run = |batch_tokens| {
+        let limits = Limits { batch_tokens, ..LIMITS };
+        log_of(&Simulation { limits, sizes: Some([4000.0, 100.0]), rate: 3.0, ..BASE }.run())
+    };
+    let mean = &ask(&run(2048), "--batch-tokens 512")["predicted"]["ttft_ms"]["mean"];
+    let truth = Some(run(512).truth[0]);
+    assert!(mean["low"].as_f64() < truth && truth < mean["high"].as_f64(), "{truth:?}: {mean}");
 }
 
 #[test]
@@ -289,13 +244,6 @@ fn a_setting_that_is_far_off_is_advised_before_replicas() {
 }
 
 #[test]
-fn slots_that_are_only_assumed_are_called_so() {
-    let log = log("light");
-    let is_told = |flags| ask(&log, flags)["notes"].to_string().contains("with --slots");
-    assert!(is_told("") && !is_told("--slots 64"));
-}
-
-#[test]
 fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
     let predicted = &ask(&log("small-budget"), "--batch-tokens 16384")["predicted"];
     let mean = &predicted["ttft_ms"]["mean"];
@@ -304,6 +252,17 @@ fn steps_far_beyond_those_seen_get_a_range_and_no_value() {
         "{mean}"
     );
     assert!(predicted["refusal"].as_str().unwrap().contains("a larger budget would tell"));
+}
+
+#[test]
+fn prompts_far_longer_than_those_seen_get_a_range_and_no_value() {
+    let run =
+        |prompt, rate| log_of(&Simulation { sizes: Some([prompt, 150.0]), rate, ..BASE }.run());
+    let (short, long) = (run(1500.0, 4.0), run(30_000.0, 0.2));
+    let predicted = &ask(&short, &format!("--traffic {}", long.file.path().display()))["predicted"];
+    assert!(predicted["ttft_ms"]["mean"]["value"].is_null(), "{predicted}");
+    assert!(predicted["refusal"].as_str().unwrap().contains("a log with such prompts"));
+    assert!(predicted["ttft_ms"]["mean"]["high"].as_f64() > Some(long.truth[0]), "{predicted}");
 }
 
 #[test]

@@ -11,6 +11,7 @@ use super::census::Census;
 use super::fitted::{Fitted, fit, is_for};
 use super::forecast::{Forecaster, MOST_LOAD, Scenario};
 use super::inference::{Inferred, Source};
+use super::rivals::Rivals;
 use super::routing::Routing;
 use super::sample::{Sampler, Traffic};
 use crate::tools::log;
@@ -186,11 +187,11 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     };
     let scenario =
         Scenario { limits, replicas: options.replicas.unwrap_or(replicas), load: options.load };
+    let rivals = open_rivals(options, inferred.rivals.clone());
     let are_slots_assumed = options.slots.is_none() && inferred.slots == Source::Assumed;
-    let fewest_slots = are_slots_assumed.then_some(seen.most_running.max(1) as u32);
     let forecaster = Forecaster {
         engine: inferred.engine.clone(),
-        fewest_slots,
+        rivals: &rivals,
         seen: &seen,
         check,
         traffic: &traffic,
@@ -238,6 +239,15 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     })
 }
 
+/// Without those that a flag settles.
+fn open_rivals(options: &Options, mut rivals: Rivals) -> Rivals {
+    rivals.fewest_slots.take_if(|_| options.slots.is_some());
+    rivals.other_room.take_if(|_| options.slots.is_some() && options.kv_tokens.is_some());
+    rivals.budgets.retain(|_| options.batch_tokens.is_none());
+    rivals.other_order.take_if(|_| options.order.is_some());
+    rivals
+}
+
 fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Prediction) -> Vec<String> {
     let (limits, mut notes) = (scenario.limits, Vec::new());
     notes.extend(
@@ -250,9 +260,7 @@ fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Predicti
         "At this load the queue grows without end, so longer traffic would wait longer still."
             .into()
     }));
-    notes.extend(forecaster.fewest_slots.map(|fewest| {
-        format!("The log shows no limit on the slots, so {} are assumed, and the ranges allow for as few as {fewest}. Give their number with --slots.", limits.slots)
-    }));
+    notes.extend(forecaster.rivals.notes(forecaster.engine.limits));
     notes.extend(limits.kv_tokens.is_none().then(|| {
         let [needed, seen] = [predicted.kv_tokens_needed, forecaster.seen.most_tokens].map(thousands);
         format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds at least {seen}; give its size with --kv-tokens.")

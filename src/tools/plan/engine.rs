@@ -10,7 +10,7 @@ use super::outcomes::{Outcomes, Served};
 use super::sample::{Request, Segment};
 use crate::tools::traffic::{Passage, Text};
 use record::slo::Latencies;
-use record::{Batch, CostModel, QueueFor};
+use record::{Batch, CostModel, PromptWork, QueueFor};
 use tokenclock_core::scheduler::{Block, Limits, Order, Scheduler, Sequence, Step};
 
 /// Shifts by multiples of this share never come close to each other.
@@ -266,24 +266,30 @@ impl Run<'_> {
 
     /// What its prompts add to a step.
     fn prefill_ms(&mut self, step: &Step) -> f64 {
-        let SimulatedEngine { costs, limits, logged_budget, .. } = self.engine;
+        let SimulatedEngine { costs, limits, logged_budget, steps_per_chunk, .. } = self.engine;
         let work = step.prompt_work();
         // The curve has seen single steps up to the log's budget, so a smaller budget takes it as it is.
         let budget = logged_budget
             .filter(|it| *it <= limits.batch_tokens && step.decoding == 0 && work.tokens > 0.0);
         let Some(budget) = budget.map(f64::from) else {
             self.tokens_in_a_row = 0.0;
-            return costs.prefill_ms(work, step.decoding.into()).unwrap_or(0.0);
+            return step.prefill_ms(costs);
         };
         let (before, after) = (self.tokens_in_a_row, self.tokens_in_a_row + work.tokens);
         self.tokens_in_a_row = if step.output.is_empty() { after } else { 0.0 };
         // This step goes on along the curve from `before`, less the fixed costs that the curve includes. A larger budget
         // saves steps, but loses the tokens that were almost free in each, so only half of the saved steps are taken off.
         let logged_steps = (after / budget).ceil() - (before / budget).ceil().max(1.0);
-        let counted_twice = logged_steps.midpoint(f64::from(before > 0.0));
         let fixed_ms = costs.decode_ms(Batch { sequences: 1.0, context: work.context })
             + costs.prefill.as_ref().map_or(0.0, |it| it.step_ms);
-        (costs.prefill_ms(work, before).unwrap_or(0.0) - counted_twice * fixed_ms).max(0.0)
+        let mut included_ms = logged_steps.midpoint(f64::from(before > 0.0)) * fixed_ms;
+        let mut streams = 0.0;
+        // A stream interval hides the first of those steps too. The curve is then all that prompts added to the streams' steps.
+        if *steps_per_chunk > 1.0 {
+            included_ms += if before == 0.0 { step.decode_ms(costs) } else { 0.0 };
+            streams = (step.running - step.prefill.len()) as f64;
+        }
+        (costs.prefill_ms(work, streams + before).unwrap_or(0.0) - included_ms).max(0.0)
     }
 
     fn pass(&mut self, step: &Step) {
@@ -291,9 +297,9 @@ impl Run<'_> {
         let (engine, outcomes) = (self.engine, &mut *self.outcomes);
         let (limits, ms) = (engine.limits, step.decode_ms(&engine.costs) + prefill);
         self.now += ms.max(0.01);
-        let tokens: u64 = step.prefill.iter().map(|piece| piece.tokens).sum();
+        let PromptWork { tokens, attention, .. } = step.prompt_work();
         let reason = match () {
-            () if tokens + u64::from(step.decoding) >= limits.batch_tokens.into() => {
+            () if tokens + f64::from(step.decoding) >= limits.batch_tokens.into() => {
                 QueueFor::Prefill
             }
             () if step.running >= limits.slots as usize => QueueFor::Slots,
@@ -305,8 +311,8 @@ impl Run<'_> {
         let streams = step.running.saturating_sub(step.prefill.len()) as f64;
         outcomes.streamed_ms += ms * streams;
         outcomes.stalled_ms += prefill * streams;
-        outcomes.prompt_tokens += tokens as f64;
-        outcomes.prompt_tokens_squared += (tokens as f64).powi(2);
+        outcomes.prompt_steps.extend((tokens > 0.0).then_some(tokens));
+        outcomes.prompt_attention += attention;
         outcomes.most_running = outcomes.most_running.max(step.running);
         outcomes.most_tokens = outcomes.most_tokens.max(step.held_tokens);
         for &(number, made) in &step.output {

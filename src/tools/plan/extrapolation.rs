@@ -1,4 +1,6 @@
-//! The costs of steps that are larger than any in the log, which no curve has seen.
+//! The costs of steps that are larger or smaller than any in the log, which no curve has seen.
+
+use std::ops::Range;
 
 use record::{CostModel, Curve};
 
@@ -13,17 +15,38 @@ pub enum Outlook {
 /// A GPU has spare compute while it decodes, so the first few hundred prompt tokens in a step are almost free. If the
 /// log's `budget` kept its steps that small, a further token costs at least what the last ones added, and at most as
 /// much as if none of the step had been free.
-pub fn extend_prefill(costs: &mut CostModel, outlook: Outlook, budget: f64) {
+pub fn extend_prefill(costs: &mut CostModel, outlook: Outlook, budget: Option<u32>) {
     let step_ms = costs.decode.at(1.0);
     let Some(prefill) = &mut costs.prefill else { return };
     let Some(seen) = prefill.step_tokens_seen.filter(|seen| *seen > 0.0) else { return };
     // A step's tokens are inferred, so some come out above the budget.
-    let seen = seen.min(budget);
+    let seen = budget.map_or(seen, |budget| seen.min(budget.into()));
     let (ms, least) = (prefill.tokens.at(seen), slope_below(&prefill.tokens, seen));
-    let most = least.max((step_ms + ms) / seen);
+    let most = least.max((step_ms + prefill.step_ms + prefill.prompt_ms + ms) / seen);
     let slope = [least, least.midpoint(most), most][outlook as usize];
     prefill.tokens.0.retain(|[tokens, _]| *tokens < seen);
     prefill.tokens.0.extend([[seen, ms], [2.0 * seen, ms + seen * slope]]);
+}
+
+/// If the log's prompts were all long, the curve is a guess over the `unseen` sizes between its batch and its smallest steps. At
+/// best, the first tokens there are free, and a step's whole time is in proportion to its tokens.
+pub fn reshape_small_prefill(costs: &mut CostModel, outlook: Outlook, unseen: Range<f64>) {
+    let step_ms = costs.decode.at(1.0);
+    let Some(curve) = costs.prefill.as_mut().map(|it| &mut it.tokens) else { return };
+    let [low, high] = [unseen.start, unseen.end].map(|tokens| curve.at(tokens));
+    // Steps that were not much slower than those without prompts have shown the free tokens already.
+    if outlook == Outlook::Dear || high - low < step_ms {
+        return;
+    }
+    let free_share = step_ms / (step_ms + high - low);
+    let straight = free_share * (high - low);
+    let knee = [
+        unseen.start + free_share * (unseen.end - unseen.start),
+        low + if outlook == Outlook::Cheap { 0.0 } else { straight / 2.0 },
+    ];
+    curve.0.retain(|[tokens, _]| !(unseen.start..=unseen.end).contains(tokens));
+    curve.0.extend([[unseen.start, low], knee, [unseen.end, high]]);
+    curve.0.sort_by(|a, b| a[0].total_cmp(&b[0]));
 }
 
 /// A further sequence costs what one more token costs a step, which prompts have shown, and something of its own. For a

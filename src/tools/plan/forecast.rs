@@ -3,8 +3,9 @@
 
 use super::answer::{Check, Estimate, Headroom, Limit, Prediction, Statistics};
 use super::engine::{Load, SimulatedEngine};
-use super::extrapolation::{Outlook, extend_decode, extend_prefill};
+use super::extrapolation::{Outlook, extend_decode, extend_prefill, reshape_small_prefill};
 use super::outcomes::{self, Outcomes, statistics};
+use super::rivals::Rivals;
 use super::sample::Traffic;
 use base::config::Slo;
 use record::QueueFor;
@@ -23,6 +24,8 @@ const DOUBT: Doubt = Doubt { decode: 0.015, prefill: 0.03 };
 const DOUBT_WITH_DISTANCE: Doubt = Doubt { decode: 0.025, prefill: 0.09 };
 /// Beyond this factor no value is given.
 const TOO_FAR: f64 = 6.0;
+/// Attention is a small part of what a prompt of up to so many tokens costs, so such prompts hardly show its cost.
+const SHORT_PROMPT: f64 = 1500.0;
 /// The loads between which headroom is looked for.
 pub const LEAST_LOAD: f64 = 1.0 / 16.0;
 pub const MOST_LOAD: f64 = 16.0;
@@ -43,8 +46,7 @@ pub struct Forecaster<'a> {
     pub traffic: &'a Traffic,
     /// The engines that the traffic was spread over.
     pub engines: u32,
-    /// The fewest slots that the engine can have, if their number was assumed.
-    pub fewest_slots: Option<u32>,
+    pub rivals: &'a Rivals,
     pub slo: Option<Slo>,
     pub goal: f64,
     pub progress: &'a dyn Fn(),
@@ -77,12 +79,23 @@ impl<'a> Forecaster<'a> {
         Self { traffic, ..self.clone() }
     }
 
-    /// The scenario at its worst, given what was only assumed about the engine.
-    fn at_worst(&self, mut scenario: Scenario) -> Scenario {
-        if scenario.limits.slots == self.engine.limits.slots {
-            scenario.limits.slots = self.fewest_slots.unwrap_or(scenario.limits.slots);
+    /// The same question of this engine and of each rival. A rival keeps its own settings unless the scenario changes them.
+    fn variants(&self, scenario: Scenario) -> impl Iterator<Item = (Self, Scenario)> {
+        fn kept<T: PartialEq>(asked: T, present: T, rivals: T) -> T {
+            if asked == present { rivals } else { asked }
         }
-        scenario
+        let (asked, present) = (scenario.limits, self.engine.limits);
+        [&self.engine].into_iter().chain(self.rivals.all()).map(move |engine| {
+            let own = engine.limits;
+            let limits = Limits {
+                slots: kept(asked.slots, present.slots, own.slots),
+                batch_tokens: kept(asked.batch_tokens, present.batch_tokens, own.batch_tokens),
+                kv_tokens: kept(asked.kv_tokens, present.kv_tokens, own.kv_tokens),
+                order: kept(asked.order, present.order, own.order),
+                ..asked
+            };
+            (Self { engine: engine.clone(), ..self.clone() }, Scenario { limits, ..scenario })
+        })
     }
 
     /// With the costs as they most likely are.
@@ -96,8 +109,13 @@ impl<'a> Forecaster<'a> {
         let mut costs = self.engine.costs.scaled(factor(doubt.decode), factor(doubt.prefill), 1.0);
         let budget =
             Some(self.engine.limits.batch_tokens).filter(|_| self.engine.logged_budget.is_none());
-        extend_prefill(&mut costs, outlook, budget.map_or(f64::MAX, f64::from));
+        extend_prefill(&mut costs, outlook, budget);
         extend_decode(&mut costs, outlook);
+        reshape_small_prefill(
+            &mut costs,
+            outlook,
+            self.seen.most_running as f64..self.seen.small_prompt_step(),
+        );
         let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);
         SimulatedEngine { costs, limits: scenario.limits, ..self.engine.clone() }
             .run(&self.traffic.segments, Load::Times(load))
@@ -107,7 +125,13 @@ impl<'a> Forecaster<'a> {
     fn doubt(&self, run: &Outcomes) -> (Doubt, Option<String>) {
         let batch = run.most_running as f64 / self.seen.most_running.max(1) as f64;
         let prompts = run.typical_prompt_step().max(1.0) / self.seen.typical_prompt_step().max(1.0);
+        let length = run.typical_prompt() / self.seen.typical_prompt().max(SHORT_PROMPT);
         let refusal = match () {
+            () if length > TOO_FAR => Some(format!(
+                "its prompts have about {:.0} tokens where the log's had {:.0}; a log with such prompts would tell",
+                run.typical_prompt(),
+                self.seen.typical_prompt()
+            )),
             () if prompts > TOO_FAR => Some(format!(
                 "its steps read {:.0} prompt tokens where the log's read {:.0}; a log with long prompts and a larger budget would tell",
                 run.typical_prompt_step(),
@@ -119,9 +143,10 @@ impl<'a> Forecaster<'a> {
             )),
             () => None,
         };
-        // Smaller steps than the log's are less of a guess than larger ones.
-        let (own_error, prompt_distance) =
-            (self.check.tpot_mean.abs(), prompts.ln().max(-0.5 * prompts.ln()));
+        // Smaller steps than the log's are less of a guess than larger ones. Attention adds to each token in
+        // proportion to its prompt's length, so the doubt from longer prompts grows in that proportion too.
+        let prompt_distance = prompts.ln().max(-0.5 * prompts.ln()) + (length - 1.0).max(0.0);
+        let own_error = self.check.tpot_mean.abs();
         let decode =
             DOUBT.decode + own_error / 2.0 + DOUBT_WITH_DISTANCE.decode * batch.ln().max(0.0);
         let prefill = DOUBT.prefill + own_error + DOUBT_WITH_DISTANCE.prefill * prompt_distance;
@@ -135,13 +160,10 @@ impl<'a> Forecaster<'a> {
     pub fn predict(&self, scenario: Scenario) -> Prediction {
         let likely = self.run(scenario);
         let (doubt, refusal) = self.doubt(&likely);
-        let mut others = vec![
-            self.run_with(scenario, Outlook::Cheap, doubt),
-            self.run_with(scenario, Outlook::Dear, doubt),
-        ];
-        if self.fewest_slots.is_some_and(|slots| others[1].most_running > slots as usize) {
-            others.push(self.run_with(self.at_worst(scenario), Outlook::Dear, doubt));
-        }
+        let extremes = |(it, scenario): (Self, _)| {
+            [Outlook::Cheap, Outlook::Dear].map(|outlook| it.run_with(scenario, outlook, doubt))
+        };
+        let others: Vec<_> = self.variants(scenario).flat_map(extremes).collect();
         // `slack` is for what the simulation leaves out, such as jitter, which matters most in a tail.
         let estimate = |value: f64, others: Vec<f64>, slack: f64| Estimate {
             value: refusal.is_none().then_some(rounded(value)),
@@ -211,12 +233,16 @@ impl<'a> Forecaster<'a> {
         let (load, beyond) = self.capacity(scenario, slo, (Outlook::Likely, DOUBT), 1.0, 1.5);
         let (doubt, refusal) =
             self.doubt(&self.run(Scenario { load: load.max(LEAST_LOAD), ..scenario }));
-        let [low, high] = [(Outlook::Dear, self.at_worst(scenario)), (Outlook::Cheap, scenario)]
-            .map(|(outlook, it)| self.capacity(it, slo, (outlook, doubt), load, 1.1).0);
+        let capacity = |it: &Self, scenario, outlook| {
+            it.capacity(scenario, slo, (outlook, doubt), load, 1.1).0
+        };
+        let lows =
+            self.variants(scenario).map(|(it, scenario)| capacity(&it, scenario, Outlook::Dear));
+        let (low, high) = (lows.fold(load, f64::min), capacity(self, scenario, Outlook::Cheap));
         let slack = 1.04 + self.check.ttft_mean.abs() / 2.0;
         Headroom {
             load: refusal.is_none().then_some(rounded(load)),
-            low: rounded(low.min(load) / slack),
+            low: rounded(low / slack),
             high: rounded(high.max(load) * slack),
             limit: beyond.map(|run| limit(&run, slo)),
         }

@@ -3,11 +3,12 @@
 use std::ops::RangeInclusive;
 
 use super::engine::{Load, SimulatedEngine};
+use super::misfit::{Misfits, misfit};
 use super::outcomes::{Outcomes, statistics};
+use super::rivals::Rivals;
 use super::sample::{Segment, Traffic};
 use base::named_enum;
 use record::QueueFor;
-use record::slo::Latencies;
 use tokenclock_core::scheduler::{Limits, Order};
 
 /// vLLM's on an H100, but for its slots, which are 1,024 there.
@@ -48,21 +49,7 @@ pub struct Inferred {
     pub batch_tokens: Source,
     pub kv_tokens: Source,
     pub order: Source,
-}
-
-/// The mean distance between each request's figures and the log's, on a logarithmic scale.
-fn error(outcomes: &Outcomes) -> f64 {
-    let distance = |figure: fn(&Latencies) -> Option<f64>, floor: f64| {
-        let pairs =
-            outcomes.served.iter().filter_map(|it| figure(&it.latencies).zip(figure(&it.seen?)));
-        statistics(pairs.map(|(ours, seen)| ((ours + floor) / (seen + floor)).ln().abs()))
-            .map_or(0.0, |it| it.mean)
-    };
-    distance(|it| it.ttft, 20.0)
-        // Below a stall, the longest gap is the machine's jitter.
-+ distance(|it| Some(it.max_gap?.max(4.0 * it.tpot?)), 20.0)
-        + distance(|it| it.tpot, 1.0)
-        + distance(|it| Some(it.duration), 20.0)
+    pub rivals: Rivals,
 }
 
 #[derive(Clone)]
@@ -70,8 +57,6 @@ struct Search<'a> {
     segments: &'a [Segment],
     best: SimulatedEngine,
     error: f64,
-    /// The best budget was clearly better than the largest. A budget that no step ever filled is not.
-    is_budget_shown: bool,
     progress: &'a dyn Fn(),
 }
 
@@ -82,31 +67,28 @@ impl Search<'_> {
     }
 
     /// Tries each of `values` for one setting, and keeps the best if its error is below `margin` times the present one.
-    /// Returns the error with the last value.
     fn choose<T>(
         &mut self,
         values: impl IntoIterator<Item = T>,
         margin: f64,
         set: impl Fn(&mut SimulatedEngine, T),
-    ) -> f64 {
+    ) {
         let (start, needed) = (self.best.clone(), self.error * margin);
-        let try_value = |_, value| {
+        for value in values {
             let mut engine = start.clone();
             set(&mut engine, value);
-            let error = error(&self.run(&engine));
+            let error = misfit(&self.run(&engine).served);
             if error < self.error.min(needed) {
                 (self.best, self.error) = (engine, error);
             }
-            error
-        };
-        values.into_iter().fold(f64::MAX, try_value)
+        }
     }
 
     /// The same search, from this change to the best engine.
     fn with(&self, change: impl Fn(&mut SimulatedEngine)) -> Self {
         let mut other = self.clone();
         change(&mut other.best);
-        other.error = error(&other.run(&other.best));
+        other.error = misfit(&other.run(&other.best).served);
         other
     }
 
@@ -114,8 +96,7 @@ impl Search<'_> {
         let budgets = BUDGETS.map(|power| 1 << power);
         let is_usual = self.best.limits.batch_tokens == USUAL.batch_tokens;
         let margin = if is_usual { CLEARLY_BETTER } else { 1.0 };
-        let largest = self.choose(budgets, margin, |engine, it| engine.limits.batch_tokens = it);
-        self.is_budget_shown = largest * CLEARLY_BETTER > self.error;
+        self.choose(budgets, margin, |engine, it| engine.limits.batch_tokens = it);
     }
 
     /// A full cache also holds the batch at a nearly constant size, so slots are a limit only if the log shows that, or
@@ -172,6 +153,34 @@ impl Search<'_> {
             .clamp(0.0, 20.0 + 2.0 * self.best.costs.decode.at(1.0));
         self.choose([ms], 1.0, |engine, ms| engine.frontend_ms = ms);
     }
+
+    /// The engines that fit the log about as well as the best one.
+    fn rivals(&self, other_order: Self, room: Room, unlimited: u32) -> Rivals {
+        let (outcomes, best) = (self.run(&self.best), self.best.limits);
+        let with = |limits| SimulatedEngine { limits, ..self.best.clone() };
+        let fewest_slots = with(Limits { slots: outcomes.most_running.max(1) as u32, ..best });
+        let misfits = Misfits::of(outcomes);
+        let if_possible = |engine: SimulatedEngine| {
+            (!misfits.rules_out(&Misfits::of(self.run(&engine)))).then(|| engine.as_logged())
+        };
+        let other_room = if best.slots != unlimited {
+            let mut by_memory = self.with(|engine| engine.limits.slots = unlimited);
+            by_memory.fit_memory(1.0);
+            Some(by_memory.best).filter(|it| it.limits.kv_tokens.is_some())
+        } else {
+            let by_slots = Limits { slots: room.most_streaming, kv_tokens: None, ..best };
+            best.kv_tokens.map(|_| with(by_slots))
+        };
+        let budgets = BUDGETS.map(|power| 1 << power).filter(|it| *it != best.batch_tokens);
+        let mut budgets =
+            budgets.filter_map(|batch_tokens| if_possible(with(Limits { batch_tokens, ..best })));
+        Rivals {
+            fewest_slots: (best.slots == unlimited).then(|| fewest_slots.as_logged()),
+            other_room: other_room.and_then(if_possible),
+            budgets: [budgets.next(), budgets.next_back()].into_iter().flatten().collect(),
+            other_order: if_possible(other_order.best),
+        }
+    }
 }
 
 /// `start` has the log's costs, and `tokens_per_chunk` is its mean.
@@ -192,10 +201,10 @@ pub fn infer(
     let room = Room::shown_by(segments);
     let unlimited = USUAL.slots.max((2 * room.most_streaming).next_power_of_two());
     let best = start(Limits { slots: unlimited, ..USUAL });
-    let mut search = Search { segments, best, error: f64::MAX, is_budget_shown: false, progress };
+    let mut search = Search { segments, best, error: f64::MAX, progress };
     // Several tokens in a chunk are one step's with speculative decoding, and several steps' with a stream interval.
     let tokens = tokens_per_chunk.max(1.0);
-    search.choose([(1.0, 1.0), (tokens, 1.0), (1.0, tokens.round())], 1.0, |engine, it| {
+    search.choose([(1.0, tokens.round()), (tokens, 1.0)], 1.0, |engine, it| {
         (engine.tokens_per_step, engine.steps_per_chunk) = it;
     });
     // Under one order a wrong budget can pass for the other order, so each has a search of its own.
@@ -210,20 +219,17 @@ pub fn infer(
         }
         search
     });
-    // vLLM with a budget that holds any prompt stalls its streams just as SGLang does, but is far less usual.
-    let is_unchunked = vllm.best.limits.batch_tokens == 1 << BUDGETS.end();
-    let margin = if is_unchunked { 1.0 / FAR_BETTER } else { CLEARLY_BETTER };
     let (search, other) =
-        if sglang.error < margin * vllm.error { (sglang, vllm) } else { (vllm, sglang) };
-    // A stream interval hides most of the difference between the two orders.
-    let needed = if search.best.steps_per_chunk > 1.0 { FAR_BETTER } else { CLEARLY_BETTER };
-    let is_order_shown = search.error < needed * other.error;
+        if sglang.error < CLEARLY_BETTER * vllm.error { (sglang, vllm) } else { (vllm, sglang) };
+    let (rivals, limits) = (search.rivals(other, room, unlimited), search.best.limits);
+    let is_room_shown = rivals.other_room.is_none();
     Inferred {
-        slots: Source::of(search.best.limits.slots != unlimited),
-        batch_tokens: Source::of(search.is_budget_shown),
-        kv_tokens: Source::of(search.best.limits.kv_tokens.is_some()),
-        order: Source::of(is_order_shown),
+        slots: Source::of(is_room_shown && limits.slots != unlimited),
+        batch_tokens: Source::of(rivals.budgets.is_empty()),
+        kv_tokens: Source::of(is_room_shown && limits.kv_tokens.is_some()),
+        order: Source::of(rivals.other_order.is_none()),
         engine: search.best.as_logged(),
+        rivals,
     }
 }
 

@@ -2,10 +2,10 @@
 //!
 //! 1. `sample` keeps a bounded part of the log, as each engine's own traffic.
 //! 2. `engine` simulates the engine: it runs such traffic through the scheduler, with the log's costs, in virtual time.
-//! 3. `inference` finds the settings with which the simulation does what the log shows. `fitted` joins those three
-//!    steps, and refuses a log that the simulation cannot reproduce.
-//! 4. `forecast` simulates something else, and gives each figure a range. `extrapolation` supplies the costs of
-//!    steps that are larger than any in the log.
+//! 3. `inference` finds the settings with which the simulation does what the log shows, by their `misfit`. `fitted`
+//!    joins those three steps, and refuses a log that the simulation cannot reproduce.
+//! 4. `forecast` simulates something else, and gives each figure a range, which also covers the `rivals` that the log
+//!    does not rule out. `extrapolation` supplies the costs of steps that are larger or smaller than any in the log.
 //! 5. `advice` tries changes, and keeps those that help.
 
 mod advice;
@@ -18,7 +18,9 @@ mod fitted;
 mod fleet;
 mod forecast;
 mod inference;
+mod misfit;
 mod outcomes;
+mod rivals;
 mod routing;
 mod sample;
 mod text;

@@ -26,9 +26,10 @@ pub struct Outcomes {
     /// The time that streams spent in steps, and the part of it which was others' prefill.
     pub streamed_ms: f64,
     pub stalled_ms: f64,
-    /// The sums of the steps' prompt tokens, and of their squares.
-    pub prompt_tokens: f64,
-    pub prompt_tokens_squared: f64,
+    /// The prompt tokens of each step that read any.
+    pub prompt_steps: Vec<f64>,
+    /// The sum, over those tokens, of how many come before each in its prompt.
+    pub prompt_attention: f64,
     /// The most that ran at once, and the most tokens that they held.
     pub most_running: usize,
     pub most_tokens: u64,
@@ -88,7 +89,21 @@ impl Outcomes {
 
     /// The prompt tokens of the step that a typical prompt token is read in.
     pub fn typical_prompt_step(&self) -> f64 {
-        self.prompt_tokens_squared / self.prompt_tokens.max(1.0)
+        self.prompt_steps.iter().map(|tokens| tokens.powi(2)).sum::<f64>() / self.prompt_tokens()
+    }
+
+    /// Nine in ten of the steps that read prompts read at least so many tokens.
+    pub fn small_prompt_step(&self) -> f64 {
+        statistics(self.prompt_steps.iter().map(|tokens| -tokens)).map_or(0.0, |it| -it.p90)
+    }
+
+    fn prompt_tokens(&self) -> f64 {
+        self.prompt_steps.iter().sum::<f64>().max(1.0)
+    }
+
+    /// The length of the prompt that a typical prompt token is part of. On average, half of it comes before that token.
+    pub fn typical_prompt(&self) -> f64 {
+        2.0 * self.prompt_attention / self.prompt_tokens()
     }
 
     /// Where most of the requests that missed their targets lost the time, if any did.
