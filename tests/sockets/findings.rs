@@ -163,6 +163,20 @@ fn the_largest_tenant_is_not_told_off_for_its_usual_traffic() {
 }
 
 #[test]
+fn a_queue_of_like_prompts_may_be_for_the_cache_as_well_as_for_slots() {
+    let names_the_cache = |spread: u32| {
+        let keys = |second: u32| {
+            json!({
+                "duration_ms": 3000, "time_ms": {"queue": 2000, "own_decode": 1000}, "queue_for": "slots",
+                "input_tokens": 1000 + spread * second,
+            })
+        };
+        report((0..60).map(|second| record(second, keys(second))), "").contains("A full KV cache")
+    };
+    assert_eq!([1, 50].map(names_the_cache), [true, false]);
+}
+
+#[test]
 fn a_queue_without_a_reason_gets_no_advice_about_prompts() {
     let keys = json!({"duration_ms": 3000, "time_ms": {"queue": 2000, "own_decode": 1000}});
     let said = report((0..60).map(|second| record(second, keys.clone())), "");

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use super::breakdown::{Breakdown, Mishaps};
 use super::brief::Brief;
+use super::distribution::Distribution;
 use super::fleet::Fleet;
 use super::periods::{Periods, best_run};
 use super::speed::Speeds;
 use super::spending::{ByTenant, Spending};
-use record::{Miss, Outcome, Record};
+use record::{Miss, Outcome, QueueFor, Record};
 
 const MOST_KINDS: usize = 256;
 
@@ -37,6 +38,8 @@ pub struct Backdrop {
     /// The time for which prompts stalled streams, and the same weighted by each prompt's new tokens.
     stalling_ms: f64,
     stalling_token_ms: f64,
+    /// The prompt tokens of the requests that queued for a slot.
+    queued_prompts: Distribution,
 }
 
 pub struct MissedTurn {
@@ -91,6 +94,9 @@ impl Backdrop {
         {
             count(&mut self.changes, place);
         }
+        if record.queue_for == Some(QueueFor::Slots) {
+            self.queued_prompts.add(record.prompt_tokens().map(|tokens| tokens as f64));
+        }
         if let Some((ms, tokens)) = record.stalled_others_ms.zip(record.prompt_tokens()) {
             self.stalling_ms += ms;
             self.stalling_token_ms += ms * tokens.saturating_sub(record.cached_tokens()) as f64;
@@ -100,6 +106,11 @@ impl Backdrop {
     /// How many tokens the engine had to read of a typical prompt that stalled streams.
     pub fn stalling_prompt_tokens(&self) -> Option<u64> {
         (self.stalling_ms > 0.0).then(|| (self.stalling_token_ms / self.stalling_ms) as u64)
+    }
+
+    /// A full KV cache holds a fixed number of such requests, and so looks just like a limit on the slots.
+    pub fn queued_prompts_are_alike(&self) -> bool {
+        self.queued_prompts.percentiles().is_some_and(|it| it.p95 < 1.25 * it.p50)
     }
 
     pub fn commonest_error(&self, is_meant: impl Fn(Outcome) -> bool) -> Option<&str> {

@@ -10,7 +10,7 @@ use super::remedies;
 use super::report::{Finding, Report, Topic};
 use super::spending::Spending;
 use super::text::{counted, listed, moment, percent, place_in_prompt, printable, span, thousands};
-use record::{Miss, Outcome, Part};
+use record::{Miss, Outcome, Part, QueueFor};
 
 /// Waits matter once requests take this much longer than they would alone.
 const NOTABLE_SLOWDOWN: f64 = 1.25;
@@ -221,6 +221,12 @@ impl Opening<'_> {
             Part::OthersPrefill => Some(self.remedy_for_others_prefill()),
             // A full cache preempts again and again. One stream that stood still has more likely hung.
             Part::PutAside if report.backdrop.put_aside < 3 => None,
+            Part::Queue
+                if all.queue_for() == Some(QueueFor::Slots)
+                    && report.backdrop.queued_prompts_are_alike() =>
+            {
+                Some(remedies::slots_or_cache())
+            }
             _ => remedies::for_wait(main, all.queue_for()).map(|it| it.to_string()),
         };
         let link = then(Link::most(Rank::Part(main)));

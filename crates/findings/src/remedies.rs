@@ -173,6 +173,13 @@ pub fn for_wait(part: Part, queue_for: Option<QueueFor>) -> Option<Remedy> {
     })
 }
 
+pub fn slots_or_cache() -> String {
+    format!(
+        "These prompts are of about one size, so a full KV cache would look just like a limit on the slots. If the engine already allows more requests than it ran at once, follow \"{}\" in the runbook. If not: {MORE_SLOTS}",
+        MORE_CACHE.section
+    )
+}
+
 /// A tenant is `heavy` if its requests are few for the delay that they cause.
 pub fn for_tenant(name: &str, is_heavy: bool) -> String {
     let limit =
