@@ -263,6 +263,44 @@ fn prompts_far_longer_than_those_seen_get_a_range_and_no_value() {
     assert!(predicted["ttft_ms"]["mean"]["value"].is_null(), "{predicted}");
     assert!(predicted["refusal"].as_str().unwrap().contains("a log with such prompts"));
     assert!(predicted["ttft_ms"]["mean"]["high"].as_f64() > Some(long.truth[0]), "{predicted}");
+    let flags = format!("--traffic {} --slo-max-gap 300ms", long.file.path().display());
+    let first = &ask(&short, &flags)["advice"][0];
+    assert_eq!(first["setting"], "batch_tokens");
+    assert!(first["price"].as_str().unwrap().starts_with("unknown"), "{first}");
+}
+
+/// This log has no curves, only one cost for each prompt token.
+#[test]
+fn a_log_without_curves_is_predicted_as_it_was() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fleets/round-robin/pod-a.jsonl.gz");
+    let answer = plan::answer(&Command::parse_from(["plan", path]).options).unwrap();
+    let mean = &serde_json::to_value(answer).unwrap()["predicted"]["ttft_ms"]["mean"];
+    let logged_ms = 656.0;
+    assert!((mean["value"].as_f64().unwrap() / logged_ms - 1.0).abs() < 0.1, "{mean}");
+}
+
+/// `simulate --speculate` sends them so.
+#[test]
+fn speculation_is_found_when_each_token_is_a_chunk_of_its_own() {
+    let mut trace = Simulation { speculated: 4, rate: 6.0, ..BASE }.run();
+    for request in &mut trace.requests {
+        let each = request.chunks_ms.iter().flat_map(|(ms, tokens)| vec![(*ms, 1); *tokens]);
+        request.chunks_ms = each.collect();
+    }
+    let log = log_of(&trace);
+    let tpot = &ask(&log, "")["predicted"]["tpot_ms"]["mean"];
+    assert!((tpot["value"].as_f64().unwrap() / log.truth[2] - 1.0).abs() < 0.05, "{tpot}");
+}
+
+#[test]
+fn advice_that_cannot_keep_up_with_the_load_comes_after_that_which_can() {
+    let limits = Limits { slots: 16, ..LIMITS };
+    let log = log_of(&Simulation { limits, sizes: Some([300.0, 64.0]), rate: 6.0, ..BASE }.run());
+    let answer = ask(&log, "--slots 16 --slo-max-gap 45ms --load 4 --goal 85%");
+    let settings =
+        answer["advice"].as_array().unwrap().iter().filter(|it| it["setting"] != "replicas");
+    let grows: Vec<_> = settings.map(|it| it["predicted"]["queue_grows"] == true).collect();
+    assert_eq!(grows, [false, true], "{}", answer["advice"]);
 }
 
 #[test]

@@ -94,6 +94,40 @@ fn a_setting_is_called_inferred_only_if_the_log_rules_out_the_others() {
     assert!(shown[0] >= 4 && shown[1] >= 3, "{shown:?}");
 }
 
+/// Whichever order fits a little better, the user knows the engine's.
+#[test]
+fn a_given_order_that_fits_the_log_is_taken_for_the_engines() {
+    let limits = Limits { order: Order::Sglang, batch_tokens: 8192, ..LIMITS };
+    let log = |seed| log_of(&Simulation { limits, interval: 5, seed, rate: 4.0, ..BASE }.run());
+    let order = |log: &_, flags| ask(log, flags)["settings"]["order"].clone();
+    let unclear = (1..=6).map(log).find(|log| order(log, "")["source"] == "assumed").unwrap();
+    assert_eq!(order(&unclear, "--order vllm")["value"], "vllm");
+    assert_eq!(order(&unclear, "--order sglang")["value"], "sglang");
+    assert_eq!(order(&crate::log("light"), "--order sglang")["value"], "vllm");
+}
+
+#[test]
+fn stating_the_true_budget_does_not_change_the_prediction_of_the_log() {
+    for seed in 1..=4 {
+        let limits = Limits { order: Order::Sglang, batch_tokens: 256, ..LIMITS };
+        let log = log_of(&Simulation { limits, seed, rate: 4.0, ..BASE }.run());
+        let mean = &ask(&log, "--batch-tokens 256")["predicted"]["ttft_ms"]["mean"];
+        let error = mean["value"].as_f64().unwrap() / log.truth[0] - 1.0;
+        assert!(error.abs() < 0.2, "{seed}: {}, {mean}", log.truth[0]);
+    }
+}
+
+/// Prompts of a few hundred tokens never fill a budget of 512, so the engine may have that already.
+#[test]
+fn the_range_of_the_headroom_covers_the_budgets_that_fit() {
+    let log = log_of(&Simulation { sizes: Some([300.0, 64.0]), rate: 6.0, ..BASE }.run());
+    let headroom =
+        |flags| ask(&log, &format!("--slots 16 --slo-max-gap 45ms {flags}"))["headroom"].clone();
+    let [open, small] = ["", "--batch-tokens 512"].map(headroom);
+    assert!(open["high"].as_f64() >= small["load"].as_f64(), "{open} {small}");
+    assert!(open["load"].as_f64() < small["low"].as_f64(), "{open} {small}");
+}
+
 #[test]
 fn the_range_covers_slots_that_the_log_barely_reached() {
     let sizes = Some([500.0, 150.0]);
@@ -121,11 +155,10 @@ fn slots_that_are_only_assumed_are_called_so() {
 fn a_full_cache_in_a_benchmark_is_not_called_a_limit_on_the_slots() {
     let limits = Limits { kv_tokens: Some(24_000), ..LIMITS };
     let benchmark = Simulation { limits, sizes: Some([4000.0, 100.0]), rate: 4.0, ..BASE };
-    let answer = ask(&log_of(&benchmark.run()), "");
+    let log = log_of(&benchmark.run());
+    let answer = ask(&log, "");
     assert_eq!(answer["settings"]["slots"]["source"], "assumed", "{}", answer["settings"]);
-    assert!(
-        answer["notes"].to_string().contains("slots as well as a KV cache"),
-        "{}",
-        answer["notes"]
-    );
+    let is_in_doubt =
+        |flags| ask(&log, flags)["notes"].to_string().contains("slots as well as a KV cache");
+    assert!(is_in_doubt("--slots 64") && !is_in_doubt("--slots 64 --kv-tokens 24000"));
 }

@@ -53,7 +53,7 @@ fn with(mut scenario: Scenario, knob: Knob, to: u64) -> Scenario {
     scenario
 }
 
-/// The best first. More replicas cost GPUs, so they come last.
+/// The best first, and those that cannot keep up with the load after those that can. More replicas cost GPUs, so they come last.
 pub fn advise(
     forecaster: &Forecaster,
     now: Scenario,
@@ -74,8 +74,13 @@ pub fn advise(
     } else {
         [1.2 * limit, 1.5 * limit]
     };
+    // Of a headroom that is only a range, the low end counts, so changes are judged by the costs that gave it.
+    let run = if headroom.load.is_some() { Forecaster::run } else { Forecaster::run_at_worst };
     let score = |scenario| {
-        loads.map(|load| forecaster.run(Scenario { load, ..scenario }).met(slo)).iter().sum::<f64>()
+        loads
+            .map(|load| run(forecaster, Scenario { load, ..scenario }).met(slo))
+            .iter()
+            .sum::<f64>()
             / 2.0
     };
     let met = |prediction: &Prediction| prediction.met.map_or(0.0, |it| it.value.unwrap_or(it.low));
@@ -91,7 +96,7 @@ pub fn advise(
             .into_iter()
             // vLLM refuses more slots than its budget, so that has to be raised first.
             .filter(|to| knob != Knob::Slots || *to < from || *to <= now.limits.batch_tokens.into())
-            .filter(|to| forecaster.can_predict(with(now, knob, *to)))
+            .filter(|to| forecaster.knows_steps_of(with(now, knob, *to)))
             .map(|to| (score(with(now, knob, to)), to))
             .fold((base, from), better);
         changes.extend((to != from).then_some((best, knob, from, to)));
@@ -146,7 +151,10 @@ pub fn advise(
         headroom > 1.03 * limit
             || (limit < now.load && headroom >= 0.97 * limit && gain > 2.0 * WORTHWHILE)
     };
-    changes.into_iter().map(advice).filter(helps).collect()
+    let mut advice: Vec<_> = changes.into_iter().map(advice).filter(helps).collect();
+    // Fewer slots can meet a target for the streams by making first tokens wait ever longer.
+    advice.sort_by_key(|it| (it.setting == Knob::Replicas, it.predicted.queue_grows));
+    advice
 }
 
 /// What it takes, and the figures that it makes worse.
@@ -173,5 +181,8 @@ fn price(knob: Knob, added: u64, today: &Prediction, changed: &Prediction) -> St
     };
     Some(listed(resource.into_iter().chain(worse.filter(|_| knob != Knob::Replicas))))
         .filter(|words| !words.is_empty())
-        .unwrap_or("no figure gets worse at this load".into())
+        .unwrap_or_else(|| match today.refusal.is_some() || changed.refusal.is_some() {
+            true => "unknown, since the figures are only ranges".into(),
+            false => "no figure gets worse at this load".into(),
+        })
 }

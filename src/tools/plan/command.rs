@@ -11,7 +11,7 @@ use super::census::Census;
 use super::fitted::{Fitted, fit, is_for};
 use super::forecast::{Forecaster, MOST_LOAD, Scenario};
 use super::inference::{Inferred, Source};
-use super::rivals::Rivals;
+use super::rivals::Given;
 use super::routing::Routing;
 use super::sample::{Sampler, Traffic};
 use crate::tools::log;
@@ -22,7 +22,7 @@ use crate::tools::{flags, input};
 use findings::page::Document;
 use findings::text::{counted, thousands};
 use record::Record;
-use tokenclock_core::scheduler::{Limits, Order};
+use tokenclock_core::scheduler::Order;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -155,7 +155,10 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     bar.set_message("simulations");
     bar.set_position(0);
     let progress = || bar.inc(1);
-    let Fitted { model, costs, sampled, inferred, seen, check, mut notes } = fit(&log, &progress)?;
+    let Options { slots, batch_tokens, kv_tokens, order, .. } = *options;
+    let given = Given { slots, batch_tokens, kv_tokens, order };
+    let Fitted { model, costs, sampled, inferred, seen, check, mut notes } =
+        fit(&log, given, &progress)?;
     let replicas = census.engines(&model);
     let other = options
         .traffic
@@ -177,21 +180,13 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let routed = |routing| traffic_in_question(options, source, &model, routing);
     let traffic = routed(options.routing)?;
     let slo = options.presentation.targets();
-    let present = inferred.engine.limits;
-    let limits = Limits {
-        slots: options.slots.unwrap_or(present.slots),
-        batch_tokens: options.batch_tokens.unwrap_or(present.batch_tokens),
-        kv_tokens: options.kv_tokens.or(present.kv_tokens),
-        order: options.order.unwrap_or(present.order),
-        ..present
-    };
+    let limits = given.over(inferred.engine.limits);
     let scenario =
         Scenario { limits, replicas: options.replicas.unwrap_or(replicas), load: options.load };
-    let rivals = open_rivals(options, inferred.rivals.clone());
     let are_slots_assumed = options.slots.is_none() && inferred.slots == Source::Assumed;
     let forecaster = Forecaster {
         engine: inferred.engine.clone(),
-        rivals: &rivals,
+        rivals: &inferred.rivals,
         seen: &seen,
         check,
         traffic: &traffic,
@@ -239,15 +234,6 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     })
 }
 
-/// Without those that a flag settles.
-fn open_rivals(options: &Options, mut rivals: Rivals) -> Rivals {
-    rivals.fewest_slots.take_if(|_| options.slots.is_some());
-    rivals.other_room.take_if(|_| options.slots.is_some() && options.kv_tokens.is_some());
-    rivals.budgets.retain(|_| options.batch_tokens.is_none());
-    rivals.other_order.take_if(|_| options.order.is_some());
-    rivals
-}
-
 fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Prediction) -> Vec<String> {
     let (limits, mut notes) = (scenario.limits, Vec::new());
     notes.extend(
@@ -261,7 +247,8 @@ fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Predicti
             .into()
     }));
     notes.extend(forecaster.rivals.notes(forecaster.engine.limits));
-    notes.extend(limits.kv_tokens.is_none().then(|| {
+    let is_cache_in_doubt = forecaster.rivals.other_room.is_some();
+    notes.extend((limits.kv_tokens.is_none() && !is_cache_in_doubt).then(|| {
         let [needed, seen] = [predicted.kv_tokens_needed, forecaster.seen.most_tokens].map(thousands);
         format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds at least {seen}; give its size with --kv-tokens.")
     }));

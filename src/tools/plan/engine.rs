@@ -26,9 +26,9 @@ pub struct SimulatedEngine {
     /// One other GPU reads all prompts, in order.
     pub prefill_elsewhere: bool,
     pub limits: Limits,
-    /// The log's budget, if it had SGLang's order. No stream gets a chunk while SGLang reads prompts, so the log saw several
+    /// The limits under which the costs were fitted. No stream gets a chunk while SGLang reads prompts, so its log saw several
     /// such steps in a row as one. Its prefill curve therefore includes the fixed cost of all of them but the first.
-    pub logged_budget: Option<u32>,
+    pub logged: Limits,
     /// Above one with speculative decoding, and with a stream interval.
     pub tokens_per_step: f64,
     pub steps_per_chunk: f64,
@@ -80,7 +80,7 @@ impl SimulatedEngine {
             costs,
             prefill_elsewhere,
             limits,
-            logged_budget: None,
+            logged: limits,
             tokens_per_step,
             steps_per_chunk,
             frontend_ms,
@@ -90,8 +90,7 @@ impl SimulatedEngine {
 
     /// As the engine of the log, whose costs were fitted under these limits.
     pub fn as_logged(&self) -> Self {
-        let Limits { order, batch_tokens, .. } = self.limits;
-        Self { logged_budget: (order == Order::Sglang).then_some(batch_tokens), ..self.clone() }
+        Self { logged: self.limits, ..self.clone() }
     }
 
     pub fn run(&self, segments: &[Segment], load: Load) -> Outcomes {
@@ -266,15 +265,16 @@ impl Run<'_> {
 
     /// What its prompts add to a step.
     fn prefill_ms(&mut self, step: &Step) -> f64 {
-        let SimulatedEngine { costs, limits, logged_budget, steps_per_chunk, .. } = self.engine;
+        let SimulatedEngine { costs, limits, logged, steps_per_chunk, .. } = self.engine;
         let work = step.prompt_work();
         // The curve has seen single steps up to the log's budget, so a smaller budget takes it as it is.
-        let budget = logged_budget
-            .filter(|it| *it <= limits.batch_tokens && step.decoding == 0 && work.tokens > 0.0);
-        let Some(budget) = budget.map(f64::from) else {
+        let spans_steps =
+            logged.order == Order::Sglang && logged.batch_tokens <= limits.batch_tokens;
+        if !spans_steps || step.decoding > 0 || work.tokens == 0.0 {
             self.tokens_in_a_row = 0.0;
             return step.prefill_ms(costs);
-        };
+        }
+        let budget = f64::from(logged.batch_tokens);
         let (before, after) = (self.tokens_in_a_row, self.tokens_in_a_row + work.tokens);
         self.tokens_in_a_row = if step.output.is_empty() { after } else { 0.0 };
         // This step goes on along the curve from `before`, less the fixed costs that the curve includes. A larger budget

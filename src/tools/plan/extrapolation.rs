@@ -28,7 +28,8 @@ pub fn extend_prefill(costs: &mut CostModel, outlook: Outlook, budget: Option<u3
     prefill.tokens.0.extend([[seen, ms], [2.0 * seen, ms + seen * slope]]);
 }
 
-/// If the log's prompts were all long, the curve is a guess over the `unseen` sizes between its batch and its smallest steps. At
+/// The prefill curve goes by a step's tokens, of which each decoded sequence is one. If the log's prompts were all long, it
+/// saw steps that only decoded and steps full of prompts, and the curve is a guess over the `unseen` sizes between those. At
 /// best, the first tokens there are free, and a step's whole time is in proportion to its tokens.
 pub fn reshape_small_prefill(costs: &mut CostModel, outlook: Outlook, unseen: Range<f64>) {
     let step_ms = costs.decode.at(1.0);
@@ -44,8 +45,10 @@ pub fn reshape_small_prefill(costs: &mut CostModel, outlook: Outlook, unseen: Ra
         unseen.start + free_share * (unseen.end - unseen.start),
         low + if outlook == Outlook::Cheap { 0.0 } else { straight / 2.0 },
     ];
-    curve.0.retain(|[tokens, _]| !(unseen.start..=unseen.end).contains(tokens));
-    curve.0.extend([[unseen.start, low], knee, [unseen.end, high]]);
+    // A curve goes on as its last piece does, so the steep piece after the knee must not be the last.
+    let beyond = [unseen.end + 1.0, curve.at(unseen.end + 1.0)];
+    curve.0.retain(|[tokens, _]| !(unseen.start..=beyond[0]).contains(tokens));
+    curve.0.extend([[unseen.start, low], knee, [unseen.end, high], beyond]);
     curve.0.sort_by(|a, b| a[0].total_cmp(&b[0]));
 }
 

@@ -7,13 +7,14 @@ use anyhow::{Context, Result, ensure};
 use super::answer::Check;
 use super::engine::{Load, SimulatedEngine};
 use super::forecast;
-use super::inference::{Inferred, infer};
+use super::inference::{Inferred, TokensPer, infer};
 use super::outcomes::{Outcomes, statistics};
+use super::rivals::Given;
 use super::routing::Routing;
 use super::sample::{Sampler, never_ran};
 use findings::text::{percent, printable};
 use findings::typical_costs;
-use record::{EngineCosts, Outcome, Record};
+use record::{Batch, CostModel, EngineCosts, Outcome, Part, Record};
 
 const LEAST_REQUESTS: usize = 30;
 /// The most that the simulation may err on the log itself.
@@ -37,7 +38,7 @@ pub fn is_for(model: &str, record: &Record) -> bool {
 }
 
 /// `progress` is called once for each simulation.
-pub fn fit(log: &Sampler, progress: &dyn Fn()) -> Result<Fitted> {
+pub fn fit(log: &Sampler, given: Given, progress: &dyn Fn()) -> Result<Fitted> {
     let (model, mut notes) = busiest_model(log)?;
     let ours = || log.records().filter(|record| is_for(&model, record));
     let costs = typical_costs(ours().filter_map(|record| record.engine_costs.as_ref()))
@@ -52,12 +53,8 @@ pub fn fit(log: &Sampler, progress: &dyn Fn()) -> Result<Fitted> {
         costs.prompt_token_us.is_some(),
         "the log does not show what a prompt costs the engine; that takes a minute in which prompts arrive while others stream"
     );
-    let streams =
-        ours().filter(|it| it.stream && it.outcome == Outcome::Ok).flat_map(|it| &it.sequences);
-    let tokens_per_chunk = statistics(streams.filter_map(|it| it.tokens_per_chunk))
-        .map_or(1.0, |it| it.mean.min(64.0));
     let start = |limits| SimulatedEngine::new(costs.model(), costs.prefill_elsewhere, limits);
-    let inferred = infer(&recorded, &start, tokens_per_chunk, progress);
+    let inferred = infer(&recorded, &start, tokens_per(ours(), &costs.model()), given, progress);
     let seen = inferred.engine.run(&recorded.segments, Load::AsRecorded);
     let check = forecast::check(&seen);
     ensure!(
@@ -79,6 +76,23 @@ pub fn fit(log: &Sampler, progress: &dyn Fn()) -> Result<Fitted> {
         "Prompts are read on other GPUs, which are taken to work as one, in order.".into()
     }));
     Ok(Fitted { model, costs, sampled, inferred, seen, check, notes })
+}
+
+fn tokens_per<'a>(records: impl Iterator<Item = &'a Record>, costs: &CostModel) -> TokensPer {
+    let streams: Vec<_> = records.filter(|it| it.stream && it.outcome == Outcome::Ok).collect();
+    let per_chunk =
+        streams.iter().flat_map(|it| &it.sequences).filter_map(|it| it.tokens_per_chunk);
+    let tokens_and_steps = |record: &&Record| {
+        let tokens = record.sequences.first()?.output_tokens? as f64 - 1.0;
+        let alone =
+            Batch { sequences: 1.0, context: record.prompt_tokens()? as f64 + tokens / 2.0 };
+        let ledger = record.time_ms.filter(|it| it[Part::Unknown] < 0.1 * it[Part::OwnDecode])?;
+        Some([tokens, ledger[Part::OwnDecode] / costs.decode_ms(alone)])
+    };
+    let sum = |of: usize| streams.iter().filter_map(tokens_and_steps).map(|it| it[of]).sum::<f64>();
+    let [chunk, step] = [statistics(per_chunk).map_or(1.0, |it| it.mean), sum(0) / sum(1).max(1.0)]
+        .map(|it| it.min(64.0));
+    TokensPer { chunk, step }
 }
 
 /// Of the models whose engines' costs are known, with a note on the others.

@@ -10,7 +10,7 @@ use super::sample::Traffic;
 use base::config::Slo;
 use record::QueueFor;
 use record::slo::{Latencies, Slowness};
-use tokenclock_core::scheduler::Limits;
+use tokenclock_core::scheduler::{Limits, Order};
 
 /// How wrong the costs may be, as shares of them.
 #[derive(Clone, Copy)]
@@ -22,6 +22,12 @@ struct Doubt {
 /// For steps like those in the log, and what is added for each factor of e between those and the scenario's.
 const DOUBT: Doubt = Doubt { decode: 0.015, prefill: 0.03 };
 const DOUBT_WITH_DISTANCE: Doubt = Doubt { decode: 0.025, prefill: 0.09 };
+struct Growth {
+    batch: f64,
+    steps: f64,
+    prompts: f64,
+}
+
 /// Beyond this factor no value is given.
 const TOO_FAR: f64 = 6.0;
 /// Attention is a small part of what a prompt of up to so many tokens costs, so such prompts hardly show its cost.
@@ -103,13 +109,17 @@ impl<'a> Forecaster<'a> {
         self.run_with(scenario, Outlook::Likely, DOUBT)
     }
 
+    /// With the highest costs that the log allows.
+    pub fn run_at_worst(&self, scenario: Scenario) -> Outcomes {
+        self.run_with(scenario, Outlook::Dear, self.doubt(&self.run(scenario)).0)
+    }
+
     fn run_with(&self, scenario: Scenario, outlook: Outlook, doubt: Doubt) -> Outcomes {
         (self.progress)();
         let factor = |share: f64| (1.0 + [-share, 0.0, share][outlook as usize]).max(0.3);
         let mut costs = self.engine.costs.scaled(factor(doubt.decode), factor(doubt.prefill), 1.0);
-        let budget =
-            Some(self.engine.limits.batch_tokens).filter(|_| self.engine.logged_budget.is_none());
-        extend_prefill(&mut costs, outlook, budget);
+        let Limits { order, batch_tokens, .. } = self.engine.logged;
+        extend_prefill(&mut costs, outlook, (order == Order::Vllm).then_some(batch_tokens));
         extend_decode(&mut costs, outlook);
         reshape_small_prefill(
             &mut costs,
@@ -121,31 +131,47 @@ impl<'a> Forecaster<'a> {
             .run(&self.traffic.segments, Load::Times(load))
     }
 
-    /// The doubt in the costs for such a run, and why it is too much if it is.
-    fn doubt(&self, run: &Outcomes) -> (Doubt, Option<String>) {
-        let batch = run.most_running as f64 / self.seen.most_running.max(1) as f64;
-        let prompts = run.typical_prompt_step().max(1.0) / self.seen.typical_prompt_step().max(1.0);
-        let length = run.typical_prompt() / self.seen.typical_prompt().max(SHORT_PROMPT);
-        let refusal = match () {
-            () if length > TOO_FAR => Some(format!(
-                "its prompts have about {:.0} tokens where the log's had {:.0}; a log with such prompts would tell",
-                run.typical_prompt(),
-                self.seen.typical_prompt()
-            )),
-            () if prompts > TOO_FAR => Some(format!(
+    /// How many times as large as in the log the batches, the steps' prompt tokens and the prompts of this run are.
+    fn growth(&self, run: &Outcomes) -> Growth {
+        Growth {
+            batch: run.most_running as f64 / self.seen.most_running.max(1) as f64,
+            steps: run.typical_prompt_step().max(1.0) / self.seen.typical_prompt_step().max(1.0),
+            prompts: run.typical_prompt() / self.seen.typical_prompt().max(SHORT_PROMPT),
+        }
+    }
+
+    /// Why the steps of this run are too unlike the log's to give a value, if they are.
+    fn unlike_steps(&self, run: &Outcomes) -> Option<String> {
+        let Growth { batch, steps, .. } = self.growth(run);
+        if steps > TOO_FAR {
+            return Some(format!(
                 "its steps read {:.0} prompt tokens where the log's read {:.0}; a log with long prompts and a larger budget would tell",
                 run.typical_prompt_step(),
                 self.seen.typical_prompt_step()
-            )),
-            () if batch > TOO_FAR && run.most_running > 32 => Some(format!(
+            ));
+        }
+        (batch > TOO_FAR && run.most_running > 32).then(|| {
+            format!(
                 "it runs {} requests at once where the log ran {}; a log of a busier time would tell",
                 run.most_running, self.seen.most_running
-            )),
-            () => None,
-        };
+            )
+        })
+    }
+
+    /// The doubt in the costs for such a run, and why it is too much if it is.
+    fn doubt(&self, run: &Outcomes) -> (Doubt, Option<String>) {
+        let Growth { batch, steps, prompts } = self.growth(run);
+        let unlike_prompts = (prompts > TOO_FAR).then(|| {
+            format!(
+                "its prompts have about {:.0} tokens where the log's had {:.0}; a log with such prompts would tell",
+                run.typical_prompt(),
+                self.seen.typical_prompt()
+            )
+        });
+        let refusal = unlike_prompts.or_else(|| self.unlike_steps(run));
         // Smaller steps than the log's are less of a guess than larger ones. Attention adds to each token in
         // proportion to its prompt's length, so the doubt from longer prompts grows in that proportion too.
-        let prompt_distance = prompts.ln().max(-0.5 * prompts.ln()) + (length - 1.0).max(0.0);
+        let prompt_distance = steps.ln().max(-0.5 * steps.ln()) + (prompts - 1.0).max(0.0);
         let own_error = self.check.tpot_mean.abs();
         let decode =
             DOUBT.decode + own_error / 2.0 + DOUBT_WITH_DISTANCE.decode * batch.ln().max(0.0);
@@ -153,8 +179,9 @@ impl<'a> Forecaster<'a> {
         (Doubt { decode, prefill }, refusal)
     }
 
-    pub fn can_predict(&self, scenario: Scenario) -> bool {
-        self.doubt(&self.run(scenario)).1.is_none()
+    /// Whether the log has shown steps like those of these settings. No setting changes the prompts, so they do not count.
+    pub fn knows_steps_of(&self, scenario: Scenario) -> bool {
+        self.unlike_steps(&self.run(scenario)).is_none()
     }
 
     pub fn predict(&self, scenario: Scenario) -> Prediction {
@@ -236,14 +263,16 @@ impl<'a> Forecaster<'a> {
         let capacity = |it: &Self, scenario, outlook| {
             it.capacity(scenario, slo, (outlook, doubt), load, 1.1).0
         };
-        let lows =
-            self.variants(scenario).map(|(it, scenario)| capacity(&it, scenario, Outlook::Dear));
-        let (low, high) = (lows.fold(load, f64::min), capacity(self, scenario, Outlook::Cheap));
+        let each = |outlook| {
+            self.variants(scenario).map(move |(it, scenario)| capacity(&it, scenario, outlook))
+        };
+        let low = each(Outlook::Dear).fold(load, f64::min);
+        let high = each(Outlook::Cheap).fold(load, f64::max);
         let slack = 1.04 + self.check.ttft_mean.abs() / 2.0;
         Headroom {
             load: refusal.is_none().then_some(rounded(load)),
             low: rounded(low / slack),
-            high: rounded(high.max(load) * slack),
+            high: rounded(high * slack),
             limit: beyond.map(|run| limit(&run, slo)),
         }
     }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use super::engine::{Load, SimulatedEngine};
 use super::misfit::{Misfits, misfit};
 use super::outcomes::{Outcomes, statistics};
-use super::rivals::Rivals;
+use super::rivals::{Given, Rivals};
 use super::sample::{Segment, Traffic};
 use base::named_enum;
 use record::QueueFor;
@@ -26,6 +26,8 @@ const CLEARLY_BETTER: f64 = 0.97;
 const FAR_BETTER: f64 = 0.78;
 /// Powers of two.
 const BUDGETS: RangeInclusive<u32> = 6..=15;
+/// Tokens for each step. Less may be the error of the decode curve.
+const SURELY_SPECULATED: f64 = 1.3;
 const ENOUGH_REQUESTS: usize = 3000;
 /// So many requests, and one in so many, must have been kept out before a limit is looked for.
 const TELLING_WAITS: [usize; 2] = [3, 50];
@@ -92,6 +94,10 @@ impl Search<'_> {
         other
     }
 
+    fn rules_out(&self, other: &Self) -> bool {
+        Misfits::of(self.run(&self.best)).rules_out(&Misfits::of(self.run(&other.best)))
+    }
+
     fn fit_budget(&mut self) {
         let budgets = BUDGETS.map(|power| 1 << power);
         let is_usual = self.best.limits.batch_tokens == USUAL.batch_tokens;
@@ -155,7 +161,7 @@ impl Search<'_> {
     }
 
     /// The engines that fit the log about as well as the best one.
-    fn rivals(&self, other_order: Self, room: Room, unlimited: u32) -> Rivals {
+    fn rivals(&self, other_order: &Self, room: Room, unlimited: u32) -> Rivals {
         let (outcomes, best) = (self.run(&self.best), self.best.limits);
         let with = |limits| SimulatedEngine { limits, ..self.best.clone() };
         let fewest_slots = with(Limits { slots: outcomes.most_running.max(1) as u32, ..best });
@@ -178,16 +184,26 @@ impl Search<'_> {
             fewest_slots: (best.slots == unlimited).then(|| fewest_slots.as_logged()),
             other_room: other_room.and_then(if_possible),
             budgets: [budgets.next(), budgets.next_back()].into_iter().flatten().collect(),
-            other_order: if_possible(other_order.best),
+            other_order: if_possible(other_order.best.clone()),
+            changed_by_flags: Vec::new(),
         }
     }
 }
 
-/// `start` has the log's costs, and `tokens_per_chunk` is its mean.
+/// The means of the log's streams.
+#[derive(Clone, Copy)]
+pub struct TokensPer {
+    pub chunk: f64,
+    /// By the time that they spent decoding. Some servers send each token of a speculative step as a chunk of its own.
+    pub step: f64,
+}
+
+/// `start` has the log's costs. A `given` order and budget that fit the log are taken to be the engine's own.
 pub fn infer(
     traffic: &Traffic,
     start: &dyn Fn(Limits) -> SimulatedEngine,
-    tokens_per_chunk: f64,
+    tokens_per: TokensPer,
+    given: Given,
     progress: &dyn Fn(),
 ) -> Inferred {
     let sizes = traffic.segments.iter().scan(0, |sum, it| {
@@ -203,31 +219,49 @@ pub fn infer(
     let best = start(Limits { slots: unlimited, ..USUAL });
     let mut search = Search { segments, best, error: f64::MAX, progress };
     // Several tokens in a chunk are one step's with speculative decoding, and several steps' with a stream interval.
-    let tokens = tokens_per_chunk.max(1.0);
-    search.choose([(1.0, tokens.round()), (tokens, 1.0)], 1.0, |engine, it| {
-        (engine.tokens_per_step, engine.steps_per_chunk) = it;
+    let tokens = tokens_per.chunk.max(1.0);
+    let speculated =
+        Some(tokens_per.step).filter(|it| *it > SURELY_SPECULATED && (it - tokens).abs() > 0.5);
+    search.choose([1.0, tokens].into_iter().chain(speculated), 1.0, |engine, it| {
+        (engine.tokens_per_step, engine.steps_per_chunk) = (it, (tokens / it).round().max(1.0));
     });
-    // Under one order a wrong budget can pass for the other order, so each has a search of its own.
-    let [vllm, sglang] = [Order::Vllm, Order::Sglang].map(|order| {
-        let mut search = search.with(|engine| engine.limits.order = order);
+    let fit = |order, budget: Option<u32>| {
+        let batch_tokens = budget.unwrap_or(USUAL.batch_tokens);
+        let mut search = search.with(|it| it.limits = Limits { order, batch_tokens, ..it.limits });
         for _ in 0..2 {
             if has_limit {
                 search.fit_room(room, unlimited);
             }
-            search.fit_budget();
+            if budget.is_none() {
+                search.fit_budget();
+            }
             search.fit_the_rest();
         }
         search
-    });
-    let (search, other) =
+    };
+    // Under one order a wrong budget can pass for the other order, so each has a search of its own.
+    let [vllm, sglang] = [Order::Vllm, Order::Sglang].map(|order| fit(order, None));
+    let (best, other) =
         if sglang.error < CLEARLY_BETTER * vllm.error { (sglang, vllm) } else { (vllm, sglang) };
-    let (rivals, limits) = (search.rivals(other, room, unlimited), search.best.limits);
+    let found = best.best.limits;
+    let Limits { order, batch_tokens, .. } = given.over(found);
+    let as_given = ((order, batch_tokens) != (found.order, found.batch_tokens))
+        .then(|| fit(order, given.batch_tokens))
+        .filter(|as_given| !best.rules_out(as_given));
+    let search = as_given.as_ref().unwrap_or(&best);
+    let limits = search.best.limits;
+    let mut rivals =
+        search.rivals(if limits.order == found.order { &other } else { &best }, room, unlimited);
     let is_room_shown = rivals.other_room.is_none();
+    let is_budget_shown = rivals.budgets.is_empty() && limits.batch_tokens == found.batch_tokens;
+    let is_order_shown = rivals.other_order.is_none();
+    rivals.changed_by_flags.extend(as_given.is_some().then(|| best.best.as_logged()));
+    rivals.settle(given, limits);
     Inferred {
         slots: Source::of(is_room_shown && limits.slots != unlimited),
-        batch_tokens: Source::of(rivals.budgets.is_empty()),
+        batch_tokens: Source::of(is_budget_shown),
         kv_tokens: Source::of(is_room_shown && limits.kv_tokens.is_some()),
-        order: Source::of(rivals.other_order.is_none()),
+        order: Source::of(is_order_shown),
         engine: search.best.as_logged(),
         rivals,
     }

@@ -4,7 +4,28 @@ use itertools::Itertools;
 
 use super::engine::SimulatedEngine;
 use findings::text::thousands;
-use tokenclock_core::scheduler::Limits;
+use tokenclock_core::scheduler::{Limits, Order};
+
+/// The settings on the command line. Each may state what the engine had, or ask what if it had that.
+#[derive(Clone, Copy)]
+pub struct Given {
+    pub slots: Option<u32>,
+    pub batch_tokens: Option<u32>,
+    pub kv_tokens: Option<u64>,
+    pub order: Option<Order>,
+}
+
+impl Given {
+    pub fn over(self, limits: Limits) -> Limits {
+        Limits {
+            slots: self.slots.unwrap_or(limits.slots),
+            batch_tokens: self.batch_tokens.unwrap_or(limits.batch_tokens),
+            kv_tokens: self.kv_tokens.or(limits.kv_tokens),
+            order: self.order.unwrap_or(limits.order),
+            ..limits
+        }
+    }
+}
 
 #[derive(Clone, Default)]
 pub struct Rivals {
@@ -15,15 +36,31 @@ pub struct Rivals {
     /// Of the other budgets that fit, the smallest and the largest.
     pub budgets: Vec<SimulatedEngine>,
     pub other_order: Option<SimulatedEngine>,
+    /// The engines of which the given settings would be a what-if. They have those settings, and read the log by their own.
+    pub changed_by_flags: Vec<SimulatedEngine>,
 }
 
 impl Rivals {
     pub fn all(&self) -> impl Iterator<Item = &SimulatedEngine> {
         let single = [&self.fewest_slots, &self.other_room, &self.other_order];
-        single.into_iter().flatten().chain(&self.budgets)
+        single.into_iter().flatten().chain(&self.budgets).chain(&self.changed_by_flags)
     }
 
-    /// `best` are the limits that fit the log best.
+    /// Drops the rivals that the `given` settings rule out. `best` are the limits that fit the log best.
+    pub fn settle(&mut self, given: Given, best: Limits) {
+        self.fewest_slots.take_if(|_| given.slots.is_some());
+        let is_room_given = given.kv_tokens.is_some()
+            || (given.slots == Some(best.slots) && best.kv_tokens.is_none());
+        self.other_room.take_if(|_| given.slots.is_some() && is_room_given);
+        self.other_order.take_if(|_| given.order.is_some());
+        if let Some(tokens) = given.batch_tokens {
+            let budgets = std::mem::take(&mut self.budgets);
+            self.changed_by_flags
+                .extend(budgets.into_iter().filter(|_| tokens != best.batch_tokens));
+        }
+        self.changed_by_flags.iter_mut().for_each(|it| it.limits = given.over(it.limits));
+    }
+
     pub fn notes(&self, best: Limits) -> impl Iterator<Item = String> {
         let slots = self.fewest_slots.as_ref().map(|fewest| {
             format!("The log shows no limit on the slots, so {} are assumed, and the ranges allow for as few as {}. Give their number with --slots.", best.slots, fewest.limits.slots)
@@ -41,6 +78,9 @@ impl Rivals {
         let order = self.other_order.as_ref().map(|_| {
             "The log fits both vLLM's and SGLang's order of work, and the ranges allow for both. Give the engine's with --order.".into()
         });
-        [slots, room, budgets, order].into_iter().flatten()
+        let changes = self.changed_by_flags.first().map(|_| {
+            "The log fits more than one token budget or order of work, and the ranges allow for a change from each of those to the given one.".into()
+        });
+        [slots, room, budgets, order, changes].into_iter().flatten()
     }
 }

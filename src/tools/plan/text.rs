@@ -83,6 +83,7 @@ impl Answer {
         });
         sentences.push(match (headroom.load, limit) {
             (Some(0.0), Some(limit)) => format!("At no load do {goal} of requests meet the targets, because of {limit}."),
+            (None, Some(limit)) => format!("The load up to which {goal} of requests meet the targets is {} times the recorded traffic. The limit is {limit}.", times(headroom)),
             (_, Some(limit)) => format!("{goal} of requests meet the targets up to {} times the recorded traffic. The limit is {limit}.", times(headroom)),
             (_, None) => format!("{goal} of requests still meet the targets at {} times the recorded traffic, the most that is tried.", MOST_LOAD),
         });
@@ -135,7 +136,7 @@ impl Answer {
             format!(
                 " At this load {} then meet the targets, where {} do now.",
                 ranged(after, percent),
-                before.value.map_or("?".into(), percent)
+                before.value.map_or_else(|| ranged(before, percent), percent)
             )
         });
         let before =
@@ -169,7 +170,7 @@ impl Answer {
         let headrooms =
             || self.headroom.into_iter().chain(self.advice.iter().map(|it| it.headroom));
         let unknown = headrooms().any(|it| it.load.is_none()).then(|| {
-            "A headroom that needs steps far larger than those in the log is given only as a range.".into()
+            "A headroom that needs steps or prompts far larger than those in the log is given only as a range.".into()
         });
         let loss = self
             .fleet

@@ -158,7 +158,7 @@ fn take_backwards(unclaimed: &mut [f64], mut ms: f64) {
 }
 
 /// The last step of a prefill, in the first run of slow steps that begins `within` these and whose excess `fits`.
-/// That is also told whether the run reaches the latest step, and so may yet grow.
+/// The second argument of `fits` says that the run reaches the latest step, and so may yet grow.
 fn slow_run(
     timed_steps: &[TimedStep],
     unclaimed: &mut [f64],
