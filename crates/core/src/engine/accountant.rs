@@ -237,6 +237,8 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         }
         if job.was_not_found(request.prefill.work_ms, self.books.step_ms, &self.known) {
             self.blind_spots.expect_prefill(at);
+            // A stream interval hides many a prefill, so a failed search then says little.
+            request.is_assumed = !request.asked.streams && !self.streams.steps.takes_turns();
         }
         let waiting = self.streams.steps.load.waiting;
         let seems_elsewhere =

@@ -122,6 +122,8 @@ pub struct Followed<Tag> {
     pub is_flowing: bool,
     /// Known from its first chunk, or once its prefill has been found.
     pub engine: Option<usize>,
+    /// It streams nothing and its prefill was not found, so it may still be waiting although it is counted as running.
+    pub is_assumed: bool,
     pub prefill: Prefill,
     pub prefilled_at: Option<f64>,
     /// When it came to its present engine, if it was first taken for another's.

@@ -31,7 +31,10 @@ impl Job {
         let expected = || work_of(&known.curves, self.prompt, 0.0, step_ms).hit;
         // Until prompts have been timed, the expected cost is a guess, and any slow steps may have been this prefill.
         let enough = if known.curves.knows_prefill() { f64::MAX } else { step_ms };
-        self.kind == JobKind::Unseen && ms < enough.min(LIKE_NEXT_STEP * expected() - step_ms)
+        // A prompt that costs less than a step can leave no trace.
+        self.kind == JobKind::Unseen
+            && expected() > step_ms
+            && ms < enough.min(LIKE_NEXT_STEP * expected())
     }
 }
 
@@ -265,6 +268,6 @@ impl Streams {
 pub fn load_of<Tag>(request: &Followed<Tag>) -> Load {
     let sequences = request.sequences();
     let batch = Batch { sequences, context: sequences * request.context() };
-    let assumed = if request.engine.is_none() { sequences } else { 0.0 };
+    let assumed = if request.engine.is_none() || request.is_assumed { sequences } else { 0.0 };
     Load { streams: request.is_flowing.into(), batch, assumed, waiting: 0.0 }
 }

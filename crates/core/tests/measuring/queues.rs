@@ -3,8 +3,13 @@
 use rand::{RngExt, SeedableRng};
 use record::{Cause, Part, QueueFor, Record};
 
+use tokenclock_core::scheduler::Limits;
+
+use crate::ledgers::records_of;
 use crate::playing::{Exchange, play};
 use crate::rig::{content, usage};
+use crate::scoring::scores;
+use crate::simulation::{BASE, LIMITS, Simulation};
 use crate::staging::{STEP, after, assert_part, beside, prompt, stalls, steps, stream};
 
 #[test]
@@ -154,4 +159,18 @@ fn the_second_prefill_of_streams_that_were_put_aside_is_no_mystery() {
     }
     // Half of its wait was for the first to end, and its context was two thirds of what was then worked on.
     assert_part(&records["second"], Part::PutAside, 2200.0 + 1900.0, 250.0);
+}
+
+/// A request that streams nothing may be counted as running while it waits. The batch then seems to have been larger once, so
+/// that slots seem to be free. Two of these twelve runs still go wrong.
+#[test]
+fn a_queue_for_slots_is_found_when_half_the_requests_are_unstreamed() {
+    let (limits, sizes) = (Limits { slots: 5, ..LIMITS }, Some([900.0, 80.0]));
+    let is_right = |seed: &u64| {
+        let engine = Simulation { limits, unstreamed: 0.5, pace: 4.0, rate: 7.5, sizes, ..BASE };
+        let trace = Simulation { seed: *seed, ..engine }.run();
+        let scores = scores(&trace, &records_of(&trace, true));
+        scores["placed"] > 92.0 && scores["queue_for"] > 95.0 && scores["misplaced"] < 5.0
+    };
+    assert!((1..=12).filter(is_right).count() >= 10);
 }
