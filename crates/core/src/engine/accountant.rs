@@ -185,7 +185,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
             &division,
             division.totals(timed, &self.known, around.is_sorted),
         );
-        let work = self.books.add_prompts(entry, &division, requests);
+        let work = self.books.add_prompts(entry, &division, &self.known, requests);
         self.saturation.note(timed, &division, &self.known);
         self.learner.learn(entry, &division, work, &self.streams.steps, &mut self.known, requests);
         let ended = entry.window.jobs[entry.ends.clone()].iter();

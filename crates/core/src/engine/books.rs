@@ -2,6 +2,7 @@
 //! wait, its prefill, its decoding, and its long gaps.
 
 use super::account::{PrefillRange, Stall};
+use super::curves::Curves;
 use super::division::Division;
 use super::events::{Followed, Requests, Ticket};
 use super::knowledge::{Knowledge, work_of};
@@ -62,6 +63,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         &mut self,
         entry: &Entry,
         division: &Division,
+        known: &Knowledge,
         requests: &mut Requests<Tag>,
     ) -> PromptWork {
         let step = entry.timed.step;
@@ -80,7 +82,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
             request.prefill.follows_departure |= self.follows_departure(ROOM_STEPS);
             request.prefill.exceeds_model |= entry.window.claims[number].exceeds_model && is_timed;
             // A prompt's new tokens are divided among its steps as its time is.
-            let shared = job.prompt.shared_tokens();
+            let shared = if known.caching.is_off { 0.0 } else { job.prompt.shared_tokens() };
             let tokens_in = |ms: f64| (job.prompt.tokens() - shared) * ms / whole_ms;
             if ms > 0.0 {
                 work.add(tokens_in(ms).max(1.0), shared + tokens_in(request.prefill.work_ms));
@@ -139,6 +141,10 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
                 && work.miss < work.most;
             account.prefill_range =
                 is_timed.then_some(PrefillRange { hit: work.hit, miss: work.miss, doubt });
+        }
+        let is_clear = job.kind == JobKind::Seen && prefill.work_ms > self.step_ms;
+        if is_clear && known.caching.note(job.prompt, prefill.work_ms) {
+            known.curves = Curves::default();
         }
         let follows_departure = (job.kind == JobKind::Seen).then_some(prefill.follows_departure);
         let unexplained =

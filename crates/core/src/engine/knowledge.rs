@@ -1,5 +1,6 @@
 //! What has been learnt about an engine, apart from any one request.
 
+use super::caching::Caching;
 use super::curves::Curves;
 use super::events::{BYTES_PER_TOKEN, Prompt};
 use super::fit::RecentMajority;
@@ -15,6 +16,7 @@ pub struct Knowledge {
     pub is_elsewhere: RecentMajority<LASTING_MEMORY>,
     pub waits: Curves,
     pub limits: Limits,
+    pub caching: Caching,
     /// Fading sums of the text and the tokens in the prompts whose tokens were stated.
     stated_bytes: f64,
     stated_tokens: f64,

@@ -80,6 +80,7 @@ fn misleads(entry: &Entry, known: &Knowledge) -> bool {
         let (job, whole_ms) = (entry.window.jobs[number], entry.window.whole_ms[number]);
         let Work { hit, miss, .. } = known.work_in(entry.timed, job.prompt);
         let may_have_missed = known.curves.knows_prefill()
+            && !known.caching.is_off
             && job.prompt.shared > job.prompt.size / 4.0
             && whole_ms > hit + (miss - hit).min(hit) / 2.0 + entry.timed.step_ms;
         job.prompt.has_more

@@ -1,5 +1,6 @@
 //! Simulated engines that combine hard things at random: a survey of them, and the seeds on which it has found a fault.
 
+use serde_json::json;
 use std::collections::BTreeSet;
 
 use record::Part;
@@ -163,4 +164,31 @@ fn random_engines() {
         missed.extend(shortfalls(&name, &scores(&trace, &records_of(&trace, seed % 2 == 0))));
     }
     assert_eq!(missed, [""; 0]);
+}
+
+/// All prompts begin with one text, and the simulated engine has no prefix cache, so it reads that text every time.
+#[test]
+fn costs_are_right_and_no_hit_is_invented_when_the_prefix_cache_is_off() {
+    for seed in 1..=6 {
+        let mut trace = Simulation { rate: 4.0, seconds: 200.0, seed, ..BASE }.run();
+        let unshared = records_of(&trace, true);
+        for (number, request) in (1..).zip(&mut trace.requests) {
+            let words = request.messages[0][1][1].as_u64().unwrap();
+            let own = (20 + number * 37 % 300).min(words);
+            request.messages =
+                vec![vec!["user".into(), json!([0, words - own]), json!([number, own])]];
+        }
+        let shared = records_of(&trace, true);
+        let late = || trace.requests.iter().filter(|it| it.start_ms > 100e3);
+        let id = &late().next_back().unwrap().id;
+        let [truth, found] = [&unshared, &shared].map(|it| {
+            it[id].engine_costs.as_ref().unwrap().model().prompt_ms(3000.0, 0.0, 4.0).unwrap()
+        });
+        let caches = late().filter_map(|it| shared[&it.id].cache.as_ref());
+        let sum = |of: fn(&record::Cache) -> u32| caches.clone().map(of).sum::<u32>();
+        let [cached, reusable] =
+            [sum(|it| it.cached_tokens.unwrap_or(0)), sum(|it| it.shared_tokens)];
+        assert!((found / truth - 1.0).abs() < 0.07, "{seed}: {found} for {truth}");
+        assert!(8 * cached < reusable, "{seed}: {cached} of {reusable}");
+    }
 }
