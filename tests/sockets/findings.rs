@@ -189,17 +189,45 @@ fn a_queue_without_a_reason_gets_no_advice_about_prompts() {
 
 #[test]
 fn a_smaller_budget_is_advised_only_below_the_prompts_that_stalled_streams() {
-    let advice = |input_tokens: u32| {
-        let keys = json!({
-            "duration_ms": 3000, "time_ms": {"others_prefill": 2000, "own_decode": 1000}, "input_tokens": input_tokens,
+    let advice = |more: Value| {
+        let mut keys = json!({
+            "duration_ms": 3000, "time_ms": {"others_prefill": 2000, "own_decode": 1000}, "input_tokens": 3000,
             "stalled_ms": {"prefill": 1900, "pause": 0, "alone": 0, "unknown": 0}, "stalled_others_ms": 1900,
         });
+        keys.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         report((0..60).map(|second| record(second, keys.clone())), "")
     };
     assert!(
-        advice(3000).contains("about 3,000 new tokens, so only a budget well below that helps")
+        advice(json!({}))
+            .contains("about 3,000 new tokens, so only a budget well below that helps")
     );
-    assert!(!advice(300).contains("--max-num-batched-tokens"));
+    assert!(!advice(json!({"input_tokens": 300})).contains("--max-num-batched-tokens"));
+    let small_steps = json!({"step_ms": 10, "curves": {"decode": [[1, 10], [2, 10]], "prefill": {"tokens": [[0, 0], [256, 99]], "step_tokens_seen": 256}}});
+    assert!(!advice(json!({"engine_costs": small_steps})).contains("--max-num-batched-tokens"));
+    // As with `--where` on the tenant that suffers: the long prompts are others'.
+    let of_victims = advice(json!({"input_tokens": 300, "stalled_others_ms": 100}));
+    assert!(of_victims.contains("--max-num-batched-tokens") && !of_victims.contains("new tokens"));
+}
+
+#[test]
+fn unknown_time_outside_the_worst_stretch_is_mentioned() {
+    let unknown = json!({"time_ms": {"own_decode": 500, "unknown": 500}});
+    let queued = json!({"duration_ms": 9000, "queue_for": "slots", "time_ms": {"queue": 8000, "own_decode": 1000}});
+    let spike = (0..20).map(|number| record(150 + number % 3, queued.clone()));
+    let said = report((0..140).map(|second| record(second, unknown.clone())).chain(spike), "");
+    assert!(
+        said.contains("The worst was")
+            && said.contains("22% of the requests' time has no known cause"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_culprit_is_charged_its_own_share_of_a_stall() {
+    let stall = json!({"at_ms": 100, "ms": 700, "lost_ms": 690, "cause": "prefill", "by": "r0"});
+    let victim = json!({"stalls": [stall], "delayed_by": [{"request_id": "r0", "ms": 400}]});
+    let said = report([record(0, json!({})), record(1, victim)], "--request r0 --json");
+    assert!(said.contains(r#""delayed_ms": 400.0"#), "{said}");
 }
 
 #[test]

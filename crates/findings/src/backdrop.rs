@@ -38,6 +38,8 @@ pub struct Backdrop {
     /// The time for which prompts stalled streams, and the same weighted by each prompt's new tokens.
     stalling_ms: f64,
     stalling_token_ms: f64,
+    /// The most prompt tokens that a step usually read, by the latest record that says.
+    pub step_tokens: Option<f64>,
     /// The prompt tokens of the requests that queued for a slot.
     queued_prompts: Distribution,
 }
@@ -94,6 +96,9 @@ impl Backdrop {
         {
             count(&mut self.changes, place);
         }
+        let curves = record.engine_costs.as_ref().and_then(|costs| costs.curves.as_ref());
+        let step_tokens = curves.and_then(|it| it.prefill.as_ref()?.step_tokens_seen);
+        self.step_tokens = step_tokens.or(self.step_tokens);
         if record.queue_for == Some(QueueFor::Slots) {
             self.queued_prompts.add(record.prompt_tokens().map(|tokens| tokens as f64));
         }
@@ -103,9 +108,11 @@ impl Backdrop {
         }
     }
 
-    /// How many tokens the engine had to read of a typical prompt that stalled streams.
-    pub fn stalling_prompt_tokens(&self) -> Option<u64> {
-        (self.stalling_ms > 0.0).then(|| (self.stalling_token_ms / self.stalling_ms) as u64)
+    /// How many tokens the engine had to read of a typical prompt that stalled streams. `None` if most of the `stalled_ms`
+    /// were the work of requests that are not in the report, as when it is about one tenant.
+    pub fn stalling_prompt_tokens(&self, stalled_ms: f64) -> Option<u64> {
+        (self.stalling_ms > stalled_ms / 2.0)
+            .then(|| (self.stalling_token_ms / self.stalling_ms) as u64)
     }
 
     /// A full KV cache holds a fixed number of such requests, and so looks just like a limit on the slots.

@@ -162,20 +162,11 @@ impl Opening<'_> {
             let words = "Where the time went is unavailable: these records hold no ledger.";
             return self.said.extend((all.requests > 0).then(|| Finding::new(Topic::Doubt, words)));
         };
-        let unknown = ledger[Part::Unknown] / ledger.total();
-        if unknown > 0.1 {
-            let why = all.unexplained.iter().max_by_key(|(_, count)| **count);
-            let why = why.map(|(reason, count)| {
-                let each = if *count > 1 { "each of " } else { "" };
-                format!(" For {each}{}, {}.", counted(*count, "request"), reason.in_words())
-            });
-            let words = format!(
-                "{} of the requests' time has no known cause.{}",
-                percent(unknown),
-                why.unwrap_or_default()
-            );
-            self.say(Topic::Doubt, words, then(Link::most(Rank::Part(Part::Unknown))));
-        }
+        let most_unknown = || Link::most(Rank::Part(Part::Unknown));
+        let doubt = unknown_time(&all).map(|words| (words, then(most_unknown())));
+        let doubt = doubt.or_else(|| Some((unknown_time(&report.all.spending)?, most_unknown())));
+        let is_known = doubt.is_none();
+        doubt.into_iter().for_each(|(words, link)| self.say(Topic::Doubt, words, link));
         let (Some(times), Some((main, _))) = (slowdown(&all), all.main_wait()) else {
             let is_served = report
                 .all
@@ -184,7 +175,7 @@ impl Opening<'_> {
                 .is_some_and(|ok| 2 * ok > report.all.requests);
             let words = "Requests took less than a quarter longer than they would have alone.";
             return self.said.extend(
-                (unknown <= 0.1 && is_served)
+                (is_known && is_served)
                     .then(|| Finding::new(Topic::Time, words).linked(Link::most(Rank::Lost))),
             );
         };
@@ -239,12 +230,12 @@ impl Opening<'_> {
         let stalled = all.stalled_ms.unwrap_or_default().prefill;
         let is_spread =
             all.spending.time_ms.is_some_and(|whole| stalled < 0.25 * whole[Part::OthersPrefill]);
-        let tokens = self.report.backdrop.stalling_prompt_tokens();
+        let tokens = self.report.backdrop.stalling_prompt_tokens(stalled);
+        let least = 4 * remedies::LEAST_BUDGET;
+        let are_steps_small = self.report.backdrop.step_tokens.is_some_and(|it| it < least as f64);
         match tokens {
-            _ if is_spread => remedies::BUSY_WITH_PROMPTS.to_string(),
-            Some(tokens) if tokens < 4 * remedies::LEAST_BUDGET => {
-                remedies::BUSY_WITH_PROMPTS.to_string()
-            }
+            _ if is_spread || are_steps_small => remedies::BUSY_WITH_PROMPTS.to_string(),
+            Some(tokens) if tokens < least => remedies::BUSY_WITH_PROMPTS.to_string(),
             Some(tokens) => format!(
                 "The prompts that stalled streams had about {} new tokens, so only a budget well below that helps. {}",
                 thousands(tokens),
@@ -331,4 +322,18 @@ impl Opening<'_> {
             );
         }
     }
+}
+
+/// A sentence on the time that has no known cause, if that is over a tenth.
+fn unknown_time(all: &Spending) -> Option<String> {
+    let share = all.time_ms.map(|it| it[Part::Unknown] / it.total()).filter(|it| *it > 0.1)?;
+    let why = all.unexplained.iter().max_by_key(|(_, count)| **count).map(|(reason, count)| {
+        let each = if *count > 1 { "each of " } else { "" };
+        format!(" For {each}{}, {}.", counted(*count, "request"), reason.in_words())
+    });
+    Some(format!(
+        "{} of the requests' time has no known cause.{}",
+        percent(share),
+        why.unwrap_or_default()
+    ))
 }

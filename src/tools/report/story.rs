@@ -99,16 +99,12 @@ impl Story {
 
     fn count_if_victim(&mut self, record: &Record) {
         let id = &self.request_id;
-        let stalled_ms = record
-            .stalls
-            .iter()
-            .filter(|stall| stall.by.as_ref() == Some(id))
-            .fold(0.0, |sum, stall| sum + stall.ms);
-        let delayed_ms = record
-            .delayed_by
-            .iter()
-            .filter(|delay| delay.request_id == *id)
-            .fold(stalled_ms, |most, delay| delay.ms.max(most));
+        let stalls = || record.stalls.iter().filter(|stall| stall.by.as_ref() == Some(id));
+        let stalled_ms = stalls().fold(0.0, |sum, stall| sum + stall.ms);
+        // A stall may hold several prompts, so it counts only if the record does not give this one's share.
+        let share = record.delayed_by.iter().find(|delay| delay.request_id == *id);
+        let delayed_ms =
+            share.map_or_else(|| stalls().map(|it| it.lost_ms.unwrap_or(it.ms)).sum(), |it| it.ms);
         if delayed_ms > 0.0 {
             self.victim_count += 1;
             let victim = || Victim { request: Brief::of(record), stalled_ms, delayed_ms };
