@@ -279,6 +279,13 @@ fn a_log_without_curves_is_predicted_as_it_was() {
     assert!((mean["value"].as_f64().unwrap() / logged_ms - 1.0).abs() < 0.1, "{mean}");
 }
 
+#[test]
+fn pauses_are_said_to_be_left_out() {
+    let is_told =
+        |name| ask(&log_of(&read(name)), "")["notes"].to_string().contains("leave pauses out");
+    assert_eq!(["h100-paused.json.gz", "h100-few-slots.json.gz"].map(is_told), [true, false]);
+}
+
 /// `simulate --speculate` sends them so.
 #[test]
 fn speculation_is_found_when_each_token_is_a_chunk_of_its_own() {

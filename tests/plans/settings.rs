@@ -143,6 +143,18 @@ fn the_range_covers_slots_that_the_log_barely_reached() {
     );
 }
 
+/// The end of one reply is read late, and so seems to overlap the request that took its slot.
+#[test]
+fn one_late_read_does_not_add_a_slot() {
+    let limits = Limits { slots: 6, ..LIMITS };
+    let mut trace = Simulation { limits, sizes: Some([600.0, 80.0]), rate: 10.0, ..BASE }.run();
+    let middle = trace.requests.len() / 2;
+    for request in &mut trace.requests[middle..middle + 3] {
+        request.chunks_ms.last_mut().unwrap().0 += 150.0;
+    }
+    assert_eq!(ask(&log_of(&trace), "")["settings"]["slots"]["value"], 6);
+}
+
 #[test]
 fn slots_that_are_only_assumed_are_called_so() {
     let log = log("light");

@@ -147,9 +147,12 @@ pub fn advise(
     };
     // Where the goal is missed today, it is also a gain that more requests meet it, unless that costs headroom.
     let helps = |it: &Advice| {
-        let (headroom, gain) = (it.headroom.cautious_load(), met(&it.predicted) - met(today));
-        headroom > 1.03 * limit
-            || (limit < now.load && headroom >= 0.97 * limit && gain > 2.0 * WORTHWHILE)
+        let (load, gain) = (it.headroom.cautious_load(), met(&it.predicted) - met(today));
+        let is_better = load > 1.03 * limit
+            || (limit < now.load && load >= 0.97 * limit && gain > 2.0 * WORTHWHILE);
+        // A small gain is not worth a change to steps whose cost the log has not shown.
+        let may_harm = it.headroom.low < 0.97 * headroom.low && load < 1.15 * limit;
+        is_better && !may_harm
     };
     let mut advice: Vec<_> = changes.into_iter().map(advice).filter(helps).collect();
     // Fewer slots can meet a target for the streams by making first tokens wait ever longer.

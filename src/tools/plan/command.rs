@@ -287,7 +287,7 @@ impl Options {
             self.slots.map(|count| counted(count.into(), "slot")),
             self.batch_tokens.map(|count| format!("a token budget of {count}")),
             self.kv_tokens.map(|count| format!("a KV cache of {count} tokens")),
-            self.order.map(|order| format!("the order of {order:?}")),
+            self.order.map(|order| format!("the {} order of work", order.name())),
         ];
         what_ifs
             .into_iter()

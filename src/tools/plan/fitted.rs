@@ -72,6 +72,10 @@ pub fn fit(log: &Sampler, given: Given, progress: &dyn Fn()) -> Result<Fitted> {
     notes.extend((turned_away > 0).then(|| {
         format!("{turned_away} of the sampled requests failed before any output, and are left out.")
     }));
+    let paused = ours().filter(|it| it.stalled_ms.is_some_and(|ms| ms.pause > 0.0)).count();
+    notes.extend((100 * paused > sampled).then(|| {
+        format!("{paused} of the sampled requests met a pause of the whole engine. The predictions leave pauses out, so they hold only once those are cured.")
+    }));
     notes.extend(costs.prefill_elsewhere.then(|| {
         "Prompts are read on other GPUs, which are taken to work as one, in order.".into()
     }));

@@ -112,7 +112,12 @@ impl Search<'_> {
         *self = self.with(|engine| (engine.limits.slots, engine.limits.kv_tokens) = (slots, None));
         let more = (room.most_streaming..=room.most_streaming + 2)
             .chain([room.most_streaming.next_power_of_two()]);
-        if !room.is_by_slots {
+        if room.is_by_slots {
+            // After a late read, a request that ended can seem to overlap the one that took its slot.
+            let fewer =
+                (room.most_streaming.saturating_sub(2)..room.most_streaming).filter(|it| *it > 0);
+            self.choose(fewer.chain(more), FAR_BETTER, |engine, it| engine.limits.slots = it);
+        } else {
             let mut by_slots = self.clone();
             by_slots.choose(more, CLEARLY_BETTER, |engine, it| engine.limits.slots = it);
             self.fit_memory(if room.is_by_memory { CLEARLY_BETTER } else { FAR_BETTER });

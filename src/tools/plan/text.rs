@@ -221,7 +221,7 @@ impl Answer {
                 it.kv_tokens.value.map_or("enough".into(), |tokens| tokens.to_string()),
                 it.kv_tokens.source,
             ),
-            row("--order", format!("{:?}", it.order.value).to_lowercase(), it.order.source),
+            row("--order", it.order.value.name().into(), it.order.source),
         ];
         [
             predicted,
