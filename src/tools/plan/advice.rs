@@ -9,6 +9,10 @@ use tokenclock_core::scheduler::Order;
 
 /// A change must raise the share that meets the targets by this much, around the present limit.
 const WORTHWHILE: f64 = 0.01;
+/// The search for the headroom is exact to this share, so a smaller change of it is none.
+const HEADROOM_NOISE: f64 = 0.03;
+/// A gain in headroom of this share is worth trying, even if the range allows for a loss.
+const WORTH_A_RISK: f64 = 0.15;
 const MOST_BUDGET: u64 = 32_768;
 
 /// The values to try, the nearest first. A smaller cache never helps, so none is tried.
@@ -145,13 +149,15 @@ pub fn advise(
             headroom,
         }
     };
+    let is_below = |load: f64, other: f64| load < (1.0 - HEADROOM_NOISE) * other;
     // Where the goal is missed today, it is also a gain that more requests meet it, unless that costs headroom.
     let helps = |it: &Advice| {
         let (load, gain) = (it.headroom.cautious_load(), met(&it.predicted) - met(today));
-        let is_better = load > 1.03 * limit
-            || (limit < now.load && load >= 0.97 * limit && gain > 2.0 * WORTHWHILE);
+        let is_better = load > (1.0 + HEADROOM_NOISE) * limit
+            || (limit < now.load && !is_below(load, limit) && gain > 2.0 * WORTHWHILE);
         // A small gain is not worth a change to steps whose cost the log has not shown.
-        let may_harm = it.headroom.low < 0.97 * headroom.low && load < 1.15 * limit;
+        let may_harm =
+            is_below(it.headroom.low, headroom.low) && load < (1.0 + WORTH_A_RISK) * limit;
         is_better && !may_harm
     };
     let mut advice: Vec<_> = changes.into_iter().map(advice).filter(helps).collect();

@@ -187,7 +187,9 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let forecaster = Forecaster {
         engine: inferred.engine.clone(),
         rivals: &inferred.rivals,
+        given,
         seen: &seen,
+        small_prompt_step: seen.small_prompt_step(),
         check,
         traffic: &traffic,
         engines,

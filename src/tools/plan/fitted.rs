@@ -19,6 +19,12 @@ use record::{Batch, CostModel, EngineCosts, Outcome, Part, Record};
 const LEAST_REQUESTS: usize = 30;
 /// The most that the simulation may err on the log itself.
 const TOLERATED: Check = Check { ttft_mean: 0.4, ttft_p99: 1.0, tpot_mean: 0.2, max_gap_mean: 3.0 };
+/// A request shows how many steps it took only if its unknown time is under this share of its own decoding.
+const MOST_UNKNOWN: f64 = 0.1;
+/// More tokens in a chunk come of a gateway that buffers, and not of the engine.
+const MOST_TOKENS_PER_STEP: f64 = 64.0;
+/// The share of requests from which pauses can move a p99.
+const NOTABLY_PAUSED: f64 = 0.01;
 
 pub struct Fitted {
     pub model: String,
@@ -73,7 +79,7 @@ pub fn fit(log: &Sampler, given: Given, progress: &dyn Fn()) -> Result<Fitted> {
         format!("{turned_away} of the sampled requests failed before any output, and are left out.")
     }));
     let paused = ours().filter(|it| it.stalled_ms.is_some_and(|ms| ms.pause > 0.0)).count();
-    notes.extend((100 * paused > sampled).then(|| {
+    notes.extend((paused as f64 > NOTABLY_PAUSED * sampled as f64).then(|| {
         format!("{paused} of the sampled requests met a pause of the whole engine. The predictions leave pauses out, so they hold only once those are cured.")
     }));
     notes.extend(costs.prefill_elsewhere.then(|| {
@@ -90,12 +96,14 @@ fn tokens_per<'a>(records: impl Iterator<Item = &'a Record>, costs: &CostModel) 
         let tokens = record.sequences.first()?.output_tokens? as f64 - 1.0;
         let alone =
             Batch { sequences: 1.0, context: record.prompt_tokens()? as f64 + tokens / 2.0 };
-        let ledger = record.time_ms.filter(|it| it[Part::Unknown] < 0.1 * it[Part::OwnDecode])?;
-        Some([tokens, ledger[Part::OwnDecode] / costs.decode_ms(alone)])
+        let ledger =
+            record.time_ms.filter(|it| it[Part::Unknown] < MOST_UNKNOWN * it[Part::OwnDecode])?;
+        Some((tokens, ledger[Part::OwnDecode] / costs.decode_ms(alone)))
     };
-    let sum = |of: usize| streams.iter().filter_map(tokens_and_steps).map(|it| it[of]).sum::<f64>();
-    let [chunk, step] = [statistics(per_chunk).map_or(1.0, |it| it.mean), sum(0) / sum(1).max(1.0)]
-        .map(|it| it.min(64.0));
+    let add = |sums: (f64, f64), more: (f64, f64)| (sums.0 + more.0, sums.1 + more.1);
+    let (tokens, steps) = streams.iter().filter_map(tokens_and_steps).fold((0.0, 0.0), add);
+    let [chunk, step] = [statistics(per_chunk).map_or(1.0, |it| it.mean), tokens / steps.max(1.0)]
+        .map(|it| it.min(MOST_TOKENS_PER_STEP));
     TokensPer { chunk, step }
 }
 

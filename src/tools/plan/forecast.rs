@@ -5,7 +5,7 @@ use super::answer::{Check, Estimate, Headroom, Limit, Prediction, Statistics};
 use super::engine::{Load, SimulatedEngine};
 use super::extrapolation::{Outlook, extend_decode, extend_prefill, reshape_small_prefill};
 use super::outcomes::{self, Outcomes, statistics};
-use super::rivals::Rivals;
+use super::rivals::{Given, Rivals};
 use super::sample::Traffic;
 use base::config::Slo;
 use record::QueueFor;
@@ -22,6 +22,9 @@ struct Doubt {
 /// For steps like those in the log, and what is added for each factor of e between those and the scenario's.
 const DOUBT: Doubt = Doubt { decode: 0.015, prefill: 0.03 };
 const DOUBT_WITH_DISTANCE: Doubt = Doubt { decode: 0.025, prefill: 0.09 };
+
+/// How many times as large as in the log a run's batches, the prompt tokens of its steps, and its prompts are.
+#[derive(Clone, Copy)]
 struct Growth {
     batch: f64,
     steps: f64,
@@ -48,11 +51,14 @@ pub struct Forecaster<'a> {
     pub engine: SimulatedEngine,
     /// The simulation on the log as it is.
     pub seen: &'a Outcomes,
+    /// That of `seen`, which every simulation needs.
+    pub small_prompt_step: f64,
     pub check: Check,
     pub traffic: &'a Traffic,
     /// The engines that the traffic was spread over.
     pub engines: u32,
     pub rivals: &'a Rivals,
+    pub given: Given,
     pub slo: Option<Slo>,
     pub goal: f64,
     pub progress: &'a dyn Fn(),
@@ -85,14 +91,15 @@ impl<'a> Forecaster<'a> {
         Self { traffic, ..self.clone() }
     }
 
-    /// The same question of this engine and of each rival. A rival keeps its own settings unless the scenario changes them.
+    /// The same question of this engine and of each rival. A rival keeps its own settings unless the command line
+    /// gives them or a piece of advice changes them.
     fn variants(&self, scenario: Scenario) -> impl Iterator<Item = (Self, Scenario)> {
         fn kept<T: PartialEq>(asked: T, present: T, rivals: T) -> T {
             if asked == present { rivals } else { asked }
         }
-        let (asked, present) = (scenario.limits, self.engine.limits);
+        let (asked, present) = (scenario.limits, self.given.over(self.engine.limits));
         [&self.engine].into_iter().chain(self.rivals.all()).map(move |engine| {
-            let own = engine.limits;
+            let own = self.given.over(engine.limits);
             let limits = Limits {
                 slots: kept(asked.slots, present.slots, own.slots),
                 batch_tokens: kept(asked.batch_tokens, present.batch_tokens, own.batch_tokens),
@@ -124,14 +131,13 @@ impl<'a> Forecaster<'a> {
         reshape_small_prefill(
             &mut costs,
             outlook,
-            self.seen.most_running as f64..self.seen.small_prompt_step(),
+            self.seen.most_running as f64..self.small_prompt_step,
         );
         let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);
         SimulatedEngine { costs, limits: scenario.limits, ..self.engine.clone() }
             .run(&self.traffic.segments, Load::Times(load))
     }
 
-    /// How many times as large as in the log the batches, the steps' prompt tokens and the prompts of this run are.
     fn growth(&self, run: &Outcomes) -> Growth {
         Growth {
             batch: run.most_running as f64 / self.seen.most_running.max(1) as f64,
@@ -141,8 +147,7 @@ impl<'a> Forecaster<'a> {
     }
 
     /// Why the steps of this run are too unlike the log's to give a value, if they are.
-    fn unlike_steps(&self, run: &Outcomes) -> Option<String> {
-        let Growth { batch, steps, .. } = self.growth(run);
+    fn unlike_steps(&self, run: &Outcomes, Growth { batch, steps, .. }: Growth) -> Option<String> {
         if steps > TOO_FAR {
             return Some(format!(
                 "its steps read {:.0} prompt tokens where the log's read {:.0}; a log with long prompts and a larger budget would tell",
@@ -160,7 +165,7 @@ impl<'a> Forecaster<'a> {
 
     /// The doubt in the costs for such a run, and why it is too much if it is.
     fn doubt(&self, run: &Outcomes) -> (Doubt, Option<String>) {
-        let Growth { batch, steps, prompts } = self.growth(run);
+        let growth @ Growth { batch, steps, prompts } = self.growth(run);
         let unlike_prompts = (prompts > TOO_FAR).then(|| {
             format!(
                 "its prompts have about {:.0} tokens where the log's had {:.0}; a log with such prompts would tell",
@@ -168,7 +173,7 @@ impl<'a> Forecaster<'a> {
                 self.seen.typical_prompt()
             )
         });
-        let refusal = unlike_prompts.or_else(|| self.unlike_steps(run));
+        let refusal = unlike_prompts.or_else(|| self.unlike_steps(run, growth));
         // Smaller steps than the log's are less of a guess than larger ones. Attention adds to each token in
         // proportion to its prompt's length, so the doubt from longer prompts grows in that proportion too.
         let prompt_distance = steps.ln().max(-0.5 * steps.ln()) + (prompts - 1.0).max(0.0);
@@ -181,7 +186,8 @@ impl<'a> Forecaster<'a> {
 
     /// Whether the log has shown steps like those of these settings. No setting changes the prompts, so they do not count.
     pub fn knows_steps_of(&self, scenario: Scenario) -> bool {
-        self.unlike_steps(&self.run(scenario)).is_none()
+        let run = self.run(scenario);
+        self.unlike_steps(&run, self.growth(&run)).is_none()
     }
 
     pub fn predict(&self, scenario: Scenario) -> Prediction {

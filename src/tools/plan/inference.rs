@@ -58,7 +58,9 @@ pub struct Inferred {
 struct Search<'a> {
     segments: &'a [Segment],
     best: SimulatedEngine,
+    /// How far the best engine is from the log: in all, and in each stretch.
     error: f64,
+    misfits: Misfits,
     progress: &'a dyn Fn(),
 }
 
@@ -79,9 +81,10 @@ impl Search<'_> {
         for value in values {
             let mut engine = start.clone();
             set(&mut engine, value);
-            let error = misfit(&self.run(&engine).served);
+            let outcomes = self.run(&engine);
+            let error = misfit(&outcomes.served);
             if error < self.error.min(needed) {
-                (self.best, self.error) = (engine, error);
+                (self.best, self.error, self.misfits) = (engine, error, Misfits::of(outcomes));
             }
         }
     }
@@ -90,12 +93,13 @@ impl Search<'_> {
     fn with(&self, change: impl Fn(&mut SimulatedEngine)) -> Self {
         let mut other = self.clone();
         change(&mut other.best);
-        other.error = misfit(&other.run(&other.best).served);
+        let outcomes = other.run(&other.best);
+        (other.error, other.misfits) = (misfit(&outcomes.served), Misfits::of(outcomes));
         other
     }
 
     fn rules_out(&self, other: &Self) -> bool {
-        Misfits::of(self.run(&self.best)).rules_out(&Misfits::of(self.run(&other.best)))
+        self.misfits.rules_out(&other.misfits)
     }
 
     fn fit_budget(&mut self) {
@@ -167,29 +171,29 @@ impl Search<'_> {
 
     /// The engines that fit the log about as well as the best one.
     fn rivals(&self, other_order: &Self, room: Room, unlimited: u32) -> Rivals {
-        let (outcomes, best) = (self.run(&self.best), self.best.limits);
-        let with = |limits| SimulatedEngine { limits, ..self.best.clone() };
-        let fewest_slots = with(Limits { slots: outcomes.most_running.max(1) as u32, ..best });
-        let misfits = Misfits::of(outcomes);
-        let if_possible = |engine: SimulatedEngine| {
-            (!misfits.rules_out(&Misfits::of(self.run(&engine)))).then(|| engine.as_logged())
+        let best = self.best.limits;
+        let with = |limits| self.with(|engine| engine.limits = limits);
+        let if_possible = |other: &Self| (!self.rules_out(other)).then(|| other.best.as_logged());
+        let fewest_slots = || {
+            let slots = self.run(&self.best).most_running.max(1) as u32;
+            SimulatedEngine { limits: Limits { slots, ..best }, ..self.best.clone() }.as_logged()
         };
         let other_room = if best.slots != unlimited {
             let mut by_memory = self.with(|engine| engine.limits.slots = unlimited);
             by_memory.fit_memory(1.0);
-            Some(by_memory.best).filter(|it| it.limits.kv_tokens.is_some())
+            Some(by_memory).filter(|it| it.best.limits.kv_tokens.is_some())
         } else {
             let by_slots = Limits { slots: room.most_streaming, kv_tokens: None, ..best };
             best.kv_tokens.map(|_| with(by_slots))
         };
         let budgets = BUDGETS.map(|power| 1 << power).filter(|it| *it != best.batch_tokens);
         let mut budgets =
-            budgets.filter_map(|batch_tokens| if_possible(with(Limits { batch_tokens, ..best })));
+            budgets.filter_map(|batch_tokens| if_possible(&with(Limits { batch_tokens, ..best })));
         Rivals {
-            fewest_slots: (best.slots == unlimited).then(|| fewest_slots.as_logged()),
-            other_room: other_room.and_then(if_possible),
+            fewest_slots: (best.slots == unlimited).then(fewest_slots),
+            other_room: other_room.as_ref().and_then(if_possible),
             budgets: [budgets.next(), budgets.next_back()].into_iter().flatten().collect(),
-            other_order: if_possible(other_order.best.clone()),
+            other_order: if_possible(other_order),
             changed_by_flags: Vec::new(),
         }
     }
@@ -222,7 +226,8 @@ pub fn infer(
     let room = Room::shown_by(segments);
     let unlimited = USUAL.slots.max((2 * room.most_streaming).next_power_of_two());
     let best = start(Limits { slots: unlimited, ..USUAL });
-    let mut search = Search { segments, best, error: f64::MAX, progress };
+    let mut search =
+        Search { segments, best, error: f64::MAX, misfits: Misfits::default(), progress };
     // Several tokens in a chunk are one step's with speculative decoding, and several steps' with a stream interval.
     let tokens = tokens_per.chunk.max(1.0);
     let speculated =

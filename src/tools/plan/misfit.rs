@@ -24,6 +24,7 @@ pub fn misfit(served: &[Served]) -> f64 {
 }
 
 /// A simulation's misfit in each stretch of the log.
+#[derive(Clone, Default)]
 pub struct Misfits(Vec<f64>);
 
 impl Misfits {

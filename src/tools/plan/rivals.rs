@@ -36,7 +36,7 @@ pub struct Rivals {
     /// Of the other budgets that fit, the smallest and the largest.
     pub budgets: Vec<SimulatedEngine>,
     pub other_order: Option<SimulatedEngine>,
-    /// The engines of which the given settings would be a what-if. They have those settings, and read the log by their own.
+    /// The engines of which the given settings would be a what-if.
     pub changed_by_flags: Vec<SimulatedEngine>,
 }
 
@@ -58,7 +58,6 @@ impl Rivals {
             self.changed_by_flags
                 .extend(budgets.into_iter().filter(|_| tokens != best.batch_tokens));
         }
-        self.changed_by_flags.iter_mut().for_each(|it| it.limits = given.over(it.limits));
     }
 
     pub fn notes(&self, best: Limits) -> impl Iterator<Item = String> {

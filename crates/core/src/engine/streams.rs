@@ -28,13 +28,14 @@ impl Job {
 
     /// Whether no first token showed it and the search for it failed, so that it was booked far too few `ms`.
     pub fn was_not_found(self, ms: f64, step_ms: f64, known: &Knowledge) -> bool {
-        let expected = || work_of(&known.curves, self.prompt, 0.0, step_ms).hit;
+        if self.kind != JobKind::Unseen {
+            return false;
+        }
+        let expected = work_of(&known.curves, self.prompt, 0.0, step_ms).hit;
         // Until prompts have been timed, the expected cost is a guess, and any slow steps may have been this prefill.
         let enough = if known.curves.knows_prefill() { f64::MAX } else { step_ms };
         // A prompt that costs less than a step can leave no trace.
-        self.kind == JobKind::Unseen
-            && expected() > step_ms
-            && ms < enough.min(LIKE_NEXT_STEP * expected())
+        expected > step_ms && ms < enough.min(LIKE_NEXT_STEP * expected)
     }
 }
 

@@ -249,7 +249,9 @@ impl<S: Sink> Pipeline<S> {
     }
 
     pub fn in_flight(&self) -> InFlight {
-        self.in_flight_by_model().into_values().fold(InFlight::default(), InFlight::plus)
+        let mut counts = InFlight::default();
+        self.each_open().for_each(|request| counts.count(self.state(request)));
+        counts
     }
 
     fn state(&self, request: &Request<S::Notes>) -> OpenState {
