@@ -3,8 +3,7 @@
 use std::future::poll_fn;
 
 use h2::Reason;
-use record::Outcome;
-use record::Unmeasured;
+use record::{Outcome, Part, Unmeasured};
 
 use crate::frames::*;
 use crate::support::Sidecar;
@@ -177,6 +176,7 @@ async fn an_unreachable_upstream_is_a_502_or_unavailable_that_names_the_cause() 
         (Outcome::Unreachable, Some("m"), Some(502))
     );
     assert_eq!((records[1].outcome, records[1].grpc_status), (Outcome::Unreachable, Some(14)));
+    assert_eq!(records[0].time_ms.unwrap()[Part::Unknown], 0.0, "its time went into connecting");
 
     let published = [
         sidecar.process.diagnostics(),

@@ -50,6 +50,22 @@ fn a_flood_is_laid_to_its_tenant_and_not_to_one_large_request() {
 }
 
 #[test]
+fn a_queue_is_divided_by_what_it_was_for() {
+    let queued = |second: u32| {
+        let reason = [Some("memory"), Some("prefill"), None][(second % 20 / 9) as usize];
+        let queue = if reason == Some("prefill") { 3000 } else { 4000 };
+        let time = json!({"queue": queue, "own_decode": 1000});
+        record(second, json!({"duration_ms": queue + 1000, "queue_for": reason, "time_ms": time}))
+    };
+    let said = report((0..100).map(queued), "");
+    for phrase in
+        ["(51%), the queue behind", "(38%) and other queueing (11%)", "KV cache more room"]
+    {
+        assert!(said.contains(phrase), "{phrase}: {said}");
+    }
+}
+
+#[test]
 fn refusals_are_no_health() {
     let said = report(
         (0..9).map(|second| record(second, json!({"outcome": "rejected", "status": 401}))),

@@ -158,10 +158,10 @@ impl Opening<'_> {
         let tenants = trouble.as_ref().map_or(&report.backdrop.tenants, |it| &it.tenants);
         let all = tenants.total();
         let then = |link: Link| trouble.iter().fold(link, |link, it| link.started(it.span.clone()));
-        let Some(ledger) = all.time_ms.filter(|ledger| ledger.total() > 0.0) else {
+        if all.time_ms.is_none_or(|ledger| ledger.total() <= 0.0) {
             let words = "Where the time went is unavailable: these records hold no ledger.";
             return self.said.extend((all.requests > 0).then(|| Finding::new(Topic::Doubt, words)));
-        };
+        }
         let most_unknown = || Link::most(Rank::Part(Part::Unknown));
         let doubt = unknown_time(&all).map(|words| (words, then(most_unknown())));
         let doubt = doubt.or_else(|| Some((unknown_time(&report.all.spending)?, most_unknown())));
@@ -187,14 +187,11 @@ impl Opening<'_> {
                 counted(all.requests, "request")
             )
         });
-        let mut parts: Vec<_> = ledger
-            .waits()
-            .map(|(part, ms)| (part, ms / all.waited_ms()))
-            .filter(|(_, share)| *share >= 0.1)
-            .collect();
-        parts.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let parts = listed(parts.iter().map(|(part, share)| {
-            format!("{} ({})", part.as_wait(all.queue_for()), percent(*share))
+        let parts = listed(all.waits().into_iter().filter_map(|(part, reason, ms)| {
+            let share = ms / all.waited_ms();
+            let is_rest = (part, reason) == (Part::Queue, None) && !all.queue_ms_for.is_empty();
+            let name = if is_rest { "other queueing".into() } else { part.as_wait(reason) };
+            (share >= 0.1).then(|| format!("{name} ({})", percent(share)))
         }));
         let each = span(all.waited_ms() / all.requests as f64);
         self.say(Topic::Time, format!("{when} took {times:.1} times as long as they would have alone. On average each lost {each}, to {parts}."), then(Link::most(Rank::Lost)));

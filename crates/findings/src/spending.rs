@@ -88,10 +88,20 @@ impl Spending {
         causes.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, ms)| *ms > 0.01 * ledger.total())
     }
 
-    /// What most of the queue was for, if that is known.
+    /// Each kind of wait, with the longest first. The queue is divided by what it was for, as far as that is known.
+    pub fn waits(&self) -> Vec<(Part, Option<QueueFor>, f64)> {
+        let explained: f64 = self.queue_ms_for.values().sum();
+        let rest = |(part, ms)| (part, None, if part == Part::Queue { ms - explained } else { ms });
+        let queues = self.queue_ms_for.iter().map(|(reason, ms)| (Part::Queue, Some(*reason), *ms));
+        let others = self.time_ms.into_iter().flat_map(Ledger::waits).map(rest);
+        let mut waits: Vec<_> = queues.chain(others).collect();
+        waits.sort_by(|a, b| b.2.total_cmp(&a.2));
+        waits
+    }
+
+    /// What the largest part of the queue was for, if that is known.
     pub fn queue_for(&self) -> Option<QueueFor> {
-        let (reason, ms) = self.queue_ms_for.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
-        (*ms > 0.4 * self.time_ms?[Part::Queue]).then_some(*reason)
+        self.waits().into_iter().find(|(part, ..)| *part == Part::Queue)?.1
     }
 
     pub fn rounded(mut self) -> Self {

@@ -3,8 +3,8 @@
 use super::events::Followed;
 use super::tuning::STALL_ROUNDS;
 use record::{
-    ByCause, Cause, Delay, EngineCosts, EngineWork, Ledger, Part, PartsSource, Record, TtftParts,
-    Unexplained, to_the_microsecond,
+    ByCause, Cause, Delay, EngineCosts, EngineWork, Ledger, Outcome, Part, PartsSource, Record,
+    TtftParts, Unexplained, to_the_microsecond,
 };
 
 const LISTED_CULPRITS: usize = 5;
@@ -79,7 +79,8 @@ impl<Tag> Statement<Tag> {
         } else {
             Ledger::default()
         };
-        let sent = record.upstream_wait_ms.unwrap_or(0.0).min(duration);
+        let never_sent = (record.outcome == Outcome::Unreachable).then_some(duration);
+        let sent = record.upstream_wait_ms.or(never_sent).unwrap_or(0.0).min(duration);
         ledger[Part::Upload] =
             request.asked_at.map_or(0.0, |asked| (asked - start).clamp(0.0, duration));
         let held = (sent - ledger[Part::Upload]).max(0.0);
