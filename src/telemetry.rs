@@ -44,8 +44,12 @@ impl Telemetry {
         let instance = config.instance.clone().unwrap_or_else(host);
         let otlp = Otlp::new(config, &instance);
         let sinks = Sinks::new(config, &otlp, log.clone())?;
-        let identity =
-            Identity { instance: Some(instance), run: RandomState::new().hash_one(0) as u32 };
+        let admin_port = config.instance.is_none().then_some(config.admin_listen.0.port());
+        let identity = Identity {
+            instance: Some(instance),
+            admin_port,
+            run: RandomState::new().hash_one(0) as u32,
+        };
         let pipeline = Pipeline::new(Arc::clone(config), identity, sinks);
         let latest = source.clone();
         let driver = Driver::start(pipeline, workers, time, tokenizers, move || latest.config())?;

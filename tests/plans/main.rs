@@ -227,6 +227,40 @@ fn the_goal_is_met_at_the_load_that_is_given_as_headroom() {
     assert!(load > 3.0 && met(load) >= 0.95 && met(1.1 * load) < 0.95, "{load}: {}", met(load));
 }
 
+/// With more slots the clients get their replies sooner, and so send more than the log had.
+#[test]
+fn a_closed_loop_follows_the_engines_speed() {
+    let run = |clients, slots| {
+        let (limits, sizes) = (Limits { slots, ..LIMITS }, Some([1500.0, 150.0]));
+        log_of(&Simulation { clients: Some(clients), limits, sizes, rate: 15.0, ..BASE }.run())
+    };
+    let log = run(32, 16);
+    for (flags, truth) in [("--slots 32", run(32, 32)), ("--slots 64 --load 1.5", run(48, 64))] {
+        let answer = ask(&log, flags);
+        let tpot = answer["predicted"]["tpot_ms"]["mean"]["value"].as_f64().unwrap();
+        assert!((tpot / truth.truth[2] - 1.0).abs() < 0.1, "{flags}: {tpot}, {:?}", truth.truth);
+        assert!(answer["notes"].to_string().contains("closed loop"));
+    }
+    let overloaded = ask(&log, "--load 4");
+    assert_eq!(overloaded["predicted"]["queue_grows"], false);
+}
+
+#[test]
+fn an_open_loop_that_fills_the_slots_is_no_closed_loop() {
+    assert!(!ask(&log("few-slots"), "")["notes"].to_string().contains("closed loop"));
+}
+
+#[test]
+fn the_queue_of_one_burst_does_not_grow_without_end() {
+    let sizes = Some([500.0, 150.0]);
+    let log = log_of(&Simulation { sizes, rate: 3000.0, seconds: 0.2, ..BASE }.run());
+    let answer = ask(&log, "--slo-ttft 2s");
+    assert_eq!(answer["predicted"]["queue_grows"], false);
+    let replicas = answer["advice"].as_array().unwrap().last().unwrap()["to"].as_u64().unwrap();
+    let half = ask(&log, &format!("--slo-ttft 2s --replicas {}", replicas / 2));
+    assert!(half["predicted"]["met"]["value"].as_f64() < Some(0.99), "{replicas}");
+}
+
 #[test]
 fn an_overload_grows_with_the_load_and_does_not_jump() {
     let log = log("few-slots");

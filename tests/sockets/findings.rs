@@ -66,6 +66,17 @@ fn a_queue_is_divided_by_what_it_was_for() {
 }
 
 #[test]
+fn a_queue_during_a_pause_is_laid_to_the_pause() {
+    let time = json!({"queue": 7000, "own_decode": 1000});
+    let keys = json!({"duration_ms": 8000, "queue_for": "pause", "time_ms": time, "delay_caused_ms": 0, "engine_saturation": 0.2});
+    let said = report((0..20).map(|second| record(second, keys.clone())), "");
+    assert!(
+        said.contains("The whole engine stood still") && !said.contains("no known culprit"),
+        "{said}"
+    );
+}
+
+#[test]
 fn refusals_are_no_health() {
     let said = report(
         (0..9).map(|second| record(second, json!({"outcome": "rejected", "status": 401}))),
@@ -97,6 +108,11 @@ fn a_slower_engine_is_told_from_lighter_traffic() {
         )
     );
     assert!(!report(records(), "--until 03:01").contains("was slower"));
+    let recovered = report(records().chain((180..240).map(|at| record(at, costs(1.0)))), "");
+    assert!(
+        recovered.contains("It has recovered") && !recovered.contains("Restart"),
+        "{recovered}"
+    );
 }
 
 #[test]

@@ -208,6 +208,50 @@ fn an_id_that_two_clients_use_at_once_is_still_two_requests() {
     assert_eq!(answer("report", [reply("a", "one"), reply("b", "two")])["requests"], 2);
 }
 
+#[test]
+fn a_failure_is_part_of_another_instances_request_only_if_that_one_stands_in_front() {
+    let served = |instance, second, id: &str, ms| {
+        let mut keys = streamed(50, ms);
+        keys["request_id"] = id.into();
+        leg(instance, second, keys)
+    };
+    let failed = leg("b", "20.000", json!({"outcome": "upstream_error", "duration_ms": 5}));
+    let outcomes = |lines: Vec<String>| answer("report", lines)["outcomes"].clone();
+    let on_a = served("a", "20.010", "r", 2000);
+    assert_eq!(outcomes(vec![failed.clone(), on_a.clone()]), json!({"ok": 1, "upstream_error": 1}));
+    let on_edge = served("edge", "19.999", "r", 2020);
+    assert_eq!(outcomes(vec![failed.clone(), on_a, on_edge.clone()]), json!({"ok": 1}));
+    // The log of the replica that served the second try is missing.
+    let earlier = [served("edge", "00.000", "q", 2010), served("a", "00.001", "q", 2000)];
+    assert_eq!(outcomes([earlier, [failed, on_edge]].concat()), json!({"ok": 2}));
+}
+
+#[test]
+fn sidecars_on_one_host_are_told_apart_by_their_admin_ports() {
+    let on_one_host = |line: String| {
+        ["a", "b", "c"].iter().zip(9464..).fold(line, |line, (pod, port)| {
+            let own = format!(r#""instance":"vllm-{pod}""#);
+            line.replace(&own, &format!(r#""instance":"gpus","admin_port":{port}"#))
+        })
+    };
+    let lines = || lines_of("unbalanced").into_iter().map(on_one_host);
+    let first = &answer("report", lines())["findings"][0]["text"];
+    assert!(first.as_str().unwrap().contains("sent gpus:9464 257 requests"), "{first}");
+    let alone = lines().filter(|line| line.contains("\"admin_port\":9464"));
+    assert_eq!(answer("report --where instance=gpus", alone)["requests"], 257);
+}
+
+/// The engines had 12 slots, and at twice the load that decides the TTFT.
+#[test]
+fn a_plan_names_a_slow_replica_and_allows_for_slots_that_the_others_only_touched() {
+    let plan = answer("plan --load 2", lines_of("slow-replica"));
+    assert!(plan["slow_replica"].as_str().unwrap().contains("vllm-b"), "{plan}");
+    let told = answer("plan --load 2 --slots 12", lines_of("slow-replica"));
+    let [high, value] = [(&plan, "high"), (&told, "value")]
+        .map(|(it, key)| it["predicted"]["ttft_ms"]["mean"][key].as_f64().unwrap());
+    assert!(high > value, "{high} and {value}");
+}
+
 #[tokio::test]
 async fn replicas_give_a_conversation_one_id_only_if_they_share_a_key() {
     let (_simulator, address) = simulator("--first-token 1ms --tokens 2");

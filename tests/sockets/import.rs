@@ -127,6 +127,28 @@ fn a_row_without_chunks_was_not_streamed_and_did_not_queue() {
 }
 
 #[test]
+fn a_cancelled_row_may_have_had_tokens_and_a_warm_up_is_no_result() {
+    let cancelled = json!({
+        "metadata": {"request_start_ns": 1_767_323_045_100_000_000u64, "request_end_ns": 1_767_323_047_100_000_000u64, "was_cancelled": true},
+        "metrics": {"error_isl": {"value": 10}}, "error": {"code": 499},
+    });
+    let export = aiperf_export().replacen(
+        r#""metadata":{"#,
+        r#""metadata":{"benchmark_phase":"warmup","#,
+        1,
+    );
+    let report = run_on("report --json --slo-ttft 1s", format!("{export}{cancelled}")).unwrap();
+    let report: Value = serde_json::from_str(&report).unwrap();
+    assert_eq!(report["outcomes"], json!({"ok": 3, "cancelled": 1, "overloaded": 1}));
+    assert_eq!(
+        (&report["abandoned_wait_ms"], &report["goodput"]["share"]),
+        (&Value::Null, &json!(0.75))
+    );
+    let summary = run_on("report", r#"{"aiperf_version": "0.13.0"}"#).unwrap_err();
+    assert!(summary.contains("profile_export.jsonl"), "{summary}");
+}
+
+#[test]
 fn report_takes_a_benchmarks_file_as_it_does_its_log() {
     for contents in [vllm_result().to_string(), aiperf_export()] {
         let direct = run_on("report --request 0", &contents).unwrap();

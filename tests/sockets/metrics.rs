@@ -62,7 +62,7 @@ async fn metric_names_and_log_keys_are_the_published_ones() {
             .map(|part| part.as_object().unwrap().keys().cloned().collect::<Vec<_>>())
     };
     let written = keys(&std::fs::read_to_string(&sidecar.log).unwrap());
-    assert_eq!(written, keys(include_str!("../samples/requests-v1-curves.jsonl")));
+    assert_eq!(written, keys(include_str!("../samples/requests-v1-admin-port.jsonl")));
     let released = keys(include_str!("../samples/requests-v1.jsonl"));
     assert!(
         released.iter().zip(&written).all(|(old, new)| old.iter().all(|key| new.contains(key)))

@@ -290,6 +290,21 @@ fn outcomes_are_those_that_the_proxy_gives() {
 }
 
 #[test]
+fn a_late_reply_to_a_client_that_has_left_is_no_second_request() {
+    let mut connection = Connection::open(40_000, PORT, 0.0);
+    connection.ask(0.0, "gone", 5);
+    connection.hang_up(false, false, 1000.0);
+    let mut other = Connection::open(40_001, PORT, 20_000.0);
+    other.exchange(20_000.0, "other");
+    let mut packets = [std::mem::take(&mut connection.packets), other.packets].concat();
+    connection.begin_reply(30_000.0);
+    connection.token(30_100.0, 0);
+    packets.extend(connection.packets);
+    let watched = watch(&packets);
+    assert_eq!((watched.records.len(), &watched.summary["unmeasured"]), (2, &json!({})));
+}
+
+#[test]
 fn it_says_why_it_has_nothing_to_measure() {
     let exchange_of = |port, asked: &[u8], answered: &[u8]| {
         let mut connection = Connection::open(40_000, port, 0.0);

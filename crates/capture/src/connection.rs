@@ -30,6 +30,7 @@ pub struct Connection {
     pub opening: Option<(u32, Option<u8>)>,
     pub last_seen: Stamp,
     state: State,
+    is_server_done: bool,
 }
 
 #[derive(PartialEq)]
@@ -54,6 +55,7 @@ impl Connection {
             opening: is_opening.then_some((first.seq, first.window_scale)),
             last_seen: first.at,
             state: State::Followed,
+            is_server_done: false,
         }
     }
 
@@ -61,12 +63,18 @@ impl Connection {
         self.state = State::Ignored;
     }
 
-    pub fn has_hung_up(&self) -> bool {
+    fn has_hung_up(&self) -> bool {
         self.state == State::Closed
+    }
+
+    /// A server that stood still when its client left may answer much later, which is no new request's reply.
+    pub fn is_over(&self) -> bool {
+        self.has_hung_up() && self.is_server_done
     }
 
     pub fn segment(&mut self, side: Side, segment: Segment, shared: &mut Shared) {
         self.last_seen = self.last_seen.max(segment.at);
+        self.is_server_done |= segment.rst || (segment.fin && side == Side::Server);
         if self.state != State::Followed {
             if segment.fin || segment.rst {
                 self.state = State::Closed;

@@ -144,8 +144,8 @@ impl Watcher {
                 connection.conversation.lose(Unmeasured::LostPackets, now, shared);
             }
             running += u32::from(connection.conversation.runs_unread(now));
-            let is_over = now.after(connection.last_seen)
-                > if connection.has_hung_up() { LINGER } else { IDLE };
+            let is_over =
+                now.after(connection.last_seen) > if connection.is_over() { LINGER } else { IDLE };
             if is_over {
                 connection.close(Unmeasured::MissedEnd, now, shared);
             }

@@ -137,6 +137,14 @@ impl Fleet {
         sum
     }
 
+    /// The same for each other replica of that instance's models.
+    pub fn peers_of(&self, instance: &str, within: Range<f64>) -> impl Iterator<Item = Share> {
+        let has =
+            move |model: &String| self.numbers.contains_key(&(model.clone(), instance.into()));
+        let peers = self.numbers.keys().filter(move |(model, name)| name != instance && has(model));
+        peers.map(move |(_, name)| self.share_of(name, within.clone()))
+    }
+
     /// By instance. Empty unless there are several.
     pub fn replicas(&self) -> BTreeMap<String, Share> {
         let whole = |(_, instance): &ReplicaName| {

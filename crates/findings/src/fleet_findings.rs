@@ -2,7 +2,7 @@
 //! limit on a tenant mends a router.
 
 use super::balance::{overloads, shrinkage};
-use super::fleet::Window;
+use super::fleet::{Share, Window};
 use super::link::{Link, Rank};
 use super::remedies::{self, Remedy};
 use super::report::{Finding, Report, Topic};
@@ -120,7 +120,14 @@ fn speed(report: &Report) -> Option<FleetFinding> {
     for engine in &slow {
         let share = report.backdrop.fleet.share_of(&engine.instance, engine.within.clone());
         requests += share.requests;
-        cost_ms += share.time_ms * (1.0 - 1.0 / engine.ratio);
+        let slowness = 1.0 - 1.0 / engine.ratio;
+        // A queue grows far faster than the work slows. Peers that got as many requests show what it would have been.
+        let queue_each = |peer: Share| peer.queue_ms / peer.requests as f64;
+        let peers = report.backdrop.fleet.peers_of(&engine.instance, engine.within.clone());
+        let like = peers.filter(|peer| 5 * peer.requests > 4 * share.requests);
+        let without = like.map(|peer| queue_each(peer) * share.requests as f64).reduce(f64::max);
+        let queued = (share.queue_ms * slowness).max(without.map_or(0.0, |ms| share.queue_ms - ms));
+        cost_ms += (share.time_ms - share.queue_ms) * slowness + queued;
     }
     let others = also("It was so on", rest.iter().map(|it| it.instance.as_str()));
     let cost = (requests > 0)
@@ -130,7 +137,9 @@ fn speed(report: &Report) -> Option<FleetFinding> {
     let is_named = report.backdrop.instances.0.contains_key(&slowest.instance);
     let link = if is_named { link.with("instance", &slowest.instance) } else { link };
     let text = format!("{}{others}{}", slowest.words, cost.unwrap_or_default());
-    found(Topic::Speed, text, remedies::SLOWER_ENGINE, cost_ms, link)
+    let goes_on = slow.iter().any(|it| it.within.end == f64::MAX);
+    let remedy = if goes_on { remedies::SLOWER_ENGINE } else { remedies::RECOVERED_ENGINE };
+    found(Topic::Speed, text, remedy, cost_ms, link)
 }
 
 fn routing(report: &Report) -> Option<FleetFinding> {

@@ -199,7 +199,8 @@ impl Opening<'_> {
         if self.is_fleets_fault {
             return;
         }
-        if !matches!(main, Part::Upload | Part::Proxy | Part::Load | Part::Pause) {
+        let is_paused = (main, all.queue_for()) == (Part::Queue, Some(QueueFor::Pause));
+        if !is_paused && !matches!(main, Part::Upload | Part::Proxy | Part::Load | Part::Pause) {
             // The requests that held the engine during the worst time may have begun before it.
             let began_earlier = all.lacks_culprits() && !report.all.spending.lacks_culprits();
             let tenants = if began_earlier { &report.backdrop.tenants } else { tenants };

@@ -49,7 +49,7 @@ pub use merge::Merge;
 pub use notable::Notable;
 pub use periods::Periods;
 pub use report::{Finding, Report, Topic};
-pub use speed::typical_costs;
+pub use speed::{SlowEngine, Speeds, typical_costs};
 pub use summary::{Interval, Percentiles, Slow, Summary};
 pub use tally::Tally;
 pub use tiles::{Tile, tiles};

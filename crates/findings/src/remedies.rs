@@ -39,6 +39,10 @@ pub const SLOWER_ENGINE: Remedy = remedy(
     "A slower engine",
     "Look for what changed on that replica: its image or flags, a throttled GPU, or a neighbour on its CPUs. Restart it, or move it.",
 );
+pub const RECOVERED_ENGINE: Remedy = remedy(
+    "A slower engine",
+    "It has recovered. Look for what changed on that replica at that time: its image or flags, a throttled GPU, or a neighbour on its CPUs.",
+);
 pub const IMBALANCE: Remedy = remedy(
     "An unbalanced router",
     "Check the router's policy and its view of the replicas' health. `tokenclock plan --routing least-loaded` predicts what balance would give.",
@@ -80,7 +84,7 @@ const FEWER_EVICTIONS: Remedy = Remedy {
 };
 pub const BUSY_WITH_PROMPTS: Remedy = remedy(
     "A queue behind prompts",
-    "Reading prompts keeps the engine busy. Add a replica, or see whether a larger budget for each step would help with `tokenclock plan`.",
+    "Reading prompts keeps the engine busy. Add a replica, or see whether another budget for each step would help with `tokenclock plan`.",
 );
 const UNKNOWN_QUEUE: Remedy = remedy(
     "A queue with no known reason",
@@ -168,7 +172,7 @@ pub fn for_wait(part: Part, queue_for: Option<QueueFor>) -> Option<Remedy> {
         (Part::Load, _) => MODEL_LOADS,
         (Part::Upload, _) => SLOW_UPLOADS,
         (Part::Proxy, _) => SLOW_CONNECTS,
-        (Part::Pause, _) => PAUSES,
+        (Part::Pause, _) | (Part::Queue, Some(QueueFor::Pause)) => PAUSES,
         (Part::OwnPrefill | Part::OwnDecode | Part::Unknown, _) => return None,
     })
 }

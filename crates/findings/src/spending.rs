@@ -69,8 +69,10 @@ impl Spending {
 
     /// Whether most of what these requests lost to others was caused by requests that are not among them.
     pub fn lacks_culprits(&self) -> bool {
-        let to_others =
-            |it: Ledger| it[Part::Queue] + it[Part::OthersPrefill] + it[Part::OthersDecode];
+        let paused = self.queue_ms_for.get(&QueueFor::Pause).unwrap_or(&0.0);
+        let to_others = |it: Ledger| {
+            it[Part::Queue] - paused + it[Part::OthersPrefill] + it[Part::OthersDecode]
+        };
         self.delay_caused_ms
             .zip(self.time_ms)
             .is_some_and(|(caused, ledger)| 2.0 * caused < to_others(ledger))

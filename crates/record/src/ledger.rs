@@ -137,6 +137,7 @@ named_enum! {
         Prefill = "prefill",
         Slots = "slots",
         Memory = "memory",
+        Pause = "pause",
     }
 }
 
@@ -146,6 +147,7 @@ impl QueueFor {
             Self::Prefill => "behind prompt processing",
             Self::Slots => "for a free slot",
             Self::Memory => "for room in the KV cache",
+            Self::Pause => "during a pause of the whole engine",
         }
     }
 }

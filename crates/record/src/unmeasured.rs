@@ -20,13 +20,15 @@ named_enum! {
         AmbiguousSequence = "ambiguous_sequence",
         EchoedPrompt = "echoed_prompt",
         InternalError = "internal_error",
-        // The rest occur only in `watch`.
+        // These six occur only in `watch`.
         LostPackets = "lost_packets",
         CutPackets = "cut_packets",
         MissedStart = "missed_start",
         MissedEnd = "missed_end",
         Tls = "tls",
         Http2 = "http2",
+        // Only in `import`.
+        NotRecorded = "not_recorded",
     }
 }
 

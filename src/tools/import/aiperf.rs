@@ -26,6 +26,7 @@ struct Metadata {
     request_end_ns: Option<u64>,
     #[serde(default)]
     was_cancelled: bool,
+    benchmark_phase: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -85,6 +86,11 @@ impl Line {
         let code = self.error.as_ref().and_then(|error| error["code"].as_u64());
         let status =
             code.filter(|code| (400..600).contains(code) && *code != 499).map(|code| code as u16);
+        let outcome = match &self.error {
+            _ if self.metadata.was_cancelled || code == Some(499) => Outcome::Cancelled,
+            Some(error) => failure(status, &error.to_string(), !chunks.is_empty()),
+            None => Outcome::Ok,
+        };
         let timed = Timed {
             id: self.metadata.x_request_id.as_deref().filter(|id| !id.is_empty()).map(clip),
             model: None,
@@ -97,11 +103,12 @@ impl Line {
                     self.count(&["usage_completion_tokens", "output_sequence_length"]),
                 )
             },
-            outcome: match &self.error {
-                _ if self.metadata.was_cancelled || code == Some(499) => Outcome::Cancelled,
-                Some(error) => failure(status, &error.to_string(), !chunks.is_empty()),
-                None => Outcome::Ok,
-            },
+            outcome,
+            // AIPerf saves no times for a request that it cancelled or that broke off, however much of it had come.
+            lacks_chunks: chunks.is_empty()
+                && status.is_none()
+                && !matches!(outcome, Outcome::Ok | Outcome::Unreachable),
+            is_warm_up: self.metadata.benchmark_phase.as_deref() == Some("warmup"),
             status,
             chunks,
         };

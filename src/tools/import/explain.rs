@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use super::Timed;
 use record::{
-    LOG_VERSION, Outcome, Record, SequenceRecord, Time, TokenSource, from_millis,
+    LOG_VERSION, Outcome, Record, SequenceRecord, Time, TokenSource, Unmeasured, from_millis,
     to_the_microsecond,
 };
 use tokenclock_core::engine::{
@@ -23,8 +23,11 @@ pub fn records(requests: &[Timed]) -> Vec<Record> {
     let mut explainer = Explainer::default();
     player.play(&mut explainer, |_| ());
     let mut records = Vec::new();
-    player
-        .play(&mut explainer.with_hindsight(), |statement| records.push(player.record(&statement)));
+    player.play(&mut explainer.with_hindsight(), |statement| {
+        if !requests[statement.request.tag].is_warm_up {
+            records.push(player.record(&statement));
+        }
+    });
     records.sort_by_key(Record::ended);
     records
 }
@@ -119,7 +122,7 @@ impl<'a> Player<'a> {
                 model,
                 prompt,
                 sequences: 1,
-                streams: self.streams(request),
+                streams: self.streams(request) && !request.lacks_chunks,
             }));
         }
         if event > chunks {
@@ -157,6 +160,8 @@ impl<'a> Player<'a> {
             model: request.model.clone(),
             stream: self.streams(request),
             status: request.status,
+            unmeasured: (self.is_streamed && request.lacks_chunks)
+                .then_some(Unmeasured::NotRecorded),
             request_id: Some(id_of(&statement.request.tag)),
             outcome: request.outcome,
             error: match request.outcome {

@@ -10,7 +10,7 @@ mod vllm;
 use std::io::{BufRead, Cursor, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::tools::input;
 use record::{Outcome, Record, Usage};
@@ -24,6 +24,7 @@ const LONGEST_MS: f64 = 3e10;
 pub enum Format {
     Vllm,
     Aiperf,
+    AiperfSummary,
 }
 
 /// One request of a benchmark. Times are milliseconds.
@@ -34,6 +35,10 @@ struct Timed {
     start: f64,
     /// From its start. Empty if it was not streamed, or failed before any output.
     chunks: Vec<f64>,
+    /// It may have had chunks that the benchmark did not save.
+    lacks_chunks: bool,
+    /// It loaded the engine, but is no part of the benchmark's result.
+    is_warm_up: bool,
     duration: Option<f64>,
     usage: Usage,
     outcome: Outcome,
@@ -92,6 +97,7 @@ pub fn format_of(start: &str) -> Option<Format> {
     match () {
         () if ["protocol", "outcome"].iter().all(has_key) => None,
         () if has_key(&"request_start_ns") => Some(Format::Aiperf),
+        () if has_key(&"aiperf_version") => Some(Format::AiperfSummary),
         () => ["start_times", "ttfts", "input_lens", "num_prompts"]
             .iter()
             .any(has_key)
@@ -105,8 +111,11 @@ pub fn records(input: impl BufRead, format: Format, name: &str) -> Result<Vec<Re
         let requests = match format {
             Format::Vllm => vllm::read(input)?,
             Format::Aiperf => aiperf::read(input, name)?,
+            Format::AiperfSummary => {
+                bail!("it is AIPerf's summary; the requests are in profile_export.jsonl beside it")
+            }
         };
-        ensure!(!requests.is_empty(), "it holds no request");
+        ensure!(requests.iter().any(|it| !it.is_warm_up), "it holds no request");
         Ok(explain::records(&requests))
     };
     read().with_context(|| format!("cannot import {name}"))

@@ -114,6 +114,8 @@ impl Run {
                 },
                 status,
                 chunks,
+                lacks_chunks: false,
+                is_warm_up: false,
             };
             timed.check().with_context(|| format!("request {row}"))?;
             Ok(timed)

@@ -49,7 +49,7 @@ pub fn read(
     let has_records = bar.position() > before;
     ensure!(
         has_records || skipped <= 1,
-        "{name} holds no request record; a log has one JSON object on each line"
+        "{name} holds no request record; a log is UTF-8 text, plain or gzipped, with one JSON object on each line"
     );
     if !has_records && skipped == 0 {
         warn(format!("{name} is empty of request records"));

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::BuildHasher;
 use std::time::{Duration, SystemTime};
 
+use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
 
 use base::Generations;
@@ -17,7 +18,7 @@ const SKEW: Duration = Duration::from_secs(5);
 const MOST_HELD: usize = 100_000;
 /// A client that sends one id with everything must not make each request be compared with all others.
 const MOST_NAMESAKES: usize = 16;
-const MOST_EDGES: usize = 1024;
+const MOST_INSTANCES: usize = 1 << 16;
 /// An id of a reply that is this long is random. A shorter one may be a count, which every replica goes through.
 const UNIQUE_ID: usize = 24;
 /// The replies that are remembered, to notice records that should have been joined.
@@ -32,8 +33,8 @@ pub struct Hops {
     held: BTreeMap<Key, Vec<Record>>,
     by_id: HashMap<String, Vec<Key>>,
     serials: u64,
-    /// For each instance that has stood before another: how many more of its records did so than stood alone.
-    /// Two ids that are equal by chance must not make a replica an edge.
+    /// For each instance: how many more of its records surely stood before another instance's than stood alone, and at least
+    /// -1. Two ids that are equal by chance must not make a replica an edge.
     edges: BTreeMap<Option<String>, i64>,
     /// The hashes of the replies that have been passed on, and of their instances.
     replies: Generations<u64, u64>,
@@ -49,7 +50,13 @@ impl Hops {
             self.release_first(take);
         }
         let fits = |key: &&Key| {
-            self.held[*key].iter().all(|other| other.instance != record.instance)
+            let is_other_reply = |other: &Record| {
+                [other, &record].iter().all(|it| it.outcome == Outcome::Ok)
+                    && !are_one(other, &record)
+            };
+            self.held[*key]
+                .iter()
+                .all(|other| other.instance != record.instance && !is_other_reply(other))
                 && self.held[*key].iter().any(|other| are_one(other, &record))
         };
         let found = ids_of(&record).find_map(|id| self.by_id.get(id)?.iter().rfind(fits).copied());
@@ -87,23 +94,50 @@ impl Hops {
                 self.by_id.extend((!keys.is_empty()).then_some((id, keys)));
             }
         }
-        let Some(mut record) = joined(records) else { return };
-        self.notice_unjoined(&record);
-        for hop in record.hops.iter().filter(|hop| hop.role == Role::Front) {
-            if self.edges.len() < MOST_EDGES || self.edges.contains_key(&hop.instance) {
-                *self.edges.entry(hop.instance.clone()).or_default() += 1;
-            }
+        // A failure leaves nothing to compare but its id, which clients reuse and a router sends to the next replica. So it is taken for a part of another
+        // instance's request only if that instance is known to stand in front, or has never been seen to serve by itself.
+        let is_sure = records.iter().tuple_combinations().any(|(a, b)| are_surely_one(a, b));
+        let outer = records.iter().max_by(|a, b| duration(a).total_cmp(&duration(b)));
+        let may_be_edge = outer.is_some_and(|outer| match self.edges.get(&outer.instance) {
+            Some(lead) => *lead >= 0,
+            None => outer.outcome != Outcome::Ok,
+        });
+        if is_sure || may_be_edge {
+            joined(records).into_iter().for_each(|record| self.pass_on(record, is_sure, take));
+        } else {
+            records.into_iter().for_each(|record| self.pass_on(record, false, take));
         }
-        if let Some(lead) = self.edges.get_mut(&record.instance).filter(|_| record.hops.is_empty())
-        {
-            *lead -= 1;
-            // If the replica's record is missing, an edge's guess at its engines must not count as more replicas.
-            if *lead > 0 {
-                (record.engine, record.engine_costs, record.engine_saturation) = (None, None, None);
-            }
+    }
+
+    fn pass_on(&mut self, mut record: Record, is_sure: bool, take: &mut impl FnMut(Record)) {
+        self.notice_unjoined(&record);
+        for hop in record.hops.iter().filter(|hop| is_sure && hop.role == Role::Front) {
+            self.count(&hop.instance, 1);
+        }
+        if record.hops.is_empty() && record.outcome == Outcome::Ok {
+            self.count(&record.instance, -1);
+        }
+        // If the replica's record is missing, an edge's guess at its engines must not count as more replicas.
+        if record.hops.is_empty() && self.edges.get(&record.instance) > Some(&0) {
+            (record.engine, record.engine_costs, record.engine_saturation) = (None, None, None);
         }
         take(record);
     }
+
+    fn count(&mut self, instance: &Option<String>, change: i64) {
+        if let Some(lead) = self.edges.get_mut(instance) {
+            *lead = (*lead).max(0) + change;
+        } else if self.edges.len() < MOST_INSTANCES {
+            self.edges.insert(instance.clone(), change);
+        }
+    }
+}
+
+/// Whether two records of one group share more than an id and a time.
+fn are_surely_one(a: &Record, b: &Record) -> bool {
+    [a, b].iter().all(|it| it.outcome == Outcome::Ok)
+        || is_prefill_leg(a) != is_prefill_leg(b)
+        || reply_id(a).is_some_and(|id| reply_id(b) == Some(id))
 }
 
 fn reply_id(record: &Record) -> Option<&String> {

@@ -3,13 +3,14 @@
 //! 1. `file` reads each input line by line, and `wrapping` finds the records in whatever a log system put around them.
 //! 2. `sorting` puts all records in the order of their starts, and drops those that occur twice. So the order of the
 //!    lines changes no result, and the steps after it need to remember only the recent past.
-//! 3. `hops` joins the records that several instances wrote about one request.
+//! 3. `namesakes` tells the instances of one host apart, and `hops` joins the records that several instances wrote about one request.
 //! 4. `moves` follows sessions from one replica to another, and counts the cache misses that this caused.
 
 mod command;
 mod file;
 mod hops;
 mod moves;
+mod namesakes;
 mod sorting;
 mod wrapping;
 
@@ -30,9 +31,13 @@ pub fn read(files: &[PathBuf], mut take: impl FnMut(Record)) -> Result<u64> {
         .with_style(style)
         .with_finish(indicatif::ProgressFinish::AndClear);
     let (mut sorter, mut skipped) = (sorting::Sorter::default(), 0);
+    let mut namesakes = namesakes::Namesakes::default();
     bar.set_message("read");
     for path in files {
-        skipped += file::read(path, &bar, |record| sorter.add(record))?;
+        skipped += file::read(path, &bar, |record| {
+            namesakes.add(&record);
+            sorter.add(record)
+        })?;
     }
     bar.set_message(format!("of {} counted", findings::text::thousands(bar.position())));
     bar.set_position(0);
@@ -41,8 +46,9 @@ pub fn read(files: &[PathBuf], mut take: impl FnMut(Record)) -> Result<u64> {
         moves.follow(&mut record);
         take(record);
     };
-    sorter.finish(|record| {
+    sorter.finish(|mut record| {
         bar.inc(1);
+        namesakes.rename(&mut record);
         hops.add(record, &mut pass_on);
     })?;
     let unjoined = hops.finish(&mut pass_on);

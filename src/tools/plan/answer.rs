@@ -19,6 +19,8 @@ pub struct Answer {
     /// Of the engine as the log shows it.
     pub settings: Settings,
     pub check: Check,
+    /// A sentence on a replica that was slower than the others, and is predicted as if it were not.
+    pub slow_replica: Option<String>,
     /// The what-if, in words. Empty for the log as it is.
     pub question: Vec<String>,
     pub predicted: Prediction,

@@ -157,7 +157,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let progress = || bar.inc(1);
     let Options { slots, batch_tokens, kv_tokens, order, .. } = *options;
     let given = Given { slots, batch_tokens, kv_tokens, order };
-    let Fitted { model, costs, sampled, inferred, seen, check, mut notes } =
+    let Fitted { model, costs, sampled, inferred, seen, check, slow_replica, mut notes } =
         fit(&log, given, &progress)?;
     let replicas = census.engines(&model);
     let other = options
@@ -230,6 +230,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         model,
         sampled,
         check,
+        slow_replica,
         predicted,
         headroom,
         notes,
@@ -247,6 +248,9 @@ fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Predicti
     notes.extend(predicted.queue_grows.then(|| {
         "At this load the queue grows without end, so longer traffic would wait longer still."
             .into()
+    }));
+    notes.extend(forecaster.traffic.has_closed_loop().then(|| {
+        "The traffic is a closed loop, in which each client sends its next request when its last has ended. The load therefore multiplies the number of clients, and a faster engine gets more requests. A replay keeps the recorded times, so prove a change with the benchmark itself.".into()
     }));
     notes.extend(forecaster.rivals.notes(forecaster.engine.limits));
     let is_cache_in_doubt = forecaster.rivals.other_room.is_some();

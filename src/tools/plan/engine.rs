@@ -7,7 +7,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::outcomes::{Outcomes, Served};
-use super::sample::{Request, Segment};
+use super::sample::{Arrivals, Request, Segment};
 use crate::tools::traffic::{Passage, Text};
 use record::slo::Latencies;
 use record::{Batch, CostModel, PromptWork, QueueFor};
@@ -111,6 +111,7 @@ impl SimulatedEngine {
                 engine: self,
                 load,
                 span,
+                pattern: segment.arrivals,
                 users,
                 arrivals,
                 scheduler,
@@ -136,7 +137,7 @@ impl SimulatedEngine {
 fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64) {
     let user = |chain, copy, shift| User { chain, copy, shift, turn: 0, arrived: 0.0, sent: None };
     let times = if let Load::Times(times) = load { times } else { 1.0 };
-    if segment.is_smooth {
+    if segment.arrivals == Arrivals::Smooth {
         let rounds = times.min(most_rounds).max(1.0);
         let round = segment.span / times;
         let hastened = |copy: u64| {
@@ -151,13 +152,14 @@ fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64
         return (users.collect(), round * rounds);
     }
     // Each further copy of the users starts at another point of the log, and wraps around. For a load such as 2.5, only
-    // half of the last copy take part.
+    // half of the last copy take part. A closed loop's clients all run from its beginning to its end.
+    let stagger = if segment.arrivals == Arrivals::ClosedLoop { 0.0 } else { segment.span };
     let copy = |copy: u64| {
         let takes_part =
             move |(number, _): &(usize, _)| (*number as f64 * GOLDEN).fract() < times - copy as f64;
         segment.chains.iter().enumerate().filter(takes_part).map(
             move |(_, chain): (_, &Vec<Request>)| {
-                let start = chain[0].start + (copy as f64 * GOLDEN).fract() * segment.span;
+                let start = chain[0].start + (copy as f64 * GOLDEN).fract() * stagger;
                 user(
                     &chain[..],
                     copy,
@@ -174,6 +176,7 @@ struct Run<'a> {
     engine: &'a SimulatedEngine,
     load: Load,
     span: f64,
+    pattern: Arrivals,
     users: Vec<User<'a>>,
     /// The bits of a time that is not negative sort as it does.
     arrivals: BinaryHeap<Reverse<(u64, usize)>>,
@@ -349,7 +352,8 @@ impl Run<'_> {
         };
         self.outcomes.served.push(Served {
             arrived_ms: user.arrived,
-            span_ms: self.span,
+            span_ms: matches!(self.pattern, Arrivals::Smooth | Arrivals::Patterned)
+                .then_some(self.span),
             latencies,
             seen: request.seen,
             gave_up,
@@ -360,7 +364,7 @@ impl Run<'_> {
             let due =
                 pause.map_or((next.start + user.shift).max(at), |pause| at + frontend + pause);
             // A shifted copy's sessions may run past the end of the log. They are cut off there, since the load would thin out.
-            if user.copy == 0 || due < 1.1 * self.span {
+            if user.copy == 0 || self.pattern == Arrivals::ClosedLoop || due < 1.1 * self.span {
                 self.arrivals
                     .push(Reverse(((due + self.engine.tokenizing(next)).to_bits(), number)));
             }

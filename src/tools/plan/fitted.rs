@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 
 use super::answer::Check;
 use super::engine::{Load, SimulatedEngine};
@@ -11,9 +12,9 @@ use super::inference::{Inferred, TokensPer, infer};
 use super::outcomes::{Outcomes, statistics};
 use super::rivals::Given;
 use super::routing::Routing;
-use super::sample::{Sampler, never_ran};
+use super::sample::Sampler;
 use findings::text::{percent, printable};
-use findings::typical_costs;
+use findings::{SlowEngine, Speeds, typical_costs};
 use record::{Batch, CostModel, EngineCosts, Outcome, Part, Record};
 
 const LEAST_REQUESTS: usize = 30;
@@ -35,6 +36,8 @@ pub struct Fitted {
     /// The simulation of the log as it is, and its error.
     pub seen: Outcomes,
     pub check: Check,
+    /// A sentence on the slowest of the replicas that the fit leaves out.
+    pub slow_replica: Option<String>,
     pub notes: Vec<String>,
 }
 
@@ -46,10 +49,24 @@ pub fn is_for(model: &str, record: &Record) -> bool {
 /// `progress` is called once for each simulation.
 pub fn fit(log: &Sampler, given: Given, progress: &dyn Fn()) -> Result<Fitted> {
     let (model, mut notes) = busiest_model(log)?;
-    let ours = || log.records().filter(|record| is_for(&model, record));
+    let of_model = || log.records().filter(|record| is_for(&model, record));
+    // All replicas are simulated with one set of costs, so one that is slower than the others would mislead the search.
+    let mut speeds = Speeds::default();
+    of_model().for_each(|record| speeds.add(record));
+    let mut slow = speeds.slow_engines();
+    let is_among = |slow: &[SlowEngine], record: &Record| {
+        slow.iter().any(|it| it.instance == record.instance.as_deref().unwrap_or_default())
+    };
+    if of_model().filter(|it| it.engine_costs.is_some() && !is_among(&slow, it)).count()
+        < LEAST_REQUESTS
+    {
+        slow.clear();
+    }
+    let is_ours = |record: &Record| is_for(&model, record) && !is_among(&slow, record);
+    let ours = || log.records().filter(|record| is_ours(record));
     let costs = typical_costs(ours().filter_map(|record| record.engine_costs.as_ref()))
         .context("the log holds no engine costs")?;
-    let recorded = log.traffic(|record| is_for(&model, record), Routing::Recorded)?;
+    let recorded = log.traffic(is_ours, Routing::Recorded)?;
     let sampled = recorded.requests().count();
     ensure!(
         sampled >= LEAST_REQUESTS,
@@ -68,15 +85,21 @@ pub fn fit(log: &Sampler, given: Given, progress: &dyn Fn()) -> Result<Fitted> {
             && check.ttft_p99.abs() <= TOLERATED.ttft_p99
             && check.tpot_mean.abs() <= TOLERATED.tpot_mean
             && check.max_gap_mean.ln_1p().abs() <= TOLERATED.max_gap_mean.ln_1p(),
-        "the model cannot predict even this log: it errs by {} in mean TTFT, {} in p99 TTFT, {} in mean TPOT and {} in the longest gaps. It needs all of the engine's traffic, from a time in which its speed and settings stayed the same; --since and --until choose one",
+        "the model cannot predict even this log: it errs by {} in mean TTFT, {} in p99 TTFT, {} in mean TPOT and {} in the longest gaps. It needs all of the engine's traffic, from a time in which its speed and settings stayed the same; --since and --until choose one{}",
         percent(check.ttft_mean),
         percent(check.ttft_p99),
         percent(check.tpot_mean),
-        percent(check.max_gap_mean)
+        percent(check.max_gap_mean),
+        if ours().map(|it| &it.instance).all_equal() {
+            ""
+        } else {
+            ". If the replicas' settings differ, choose one with --where instance=NAME"
+        }
     );
-    let turned_away = ours().filter(|record| never_ran(record)).count();
-    notes.extend((turned_away > 0).then(|| {
-        format!("{turned_away} of the sampled requests failed before any output, and are left out.")
+    let failed = of_model().filter(|record| record.outcome.is_failure()).count();
+    notes.extend((failed > 0).then(|| {
+        let share = percent(failed as f64 / of_model().count() as f64);
+        format!("{failed} of the sampled requests failed, which is {share}. Failures are not predicted, so the share that meets the targets holds only once they are cured. Those that failed before any output are left out of the load.")
     }));
     let paused = ours().filter(|it| it.stalled_ms.is_some_and(|ms| ms.pause > 0.0)).count();
     notes.extend((paused as f64 > NOTABLY_PAUSED * sampled as f64).then(|| {
@@ -85,7 +108,8 @@ pub fn fit(log: &Sampler, given: Given, progress: &dyn Fn()) -> Result<Fitted> {
     notes.extend(costs.prefill_elsewhere.then(|| {
         "Prompts are read on other GPUs, which are taken to work as one, in order.".into()
     }));
-    Ok(Fitted { model, costs, sampled, inferred, seen, check, notes })
+    let slow_replica = slow.first().map(|it| it.words.clone());
+    Ok(Fitted { model, costs, sampled, inferred, seen, check, slow_replica, notes })
 }
 
 fn tokens_per<'a>(records: impl Iterator<Item = &'a Record>, costs: &CostModel) -> TokensPer {
@@ -110,6 +134,10 @@ fn tokens_per<'a>(records: impl Iterator<Item = &'a Record>, costs: &CostModel) 
 /// Of the models whose engines' costs are known, with a note on the others.
 fn busiest_model(log: &Sampler) -> Result<(String, Vec<String>)> {
     ensure!(log.offered > 0, "the log holds no request to plan from");
+    ensure!(
+        !log.records().all(|record| record.outcome.is_failure()),
+        "every request in the log failed; `tokenclock report` says how"
+    );
     let mut counts = BTreeMap::<_, u64>::new();
     log.records()
         .filter(|it| it.engine_costs.is_some())

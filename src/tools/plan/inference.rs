@@ -174,9 +174,13 @@ impl Search<'_> {
         let best = self.best.limits;
         let with = |limits| self.with(|engine| engine.limits = limits);
         let if_possible = |other: &Self| (!self.rules_out(other)).then(|| other.best.as_logged());
+        // Requests also hold a slot while their prompts are read, so the streams' peak may be too few.
         let fewest_slots = || {
-            let slots = self.run(&self.best).most_running.max(1) as u32;
-            SimulatedEngine { limits: Limits { slots, ..best }, ..self.best.clone() }.as_logged()
+            let at_peak = if_possible(&with(Limits { slots: room.most_streaming, ..best }));
+            at_peak.unwrap_or_else(|| {
+                let slots = self.run(&self.best).most_running.max(1) as u32;
+                with(Limits { slots, ..best }).best.as_logged()
+            })
         };
         let other_room = if best.slots != unlimited {
             let mut by_memory = self.with(|engine| engine.limits.slots = unlimited);

@@ -11,6 +11,7 @@
 mod advice;
 mod answer;
 mod census;
+mod clients;
 mod command;
 mod engine;
 mod extrapolation;

@@ -10,8 +10,8 @@ use record::{Outcome, QueueFor};
 #[derive(Clone, Copy)]
 pub struct Served {
     pub arrived_ms: f64,
-    /// The time over which the requests of its segment arrived.
-    pub span_ms: f64,
+    /// The time over which the requests of its segment arrived. `None` for a closed loop or one burst, whose queue has a bound.
+    pub span_ms: Option<f64>,
     pub latencies: Latencies,
     /// What the log has for the same request, if it succeeded there.
     pub seen: Option<Latencies>,
@@ -74,11 +74,11 @@ impl Outcomes {
 
     /// Whether the last quarter of the arrivals wait so much longer than the first that the queue would never drain.
     pub fn queue_grows(&self) -> bool {
+        let open_loop = || self.served.iter().filter_map(|it| Some((it, it.span_ms?)));
         let wait = |quarter: Range<f64>| {
-            let within =
-                self.served.iter().filter(|it| quarter.contains(&(it.arrived_ms / it.span_ms)));
-            let share_of_span = |it: &Served| {
-                it.latencies.ttft.unwrap_or(it.latencies.duration) / it.span_ms.max(10e3)
+            let within = open_loop().filter(|(it, span)| quarter.contains(&(it.arrived_ms / span)));
+            let share_of_span = |(it, span): (&Served, f64)| {
+                it.latencies.ttft.unwrap_or(it.latencies.duration) / span.max(10e3)
             };
             Some(statistics(within.map(share_of_span))?.p50)
         };

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 
+use super::clients;
 use super::routing::Routing;
 use crate::tools::traffic::{Chain, Chains, Passage, RecordedTurn, Row};
 use record::Figure;
@@ -18,6 +19,8 @@ const STRETCH_MS: f64 = 300_000.0;
 /// Another routing can then be tried within each group.
 const GROUP: usize = 8;
 const MOST_INSTANCES: usize = 1 << 16;
+/// For a trace that does not say how long its requests took.
+const LONGEST_BURST_MS: f64 = 1000.0;
 
 /// The number of a group of replicas, and that of a stretch of time.
 type Stretch = (u64, u64);
@@ -114,12 +117,14 @@ impl Sampler {
 }
 
 /// A request that was turned away, as with a 429, put no load on the engine.
-pub fn never_ran(record: &Record) -> bool {
+fn never_ran(record: &Record) -> bool {
     record.outcome.is_failure() && !record.has_output()
 }
 
 /// Each engine is simulated by itself, so a session that visits several has a chain of turns on each.
 fn segments_of(chains: Vec<Chain>, routing: Routing) -> impl Iterator<Item = Segment> {
+    let is_closed_loop = clients::count(&chains).is_some();
+    let chains = if is_closed_loop { clients::link(chains) } else { chains };
     let choices = routing.deal(&chains);
     let mut engines = BTreeMap::<usize, Vec<Vec<Request>>>::new();
     for (chain, choices) in chains.into_iter().zip(choices) {
@@ -131,7 +136,7 @@ fn segments_of(chains: Vec<Chain>, routing: Routing) -> impl Iterator<Item = Seg
         }
         parts.into_iter().for_each(|(engine, part)| engines.entry(engine).or_default().push(part));
     }
-    engines.into_values().map(Segment::new)
+    engines.into_values().map(move |chains| Segment::new(chains, is_closed_loop))
 }
 
 /// A turn, as the simulation needs it. Times are milliseconds.
@@ -186,7 +191,7 @@ impl Request {
             seen: latencies(record).filter(|_| record.outcome == Outcome::Ok),
             lacked: record
                 .queue_for
-                .filter(|it| *it != QueueFor::Prefill)
+                .filter(|it| matches!(it, QueueFor::Slots | QueueFor::Memory))
                 .or((aside > 200.0 || miss == Some(Miss::Evicted)).then_some(QueueFor::Memory)),
             prompt: turn.prompt,
         }
@@ -198,13 +203,24 @@ pub struct Segment {
     pub chains: Vec<Vec<Request>>,
     /// From its first arrival to its last.
     pub span: f64,
-    /// Its requests are unrelated and come no more in bursts than by chance. Twice as many users are then the same
+    pub arrivals: Arrivals,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arrivals {
+    /// The requests are unrelated and come no more in bursts than by chance. Twice as many users are then the same
     /// as these arriving twice as fast.
-    pub is_smooth: bool,
+    Smooth,
+    /// In bursts or in sessions.
+    Patterned,
+    /// All came before any had ended, as from `vllm bench serve` by default.
+    OneBurst,
+    /// Each chain is one client, which sends its next request when its last has ended.
+    ClosedLoop,
 }
 
 impl Segment {
-    fn new(mut chains: Vec<Vec<Request>>) -> Self {
+    fn new(mut chains: Vec<Vec<Request>>, is_closed_loop: bool) -> Self {
         chains.sort_by(|a, b| a[0].start.total_cmp(&b[0].start));
         let first = chains.first().map_or(0.0, |chain| chain[0].start);
         chains.iter_mut().flatten().for_each(|request| request.start -= first);
@@ -216,7 +232,15 @@ impl Segment {
         // For gaps by chance, the mean square is twice the square of the mean.
         let is_smooth = squares * gaps.len() as f64 <= 3.0 * sum * sum
             && 19 * requests.clone().count() <= 20 * chains.len();
-        Self { span: requests.map(|request| request.start).fold(1.0, f64::max), is_smooth, chains }
+        let span = requests.clone().map(|request| request.start).fold(1.0, f64::max);
+        let ends = requests.filter_map(|it| Some(it.start + it.seen?.duration));
+        let arrivals = match () {
+            () if is_closed_loop => Arrivals::ClosedLoop,
+            () if span < ends.reduce(f64::min).unwrap_or(LONGEST_BURST_MS) => Arrivals::OneBurst,
+            () if is_smooth => Arrivals::Smooth,
+            () => Arrivals::Patterned,
+        };
+        Self { span, arrivals, chains }
     }
 }
 
@@ -225,6 +249,10 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    pub fn has_closed_loop(&self) -> bool {
+        self.segments.iter().any(|segment| segment.arrivals == Arrivals::ClosedLoop)
+    }
+
     pub fn requests(&self) -> impl Iterator<Item = &Request> + Clone {
         self.segments.iter().flat_map(|segment| segment.chains.iter().flatten())
     }

@@ -96,6 +96,9 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
 
     pub fn advance(&mut self, around: &Surroundings, requests: &mut Requests<Tag>) {
         self.blind_spots.update(around, requests, &self.streams.jobs);
+        if self.streams.steps.settled_interval().is_some_and(|it| self.known.note_interval(it)) {
+            self.streams.steps.count_tokens_anew();
+        }
         let is_idle = self.streams.steps.load.streams < 0.5;
         self.streams.steps.cut(if is_idle { around.wanted_until } else { around.overdue_until });
         let steps = &self.streams.steps.ended;

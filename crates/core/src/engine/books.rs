@@ -182,6 +182,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         account.ledger[Part::Queue] += if is_for_room { wait[Total::Unknown] } else { 0.0 };
         account.unshown_ms += unexplained;
         account.unsorted_ms += wait[Total::Unsorted];
+        let whole = account.ledger[Part::Queue] + unexplained;
         // An engine that had steps to spare was not held up by its prompts, however much of the time those took.
         if is_for_room && kept_out > SPARE_STEPS * behind_prompts {
             let lacking = if memory > slots { QueueFor::Memory } else { QueueFor::Slots };
@@ -189,8 +190,11 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
             for (holder, share) in self.holders.shares(from..until, lacking) {
                 account.charge(holder, share * (slots + memory));
             }
-        } else if 2.0 * (behind_prompts + tokenizing) > account.ledger[Part::Queue] + unexplained {
+        } else if 2.0 * (behind_prompts + tokenizing) > whole {
             account.queued_for = Some(QueueFor::Prefill);
+        }
+        if 2.0 * wait[Total::Pause] > whole {
+            account.queued_for = Some(QueueFor::Pause);
         }
         unexplained
     }

@@ -1,8 +1,11 @@
 //! Fits an engine's [`CostModel`]. The curves' shape lasts, so that what one stream showed at night still holds at
-//! noon. Only the speed, a factor on all of it, follows the latest steps.
+//! noon. The speed, a factor on all of it, follows the latest steps. If prompts change their cost apart from that, the
+//! prefill curve is learnt anew.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Range, RangeInclusive};
 
+use super::drift::{Change, Drift};
 use super::fit::{LeastSquares, dot, median};
 use super::tuning::*;
 use record::{Batch, CostModel, Curve, PrefillCosts, PromptWork};
@@ -32,7 +35,8 @@ pub struct Row {
     /// The sum of its steps' prompt tokens, and of their squares.
     tokens: f64,
     tokens_squared: f64,
-    /// The engine's speed at the time.
+    /// Its number among all rows, and the engine's speed at the time.
+    number: u64,
     speed: f64,
 }
 
@@ -63,7 +67,7 @@ impl Row {
         self.tokens_squared / self.tokens.max(1e-9)
     }
 
-    fn add_rise(&mut self, slopes: usize, knots: &[f64], over: std::ops::Range<f64>, times: f64) {
+    fn add_rise(&mut self, slopes: usize, knots: &[f64], over: Range<f64>, times: f64) {
         for (number, pair) in knots.windows(2).enumerate() {
             let end = if number + 2 == knots.len() { f64::MAX } else { pair[1] };
             self.terms[slopes + number] +=
@@ -80,7 +84,7 @@ impl Row {
         let class = |size: f64, each_doubling: f64| (size.log2() * each_doubling).ceil() as i16;
         // By its work and not by its time, or rows that ran long by chance would be kept in a class of their own.
         match self.tokens > TOKENS_PER_STEP * self.rounds() / 8.0 {
-            true => Load::Prompts(class(self.sequences(), 0.5), class(self.step_tokens(), 2.0)),
+            true => Load::Prompts(class(self.step_tokens(), 2.0), class(self.sequences(), 0.5)),
             false => Load::Decoding(
                 class(self.sequences() - 0.25, 4.0),
                 class(self.terms[CONTEXT] / self.rounds() + 256.0, 1.5),
@@ -91,11 +95,19 @@ impl Row {
 
     /// What it took, over what the curves say.
     fn slowness(&self, factors: &[f64; TERMS]) -> f64 {
-        self.ms / dot(&self.terms, factors).max(1e-6)
+        self.ms / self.speed / dot(&self.terms, factors).max(1e-6)
+    }
+
+    /// The same for what its prompts added.
+    fn slowness_of_prompts(&self, factors: &[f64; TERMS]) -> f64 {
+        let mut decoding = self.terms;
+        decoding[PROMPT_STEP..].fill(0.0);
+        let (decoding, whole) = (dot(&decoding, factors), dot(&self.terms, factors));
+        (self.ms / self.speed - decoding).max(1e-6) / (whole - decoding).max(1e-6)
     }
 }
 
-/// A class of like rows: by sequences and prompt tokens, or by sequences, context and whether there was any prompt.
+/// A class of like rows: by prompt tokens and sequences, or by sequences, context and whether there was any prompt.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Load {
     Prompts(i16, i16),
@@ -104,8 +116,7 @@ enum Load {
 
 #[derive(Clone, Default)]
 struct LikeRows {
-    /// Each with its number among all rows.
-    kept: VecDeque<(u64, Row)>,
+    kept: VecDeque<Row>,
     offered: u64,
     latest: u64,
 }
@@ -116,8 +127,8 @@ pub struct Curves {
     rows: u64,
     unfitted: usize,
     factors: [f64; TERMS],
-    /// The numbers of the latest rows whose load had been seen before, and the speed that each shows.
-    recent: VecDeque<(u64, f64)>,
+    drift: Drift,
+    prompts_drift: Drift,
     speed: Option<f64>,
     /// At the present speed, and for a round of chunks, which may be several steps.
     pub model: Option<CostModel>,
@@ -158,22 +169,31 @@ impl Curves {
 
     /// For a second pass over the same traffic, which begins at the first speed again.
     pub fn rewind(&mut self) {
-        self.speed = None;
-        self.recent.clear();
+        (self.speed, self.drift, self.prompts_drift) = Default::default();
         self.model = self.read_off();
     }
 
     pub fn learn(&mut self, mut row: Row) {
         self.rows += 1;
-        self.follow_speed(&row);
-        row.speed = self.speed();
-        let like = self.loads.entry(row.load()).or_default();
-        (like.offered, like.latest) = (like.offered + 1, self.rows);
-        // Rows are replaced ever more rarely, so that a slow drift shows as speed and is not learnt as shape.
-        if like.kept.len() < ROWS_PER_LOAD || like.offered.is_power_of_two() {
-            self.unfitted += if like.kept.is_empty() { ROWS_PER_LOAD } else { 1 };
-            like.kept.push_back((self.rows, row));
-            like.kept.drain(..like.kept.len().saturating_sub(ROWS_PER_LOAD));
+        (row.number, row.speed) = (self.rows, self.speed());
+        let load = row.load();
+        let ratio = self.against_older(&row, load..=load, Row::slowness);
+        let ratio = ratio.filter(|_| row.prefill_ms < row.ms / 2.0);
+        if let Some(change) = ratio.and_then(|it| self.drift.note(&row, it, SPEED_CHANGE)) {
+            self.change_speed(&change);
+            row.speed = self.speed();
+        }
+        let like_prompts = |size| Load::Prompts(size, i16::MIN)..=Load::Prompts(size, i16::MAX);
+        let ratio = match load {
+            Load::Prompts(size, _) => {
+                self.against_older(&row, like_prompts(size), Row::slowness_of_prompts)
+            }
+            Load::Decoding(..) => None,
+        };
+        let noise = 1.0 + 2.0 * PROMPT_ERROR;
+        match ratio.and_then(|it| self.prompts_drift.note(&row, it, noise)) {
+            Some(change) => self.relearn_prompts(change.rows),
+            None => self.offer(row),
         }
         if self.loads.len() > MOST_LOADS {
             let oldest = self.loads.values().map(|like| like.latest).min();
@@ -186,34 +206,53 @@ impl Curves {
         }
     }
 
-    /// A row is compared only with older ones of its own load, so that the cost of a new load is never a slowdown.
-    fn follow_speed(&mut self, row: &Row) {
-        let kept = self.loads.get(&row.load()).into_iter().flat_map(|like| &like.kept);
-        let older = kept.filter(|(number, _)| number + TELLING_ROWS as u64 <= self.rows);
-        let usual: Vec<_> = older.map(|(_, it)| it.slowness(&self.factors) / it.speed).collect();
-        let is_comparable = 2 * usual.len() >= ROWS_PER_LOAD && row.prefill_ms < row.ms / 2.0;
-        let Some(usual) = median(usual).filter(|_| is_comparable) else { return };
-        self.recent.push_back((self.rows, row.slowness(&self.factors) / usual));
-        self.recent.drain(..self.recent.len().saturating_sub(TELLING_ROWS));
-        let changes = || self.recent.iter().map(|(_, speed)| speed / self.speed());
-        let slower = changes().filter(|change| *change > SPEED_CHANGE).count();
-        let faster = changes().filter(|change| 1.0 / change > SPEED_CHANGE).count();
-        if 6 * slower.max(faster) < 5 * TELLING_ROWS {
-            return;
+    /// Rows are replaced ever more rarely, so that a slow drift shows as speed and is not learnt as shape.
+    fn offer(&mut self, row: Row) {
+        let like = self.loads.entry(row.load()).or_default();
+        (like.offered, like.latest) = (like.offered + 1, self.rows);
+        if like.kept.len() < ROWS_PER_LOAD || like.offered.is_power_of_two() {
+            self.unfitted += if like.kept.is_empty() { ROWS_PER_LOAD } else { 1 };
+            like.kept.push_back(row);
+            like.kept.drain(..like.kept.len().saturating_sub(ROWS_PER_LOAD));
         }
-        let since = self.recent[0].0;
-        let speed = median(self.recent.drain(..).map(|(_, speed)| speed)).unwrap_or(1.0);
+    }
+
+    /// A row is compared only with older ones of like `loads`, so that the cost of a new load is never a change.
+    fn against_older(
+        &self,
+        row: &Row,
+        loads: RangeInclusive<Load>,
+        slowness: fn(&Row, &[f64; TERMS]) -> f64,
+    ) -> Option<f64> {
+        let kept = self.loads.range(loads).flat_map(|(_, like)| &like.kept);
+        let older = kept.filter(|it| it.number + TELLING_ROWS as u64 <= self.rows);
+        let usual: Vec<_> = older.map(|it| slowness(it, &self.factors)).collect();
+        let is_comparable = 2 * usual.len() >= ROWS_PER_LOAD;
+        Some(slowness(row, &self.factors) / median(usual).filter(|_| is_comparable)?)
+    }
+
+    fn change_speed(&mut self, change: &Change) {
+        let speed = self.speed() * change.factor;
         for like in self.loads.values_mut() {
-            let since_the_change = like.kept.iter_mut().filter(|(number, _)| *number >= since);
-            since_the_change.for_each(|(_, row)| row.speed = speed);
+            let since = like.kept.iter_mut().filter(|it| it.number >= change.rows[0].number);
+            since.for_each(|row| row.speed = speed);
             // If another model is being served now, no speed fits, and new rows have to replace the shape.
             like.offered = like.offered.min(ROWS_PER_LOAD as u64);
         }
         (self.speed, self.unfitted) = (Some(speed), MOST_LOADS);
+        self.prompts_drift = Drift::default();
+    }
+
+    /// Replaces all rows that read prompts with these.
+    fn relearn_prompts(&mut self, rows: Vec<Row>) {
+        self.loads.retain(|load, _| matches!(load, Load::Decoding(_, _, false)));
+        let largest = rows.iter().map(|row| row.tokens).fold(0.0, f64::max);
+        rows.into_iter().for_each(|row| self.offer(row));
+        (self.largest_prompt, self.unfitted) = (self.largest_prompt.min(largest), MOST_LOADS);
     }
 
     fn kept(&self) -> impl Iterator<Item = &Row> {
-        self.loads.values().flat_map(|like| &like.kept).map(|(_, row)| row)
+        self.loads.values().flat_map(|like| &like.kept)
     }
 
     /// Iteratively reweighted, so that a minority of wild rows does not bend the curves.

@@ -17,6 +17,8 @@ pub struct Knowledge {
     pub waits: Curves,
     pub limits: Limits,
     pub caching: Caching,
+    /// The stream interval under which the curves were learnt.
+    interval: Option<f64>,
     /// Fading sums of the text and the tokens in the prompts whose tokens were stated.
     stated_bytes: f64,
     stated_tokens: f64,
@@ -25,6 +27,17 @@ pub struct Knowledge {
 impl Knowledge {
     pub fn reads_prompts_elsewhere(&self) -> bool {
         self.is_elsewhere.holds() && self.is_elsewhere.count >= TELLING_PROMPTS as f64
+    }
+
+    /// The curves are those of a round, so they no longer hold once the engine has been given another stream interval.
+    /// Returns whether it has.
+    pub fn note_interval(&mut self, interval: f64) -> bool {
+        let learnt_at = *self.interval.get_or_insert(interval);
+        let has_changed = (interval / learnt_at).max(learnt_at / interval) > MAY_BE_INTERVAL;
+        if has_changed {
+            (self.curves, self.interval) = (Curves::default(), None);
+        }
+        has_changed
     }
 
     pub fn note_stated_tokens(&mut self, prompt: Prompt, tokens: u32) {

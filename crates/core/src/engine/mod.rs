@@ -11,6 +11,7 @@
 //! 5. `division` divides each step into decoding, prefill, a pause and unknown time, and `queue` says why a waiting
 //!    prompt was not let into it. The step is then *booked*: added to the running totals in the engine's `books`.
 //! 6. `learning` gathers booked steps into the rows that the curves are fitted to, and `caching` says which tokens count.
+//!    `drift` notices when those rows show that the engine has changed.
 //! 7. A request's ledger is the difference of the totals over its life, which `books` adds to its `account`. Where other
 //!    GPUs read the prompts, `elsewhere` explains the wait for the first token instead.
 //! 8. `statement` writes the account into the record, and `cache` adds what became of the request's prefix.
@@ -27,6 +28,7 @@ pub mod cache;
 mod caching;
 mod curves;
 mod division;
+mod drift;
 mod elsewhere;
 mod events;
 mod explainer;

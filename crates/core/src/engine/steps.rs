@@ -10,6 +10,9 @@ use super::fit::RecentMajority;
 use super::tuning::*;
 use record::Batch;
 
+/// The mean tokens in a chunk rest on about so many of the latest.
+const COUNTED_CHUNKS: f64 = 256.0;
+
 /// The requests that an engine has. One that may be on any of several engines counts as a share of one.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
@@ -114,6 +117,17 @@ impl Steps {
         self.mean_tokens.max(1.0)
     }
 
+    /// The steps that a round surely has, once enough chunks have been counted. Speculation also puts several tokens
+    /// into a chunk, so this is `None` while the two cannot be told apart.
+    pub fn settled_interval(&self) -> Option<f64> {
+        let is_clear = self.takes_turns() || self.tokens_per_chunk() < MAY_BE_INTERVAL;
+        (is_clear && self.counted_chunks == COUNTED_CHUNKS).then(|| self.tokens_per_chunk())
+    }
+
+    pub fn count_tokens_anew(&mut self) {
+        self.counted_chunks = 0.0;
+    }
+
     /// Whether the server has a stream interval, so that its streams get their chunks in different steps.
     pub fn takes_turns(&self) -> bool {
         let is_scattered = self.scattered.share > SCATTERED_ROUNDS;
@@ -168,7 +182,7 @@ impl Steps {
         let (tokens, usual) = (f64::from(chunk.tokens), self.tokens_per_chunk());
         if !chunk.is_structured && !is_last {
             let (mean, count) = (&mut self.mean_tokens, &mut self.counted_chunks);
-            *count = (*count + 1.0).min(256.0);
+            *count = (*count + 1.0).min(COUNTED_CHUNKS);
             *mean += (if *count > 4.0 { tokens.min(3.0 * usual) } else { tokens } - *mean) / *count;
         }
         let silence = at - std::mem::replace(&mut self.last_chunk, at);

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use super::completed::Completed;
 use super::event::End;
 use super::request::Request;
+use super::requests::Identity;
 use base::config::Config;
 use base::time::Stamp;
 use record::{Figure, LOG_VERSION, Record, SequenceRecord, Time, millis, slo};
@@ -15,7 +16,7 @@ impl<Notes> Request<Notes> {
         &self,
         figures: Record,
         end: End,
-        instance: Option<&str>,
+        identity: &Identity,
         wall_zero: SystemTime,
         config: &Config,
     ) -> Completed {
@@ -24,7 +25,8 @@ impl<Notes> Request<Notes> {
             v: LOG_VERSION,
             start: time(self.start),
             end: Some(time(end.at.max(self.start))),
-            instance: instance.map(Into::into),
+            instance: identity.instance.clone(),
+            admin_port: identity.admin_port,
             request_id: Some(self.name.settled()),
             trace_id: self.name.link.trace_id.map(|id| format!("{id:032x}")),
             path: self.origin.path.clone(),

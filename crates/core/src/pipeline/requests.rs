@@ -25,6 +25,7 @@ const LAG: Duration = Duration::from_millis(40);
 #[derive(Default)]
 pub struct Identity {
     pub instance: Option<String>,
+    pub admin_port: Option<u16>,
     pub run: u32,
 }
 
@@ -154,9 +155,8 @@ impl<S: Sink> Pipeline<S> {
                 }
                 let Some(&end) = request.end.as_deref() else { return };
                 let figures = measurement.into_figures();
-                let instance = self.identity.instance.as_deref();
                 let measured =
-                    request.measured(figures, end, instance, self.wall_zero, &self.config);
+                    request.measured(figures, end, &self.identity, self.wall_zero, &self.config);
                 self.sink.measured(request, &measured);
                 request.measured = Some(Box::new(measured));
                 self.complete_if_ready(key);

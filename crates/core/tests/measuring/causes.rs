@@ -311,6 +311,14 @@ fn before_there_is_a_fit_short_prompts_do_not_acquit_a_long_one() {
 }
 
 #[test]
+fn a_request_that_comes_during_a_pause_queues_for_that() {
+    let steps = steps(&[(2000.0, 2500.0)]);
+    let record =
+        &beside(&steps, [stream("b", 2500.0, prompt(7, 10), after(&steps, 4560.0, 9))])["b"];
+    assert_eq!(record.queue_for, Some(QueueFor::Pause));
+}
+
+#[test]
 fn streams_that_catch_up_at_once_show_that_the_engine_did_not_pause() {
     let held: Vec<_> = steps(&[])
         .iter()

@@ -15,7 +15,7 @@ pub fn records_of(trace: &Trace, states_usage: bool) -> BTreeMap<String, Record>
 }
 
 /// A copy of a request, so many `ms` later. Its id ends with `mark`, and its prompt begins with it so as to share no prefix.
-fn later(request: &Request, mark: &str, ms: f64) -> Exchange {
+pub fn later(request: &Request, mark: &str, ms: f64) -> Exchange {
     let mut exchange = request.exchange(true);
     exchange.id += mark;
     exchange.body = exchange.body.replacen(r#"content":""#, &format!(r#"content":"{mark} "#), 1);

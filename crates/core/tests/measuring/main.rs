@@ -7,6 +7,7 @@ mod audio;
 mod cache;
 mod captures;
 mod causes;
+mod changes;
 mod contradictions;
 mod engine_captures;
 mod engine_routes;

@@ -26,7 +26,7 @@ type Shares<'a> = HashMap<&'a str, f64>;
 struct Truth<'a> {
     parts: Ledger,
     by: Shares<'a>,
-    queued_for: [f64; 3],
+    queued_for: [f64; QueueFor::ALL.len()],
     work: f64,
 }
 

@@ -19,10 +19,12 @@ pub const LIMITS: Limits = Limits {
 };
 pub const BASE: Simulation = Simulation {
     pace: 3.0,
+    prompt_pace: 1.0,
     gpu: Gpu::Dense,
     limits: LIMITS,
     rate: 8.0,
     seconds: 90.0,
+    clients: None,
     sizes: None,
     ranks: 1,
     adapters: 0,
@@ -38,11 +40,15 @@ pub const BASE: Simulation = Simulation {
 #[derive(Clone, Copy)]
 pub struct Simulation {
     pub pace: f64,
+    /// A further factor on what prompts add to a step. The scores do not know of it.
+    pub prompt_pace: f64,
     pub gpu: Gpu,
     pub limits: Limits,
     /// Requests a second at a pace of one.
     pub rate: f64,
     pub seconds: f64,
+    /// A closed loop, on one rank: so many clients send those requests, each when its last has ended.
+    pub clients: Option<usize>,
     /// The tokens of every prompt and of every reply, as in a benchmark. Otherwise chats, searches and documents are mixed.
     pub sizes: Option<[f64; 2]>,
     pub ranks: usize,
@@ -166,8 +172,13 @@ impl Simulation {
         let arrival = |(number, it): (u64, &Request)| {
             (it.start_ms + 1.5 + f64::from(it.input_tokens) * 0.002, number)
         };
-        let mut arrivals: Vec<_> =
-            (0..).zip(&trace.requests).filter(|(_, it)| it.engine == rank).map(arrival).collect();
+        let mut unsent = self.clients.unwrap_or(usize::MAX)..trace.requests.len();
+        for (number, request) in trace.requests[..self.clients.unwrap_or(0)].iter_mut().enumerate()
+        {
+            request.start_ms = number as f64;
+        }
+        let first = (0..).zip(&trace.requests).take(unsent.start);
+        let mut arrivals: Vec<_> = first.filter(|(_, it)| it.engine == rank).map(arrival).collect();
         arrivals.sort_by(|a, b| b.0.total_cmp(&a.0));
         let (mut scheduler, mut step, mut now) =
             (Scheduler::new(self.limits), scheduler::Step::default(), 0.0f64);
@@ -196,8 +207,13 @@ impl Simulation {
                 + pieces()
                     .map(|(_, new, old)| 55e-6 * (old + new) + 1.3e-6 * new * (old + new / 2.0))
                     .sum::<f64>();
+            let prompts =
+                self.gpu.step_ms(tokens) - self.gpu.step_ms(decoding) + attention - 55e-6 * context;
             now += self.pace
-                * (self.gpu.step_ms(tokens) + attention + 0.004 * decoding)
+                * (self.gpu.step_ms(tokens)
+                    + attention
+                    + 0.004 * decoding
+                    + (self.prompt_pace - 1.0) * prompts)
                 * LogNormal::new(0.0, 0.03).unwrap().sample(random);
             let mut written = now + 0.3 + random.sample::<f64, _>(Exp1) * 0.5;
             for (number, made) in step.output.iter().map(|(number, made)| (*number as usize, *made))
@@ -211,6 +227,12 @@ impl Simulation {
                         .max(request.end_ms);
                     request.chunks_ms.push((written, (made - sent[number]) as usize));
                     (request.end_ms, sent[number]) = (written, made);
+                }
+                if let Some(next) = (made == request.output_tokens).then(|| unsent.next()).flatten()
+                {
+                    trace.requests[next].start_ms = written + 1.0;
+                    arrivals.push(arrival((next as u64, &trace.requests[next])));
+                    arrivals.sort_by(|a, b| b.0.total_cmp(&a.0));
                 }
             }
             step.preempted
