@@ -98,12 +98,12 @@ impl Row {
         self.ms / self.speed / dot(&self.terms, factors).max(1e-6)
     }
 
-    /// The same for what its prompts added.
+    /// The same for what its prompts added. A step is added to both, since less than that is lost in the jitter.
     fn slowness_of_prompts(&self, factors: &[f64; TERMS]) -> f64 {
-        let mut decoding = self.terms;
-        decoding[PROMPT_STEP..].fill(0.0);
-        let (decoding, whole) = (dot(&decoding, factors), dot(&self.terms, factors));
-        (self.ms / self.speed - decoding).max(1e-6) / (whole - decoding).max(1e-6)
+        let mut prompts = self.terms;
+        prompts[..PROMPT_STEP].fill(0.0);
+        let step_ms = (self.ms - self.prefill_ms) / self.rounds() / self.speed;
+        (self.prefill_ms / self.speed + step_ms) / (dot(&prompts, factors) + step_ms).max(1e-6)
     }
 }
 
@@ -185,10 +185,10 @@ impl Curves {
         }
         let like_prompts = |size| Load::Prompts(size, i16::MIN)..=Load::Prompts(size, i16::MAX);
         let ratio = match load {
-            Load::Prompts(size, _) => {
+            Load::Prompts(size, _) if row.rounds() > 0.0 => {
                 self.against_older(&row, like_prompts(size), Row::slowness_of_prompts)
             }
-            Load::Decoding(..) => None,
+            _ => None,
         };
         let noise = 1.0 + 2.0 * PROMPT_ERROR;
         match ratio.and_then(|it| self.prompts_drift.note(&row, it, noise)) {

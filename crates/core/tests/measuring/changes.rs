@@ -52,16 +52,17 @@ fn new_costs_are_learnt_as_a_new_sidecar_would_learn_them() {
             for (way, first, second) in [("up", usual, changed), ("down", changed, usual)] {
                 let [kept, fresh] = after_restart(first, Simulation { seed: seed + 10, ..second });
                 let tokens = sizes.map_or(2000.0, |[prompt, _]| prompt);
-                let [[step, token], [true_step, true_token]] =
+                let [[step, prefill], [true_step, true_prefill]] =
                     [&kept, &fresh].map(|it| costs(it, tokens));
                 let sum = totals(kept.iter());
                 let paused = sum[Part::Pause] / sum.total();
                 let line = format!(
-                    "{seed} {name} {way}: {step:.1} for {true_step:.1}, {token:.0} for {true_token:.0}, {paused:.3} paused"
+                    "{seed} {name} {way}: {step:.1} for {true_step:.1}, {prefill:.0} for {true_prefill:.0}, {paused:.3} paused"
                 );
                 println!("{line}");
+                // The prefill curve may rest on only a dozen prompts by then.
                 let is_right = (step / true_step - 1.0).abs() < 0.08
-                    && (token / true_token - 1.0).abs() < 0.15
+                    && (prefill / true_prefill - 1.0).abs() < 0.2
                     && paused < 0.005;
                 wrong.extend((!is_right).then_some(line));
             }
