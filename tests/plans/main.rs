@@ -245,9 +245,26 @@ fn a_closed_loop_follows_the_engines_speed() {
     assert_eq!(overloaded["predicted"]["queue_grows"], false);
 }
 
+/// Copies of a client that sent its long prompts at the same moments would stand in each other's way.
 #[test]
-fn an_open_loop_that_fills_the_slots_is_no_closed_loop() {
-    assert!(!ask(&log("few-slots"), "")["notes"].to_string().contains("closed loop"));
+fn more_clients_of_a_closed_loop_do_not_move_in_lockstep() {
+    let run = |clients| {
+        log_of(&Simulation { clients: Some(clients), rate: 25.0, seconds: 150.0, ..BASE }.run())
+    };
+    let (answer, truth) = (ask(&run(8), "--slots 256 --load 3"), run(24).truth[0]);
+    let ttft = answer["predicted"]["ttft_ms"]["mean"]["value"].as_f64().unwrap();
+    assert!((ttft / truth - 1.0).abs() < 0.15, "{ttft} and truly {truth}");
+}
+
+#[test]
+fn an_open_loop_that_keeps_a_steady_number_open_is_no_closed_loop() {
+    let paced = |rate| {
+        let sizes = Some([1500.0, 150.0]);
+        log_of(&Simulation { is_evenly_paced: true, sizes, rate, ..BASE }.run())
+    };
+    for log in [3.0, 3.5, 4.0, 4.5, 5.0].map(paced).into_iter().chain([log("few-slots")]) {
+        assert!(!ask(&log, "")["notes"].to_string().contains("closed loop"));
+    }
 }
 
 #[test]

@@ -227,6 +227,20 @@ fn a_failure_is_part_of_another_instances_request_only_if_that_one_stands_in_fro
 }
 
 #[test]
+fn an_outage_counts_once_although_the_edges_log_began_before_the_replicas() {
+    let mut earlier = streamed(50, 2000);
+    earlier["request_id"] = "q".into();
+    let failed =
+        |at, second, ms| leg(at, second, json!({"outcome": "upstream_error", "duration_ms": ms}));
+    let failures = |inner_start| {
+        let outage = [failed("edge", "20.000", 9), failed("a", inner_start, 5)];
+        let lines = outage.into_iter().chain([leg("edge", "00.000", earlier.clone())]);
+        answer("report", lines)["outcomes"]["upstream_error"].clone()
+    };
+    assert_eq!([failures("20.002"), failures("20.100")], [1, 2]);
+}
+
+#[test]
 fn sidecars_on_one_host_are_told_apart_by_their_admin_ports() {
     let on_one_host = |line: String| {
         ["a", "b", "c"].iter().zip(9464..).fold(line, |line, (pod, port)| {
@@ -238,7 +252,10 @@ fn sidecars_on_one_host_are_told_apart_by_their_admin_ports() {
     let first = &answer("report", lines())["findings"][0]["text"];
     assert!(first.as_str().unwrap().contains("sent gpus:9464 257 requests"), "{first}");
     let alone = lines().filter(|line| line.contains("\"admin_port\":9464"));
-    assert_eq!(answer("report --where instance=gpus", alone)["requests"], 257);
+    let requests = |name| answer(&format!("report --where instance={name}"), alone.clone());
+    assert_eq!(["gpus", "gpus:9464"].map(|name| requests(name)["requests"].clone()), [257, 257]);
+    assert_eq!(answer("report --where instance=gpus", lines())["requests"], 338);
+    assert_eq!(answer("report --where instance=gpus:9464", lines())["requests"], 257);
 }
 
 /// The engines had 12 slots, and at twice the load that decides the TTFT.

@@ -65,7 +65,6 @@ pub struct Record {
     pub sequences: Vec<SequenceRecord>,
     pub instance: Option<String>,
     /// Only where `instance` is the host's name, which several processes can have.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub admin_port: Option<u16>,
     pub request_bytes: Option<u64>,
     pub max_tokens: Option<u32>,

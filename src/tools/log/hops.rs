@@ -33,8 +33,8 @@ pub struct Hops {
     held: BTreeMap<Key, Vec<Record>>,
     by_id: HashMap<String, Vec<Key>>,
     serials: u64,
-    /// For each instance: how many more of its records surely stood before another instance's than stood alone, and at least
-    /// -1. Two ids that are equal by chance must not make a replica an edge.
+    /// The evidence that an instance stands in front of others. Each request in which it surely did adds one, and each that
+    /// it served alone takes one away, down to -1. So two ids that are equal by chance do not make a replica an edge for long.
     edges: BTreeMap<Option<String>, i64>,
     /// The hashes of the replies that have been passed on, and of their instances.
     replies: Generations<u64, u64>,
@@ -94,13 +94,15 @@ impl Hops {
                 self.by_id.extend((!keys.is_empty()).then_some((id, keys)));
             }
         }
-        // A failure leaves nothing to compare but its id, which clients reuse and a router sends to the next replica. So it is taken for a part of another
-        // instance's request only if that instance is known to stand in front, or has never been seen to serve by itself.
+        // A failure leaves nothing to compare but its id, which clients reuse and a router sends to the next replica. So it
+        // is taken for a part of another instance's request only if that instance may be an edge, or failed around it.
         let is_sure = records.iter().tuple_combinations().any(|(a, b)| are_surely_one(a, b));
         let outer = records.iter().max_by(|a, b| duration(a).total_cmp(&duration(b)));
-        let may_be_edge = outer.is_some_and(|outer| match self.edges.get(&outer.instance) {
-            Some(lead) => *lead >= 0,
-            None => outer.outcome != Outcome::Ok,
+        let may_be_edge = outer.is_some_and(|outer| {
+            let (lead, failed) = (self.edges.get(&outer.instance), outer.outcome != Outcome::Ok);
+            let is_inside =
+                |it: &Record| outer.start.0 <= it.start.0 && it.ended() <= outer.ended();
+            lead.map_or(failed, |lead| *lead >= 0) || failed && records.iter().all(is_inside)
         });
         if is_sure || may_be_edge {
             joined(records).into_iter().for_each(|record| self.pass_on(record, is_sure, take));

@@ -11,18 +11,43 @@ use crate::tools::traffic::{Chain, RecordedTurn};
 /// send their next, and may be started one by one.
 const STEADY: f64 = 0.8;
 
-/// The number of clients, if these requests come of a closed loop. A session's turns follow each other already.
-pub fn count(chains: &[Chain]) -> Option<usize> {
-    let last_start = chains.iter().map(|chain| chain[0].start).max()?;
+/// Never for sessions, whose turns follow each other already.
+pub fn is_closed_loop(chains: &[Chain]) -> bool {
+    let (events, last_start) = (events(chains), chains.iter().map(|chain| chain[0].start).max());
     let (mut open, mut since, mut spent) = (0, None, BTreeMap::<usize, Duration>::new());
-    for (at, event) in events(chains).into_iter().take_while(|(at, _)| *at <= last_start) {
+    for &(at, event) in events.iter().take_while(|(at, _)| Some(*at) <= last_start) {
         *spent.entry(open).or_default() += at - since.replace(at).unwrap_or(at);
         open = if let Event::Start(_) = event { open + 1 } else { open - 1 };
     }
     let whole: Duration = spent.values().sum();
-    let (clients, steady) = spent.into_iter().max_by_key(|(_, time)| *time)?;
-    let is_closed = steady > whole.mul_f64(STEADY) && (1..=chains.len() / 2).contains(&clients);
-    (is_closed && chains.iter().all(|chain| chain.len() == 1)).then_some(clients)
+    let (clients, steady) = spent.into_iter().max_by_key(|(_, time)| *time).unwrap_or_default();
+    steady > whole.mul_f64(STEADY)
+        && (1..=chains.len() / 2).contains(&clients)
+        && chains.iter().all(|chain| chain.len() == 1)
+        && starts_follow_ends(&events)
+}
+
+/// Requests of one size that are sent at an even pace also keep a steady number open. Their starts keep step with each
+/// other, where a closed loop's keep step with the ends.
+fn starts_follow_ends(events: &[(Duration, Event)]) -> bool {
+    let (mut latest_start, mut latest_end) = (Duration::ZERO, None);
+    let (mut since_start, mut since_end) = (Vec::new(), Vec::new());
+    for &(at, event) in events {
+        if let Event::End(_) = event {
+            latest_end = Some(at);
+            continue;
+        }
+        since_start.extend(latest_end.map(|_| at - latest_start));
+        since_end.extend(latest_end.map(|end| at - end));
+        latest_start = at;
+    }
+    2 * spread(since_end) < spread(since_start)
+}
+
+/// The sum of the distances from the median.
+fn spread(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times.iter().map(|time| time.abs_diff(times[times.len() / 2])).sum()
 }
 
 /// Makes one chain of each client's requests. The client that has been idle longest is taken to have sent the next.
@@ -40,7 +65,7 @@ pub fn link(chains: Vec<Chain>) -> Vec<Chain> {
                     (owners[number], chain[0].pause) = (client, Some(at - since));
                     clients[client].append(&mut chain);
                 } else {
-                    owners[number] = clients.len();
+                    (owners[number], chain[0].pause) = (clients.len(), Some(Duration::ZERO));
                     clients.push(chain);
                 }
             }

@@ -53,6 +53,8 @@ struct User<'a> {
     copy: u64,
     /// Added to the chain's times.
     shift: f64,
+    /// It begins with this turn, and goes round the chain once.
+    first_turn: usize,
     turn: usize,
     arrived: f64,
     sent: Option<Sent>,
@@ -99,10 +101,8 @@ impl SimulatedEngine {
         for segment in segments {
             let (users, span) = users(segment, load, ENOUGH_CHAINS / chains.max(1) as f64);
             let due = |(number, user): (usize, &User)| {
-                Reverse((
-                    (user.chain[0].start + user.shift + self.tokenizing(&user.chain[0])).to_bits(),
-                    number,
-                ))
+                let first = &user.chain[user.turn];
+                Reverse(((first.start + user.shift + self.tokenizing(first)).to_bits(), number))
             };
             let arrivals = users.iter().enumerate().map(due).collect();
             let scheduler = Scheduler::new(self.limits);
@@ -134,8 +134,11 @@ impl SimulatedEngine {
 /// The users of a run, and the time over which they arrive. For twice the load of unrelated requests, they come twice
 /// as fast and are then sent again, up to `most_rounds` times, so that the run lasts as long as the log. Sessions and
 /// bursts would be distorted by that, so they get a second copy of their users instead.
-fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64) {
-    let user = |chain, copy, shift| User { chain, copy, shift, turn: 0, arrived: 0.0, sent: None };
+fn users<'a>(segment: &'a Segment, load: Load, most_rounds: f64) -> (Vec<User<'a>>, f64) {
+    let user = |chain: &'a [Request], copy, turn: usize, start: f64| {
+        let shift = start - chain[turn].start;
+        User { chain, copy, shift, first_turn: turn, turn, arrived: 0.0, sent: None }
+    };
     let times = if let Load::Times(times) = load { times } else { 1.0 };
     if segment.arrivals == Arrivals::Smooth {
         let rounds = times.min(most_rounds).max(1.0);
@@ -146,28 +149,28 @@ fn users(segment: &Segment, load: Load, most_rounds: f64) -> (Vec<User<'_>>, f64
                 .chains
                 .iter()
                 .filter(move |chain| copy == 0 || begins(chain) <= rounds * round);
-            within.map(move |chain| user(&chain[..], copy, begins(chain) - chain[0].start))
+            within.map(move |chain| user(chain, copy, 0, begins(chain)))
         };
         let users = (0..rounds.ceil() as u64).flat_map(hastened).take(MOST_CHAINS);
         return (users.collect(), round * rounds);
     }
     // Each further copy of the users starts at another point of the log, and wraps around. For a load such as 2.5, only
-    // half of the last copy take part. A closed loop's clients all run from its beginning to its end.
-    let stagger = if segment.arrivals == Arrivals::ClosedLoop { 0.0 } else { segment.span };
+    // half of the last copy take part.
     let copy = |copy: u64| {
+        let share = (copy as f64 * GOLDEN).fract();
         let takes_part =
             move |(number, _): &(usize, _)| (*number as f64 * GOLDEN).fract() < times - copy as f64;
-        segment.chains.iter().enumerate().filter(takes_part).map(
-            move |(_, chain): (_, &Vec<Request>)| {
-                let start = chain[0].start + (copy as f64 * GOLDEN).fract() * stagger;
-                user(
-                    &chain[..],
-                    copy,
-                    if start > segment.span { start - segment.span } else { start }
-                        - chain[0].start,
-                )
-            },
-        )
+        segment.chains.iter().enumerate().filter(takes_part).map(move |(_, chain)| {
+            let start = chain[0].start + share * segment.span;
+            match segment.arrivals {
+                // Its clients all run from beginning to end, so a copy starts at another of their requests.
+                Arrivals::ClosedLoop => {
+                    user(chain, copy, (share * chain.len() as f64) as usize, chain[0].start)
+                }
+                _ if start > segment.span => user(chain, copy, 0, start - segment.span),
+                _ => user(chain, copy, 0, start),
+            }
+        })
     };
     ((0..times.ceil() as u64).flat_map(copy).take(MOST_CHAINS).collect(), segment.span)
 }
@@ -358,8 +361,10 @@ impl Run<'_> {
             seen: request.seen,
             gave_up,
         });
-        user.turn += 1;
-        if let Some(next) = user.chain.get(user.turn) {
+        user.turn = (user.turn + 1) % user.chain.len();
+        if user.turn != user.first_turn {
+            let next = &user.chain[user.turn];
+            user.shift += if user.turn == 0 { self.span } else { 0.0 };
             let pause = next.pause.filter(|_| !matches!(self.load, Load::AsRecorded));
             let due =
                 pause.map_or((next.start + user.shift).max(at), |pause| at + frontend + pause);

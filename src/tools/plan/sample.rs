@@ -123,7 +123,7 @@ fn never_ran(record: &Record) -> bool {
 
 /// Each engine is simulated by itself, so a session that visits several has a chain of turns on each.
 fn segments_of(chains: Vec<Chain>, routing: Routing) -> impl Iterator<Item = Segment> {
-    let is_closed_loop = clients::count(&chains).is_some();
+    let is_closed_loop = clients::is_closed_loop(&chains);
     let chains = if is_closed_loop { clients::link(chains) } else { chains };
     let choices = routing.deal(&chains);
     let mut engines = BTreeMap::<usize, Vec<Vec<Request>>>::new();

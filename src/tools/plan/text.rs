@@ -60,7 +60,7 @@ impl Answer {
             ),
         );
         sentences.extend(self.slow_replica.iter().map(|words| {
-            format!("{words} Cure that first: the predictions take all replicas to be as fast as the others.")
+            format!("{words} The predictions take every replica to be as fast as the others.")
         }));
         let better_routing = self.fleet.as_ref().and_then(|fleet| fleet.better_routing.as_ref());
         sentences.extend(better_routing.map(|it| {

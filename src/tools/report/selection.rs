@@ -23,7 +23,11 @@ impl Condition {
     }
 
     pub fn holds(&self, record: &Record) -> bool {
-        (record.value_of(&self.key) == self.value) != self.is_negated
+        // An instance's name has its admin port only if the log has several of one host, so either form must match.
+        let port = record.admin_port.filter(|_| self.key == "instance").map(|it| format!(":{it}"));
+        let [own, wanted] = [record.value_of(&self.key), &self.value]
+            .map(|name| port.as_ref().and_then(|port| name.strip_suffix(port)).unwrap_or(name));
+        (own == wanted) != self.is_negated
     }
 }
 

@@ -24,6 +24,7 @@ pub const BASE: Simulation = Simulation {
     limits: LIMITS,
     rate: 8.0,
     seconds: 90.0,
+    is_evenly_paced: false,
     clients: None,
     sizes: None,
     ranks: 1,
@@ -47,6 +48,8 @@ pub struct Simulation {
     /// Requests a second at a pace of one.
     pub rate: f64,
     pub seconds: f64,
+    /// Otherwise arrivals are a Poisson process.
+    pub is_evenly_paced: bool,
     /// A closed loop, on one rank: so many clients send those requests, each when its last has ended.
     pub clients: Option<usize>,
     /// The tokens of every prompt and of every reply, as in a benchmark. Otherwise chats, searches and documents are mixed.
@@ -152,7 +155,8 @@ impl Simulation {
                 engine: random.random_range(0..self.ranks),
                 ..Request::default()
             });
-            due += random.sample::<f64, _>(Exp1) * 1e3 * pace / self.rate;
+            let gap = if self.is_evenly_paced { 1.0 } else { random.sample(Exp1) };
+            due += gap * 1e3 * pace / self.rate;
         }
         (0..self.ranks).for_each(|rank| self.run_rank(rank, &mut trace, &mut random));
         trace.steps.sort_by(|a, b| a.to_ms.total_cmp(&b.to_ms));
