@@ -116,6 +116,35 @@ fn a_slower_engine_is_told_from_lighter_traffic() {
 }
 
 #[test]
+fn a_slowdown_of_only_the_prefill_or_only_the_decoding_is_named_and_costed() {
+    let said = |speed: f64, prefill_speed: f64| {
+        let keys = |speed, prefill_speed| {
+            json!({
+                "engine_costs": {"step_ms": 10, "speed": speed, "prefill_speed": prefill_speed}, "instance": "a",
+                "duration_ms": 1000, "time_ms": {"own_prefill": 100, "others_prefill": 100, "own_decode": 800},
+            })
+        };
+        let changed = (60..120).map(|at| record(at, keys(speed, prefill_speed)));
+        report((0..60).map(|at| record(at, keys(1.0, 1.0))).chain(changed), "")
+    };
+    for (said, words, cost) in [
+        (
+            said(1.0, 2.0),
+            "the same prefill took 100% longer, and decoding about as long",
+            "59 requests about 5.9 s",
+        ),
+        (
+            said(2.0, 1.0),
+            "the same prefill took about as long, and decoding 100% longer",
+            "59 requests about 23.6 s",
+        ),
+    ] {
+        assert!(said.contains(words) && said.contains(cost), "{said}");
+    }
+    assert!(!said(1.0, 1.1).contains("was slower"));
+}
+
+#[test]
 fn a_turn_on_another_replica_is_found_in_merged_logs() {
     let cache = json!({"reusable_tokens": 0, "cached_tokens": 0, "source": "server"});
     let turn = |second, instance| {

@@ -22,6 +22,9 @@ pub struct Share {
     pub time_ms: f64,
     pub queue_ms: f64,
     pub work_ms: f64,
+    /// The part of `time_ms` that was their own prefill or that of others.
+    #[serde(skip)]
+    pub prefill_ms: f64,
 }
 
 impl Merge for Share {
@@ -30,6 +33,7 @@ impl Merge for Share {
         self.time_ms += other.time_ms;
         self.queue_ms += other.queue_ms;
         self.work_ms += other.work_ms;
+        self.prefill_ms += other.prefill_ms;
     }
 }
 
@@ -75,10 +79,12 @@ impl Fleet {
         if next == MOST_REPLICAS && !self.numbers.contains_key(&name) {
             return;
         }
+        let ledger = record.time_ms.unwrap_or_default();
         let share = Share {
             requests: 1,
             time_ms: record.duration_ms.unwrap_or(0.0),
-            queue_ms: record.time_ms.map_or(0.0, |ledger| ledger[Part::Queue]),
+            queue_ms: ledger[Part::Queue],
+            prefill_ms: ledger[Part::OwnPrefill] + ledger[Part::OthersPrefill],
             work_ms: record.engine_ms.map_or(0.0, |work| work.total()),
         };
         let replica = *self.numbers.entry(name).or_insert(next);

@@ -120,14 +120,18 @@ fn speed(report: &Report) -> Option<FleetFinding> {
     for engine in &slow {
         let share = report.backdrop.fleet.share_of(&engine.instance, engine.within.clone());
         requests += share.requests;
-        let slowness = 1.0 - 1.0 / engine.ratio;
+        let running_ms = share.time_ms - share.queue_ms;
+        let slowed_ms = share.prefill_ms * (1.0 - 1.0 / engine.slowness.prefill)
+            + (running_ms - share.prefill_ms) * (1.0 - 1.0 / engine.slowness.decode);
+        let slowed_ms = slowed_ms.max(0.0);
+        let slowness = slowed_ms / running_ms.max(1.0);
         // A queue grows far faster than the work slows. Peers that got as many requests show what it would have been.
         let queue_each = |peer: Share| peer.queue_ms / peer.requests as f64;
         let peers = report.backdrop.fleet.peers_of(&engine.instance, engine.within.clone());
         let like = peers.filter(|peer| 5 * peer.requests > 4 * share.requests);
         let without = like.map(|peer| queue_each(peer) * share.requests as f64).reduce(f64::max);
         let queued = (share.queue_ms * slowness).max(without.map_or(0.0, |ms| share.queue_ms - ms));
-        cost_ms += (share.time_ms - share.queue_ms) * slowness + queued;
+        cost_ms += slowed_ms + queued;
     }
     let others = also("It was so on", rest.iter().map(|it| it.instance.as_str()));
     let cost = (requests > 0)

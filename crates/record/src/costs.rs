@@ -186,6 +186,8 @@ pub struct EngineCosts {
     pub prompt_step_ms: Option<f64>,
     /// The time that a step takes, over what it took when tokenclock first saw the engine. The costs include it.
     pub speed: Option<f64>,
+    /// The same for a prompt. A throttled GPU slows prefill, which is bound by arithmetic, far more than decoding.
+    pub prefill_speed: Option<f64>,
     /// Prompts are read on other GPUs. The costs of prompts are then those GPUs', and add nothing to a step.
     pub prefill_elsewhere: bool,
     /// The whole model. It is large, so only a few records carry it.

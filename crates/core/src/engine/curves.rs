@@ -100,10 +100,19 @@ impl Row {
 
     /// The same for what its prompts added. A step is added to both, since less than that is lost in the jitter.
     fn slowness_of_prompts(&self, factors: &[f64; TERMS]) -> f64 {
+        let modelled = self.modelled_prefill_ms(factors);
+        (self.prefill_ms + self.round_ms()) / (modelled + self.round_ms()).max(1e-6)
+    }
+
+    /// What one of its rounds took to decode.
+    fn round_ms(&self) -> f64 {
+        (self.ms - self.prefill_ms) / self.rounds().max(1.0)
+    }
+
+    fn modelled_prefill_ms(&self, factors: &[f64; TERMS]) -> f64 {
         let mut prompts = self.terms;
         prompts[..PROMPT_STEP].fill(0.0);
-        let step_ms = (self.ms - self.prefill_ms) / self.rounds() / self.speed;
-        (self.prefill_ms / self.speed + step_ms) / (dot(&prompts, factors) + step_ms).max(1e-6)
+        self.speed * dot(&prompts, factors)
     }
 }
 
@@ -130,6 +139,8 @@ pub struct Curves {
     drift: Drift,
     prompts_drift: Drift,
     speed: Option<f64>,
+    /// Rows from before prompts first changed their cost apart from that. Empty if they never have.
+    first_prompts: Vec<Row>,
     /// At the present speed, and for a round of chunks, which may be several steps.
     pub model: Option<CostModel>,
     /// The tokens of the largest prompt that has cost under twice what the model says. See [`Self::check`].
@@ -139,6 +150,12 @@ pub struct Curves {
 impl Curves {
     pub fn speed(&self) -> f64 {
         self.speed.unwrap_or(1.0)
+    }
+
+    /// What the first prompts would take now, over what they took at the first speed.
+    pub fn prefill_speed(&self) -> f64 {
+        let change = |row: &Row| row.modelled_prefill_ms(&self.factors) / row.prefill_ms;
+        self.speed() * median(self.first_prompts.iter().map(change)).unwrap_or(1.0)
     }
 
     pub fn knows_prefill(&self) -> bool {
@@ -170,6 +187,10 @@ impl Curves {
     /// For a second pass over the same traffic, which begins at the first speed again.
     pub fn rewind(&mut self) {
         (self.speed, self.drift, self.prompts_drift) = Default::default();
+        if !self.first_prompts.is_empty() {
+            self.relearn_prompts(Vec::new());
+            self.first_prompts.clear();
+        }
         self.model = self.read_off();
     }
 
@@ -231,6 +252,18 @@ impl Curves {
         Some(slowness(row, &self.factors) / median(usual).filter(|_| is_comparable)?)
     }
 
+    /// The older half of the rows with prompts, since the later ones may already show a change that was noticed only now.
+    /// None under a small budget, where what a prompt adds to a step is known too roughly.
+    fn oldest_prompts(&self) -> Vec<Row> {
+        let is_telling = |it: &&Row| matches!(it.load(), Load::Prompts(..)) && it.prefill_ms > 0.0;
+        let mut rows: Vec<_> = self.kept().filter(is_telling).cloned().collect();
+        rows.sort_by_key(|it| it.number);
+        let steps_added = |it: &Row| it.prefill_ms / it.terms[PROMPT_STEP] / it.round_ms();
+        let are_large = median(rows.iter().map(steps_added)) > Some(2.0 * LIKE_NEXT_STEP);
+        rows.truncate(if are_large { rows.len().div_ceil(2) } else { 0 });
+        rows
+    }
+
     fn change_speed(&mut self, change: &Change) {
         let speed = self.speed() * change.factor;
         for like in self.loads.values_mut() {
@@ -245,6 +278,9 @@ impl Curves {
 
     /// Replaces all rows that read prompts with these.
     fn relearn_prompts(&mut self, rows: Vec<Row>) {
+        if self.first_prompts.is_empty() {
+            self.first_prompts = self.oldest_prompts();
+        }
         self.loads.retain(|load, _| matches!(load, Load::Decoding(_, _, false)));
         let largest = rows.iter().map(|row| row.tokens).fold(0.0, f64::max);
         rows.into_iter().for_each(|row| self.offer(row));
@@ -282,8 +318,7 @@ impl Curves {
     /// then flat below the smallest batch, since any rise there would be blamed on other streams without evidence.
     fn prior(&self) -> LeastSquares<TERMS> {
         let sum = |of: &dyn Fn(&Row) -> f64| self.kept().map(of).sum::<f64>();
-        let round_ms = median(self.kept().map(|it| (it.ms - it.prefill_ms) / it.rounds().max(1.0)));
-        let round_ms = round_ms.unwrap_or(0.0).max(1.0);
+        let round_ms = median(self.kept().map(Row::round_ms)).unwrap_or(0.0).max(1.0);
         let token_ms = sum(&|row| row.prefill_ms) / sum(&|row| row.tokens).max(1.0);
         let mut prior = LeastSquares::EMPTY;
         let mut believe = |parts: &[(usize, f64)], weight: f64| {

@@ -72,7 +72,9 @@ impl Knowledge {
         let tokens = BYTES_PER_TOKEN / self.bytes_per_token();
         let mut model = model.scaled(1.0 / steps_per_round, 1.0, tokens);
         let speed = Some(to_the_microsecond(self.curves.speed()));
-        let stated = EngineCosts { speed, prefill_elsewhere, ..model.stated() };
+        let prefill_speed =
+            (!prefill_elsewhere).then(|| to_the_microsecond(self.curves.prefill_speed()));
+        let stated = EngineCosts { speed, prefill_speed, prefill_elsewhere, ..model.stated() };
         model.numbers().for_each(|number| *number = to_the_microsecond(*number));
         Some(EngineCosts { curves: with_curves.then(|| model.into()), ..stated })
     }

@@ -36,6 +36,19 @@ fn costs(records: &[Record], tokens: f64) -> [f64; 2] {
 }
 
 #[test]
+fn each_speed_follows_its_own_part_of_the_work() {
+    for (seed, prompt_pace) in (1..).zip([1.0, 1.5, 2.0, 3.0, 0.5, 1.0, 1.5, 2.0]) {
+        let sizes = (seed > 4).then_some([2000.0, 150.0]);
+        let usual = Simulation { rate: 4.0, sizes, seed, ..BASE };
+        let [kept, _] = after_restart(usual, Simulation { prompt_pace, seed: seed + 10, ..usual });
+        let costs = kept.last().unwrap().engine_costs.clone().unwrap();
+        let (speed, prefill_speed) = (costs.speed.unwrap(), costs.prefill_speed.unwrap());
+        println!("{seed}: {speed}, and {prefill_speed} for {prompt_pace}");
+        assert!((speed - 1.0).abs() < 0.05 && (prefill_speed / prompt_pace - 1.0).abs() < 0.1);
+    }
+}
+
+#[test]
 fn new_costs_are_learnt_as_a_new_sidecar_would_learn_them() {
     let mut wrong = Vec::new();
     for (sizes, seed) in
@@ -69,4 +82,19 @@ fn new_costs_are_learnt_as_a_new_sidecar_would_learn_them() {
         }
     }
     assert_eq!(wrong, [""; 0]);
+}
+
+/// Under a small budget the fitted cost of prompts wanders, and on these engines it is learnt anew for no reason.
+#[test]
+fn an_engine_that_has_not_changed_keeps_its_prefill_speed() {
+    for (seed, pace, seconds) in [(7046, 1.0, 300.0), (7053, 1.0, 300.0), (7107, 0.15, 60.0)] {
+        let trace = Simulation { seconds, ..Simulation::random(seed).0 }.scaled(pace, 1.0).run();
+        let exchanges: Vec<_> =
+            trace.requests.iter().map(|it| it.exchange(seed % 2 == 0)).collect();
+        let mut costs = play(&exchanges).into_values().filter_map(|it| it.engine_costs);
+        assert!(
+            costs.all(|it| it.prefill_speed.is_none() || it.prefill_speed == it.speed),
+            "{seed}"
+        );
+    }
 }

@@ -1,19 +1,23 @@
 //! How fast and how full the engines were, apart from each other.
 
+mod slow;
+
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::text::{change, moment, printable};
+pub use self::slow::SlowEngine;
+use super::text::{change, percent, printable};
 use record::{Batch, CostModel, EngineCosts, Record, unix_millis};
 
 const MOST_ENGINES: usize = 512;
 const MOST_SAMPLES: usize = 128;
-/// An engine is compared with so many of its model's others.
-const COMPARED_ENGINES: usize = 9;
 /// On a real model, the costs of one engine move by about half of this from run to run.
 const NOTABLE: f64 = 1.15;
-const WARMING_UP_MS: f64 = 60_000.0;
+/// A share. Speeds that differ by less are called the same.
+const SAME_SPEED: f64 = 0.05;
+/// The costs of so many records are needed to compare an engine with another.
+const TELLING_SAMPLES: usize = 20;
 
 /// What some requests ask of any engine.
 #[derive(Clone, Copy, Default)]
@@ -117,19 +121,16 @@ pub fn typical_costs<'a>(samples: impl Iterator<Item = &'a EngineCosts>) -> Opti
         values.sort_by(f64::total_cmp);
         values.get(values.len() / 2).copied()
     };
-    let speed = median(|it| it.speed);
+    let (speed, prefill_speed) = (median(|it| it.speed), median(|it| it.prefill_speed));
     let rows = |costs: &EngineCosts| costs.curves.as_ref().map(|curves| curves.rows);
     if let Some(best) = samples.iter().max_by_key(|it| rows(it)).filter(|it| it.curves.is_some()) {
-        let change = speed.zip(best.speed).map_or(1.0, |(usual, then)| usual / then.max(1e-3));
-        let (curves, prefill_elsewhere) =
-            (best.model().scaled(change, change, 1.0), best.prefill_elsewhere);
-        let stated = curves.stated();
-        return Some(EngineCosts {
-            speed,
-            prefill_elsewhere,
-            curves: Some(curves.into()),
-            ..stated
-        });
+        let change = |usual: Option<f64>, then: Option<f64>| Some(usual? / then?.max(1e-3));
+        let decode = change(speed, best.speed).unwrap_or(1.0);
+        let prefill = change(prefill_speed, best.prefill_speed).unwrap_or(decode);
+        let model = best.model().scaled(decode, prefill, 1.0);
+        let (stated, prefill_elsewhere) = (model.stated(), best.prefill_elsewhere);
+        let curves = Some(model.into());
+        return Some(EngineCosts { speed, prefill_speed, prefill_elsewhere, curves, ..stated });
     }
     Some(EngineCosts {
         step_ms: median(|it| Some(it.step_ms))?,
@@ -141,6 +142,7 @@ pub fn typical_costs<'a>(samples: impl Iterator<Item = &'a EngineCosts>) -> Opti
         prefill_elsewhere: samples.last()?.prefill_elsewhere,
         curves: None,
         speed,
+        prefill_speed,
     })
 }
 
@@ -160,7 +162,9 @@ pub struct SpeedChange {
 impl SpeedChange {
     pub fn in_words(&self, model: &str) -> String {
         let engine = match self.engine_time {
-            share if share.abs() < 0.05 => "is as fast on the same work, to within 5%".into(),
+            share if share.abs() < SAME_SPEED => {
+                format!("is as fast on the same work, to within {}", percent(SAME_SPEED))
+            }
             share => format!("takes {} on the same work", change(share, "longer", "less time")),
         };
         let amount = |share: f64, same: &str, less: &str| {
@@ -271,7 +275,7 @@ impl Speeds {
                 let later = other
                     .engines
                     .get(key)
-                    .filter(|it| it.samples.len().min(engine.samples.len()) >= 20)?;
+                    .filter(|it| it.samples.len().min(engine.samples.len()) >= TELLING_SAMPLES)?;
                 Some((
                     key.0.clone(),
                     base.work.ratio(
@@ -292,96 +296,4 @@ impl Speeds {
         };
         self.models.iter().filter_map(change).collect()
     }
-
-    /// The engines that fell behind their own past, or behind their model's other engines. The slowest comes first,
-    /// and an instance stands once.
-    pub fn slow_engines(&self) -> Vec<SlowEngine> {
-        let mut found = Vec::new();
-        for model in self.models.values() {
-            let known = || model.engines.iter().filter(|(_, engine)| engine.samples.len() >= 20);
-            for (key @ (instance, name), engine) in known() {
-                let Some(own) = typical_costs(engine.all_costs()) else { continue };
-                let place = if instance.is_empty() {
-                    String::new()
-                } else {
-                    format!(" on {}", printable(instance))
-                };
-                let name = format!("The engine {}{place}", printable(name));
-                let ratio_to = |other: &Engine| {
-                    Some(model.work.ratio(&typical_costs(other.all_costs())?, &own))
-                };
-                let others = known().filter(|(other, _)| *other != key).take(COMPARED_ENGINES);
-                let mut ratios: Vec<_> = others.filter_map(|(_, other)| ratio_to(other)).collect();
-                ratios.sort_by(f64::total_cmp);
-                if let Some(&ratio) = ratios.get(ratios.len().saturating_sub(1) / 2) {
-                    let words = format!(
-                        "{name} takes {} than the model's others on the same work.",
-                        change(ratio - 1.0, "longer", "less")
-                    );
-                    found.push(SlowEngine {
-                        instance: instance.clone(),
-                        ratio,
-                        within: f64::MIN..f64::MAX,
-                        words,
-                    });
-                }
-                if let Some((ratio, [from, to])) = slow_spell(model.work, engine) {
-                    let until =
-                        to.map(|ms| format!(" until about {}", moment(ms))).unwrap_or_default();
-                    let since =
-                        from.map(|ms| format!(" from about {}", moment(ms))).unwrap_or_default();
-                    let words = format!(
-                        "{name} was slower{since}{until}: the same work took {}. That is apart from any load.",
-                        change(ratio - 1.0, "longer", "less")
-                    );
-                    // If it is also behind the others, that is because of this spell, whose time says more.
-                    found.pop_if(|it| {
-                        it.instance == *instance && ratio > NOTABLE && it.ratio < ratio * NOTABLE
-                    });
-                    found.push(SlowEngine {
-                        instance: instance.clone(),
-                        ratio,
-                        within: from.unwrap_or(f64::MIN)..to.unwrap_or(f64::MAX),
-                        words,
-                    });
-                }
-            }
-        }
-        found.sort_by(|a, b| b.ratio.total_cmp(&a.ratio));
-        let mut named = std::collections::BTreeSet::new();
-        found.retain(|it| it.ratio > NOTABLE && named.insert(it.instance.clone()));
-        found
-    }
-}
-
-pub struct SlowEngine {
-    pub instance: String,
-    /// How many times as long the same work took.
-    pub ratio: f64,
-    /// When it was slow, in milliseconds since 1970.
-    pub within: std::ops::Range<f64>,
-    pub words: String,
-}
-
-/// How much slower the engine was in the slowest eighth of its records than in the fastest, and when that spell began and
-/// ended. An end is `None` if it lies outside the log.
-fn slow_spell(work: Work, engine: &Engine) -> Option<(f64, [Option<f64>; 2])> {
-    let usual = typical_costs(engine.samples.iter().map(|(_, costs)| costs))?;
-    // A log of format 1 may have no speed, and the change of its costs then stands for that.
-    let speed = |costs: &EngineCosts| costs.speed.unwrap_or_else(|| work.ratio(&usual, costs));
-    let mut speeds: Vec<_> = engine.samples.iter().map(|(at, costs)| (*at, speed(costs))).collect();
-    if speeds.len() < 10 {
-        return None;
-    }
-    speeds.sort_by(|a, b| a.1.total_cmp(&b.1));
-    let [fast, slow] = [speeds.len() / 8, speeds.len() * 7 / 8].map(|rank| speeds[rank].1);
-    speeds.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let is_slow = |(_, speed): &(f64, f64)| *speed > fast.midpoint(slow);
-    let [first, last] = [speeds.iter().position(is_slow)?, speeds.iter().rposition(is_slow)?];
-    // An engine warms up, and the first costs that are fitted rest on little traffic.
-    let is_warming_up = first == 0 && speeds[last].0 - speeds[0].0 < WARMING_UP_MS;
-    (!is_warming_up).then_some((
-        slow / fast,
-        [(first > 0).then(|| speeds[first].0), (last + 1 < speeds.len()).then(|| speeds[last].0)],
-    ))
 }
