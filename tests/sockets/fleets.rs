@@ -241,6 +241,28 @@ fn an_outage_counts_once_although_the_edges_log_began_before_the_replicas() {
 }
 
 #[test]
+fn an_edge_that_gave_up_stays_in_front_although_the_replica_went_on() {
+    let earlier = [("edge", "00.000", 2010), ("a", "00.001", 2000)].map(|(at, second, ms)| {
+        let mut keys = streamed(50, ms);
+        keys["request_id"] = "q".into();
+        leg(at, second, keys)
+    });
+    let timed_out = leg("edge", "20.000", json!({"outcome": "timeout", "duration_ms": 3000}));
+    let mut finished = streamed(4100, 9000);
+    finished["time_ms"] = json!({"queue": 4000, "own_prefill": 100, "own_decode": 4900});
+    let cancelled =
+        json!({"outcome": "cancelled", "duration_ms": 3002, "time_ms": {"queue": 3002}});
+    for keys in [finished, cancelled] {
+        let lines = [timed_out.clone(), leg("a", "20.001", keys)];
+        let report = answer("report", earlier.iter().cloned().chain(lines));
+        assert_eq!(report["outcomes"], json!({"ok": 1, "timeout": 1}));
+        assert!(report["replicas"]["edge"].is_null(), "{}", report["replicas"]);
+        let time = &report["time_ms"];
+        assert_eq!([&time["queue"], &time["own_decode"]], [3000.0, 0.0]);
+    }
+}
+
+#[test]
 fn sidecars_on_one_host_are_told_apart_by_their_admin_ports() {
     let on_one_host = |line: String| {
         ["a", "b", "c"].iter().zip(9464..).fold(line, |line, (pod, port)| {

@@ -87,7 +87,7 @@ impl Hops {
     }
 
     fn release_first(&mut self, take: &mut impl FnMut(Record)) {
-        let Some((key, records)) = self.held.pop_first() else { return };
+        let Some((key, mut records)) = self.held.pop_first() else { return };
         for id in records.iter().flat_map(ids_of) {
             if let Some((id, mut keys)) = self.by_id.remove_entry(id) {
                 keys.retain(|other| *other != key);
@@ -97,8 +97,8 @@ impl Hops {
         // A failure leaves nothing to compare but its id, which clients reuse and a router sends to the next replica. So it
         // is taken for a part of another instance's request only if that instance may be an edge, or failed around it.
         let is_sure = records.iter().tuple_combinations().any(|(a, b)| are_surely_one(a, b));
-        let outer = records.iter().max_by(|a, b| duration(a).total_cmp(&duration(b)));
-        let may_be_edge = outer.is_some_and(|outer| {
+        self.sort_outermost_first(&mut records);
+        let may_be_edge = records.first().is_some_and(|outer| {
             let (lead, failed) = (self.edges.get(&outer.instance), outer.outcome != Outcome::Ok);
             let is_inside =
                 |it: &Record| outer.start.0 <= it.start.0 && it.ended() <= outer.ended();
@@ -111,9 +111,20 @@ impl Hops {
         }
     }
 
+    /// An outer hop lasts longer than an inner one, unless it gave up: the engine hears of that later, or never.
+    fn sort_outermost_first(&self, records: &mut [Record]) {
+        let is_edge = |it: &Record| self.edges.get(&it.instance) > Some(&0);
+        let gave_up = |it: &Record| matches!(it.outcome, Outcome::Cancelled | Outcome::Timeout);
+        records.sort_by(|a, b| duration(b).total_cmp(&duration(a)));
+        if records.iter().any(|it| is_edge(it) && gave_up(it)) {
+            records.sort_by_key(|it| !is_edge(it));
+        }
+    }
+
     fn pass_on(&mut self, mut record: Record, is_sure: bool, take: &mut impl FnMut(Record)) {
         self.notice_unjoined(&record);
-        for hop in record.hops.iter().filter(|hop| is_sure && hop.role == Role::Front) {
+        let shows_order = is_sure && record.outcome == Outcome::Ok;
+        for hop in record.hops.iter().filter(|hop| shows_order && hop.role == Role::Front) {
             self.count(&hop.instance, 1);
         }
         if record.hops.is_empty() && record.outcome == Outcome::Ok {
@@ -182,11 +193,11 @@ fn are_one(a: &Record, b: &Record) -> bool {
     }
 }
 
+/// The outermost of the `records` comes first.
 fn joined(mut records: Vec<Record>) -> Option<Record> {
     if records.len() == 1 {
         return records.pop();
     }
-    records.sort_by(|a, b| duration(b).total_cmp(&duration(a)));
     let has_other = !records.iter().all(is_prefill_leg);
     let prefill = records.extract_if(.., |it| has_other && is_prefill_leg(it)).last();
     let served = records
@@ -264,8 +275,25 @@ fn prepend(record: &mut Record, leg: Record) {
     record.start = leg.start;
 }
 
+/// Leaves the causes of a record's first `ms`. Those up to the first token came in order, and the others are mixed.
+fn cut_short(record: &mut Record, mut ms: f64) {
+    record.stalls.retain(|stall| stall.at_ms < ms);
+    let Some(ledger) = &mut record.time_ms else { return };
+    let (in_order, mixed) = Part::ALL.split_at(Part::OwnDecode as usize);
+    for part in in_order {
+        ledger[*part] = ledger[*part].min(ms);
+        ms -= ledger[*part];
+    }
+    let share = ms / mixed.iter().map(|part| ledger[*part]).sum::<f64>().max(1e-9);
+    mixed.iter().for_each(|part| ledger[*part] *= share);
+    *ledger = ledger.rounded();
+}
+
 /// Gives the engine's record the user's figures. Returns the time between the two.
 fn take_outer(record: &mut Record, outer: Record) -> f64 {
+    if duration(record) > duration(&outer) {
+        cut_short(record, duration(&outer));
+    }
     let between = (duration(&outer) - duration(record)).max(0.0);
     let before = outer
         .ttft_ms
