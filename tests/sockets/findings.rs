@@ -90,6 +90,21 @@ fn refusals_are_no_health() {
 }
 
 #[test]
+fn a_comparison_says_when_only_the_prefill_changed() {
+    let said = |prefill: f64, decode: f64| {
+        let costs = |prefill: f64, decode: f64| json!({"engine_costs": {"step_ms": 10.0 * decode, "prompt_token_us": 50.0 * prefill, "attention_ns": 0, "prompt_step_ms": 0}});
+        let later = (60..120).map(|at| record(at, costs(prefill, decode)));
+        report((0..60).map(|at| record(at, costs(1.0, 1.0))).chain(later), "--split 03:01")
+    };
+    let only = said(1.6, 1.0);
+    assert!(
+        only.contains("Its prefill takes 60% longer, and its decoding about as long"),
+        "{only}"
+    );
+    assert!(!said(1.6, 1.5).contains("Its prefill takes"));
+}
+
+#[test]
 fn a_slower_engine_is_told_from_lighter_traffic() {
     let costs = |times: f64| json!({"engine_costs": {"step_ms": 10.0 * times, "prompt_token_us": 50.0 * times, "attention_ns": 0, "prompt_step_ms": 0}});
     let records = || {

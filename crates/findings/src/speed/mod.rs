@@ -64,17 +64,30 @@ impl Work {
             + self.context * costs.context_token_ns / 1e6
     }
 
-    /// How many times as long it takes with the `later` costs. They are compared at a batch size that both have seen,
-    /// or else between their ranges, since a curve is only a guess far from those.
-    fn ratio(self, earlier: &EngineCosts, later: &EngineCosts) -> f64 {
+    /// What its prefill and its decoding take with each of two sets of costs. They are compared at a batch size that both have
+    /// seen, or else between their ranges, since a curve is only a guess far from those.
+    fn times(self, earlier: &EngineCosts, later: &EngineCosts) -> [Times; 2] {
         let [earlier, later] = [earlier, later].map(EngineCosts::model);
         let ([low, high], [other_low, other_high]) = (earlier.sequences_seen, later.sequences_seen);
         let sequences = (low.max(other_low) * high.min(other_high)).sqrt().max(1.0);
         let (before, after) =
             self.prefill_ms(&earlier).zip(self.prefill_ms(&later)).unwrap_or_default();
-        (after + self.decode_ms(&later, sequences))
-            / (before + self.decode_ms(&earlier, sequences)).max(1e-9)
+        [(before, earlier), (after, later)].map(|(prefill_ms, costs)| Times {
+            prefill_ms,
+            decode_ms: self.decode_ms(&costs, sequences),
+        })
     }
+
+    /// How many times as long it takes with the `later` costs.
+    fn ratio(self, earlier: &EngineCosts, later: &EngineCosts) -> f64 {
+        let [before, after] = self.times(earlier, later).map(|it| it.prefill_ms + it.decode_ms);
+        after / before.max(1e-9)
+    }
+}
+
+struct Times {
+    prefill_ms: f64,
+    decode_ms: f64,
 }
 
 #[derive(Default)]
@@ -151,6 +164,9 @@ pub fn typical_costs<'a>(samples: impl Iterator<Item = &'a EngineCosts>) -> Opti
 pub struct SpeedChange {
     /// In the time that the same work takes.
     pub engine_time: f64,
+    /// In that of its prefill alone, if both runs show what a prompt costs, and in that of its decoding.
+    pub prefill_time: Option<f64>,
+    pub decode_time: f64,
     /// The instance that slowed down most, and by how much, if that is notably more than the model's engines as a whole.
     pub slower_replica: Option<(String, f64)>,
     /// In the work that arrives each second, at the same speed.
@@ -167,6 +183,17 @@ impl SpeedChange {
             }
             share => format!("takes {} on the same work", change(share, "longer", "less time")),
         };
+        // Each of the two is uncertain by itself, so they must differ by twice as much as one whole from another.
+        let decode = 1.0 + self.decode_time;
+        let parts = self.prefill_time.map(|share| 1.0 + share).and_then(|prefill| {
+            ((prefill / decode).ln().abs() > 2.0 * NOTABLE.ln()).then(|| {
+                format!(
+                    " Its prefill takes {}, and its decoding {}.",
+                    longer(prefill),
+                    longer(decode)
+                )
+            })
+        });
         let amount = |share: f64, same: &str, less: &str| {
             if share.abs() < 0.005 { same.into() } else { change(share, "more", less) }
         };
@@ -183,7 +210,15 @@ impl SpeedChange {
             ),
             None => "The engine".into(),
         };
-        format!("{subject} of {} {engine}.{}", printable(model), traffic.unwrap_or_default())
+        let [parts, traffic] = [parts, traffic].map(Option::unwrap_or_default);
+        format!("{subject} of {} {engine}.{parts}{traffic}", printable(model))
+    }
+}
+
+fn longer(ratio: f64) -> String {
+    match ratio - 1.0 {
+        share if share.abs() < SAME_SPEED => "about as long".into(),
+        share => change(share, "longer", "less time"),
     }
 }
 
@@ -270,7 +305,9 @@ impl Speeds {
                 let [before, after] = [amount(base) / seconds[0]?, amount(other) / seconds[1]?];
                 (before > 0.0 && after > 0.0).then(|| after / before - 1.0)
             };
-            let whole = base.work.ratio(&costs, &other.costs()?);
+            let later_costs = other.costs()?;
+            let whole = base.work.ratio(&costs, &later_costs);
+            let [before, after] = base.work.times(&costs, &later_costs);
             let each = base.engines.iter().filter_map(|(key, engine)| {
                 let later = other
                     .engines
@@ -286,6 +323,9 @@ impl Speeds {
             });
             let change = SpeedChange {
                 engine_time: whole - 1.0,
+                prefill_time: (before.prefill_ms > 0.0)
+                    .then(|| after.prefill_ms / before.prefill_ms - 1.0),
+                decode_time: after.decode_ms / before.decode_ms.max(1e-9) - 1.0,
                 slower_replica: each
                     .max_by(|a, b| a.1.total_cmp(&b.1))
                     .filter(|(_, share)| 1.0 + share > NOTABLE * whole),

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::{Engine, Model, NOTABLE, SAME_SPEED, Speeds, TELLING_SAMPLES, Work, typical_costs};
-use crate::text::{change, moment, printable};
+use super::{Engine, Model, NOTABLE, Speeds, TELLING_SAMPLES, Work, longer, typical_costs};
+use crate::text::{moment, printable};
 use record::EngineCosts;
 
 /// An engine is compared with so many of its model's others.
@@ -79,13 +79,6 @@ impl Model {
         let mut ratios: Vec<_> = costs.map(|other| self.work.ratio(&other, &own)).collect();
         ratios.sort_by(f64::total_cmp);
         ratios.get(ratios.len().saturating_sub(1) / 2).copied().filter(|ratio| *ratio > NOTABLE)
-    }
-}
-
-fn longer(ratio: f64) -> String {
-    match ratio - 1.0 {
-        share if share.abs() < SAME_SPEED => "about as long".into(),
-        share => change(share, "longer", "less time"),
     }
 }
 
