@@ -15,6 +15,7 @@ mod simulation;
 mod survey;
 #[path = "../../crates/core/tests/measuring/traces.rs"]
 mod traces;
+mod traffic;
 
 use std::collections::BTreeMap;
 
@@ -57,7 +58,7 @@ fn log_of(trace: &Trace) -> Log {
         values.sort_by(f64::total_cmp);
         values
     };
-    let (ttft, tpot) = (sorted(|it| it.ttft_ms), sorted(|it| it.sequences[0].tpot_ms));
+    let (ttft, tpot) = (sorted(|it| it.ttft_ms), sorted(|it| it.sequences.first()?.tpot_ms));
     let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
     Log { file, truth: [mean(&ttft), ttft[(ttft.len() * 99).div_ceil(100) - 1], mean(&tpot)] }
 }
@@ -225,65 +226,6 @@ fn the_goal_is_met_at_the_load_that_is_given_as_headroom() {
         answer["predicted"]["met"]["value"].as_f64().unwrap()
     };
     assert!(load > 3.0 && met(load) >= 0.95 && met(1.1 * load) < 0.95, "{load}: {}", met(load));
-}
-
-/// With more slots the clients get their replies sooner, and so send more than the log had.
-#[test]
-fn a_closed_loop_follows_the_engines_speed() {
-    let run = |clients, slots| {
-        let (limits, sizes) = (Limits { slots, ..LIMITS }, Some([1500.0, 150.0]));
-        log_of(&Simulation { clients: Some(clients), limits, sizes, rate: 15.0, ..BASE }.run())
-    };
-    let log = run(32, 16);
-    for (flags, truth) in [("--slots 32", run(32, 32)), ("--slots 64 --load 1.5", run(48, 64))] {
-        let answer = ask(&log, flags);
-        let tpot = answer["predicted"]["tpot_ms"]["mean"]["value"].as_f64().unwrap();
-        assert!((tpot / truth.truth[2] - 1.0).abs() < 0.1, "{flags}: {tpot}, {:?}", truth.truth);
-        assert!(answer["notes"].to_string().contains("closed loop"));
-    }
-    let overloaded = ask(&log, "--load 4");
-    assert_eq!(overloaded["predicted"]["queue_grows"], false);
-}
-
-/// Copies of a client that sent its long prompts at the same moments would stand in each other's way.
-#[test]
-fn more_clients_of_a_closed_loop_do_not_move_in_lockstep() {
-    let run = |clients| {
-        log_of(&Simulation { clients: Some(clients), rate: 25.0, seconds: 150.0, ..BASE }.run())
-    };
-    let (answer, truth) = (ask(&run(8), "--slots 256 --load 3"), run(24).truth[0]);
-    let ttft = answer["predicted"]["ttft_ms"]["mean"]["value"].as_f64().unwrap();
-    assert!((ttft / truth - 1.0).abs() < 0.15, "{ttft} and truly {truth}");
-}
-
-#[test]
-fn an_open_loop_that_keeps_a_steady_number_open_is_no_closed_loop() {
-    let paced = |rate| {
-        let sizes = Some([1500.0, 150.0]);
-        log_of(&Simulation { is_evenly_paced: true, sizes, rate, ..BASE }.run())
-    };
-    for log in [3.0, 3.5, 4.0, 4.5, 5.0].map(paced).into_iter().chain([log("few-slots")]) {
-        assert!(!ask(&log, "")["notes"].to_string().contains("closed loop"));
-    }
-}
-
-#[test]
-fn the_queue_of_one_burst_does_not_grow_without_end() {
-    let sizes = Some([500.0, 150.0]);
-    let log = log_of(&Simulation { sizes, rate: 3000.0, seconds: 0.2, ..BASE }.run());
-    let answer = ask(&log, "--slo-ttft 2s");
-    assert_eq!(answer["predicted"]["queue_grows"], false);
-    let replicas = answer["advice"].as_array().unwrap().last().unwrap()["to"].as_u64().unwrap();
-    let half = ask(&log, &format!("--slo-ttft 2s --replicas {}", replicas / 2));
-    assert!(half["predicted"]["met"]["value"].as_f64() < Some(0.99), "{replicas}");
-}
-
-#[test]
-fn an_overload_grows_with_the_load_and_does_not_jump() {
-    let log = log("few-slots");
-    let [less, more] = ["--load 1.99", "--load 2"]
-        .map(|flags| ask(&log, flags)["predicted"]["ttft_ms"]["mean"]["value"].as_f64().unwrap());
-    assert!((1.0..1.05).contains(&(more / less)), "{less} and {more}");
 }
 
 #[test]

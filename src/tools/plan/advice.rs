@@ -82,7 +82,7 @@ pub fn advise(
     let run = if headroom.load.is_some() { Forecaster::run } else { Forecaster::run_at_worst };
     let score = |scenario| {
         loads
-            .map(|load| run(forecaster, Scenario { load, ..scenario }).met(slo))
+            .map(|load| run(&forecaster.brief(), Scenario { load, ..scenario }).met(slo))
             .iter()
             .sum::<f64>()
             / 2.0
@@ -100,7 +100,7 @@ pub fn advise(
             .into_iter()
             // vLLM refuses more slots than its budget, so that has to be raised first.
             .filter(|to| knob != Knob::Slots || *to < from || *to <= now.limits.batch_tokens.into())
-            .filter(|to| forecaster.knows_steps_of(with(now, knob, *to)))
+            .filter(|to| forecaster.brief().knows_steps_of(with(now, knob, *to)))
             .map(|to| (score(with(now, knob, to)), to))
             .fold((base, from), better);
         changes.extend((to != from).then_some((best, knob, from, to)));
@@ -138,13 +138,16 @@ pub fn advise(
             }
             _ => forecaster.headroom(changed, slo),
         };
+        // The cache must also allow the headroom that is promised.
+        let load = headroom.cautious_load().clamp(now.load, MOST_LOAD.max(now.load));
+        let kv_tokens = || forecaster.brief().run(Scenario { load, ..changed }).most_tokens;
         Advice {
             setting,
             from,
             to,
             vllm,
             sglang,
-            price: price(setting, to - from.min(to), today, &predicted),
+            price: price(setting, to - from.min(to), today, &predicted, kv_tokens),
             predicted,
             headroom,
         }
@@ -167,7 +170,13 @@ pub fn advise(
 }
 
 /// What it takes, and the figures that it makes worse.
-fn price(knob: Knob, added: u64, today: &Prediction, changed: &Prediction) -> String {
+fn price(
+    knob: Knob,
+    added: u64,
+    today: &Prediction,
+    changed: &Prediction,
+    kv_tokens: impl Fn() -> u64,
+) -> String {
     type Figure = fn(&Prediction) -> Option<f64>;
     let figures: [(_, Figure); 4] = [
         ("the median first token", |it| it.ttft_ms?.p50.value),
@@ -184,7 +193,7 @@ fn price(knob: Knob, added: u64, today: &Prediction, changed: &Prediction) -> St
         Knob::Replicas => Some(format!("it takes the GPUs of {added} more")),
         Knob::KvTokens => Some("it takes GPU memory".into()),
         Knob::Slots if added > 0 => {
-            Some(format!("the KV cache must hold {} tokens", thousands(changed.kv_tokens_needed)))
+            Some(format!("the KV cache must hold {} tokens", thousands(kv_tokens())))
         }
         _ => None,
     };

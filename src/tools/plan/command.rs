@@ -13,7 +13,8 @@ use super::forecast::{Forecaster, MOST_LOAD, Scenario};
 use super::inference::{Inferred, Source};
 use super::rivals::Given;
 use super::routing::Routing;
-use super::sample::{Sampler, Traffic};
+use super::sample::Sampler;
+use super::segment::Traffic;
 use crate::tools::log;
 use crate::tools::output::{Kind, Output};
 use crate::tools::report::{Condition, Filters, Presentation, Selection};
@@ -169,8 +170,8 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         .as_ref()
         .map_or((&log, replicas), |(sampler, census)| (sampler, census.engines(&model)));
     ensure!(
-        options.routing == Routing::Recorded || engines > 1,
-        "--routing needs the logs of several replicas, and this traffic went to one"
+        options.routing == Routing::Recorded || options.replicas.unwrap_or(replicas) > 1,
+        "--routing needs several replicas: give their logs, or --replicas"
     );
     let untraceable = source.records().filter(|record| record.is_untraceable()).count();
     ensure!(
@@ -196,6 +197,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
         slo: slo.clone(),
         goal: options.goal,
         progress: &progress,
+        is_brief: false,
     };
     let predicted = forecaster.predict(scenario);
     let headroom = slo.as_ref().map(|slo| forecaster.headroom(scenario, slo));
@@ -258,7 +260,8 @@ fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Predicti
         let [needed, seen] = [predicted.kv_tokens_needed, forecaster.seen.most_tokens].map(thousands);
         format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds at least {seen}; give its size with --kv-tokens.")
     }));
-    notes.extend((scenario.replicas != forecaster.engines).then(|| "Each replica's share of the users is assumed to grow or shrink alike, and no session to move.".into()));
+    let is_scaled = forecaster.traffic.segments.iter().any(|it| it.routing == Routing::Recorded);
+    notes.extend((is_scaled && scenario.replicas != forecaster.engines).then(|| "Each replica's share of the users is assumed to grow or shrink alike, and no session to move.".into()));
     notes
 }
 

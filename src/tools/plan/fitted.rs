@@ -6,13 +6,14 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
 use super::answer::Check;
-use super::engine::{Load, SimulatedEngine};
+use super::engine::SimulatedEngine;
 use super::forecast;
 use super::inference::{Inferred, TokensPer, infer};
 use super::outcomes::{Outcomes, statistics};
 use super::rivals::Given;
 use super::routing::Routing;
 use super::sample::Sampler;
+use super::users::Load;
 use findings::text::{percent, printable};
 use findings::{SlowEngine, Speeds, typical_costs};
 use record::{Batch, CostModel, EngineCosts, Outcome, Part, Record};
@@ -24,8 +25,8 @@ const TOLERATED: Check = Check { ttft_mean: 0.4, ttft_p99: 1.0, tpot_mean: 0.2, 
 const MOST_UNKNOWN: f64 = 0.1;
 /// More tokens in a chunk come of a gateway that buffers, and not of the engine.
 const MOST_TOKENS_PER_STEP: f64 = 64.0;
-/// The share of requests from which pauses can move a p99.
-const NOTABLY_PAUSED: f64 = 0.01;
+/// The share of requests from which pauses or cancellations can move a p99.
+const NOTABLE: f64 = 0.01;
 
 pub struct Fitted {
     pub model: String,
@@ -99,10 +100,14 @@ pub fn fit(log: &Sampler, given: Given, progress: &dyn Fn()) -> Result<Fitted> {
     let failed = of_model().filter(|record| record.outcome.is_failure()).count();
     notes.extend((failed > 0).then(|| {
         let share = percent(failed as f64 / of_model().count() as f64);
-        format!("{failed} of the sampled requests failed, which is {share}. Failures are not predicted, so the share that meets the targets holds only once they are cured. Those that failed before any output are left out of the load.")
+        format!("{failed} of the sampled requests failed, which is {share}. Failures are not predicted, so the share that meets the targets holds only once they are cured. Those that failed before any output are left out of the load, unless they timed out.")
+    }));
+    let left = ours().filter(|it| it.outcome == Outcome::Cancelled && !it.has_output()).count();
+    notes.extend((left as f64 > NOTABLE * sampled as f64).then(|| {
+        format!("{left} of the sampled requests were cancelled before any output. Each is taken to wait as long again. If it then leaves within the targets, it counts neither as meeting nor as missing them, so choose targets below your clients' patience.")
     }));
     let paused = ours().filter(|it| it.stalled_ms.is_some_and(|ms| ms.pause > 0.0)).count();
-    notes.extend((paused as f64 > NOTABLY_PAUSED * sampled as f64).then(|| {
+    notes.extend((paused as f64 > NOTABLE * sampled as f64).then(|| {
         format!("{paused} of the sampled requests met a pause of the whole engine. The predictions leave pauses out, so they hold only once those are cured.")
     }));
     notes.extend(costs.prefill_elsewhere.then(|| {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::answer::{BetterRouting, Fleet, Prediction};
 use super::forecast::{Forecaster, Scenario};
 use super::routing::Routing;
-use super::sample::Traffic;
+use super::segment::Traffic;
 
 /// A routing is advised if it leaves at most this share of the mean TTFT. A smaller gain may be the luck of one deal.
 const WORTHWHILE: f64 = 0.85;
@@ -24,10 +24,12 @@ pub fn questions(
     let mean_ttft = |it: &Prediction| it.ttft_ms?.mean.value;
     let mut to_beat = mean_ttft(today).unwrap_or(0.0);
     let mut better_routing = None;
+    // For another number of replicas the recorded routing is only scaled, which is too rough to measure a gain against.
+    let is_comparable = asked != Routing::Recorded || scenario.replicas == forecaster.engines;
     // Sticky routing comes second, and so must clearly beat the simpler policy too.
     for routing in [Routing::LeastLoaded, Routing::Sticky]
         .into_iter()
-        .filter(|it| forecaster.engines > 1 && *it != asked)
+        .filter(|it| is_comparable && *it != asked)
     {
         let traffic = routed(routing)?;
         let predicted = forecaster.with_traffic(&traffic).predict(scenario);

@@ -2,11 +2,12 @@
 //! nothing about steps that the log never had, so a range widens with the distance from what was seen.
 
 use super::answer::{Check, Estimate, Headroom, Limit, Prediction, Statistics};
-use super::engine::{Load, SimulatedEngine};
+use super::engine::SimulatedEngine;
 use super::extrapolation::{Outlook, extend_decode, extend_prefill, reshape_small_prefill};
 use super::outcomes::{self, Outcomes, statistics};
 use super::rivals::{Given, Rivals};
-use super::sample::Traffic;
+use super::segment::Traffic;
+use super::users::Load;
 use base::config::Slo;
 use record::QueueFor;
 use record::slo::{Latencies, Slowness};
@@ -62,6 +63,8 @@ pub struct Forecaster<'a> {
     pub slo: Option<Slo>,
     pub goal: f64,
     pub progress: &'a dyn Fn(),
+    /// See [`Load::Times`].
+    pub is_brief: bool,
 }
 
 pub fn check(seen: &Outcomes) -> Check {
@@ -89,6 +92,11 @@ pub fn rounded(value: f64) -> f64 {
 impl<'a> Forecaster<'a> {
     pub fn with_traffic(&self, traffic: &'a Traffic) -> Self {
         Self { traffic, ..self.clone() }
+    }
+
+    /// For searches, which take many runs.
+    pub fn brief(&self) -> Self {
+        Self { is_brief: true, ..self.clone() }
     }
 
     /// The same question of this engine and of each rival. A rival keeps its own settings unless the command line
@@ -133,9 +141,10 @@ impl<'a> Forecaster<'a> {
             outlook,
             self.seen.most_running as f64..self.small_prompt_step,
         );
-        let load = scenario.load * f64::from(self.engines) / f64::from(scenario.replicas);
+        let replicas = f64::from(scenario.replicas) / f64::from(self.engines);
+        let load = Load::Times { users: scenario.load, replicas, is_brief: self.is_brief };
         SimulatedEngine { costs, limits: scenario.limits, ..self.engine.clone() }
-            .run(&self.traffic.segments, Load::Times(load))
+            .run(&self.traffic.segments, load)
     }
 
     fn growth(&self, run: &Outcomes) -> Growth {
@@ -247,7 +256,7 @@ impl<'a> Forecaster<'a> {
         let mut failed = None;
         let mut load = start.clamp(LEAST_LOAD, MOST_LOAD);
         loop {
-            let run = self.run_with(Scenario { load, ..scenario }, outlook, doubt);
+            let run = self.brief().run_with(Scenario { load, ..scenario }, outlook, doubt);
             match run.met(slo) >= self.goal && !run.queue_grows() {
                 true => passed = Some(load),
                 false => failed = Some((load, run)),
@@ -265,7 +274,7 @@ impl<'a> Forecaster<'a> {
     pub fn headroom(&self, scenario: Scenario, slo: &Slo) -> Headroom {
         let (load, beyond) = self.capacity(scenario, slo, (Outlook::Likely, DOUBT), 1.0, 1.5);
         let (doubt, refusal) =
-            self.doubt(&self.run(Scenario { load: load.max(LEAST_LOAD), ..scenario }));
+            self.doubt(&self.brief().run(Scenario { load: load.max(LEAST_LOAD), ..scenario }));
         let capacity = |it: &Self, scenario, outlook| {
             it.capacity(scenario, slo, (outlook, doubt), load, 1.1).0
         };

@@ -2,11 +2,12 @@
 
 use std::ops::RangeInclusive;
 
-use super::engine::{Load, SimulatedEngine};
+use super::engine::SimulatedEngine;
 use super::misfit::{Misfits, misfit};
 use super::outcomes::{Outcomes, statistics};
 use super::rivals::{Given, Rivals};
-use super::sample::{Segment, Traffic};
+use super::segment::{Segment, Traffic};
+use super::users::Load;
 use base::named_enum;
 use record::QueueFor;
 use tokenclock_core::scheduler::{Limits, Order};

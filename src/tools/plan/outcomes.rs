@@ -1,26 +1,31 @@
 //! What became of the requests in a simulated run.
 
+use std::iter::repeat;
 use std::ops::Range;
 
 use crate::tools::bench::ENDLESS_GROWTH;
 use base::config::Slo;
 use record::slo::{self, Latencies, Slowness};
-use record::{Outcome, QueueFor};
+use record::{Outcome, PromptWork, QueueFor};
+use tokenclock_core::scheduler::{Limits, Step};
+
+/// With fewer requests, a long wait near the end may be chance.
+const TELLING_REQUESTS: usize = 200;
 
 #[derive(Clone, Copy)]
 pub struct Served {
     pub arrived_ms: f64,
-    /// The time over which the requests of its segment arrived. `None` for a closed loop or one burst, whose queue has a bound.
-    pub span_ms: Option<f64>,
     pub latencies: Latencies,
     /// What the log has for the same request, if it succeeded there.
     pub seen: Option<Latencies>,
-    pub gave_up: bool,
+    pub outcome: Outcome,
 }
 
 #[derive(Default)]
 pub struct Outcomes {
     pub served: Vec<Served>,
+    /// The parts of `served` whose queue could grow without end, each with the time over which its requests arrived.
+    pub open_loops: Vec<(Range<usize>, f64)>,
     /// The time that requests queued, by `QueueFor`.
     pub queued_ms: [f64; QueueFor::ALL.len()],
     /// The time that streams spent in steps, and the part of it which was others' prefill.
@@ -54,10 +59,35 @@ pub fn statistics(values: impl Iterator<Item = f64>) -> Option<Statistics> {
 }
 
 impl Outcomes {
+    /// A step that took so many `ms`, of which its prompts added `prefill_ms`. The engine has so many `open` sequences.
+    pub fn add_step(&mut self, step: &Step, limits: Limits, ms: f64, prefill_ms: f64, open: usize) {
+        let PromptWork { tokens, attention, .. } = step.prompt_work();
+        let reason = match () {
+            () if tokens + f64::from(step.decoding) >= limits.batch_tokens.into() => {
+                QueueFor::Prefill
+            }
+            () if step.running >= limits.slots as usize => QueueFor::Slots,
+            () => QueueFor::Memory,
+        };
+        self.queued_ms[reason as usize] += ms * step.waiting as f64;
+        self.queued_ms[QueueFor::Prefill as usize] +=
+            prefill_ms * open.saturating_sub(step.waiting + step.running) as f64;
+        let streams = step.running.saturating_sub(step.prefill.len()) as f64;
+        self.streamed_ms += ms * streams;
+        self.stalled_ms += prefill_ms * streams;
+        self.prompt_steps.extend((tokens > 0.0).then_some(tokens));
+        self.prompt_attention += attention;
+        self.most_running = self.most_running.max(step.running);
+        self.most_tokens = self.most_tokens.max(step.held_tokens);
+    }
+
     /// Over the successes, as in a report.
     pub fn statistics(&self, figure: fn(&Latencies) -> Option<f64>) -> Option<Statistics> {
         statistics(
-            self.served.iter().filter(|it| !it.gave_up).filter_map(|it| figure(&it.latencies)),
+            self.served
+                .iter()
+                .filter(|it| it.outcome == Outcome::Ok)
+                .filter_map(|it| figure(&it.latencies)),
         )
     }
 
@@ -65,26 +95,32 @@ impl Outcomes {
     pub fn met(&self, slo: &Slo) -> f64 {
         let verdict = |it: &Served| {
             let misses = it.latencies.miss(slo).is_some();
-            let outcome = if it.gave_up { Outcome::Cancelled } else { Outcome::Ok };
-            slo::verdict_on(slo, it.latencies.ttft.is_some(), outcome, misses, misses)
+            slo::verdict_on(slo, it.latencies.ttft.is_some(), it.outcome, misses, misses)
         };
         let verdicts = || self.served.iter().filter_map(verdict);
         verdicts().filter(|met| *met).count() as f64 / verdicts().count().max(1) as f64
     }
 
-    /// Whether the last quarter of the arrivals wait so much longer than the first that the queue would never drain.
+    /// Whether the last quarter of the arrivals wait so much longer than the first that the queue would never drain. That
+    /// is asked of all engines together, and of each segment that is large enough, which may be a peak or one replica.
     pub fn queue_grows(&self) -> bool {
-        let open_loop = || self.served.iter().filter_map(|it| Some((it, it.span_ms?)));
-        let wait = |quarter: Range<f64>| {
-            let within = open_loop().filter(|(it, span)| quarter.contains(&(it.arrived_ms / span)));
-            let share_of_span = |(it, span): (&Served, f64)| {
-                it.latencies.ttft.unwrap_or(it.latencies.duration) / span.max(10e3)
+        let grows = |loops: &[(Range<usize>, f64)]| {
+            let wait = |quarter: Range<f64>| {
+                let all = loops
+                    .iter()
+                    .flat_map(|(part, span)| self.served[part.clone()].iter().zip(repeat(*span)));
+                let within = all.filter(|(it, span)| quarter.contains(&(it.arrived_ms / span)));
+                let share_of_span = |(it, span): (&Served, f64)| {
+                    it.latencies.ttft.unwrap_or(it.latencies.duration) / span.max(10e3)
+                };
+                Some(statistics(within.map(share_of_span))?.p50)
             };
-            Some(statistics(within.map(share_of_span))?.p50)
+            wait(0.0..0.25)
+                .zip(wait(0.75..f64::MAX))
+                .is_some_and(|(early, late)| late - early > 0.75 * ENDLESS_GROWTH)
         };
-        wait(0.0..0.25)
-            .zip(wait(0.75..f64::MAX))
-            .is_some_and(|(early, late)| late - early > 0.75 * ENDLESS_GROWTH)
+        let large = self.open_loops.chunks(1).filter(|it| it[0].0.len() >= TELLING_REQUESTS);
+        large.chain([&self.open_loops[..]]).any(grows)
     }
 
     /// The prompt tokens of the step that a typical prompt token is read in.

@@ -1,11 +1,10 @@
-//! Chooses an engine for each recorded request, as a router with some policy would have.
+//! Chooses an engine for each request: the one that it went to, or as a router with some policy would.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
 
 use super::census::{Census, is_lasting};
-use crate::tools::traffic::{Chain, RecordedTurn};
-use record::{Part, Record};
+use crate::tools::traffic::Chain;
+use record::Record;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -30,27 +29,29 @@ impl Routing {
             Self::Sticky => "sticky",
         }
     }
+}
 
-    /// The number of an engine for each turn of each chain.
-    pub fn deal(self, chains: &[Chain]) -> Vec<Vec<usize>> {
-        let mut turns: Vec<_> = (0..)
-            .zip(chains)
-            .flat_map(|(number, chain): (usize, _)| chain.iter().map(move |turn| (number, turn)))
-            .collect();
-        turns.sort_by_key(|(_, turn)| turn.start);
-        let records = turns.iter().map(|(_, turn)| &turn.record);
-        let (recorded, mut router) = (RecordedEngines::new(records.clone()), Router::new(records));
-        let mut choices = vec![Vec::new(); chains.len()];
-        for (number, (chain, turn)) in turns.into_iter().enumerate() {
-            choices[chain].push(match self {
-                Self::Recorded => recorded.of(&turn.record, number),
-                Self::RoundRobin => number % router.open.len(),
-                Self::LeastLoaded => router.send(turn, None),
-                Self::Sticky => router.send(turn, turn.record.session.as_deref()),
-            });
-        }
-        choices
+/// For each turn of each chain, the number of the engine that it went to.
+pub fn recorded_engines(chains: &[Chain]) -> Vec<Vec<usize>> {
+    let mut turns: Vec<_> = (0..)
+        .zip(chains)
+        .flat_map(|(number, chain): (usize, _)| chain.iter().map(move |turn| (number, turn)))
+        .collect();
+    turns.sort_by_key(|(_, turn)| turn.start);
+    let recorded = RecordedEngines::new(turns.iter().map(|(_, turn)| &turn.record));
+    let mut choices = vec![Vec::new(); chains.len()];
+    for (number, (chain, turn)) in turns.into_iter().enumerate() {
+        choices[chain].push(recorded.of(&turn.record, number));
     }
+    choices
+}
+
+/// How many engines served these chains at one time.
+pub fn count_engines(chains: &[Chain]) -> usize {
+    let (records, mut census) =
+        (chains.iter().flatten().map(|turn| &turn.record), Census::default());
+    records.clone().for_each(|record| census.add(record));
+    records.filter_map(Record::engine_family).next().map_or(1, |it| census.engines(it) as usize)
 }
 
 /// By instance: the number of its first engine, and its engines' names.
@@ -82,36 +83,34 @@ impl<'a> RecordedEngines<'a> {
     }
 }
 
-struct Router<'a> {
-    /// For each engine, when its open requests will end.
-    open: Vec<Vec<Duration>>,
-    homes: HashMap<&'a str, usize>,
+/// Deals requests out during a simulation.
+pub struct Router {
+    routing: Routing,
+    /// The engine of each copy of each session.
+    homes: HashMap<(u64, u64), usize>,
     sent: usize,
 }
 
-impl<'a> Router<'a> {
-    fn new(records: impl Iterator<Item = &'a Record> + Clone) -> Self {
-        let mut census = Census::default();
-        records.clone().for_each(|record| census.add(record));
-        let family = records.filter_map(Record::engine_family).next();
-        let engines = family.map_or(1, |family| census.engines(family));
-        Self { open: vec![Vec::new(); engines as usize], homes: HashMap::new(), sent: 0 }
+impl Router {
+    pub fn new(routing: Routing) -> Self {
+        Self { routing, homes: HashMap::new(), sent: 0 }
     }
 
-    /// To the session's engine, or else to the least loaded one.
-    fn send(&mut self, turn: &RecordedTurn, session: Option<&'a str>) -> usize {
-        for ends in &mut self.open {
-            ends.retain(|end| *end > turn.start);
-        }
-        // Engines that are equally loaded take turns.
-        let in_turn = (0..self.open.len()).map(|step| (self.sent + step) % self.open.len());
-        let least = in_turn.min_by_key(|engine| self.open[*engine].len()).unwrap_or(0);
-        let engine = session.map_or(least, |session| *self.homes.entry(session).or_insert(least));
-        // The recorded queue was the old routing's doing, so a request counts as open only for the rest of its time.
-        let queued = turn.record.time_ms.map_or(0.0, |ledger| ledger[Part::Queue]);
-        let lasts = (turn.record.duration_ms.unwrap_or(0.0) - queued).max(0.0);
-        self.open[engine].push(turn.start + record::from_millis(lasts));
+    /// One of so many `engines`. `open` counts the requests that each has.
+    pub fn choose(
+        &mut self,
+        engines: usize,
+        open: impl Fn(usize) -> usize,
+        session: Option<(u64, u64)>,
+    ) -> usize {
         self.sent += 1;
-        engine
+        // Engines that are equally loaded take turns.
+        let in_turn = (self.sent..self.sent + engines).map(|engine| engine % engines);
+        let least = || in_turn.min_by_key(|engine| open(*engine)).unwrap_or(0);
+        match (self.routing, session) {
+            (Routing::Recorded | Routing::RoundRobin, _) => self.sent % engines,
+            (Routing::Sticky, Some(session)) => *self.homes.entry(session).or_insert_with(least),
+            (Routing::Sticky | Routing::LeastLoaded, _) => least(),
+        }
     }
 }

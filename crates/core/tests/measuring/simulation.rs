@@ -25,6 +25,9 @@ pub const BASE: Simulation = Simulation {
     rate: 8.0,
     seconds: 90.0,
     is_evenly_paced: false,
+    peak: 1.0,
+    patience_ms: f64::MAX,
+    is_round_robin: false,
     clients: None,
     sizes: None,
     ranks: 1,
@@ -50,6 +53,12 @@ pub struct Simulation {
     pub seconds: f64,
     /// Otherwise arrivals are a Poisson process.
     pub is_evenly_paced: bool,
+    /// A factor on the rate in the middle fifth of the run.
+    pub peak: f64,
+    /// A client leaves if it has had no token for so long.
+    pub patience_ms: f64,
+    /// Otherwise each request goes to a random rank.
+    pub is_round_robin: bool,
     /// A closed loop, on one rank: so many clients send those requests, each when its last has ended.
     pub clients: Option<usize>,
     /// The tokens of every prompt and of every reply, as in a benchmark. Otherwise chats, searches and documents are mixed.
@@ -152,13 +161,20 @@ impl Simulation {
                 input_tokens: input as u32,
                 output_tokens: output as u32,
                 scheduled_ms: f64::MAX,
-                engine: random.random_range(0..self.ranks),
+                engine: match self.is_round_robin {
+                    true => trace.requests.len() % self.ranks,
+                    false => random.random_range(0..self.ranks),
+                },
                 ..Request::default()
             });
             let gap = if self.is_evenly_paced { 1.0 } else { random.sample(Exp1) };
-            due += gap * 1e3 * pace / self.rate;
+            let is_peak = (0.4..0.6).contains(&(due / 1e3 / self.seconds));
+            due += gap * 1e3 * pace / self.rate / if is_peak { self.peak } else { 1.0 };
         }
         (0..self.ranks).for_each(|rank| self.run_rank(rank, &mut trace, &mut random));
+        for request in trace.requests.iter_mut().filter(|it| it.chunks_ms.is_empty()) {
+            request.gave_up_ms = Some(request.start_ms + self.patience_ms);
+        }
         trace.steps.sort_by(|a, b| a.to_ms.total_cmp(&b.to_ms));
         trace
     }
@@ -199,6 +215,10 @@ impl Simulation {
                     Vec::new(),
                 ));
             }
+            scheduler.retain(|number| {
+                let number = number as usize;
+                sent[number] > 0 || now - trace.requests[number].start_ms < self.patience_ms
+            });
             scheduler.step(&mut step, || self.accepted_tokens(random));
             let (decoding, context, from_ms) = (f64::from(step.decoding), step.context as f64, now);
             let pieces = || {

@@ -90,6 +90,8 @@ pub struct Request {
     pub start_ms: f64,
     pub chunks_ms: Vec<(f64, usize)>,
     pub end_ms: f64,
+    /// When its client left, if that was before any token.
+    pub gave_up_ms: Option<f64>,
     pub input_tokens: u32,
     pub output_tokens: u32,
     pub cached_tokens: u32,
@@ -148,6 +150,9 @@ impl Request {
         );
         let mut exchange = Exchange::new(&self.id, self.start_ms, body);
         exchange.headers.push(("x-tenant", self.tenant.clone()));
+        if self.gave_up_ms.is_some() {
+            return Exchange { gives_up: self.gave_up_ms, ..exchange };
+        }
         let Some((last, _)) = self.chunks_ms.last().filter(|_| self.stream) else {
             let usage = json!({"prompt_tokens": self.input_tokens, "completion_tokens": self.output_tokens});
             let choice =
