@@ -38,6 +38,7 @@ class Logged(AsyncScheduler):
         self.withheld = pool.get_new_blocks(spare)
         in_force = {"slots": self.max_num_running_reqs, "batch_tokens": self.max_num_scheduled_tokens}
         in_force["kv_tokens"] = pool.get_num_free_blocks() * self.block_size
+        in_force["is_speculative"] = self.num_spec_tokens > 0
         Path(STEPS + ".engine").write_text(json.dumps(in_force))
 
     def schedule(self, *args, **kwargs):
@@ -49,9 +50,13 @@ class Logged(AsyncScheduler):
             self.free_at = time.time()
             print(json.dumps({"from": start, "to": self.free_at}), file=self.log)
         start, step = time.time(), super().schedule(*args, **kwargs)
-        tokens = step.num_scheduled_tokens
+        tokens, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
         row = {
-            "work": {name: [new, self.requests[name].num_computed_tokens - new] for name, new in tokens.items()},
+            # Drafts are left out, since more than one new token would mark a prefill.
+            "work": {
+                name: [new - len(drafts.get(name, ())), self.requests[name].num_computed_tokens - new]
+                for name, new in tokens.items()
+            },
             "preempted": list(step.preempted_req_ids or ()),
             "running_waiting_kv": [len(self.running), len(self.waiting), round(self.kv_cache_manager.usage, 3)],
         }

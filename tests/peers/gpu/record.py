@@ -2,6 +2,7 @@
 
 It needs an 80 GB GPU and `pip install vllm`, and downloads nothing: the models have the shapes of well-known ones, with
 random weights, which cost the same to run. Each run leaves a trace, the request log, and both programs' metrics.
+As root, it also leaves the request log of `watch`.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import gzip
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -23,7 +25,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from truth import settle
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from harness import ROOT, Json, free_address, get, post, running, tokenclock
+from harness import BINARY, ROOT, Json, free_address, get, post, running, tokenclock
 
 PEERS = ROOT / "tests/peers"
 WORDS = "time river stone light paper garden window market silver morning travel yellow number forest letter winter"
@@ -44,9 +46,21 @@ LLAMA_8B = shape("LlamaForCausalLM", "llama", [4096, 14336, 32, 32, 8, 128256])
 QWEN_1_5B = shape("Qwen2ForCausalLM", "qwen2", [1536, 8960, 28, 12, 2, 151936], tie_word_embeddings=True)
 EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 QWEN_30B_A3B = shape("Qwen3MoeForCausalLM", "qwen3_moe", [2048, 6144, 48, 32, 4, 151936], **EXPERTS)
+# Five layers of six attend only to the latest tokens, so the cost of context bends.
+WINDOWS = {"head_dim": 256, "sliding_window": 1024, "query_pre_attn_scalar": 256}
+GEMMA_12B = shape("Gemma3ForCausalLM", "gemma3_text", [3840, 15360, 48, 16, 8, 262208], **WINDOWS)
+EAGLE_HEAD = LLAMA_8B | {"num_hidden_layers": 1}
+# A head with random weights would never guess right, so vLLM is told how many drafts to accept.
+SPECULATION = (
+    "-sc.method eagle -sc.model {draft} -sc.num_speculative_tokens 3 "
+    "-sc.rejection_sample_method synthetic -sc.synthetic_acceptance_length 2.4"
+)
 ENGINES = {
     "8b": (LLAMA_8B, ""),
     "8b-interval": (LLAMA_8B, "--stream-interval 10"),
+    "8b-no-cache": (LLAMA_8B, "--no-enable-prefix-caching"),
+    "8b-speculation": (LLAMA_8B, SPECULATION),
+    "12b-windows": (GEMMA_12B, ""),
     "1.5b": (QWEN_1_5B, ""),
     "30b-a3b": (QWEN_30B_A3B, "--gpu-memory-utilization 0.95"),
 }
@@ -63,12 +77,16 @@ class Run:
 
 
 RUNS = {
+    "quiet": Run("rate=1.5"),
     "light": Run("rate=4"),
     "mixed": Run("rate=8"),
     "heavy": Run("rate=11"),
     "fast": Run("rate=20"),
     "few-slots": Run("rate=8", {"slots": 16}),
-    "small-budget": Run("rate=8", {"batch_tokens": 512}),
+    # The same requests under three budgets, to check what `plan` promises for a change of it.
+    **{f"budget-{size}": Run("rate=9 seed=budget", {"batch_tokens": size}) for size in (512, 2048, 8192)},
+    "one-size": Run("rate=14 size=1500"),
+    "few-slots-unstreamed": Run("rate=3.2 unary=0.5", {"slots": 5}),
     "small-cache": Run("rate=8", {"kv_tokens": 48000}),
     "unstreamed": Run("rate=8 unary=0.3"),
     "paused": Run("rate=6", pauses=True),
@@ -100,16 +118,25 @@ def save_tokenizer(folder: Path, config: Json) -> None:
 @contextlib.contextmanager
 def vllm(name: str, steps: Path, output: Path) -> Iterator[str]:
     (config, flags), address = ENGINES[name], free_address()
-    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as words:
-        (Path(model) / "config.json").write_text(json.dumps(config))
-        save_tokenizer(Path(words), config)
+    with tempfile.TemporaryDirectory() as folder:
+        model, draft, words = (Path(tempfile.mkdtemp(dir=folder)) for _ in range(3))
+        (model / "config.json").write_text(json.dumps(config))
+        (draft / "config.json").write_text(json.dumps(EAGLE_HEAD))
+        save_tokenizer(words, config)
         command = f"""{sys.executable} -m vllm.entrypoints.cli.main serve {model} --tokenizer {words} --load-format dummy
             --served-model-name paced --host 127.0.0.1 --port {address.split(":")[1]} --max-model-len 45000
-            --scheduler-cls logged.Logged --async-scheduling --disable-uvicorn-access-log {flags}"""
+            --scheduler-cls logged.Logged --async-scheduling --disable-uvicorn-access-log {flags.format(draft=draft)}"""
         env = {"STEPS": str(steps), "PYTHONPATH": ":".join(sys.path[1:]), "VLLM_HOST_IP": "127.0.0.1"}
         env |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         with running(*command.split(), ready=f"http://{address}/health", env=env, seconds=300, saved=output):
             yield address
+
+
+def watching(address: str, log: Path) -> contextlib.AbstractContextManager[object]:
+    """`watch` on the engine's port, as a second measurement of the same requests."""
+    admin = free_address()
+    flags = f"--port {address.split(':')[1]} --interface lo --admin-listen {admin} --set labels.headers.tenant=x-tenant"
+    return running(BINARY, "watch", *flags.split(), "--request-log", log, ready=f"http://{admin}/healthz")
 
 
 def leave(steps: Path, suffix: str, value: object) -> None:
@@ -126,6 +153,8 @@ def record(address: str, steps: Path, run: Run, stem: Path) -> None:
         sidecar = stack.enter_context(
             tokenclock("serve", "--upstream", address, "--set", "labels.headers.tenant=x-tenant")
         )
+        if os.geteuid() == 0:
+            stack.enter_context(watching(address, Path(f"{stem}.watch.jsonl")))
         Path(f"{stem}.vllm-before.prom").write_bytes(get(f"http://{address}/metrics"))
         if run.shared_from:
             neighbour = subprocess.Popen([sys.executable, "-c", NEIGHBOUR, str(time.time() + run.shared_from)])
