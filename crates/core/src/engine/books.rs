@@ -258,15 +258,17 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         let prompts = self.prefills.between(gap.from, to);
         let others =
             prompts.filter(|(it, _)| cause == Cause::Prefill && it.serial != request.serial);
-        let culprit = others.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(culprit, _)| culprit);
-        let by = culprit.map(|it| it.tag.clone());
+        let others: Vec<_> = others.collect();
+        let by = others.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(it, _)| it.tag.clone());
         request
             .account
             .add_stall(Stall { from: gap.from, to, lost_ms: lost.total(), cause, by }, lost);
-        if let Some(culprit) =
-            culprit.and_then(|by| requests.get_mut(by.ticket).filter(|it| it.serial == by.serial))
-        {
-            culprit.account.stalled_others_ms += lost.prefill;
+        // The stall names the prompt that had most of it, but each is charged only its own share.
+        let all_ms: f64 = others.iter().map(|(_, ms)| ms).sum();
+        for (by, ms) in others {
+            if let Some(culprit) = requests.get_mut(by.ticket).filter(|it| it.serial == by.serial) {
+                culprit.account.stalled_others_ms += lost.prefill * ms / all_ms;
+            }
         }
         was_preempted
     }

@@ -119,12 +119,11 @@ fn decoding(timed: &TimedStep, ms: f64, lacking: Option<QueueFor>, known: &Knowl
         }
         totals[Alone] = rounds * model.decode.at(1.0);
         totals[PerToken] = rounds * model.context_token_ns / 1e6;
-        let shared = ms - totals[Alone] - totals[PerToken] * context;
-        totals[PerSequence] = shared.max(0.0) / sequences.max(1.0);
+        // Each sequence loses this much to the size of the batch, and so costs the others as much in turn.
+        totals[HarmPerSequence] = (ms - totals[Alone] - totals[PerToken] * context).max(0.0);
+        totals[PerSequence] = totals[HarmPerSequence] / sequences.max(1.0);
+        totals[HarmPerToken] = totals[PerToken] * (sequences - 1.0).max(0.0);
     }
-    let others = (sequences - 1.0).max(0.0);
-    (totals[HarmPerSequence], totals[HarmPerToken]) =
-        (totals[PerSequence] * others, totals[PerToken] * others);
     if let Some(lacking) = lacking {
         let (out_of, harm, held) = match lacking {
             QueueFor::Slots => (OutOfSlots, HarmPerSequence, sequences),

@@ -61,7 +61,8 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
         for (culprit, ms) in self.prefills.between(job.asked, at) {
             account.charge(&culprit.tag, ms);
         }
-        account.delay_caused_ms +=
+        account.prefill_work_ms = 0.0;
+        account.delay_caused_ms =
             behind.iter().map(|asked| (at - asked).clamp(0.0, own)).sum::<f64>();
         self.prefills.push(Culprit::of(job.ticket, request), at - own, at, own);
     }

@@ -41,13 +41,9 @@ impl<Tag> Statement<Tag> {
         let rounded = |ms: f64| to_the_microsecond(ms.max(0.0));
         (record.engine, record.engine_costs) = (self.engine.clone(), self.costs.clone());
         (record.engine_saturation, record.unexplained) = (self.saturation, self.unexplained);
-        // Culprits are charged by the steps, whose ends jitter against the request's own.
-        let charged: f64 = self.culprits().iter().map(|(_, ms)| ms).sum();
-        let share = record.duration_ms.map_or(1.0, |ms| ((ms - 0.005) / charged).min(1.0));
-        let delay =
-            |(tag, ms): &(Tag, f64)| Delay { request_id: id_of(tag), ms: rounded(ms * share) };
-        record.delayed_by = self.culprits().into_iter().map(delay).collect();
-        record.delay_caused_ms = is_explained.then(|| rounded(account.delay_caused_ms));
+        // The whole delay rests on a step's mean batch, and its stalls on the streams that were really there.
+        let caused = account.delay_caused_ms.max(account.stalled_others_ms);
+        record.delay_caused_ms = is_explained.then(|| rounded(caused));
         let decode = self
             .costs
             .as_ref()
@@ -72,6 +68,7 @@ impl<Tag> Statement<Tag> {
 
         let Some(duration) = record.duration_ms else {
             record.ttft_parts = stated_parts(record);
+            record.delayed_by = self.delays(account.ledger, id_of);
             return;
         };
         let mut ledger = if is_explained {
@@ -94,7 +91,7 @@ impl<Tag> Statement<Tag> {
         let inferred = ledger;
         believe_the_server(&mut ledger, record);
         balance(&mut ledger, duration);
-        record.time_ms = Some(ledger);
+        (record.time_ms, record.delayed_by) = (Some(ledger), self.delays(ledger, id_of));
         if let Some(stalled) = &mut record.stalled_ms {
             stalled.prefill = stalled.prefill.min(ledger[Part::OthersPrefill]);
             stalled.pause = stalled.pause.min(ledger[Part::Pause]);
@@ -108,6 +105,19 @@ impl<Tag> Statement<Tag> {
             is_told.then_some(ledger[Part::Queue]),
             prefill.or(is_told.then_some(0.0)),
         );
+    }
+
+    /// Its culprits are scaled down to what the `ledger` says that it lost. They can exceed that, since prompts that other
+    /// GPUs read side by side are each charged in full.
+    fn delays(&self, ledger: Ledger, id_of: impl Fn(&Tag) -> String) -> Vec<Delay> {
+        let lost = ledger[Part::Queue] + ledger[Part::OthersPrefill] + ledger[Part::PutAside];
+        let charged: f64 = self.request.account.culprits.iter().map(|(_, ms)| ms).sum();
+        let share = (lost / charged).clamp(0.0, 1.0);
+        let delay = |(tag, ms): &(Tag, f64)| Delay {
+            request_id: id_of(tag),
+            ms: to_the_microsecond(ms * share),
+        };
+        self.culprits().into_iter().map(delay).filter(|delay| delay.ms > 0.0).collect()
     }
 
     /// Of the rounds that a request without chunks was taken to decode in, the share that its tokens bear out.

@@ -124,7 +124,8 @@ impl Explaining {
             return;
         };
         statement.write_into(record, start.as_millis(), Name::settled);
-        completed.culprits = statement.culprits().into_iter().map(|(name, _)| name.link).collect();
+        let named = statement.culprits().into_iter().take(record.delayed_by.len());
+        completed.culprits = named.map(|(name, _)| name.link).collect();
         if let Some(comparison) = &case.comparison {
             self.misses.write_into(record, comparison, statement, start.as_millis());
         }

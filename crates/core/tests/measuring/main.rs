@@ -9,6 +9,7 @@ mod captures;
 mod causes;
 mod changes;
 mod contradictions;
+mod culprits;
 mod engine_captures;
 mod engine_routes;
 mod engine_services;

@@ -20,7 +20,13 @@ pub fn assert_possible(record: &Record) {
         }
     }
     let delayed: f64 = record.delayed_by.iter().map(|delay| delay.ms).sum();
-    holds(delayed <= duration + ROUNDING, "nobody is delayed for longer than they ran");
+    let lost = ledger[Part::Queue] + ledger[Part::OthersPrefill] + ledger[Part::PutAside];
+    holds(delayed <= lost + ROUNDING, "its culprits cost it no more than it lost");
+    let caused = record.delay_caused_ms.unwrap_or(0.0);
+    holds(
+        record.stalled_others_ms <= Some(caused),
+        "the stalls that it caused are part of its delay",
+    );
     let stalled = record.stalled_ms.map_or(0.0, |stalled| stalled.total());
     let listed: f64 = record.stalls.iter().map(|stall| stall.ms).sum();
     holds(listed.max(stalled) <= duration + ROUNDING, "stalls fit into the request");
