@@ -141,3 +141,18 @@ fn more_slots_are_priced_at_the_headroom_that_they_promise() {
         [first, &ask(&log, &flags)].map(|it| it["headroom"]["load"].as_f64().unwrap());
     assert!(promised > 1.5 && got > 0.95 * promised, "{got} of {promised}");
 }
+
+#[test]
+fn an_assumed_cache_is_sized_for_the_headroom_too() {
+    let log = log_of(&Simulation { rate: 6.0, sizes: Some([1000.0, 200.0]), ..BASE }.run());
+    let flags = "--slots 256 --slo-ttft 1s --slo-tpot 60ms";
+    let answer = ask(&log, flags);
+    let notes = answer["notes"].to_string();
+    let [now, promised] = ["must hold ", "at this load and "].map(|before| {
+        let tokens = notes.split(before).nth(1).unwrap().split(' ').next().unwrap();
+        let sized = ask(&log, &format!("{flags} --kv-tokens {}", tokens.replace(',', "")));
+        let [got, whole] = [&sized, &answer].map(|it| it["headroom"]["load"].as_f64().unwrap());
+        got / whole
+    });
+    assert!(now < 0.9 && promised > 0.97, "{now} and {promised}");
+}

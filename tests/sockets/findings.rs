@@ -299,6 +299,18 @@ fn unknown_time_outside_the_worst_stretch_is_mentioned() {
 }
 
 #[test]
+fn a_tenant_whose_time_is_unknown_is_not_said_to_have_lost_none() {
+    let known = json!({"labels": {"tenant": "acme"}, "delay_caused_ms": 0});
+    let unknown =
+        json!({"labels": {"tenant": "globex"}, "engine": null, "time_ms": {"unknown": 1000}});
+    let said = report([record(0, known), record(1, unknown)], "");
+    assert!(
+        said.contains("acme - 1 0.0 ms 0.0 ms") && said.contains("globex unknown 1 - -"),
+        "{said}"
+    );
+}
+
+#[test]
 fn a_culprit_is_charged_its_own_share_of_a_stall() {
     let stall = json!({"at_ms": 100, "ms": 700, "lost_ms": 690, "cause": "prefill", "by": "r0"});
     let victim = json!({"stalls": [stall], "delayed_by": [{"request_id": "r0", "ms": 400}]});

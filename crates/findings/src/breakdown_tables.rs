@@ -51,7 +51,7 @@ pub fn groups(
             .map(|ms| ms.filter(|_| spending.time_ms.is_none()));
         let seconds = stalls
             .into_iter()
-            .chain([spending.time_ms.map(|_| spending.waited_ms()), spending.delay_caused_ms])
+            .chain([spending.known_wait_ms(), spending.delay_caused_ms])
             .map(|ms| Some(ms? / 1e3));
         let met = group.goodput.and_then(|goodput| Some(goodput.share? * 100.0));
         let others = [group.duration_ms.map(|it| it.p50), group.queue_ms.map(|it| it.p99)];
@@ -155,8 +155,10 @@ pub fn tenants(report: &Report) -> Table {
         let name = if name.is_empty() { "(none)".into() } else { printable(name) };
         let shares =
             [share(it.delay_caused_ms, all.delay_caused_ms), share(it.engine_ms, all.engine_ms)];
-        [name, main_cause(it), it.requests.to_string(), span(it.waited_ms()), span(it.caused_ms())]
+        let times = [it.known_wait_ms(), it.delay_caused_ms].map(|ms| ms.map_or("-".into(), span));
+        [name, main_cause(it), it.requests.to_string()]
             .into_iter()
+            .chain(times)
             .chain(shares)
             .collect()
     };

@@ -86,10 +86,9 @@ impl Culprits {
             named_by_victims: Harm { stalls_ms, total_ms },
             ..Blame::default()
         };
-        let stalls = record
-            .stalls
-            .iter()
-            .filter_map(|stall| Some((stall.by.as_ref()?, named(stall.ms, 0.0))));
+        let stalls = record.stalls.iter().filter_map(|stall| {
+            Some((stall.by.as_ref()?, named(stall.lost_ms.unwrap_or(stall.ms), 0.0)))
+        });
         let delays =
             record.delayed_by.iter().map(|delay| (&delay.request_id, named(0.0, delay.ms)));
         let own =

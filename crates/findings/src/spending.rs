@@ -53,6 +53,11 @@ impl Spending {
         self.time_ms.map_or(0.0, |ledger| ledger.waits().map(|(_, ms)| ms).sum())
     }
 
+    /// The same, unless nearly all of the time is unknown, when it would falsely say that nothing was lost.
+    pub fn known_wait_ms(&self) -> Option<f64> {
+        self.time_ms.filter(|it| it[Part::Unknown] <= 0.9 * it.total()).map(|_| self.waited_ms())
+    }
+
     /// The prefill that cache misses cost.
     pub fn missed_ms(&self) -> f64 {
         self.cache_misses.values().fold(0.0, |sum, misses| sum + misses.lost_ms)

@@ -138,9 +138,7 @@ pub fn advise(
             }
             _ => forecaster.headroom(changed, slo),
         };
-        // The cache must also allow the headroom that is promised.
-        let load = headroom.cautious_load().clamp(now.load, MOST_LOAD.max(now.load));
-        let kv_tokens = || forecaster.brief().run(Scenario { load, ..changed }).most_tokens;
+        let kv_tokens = || forecaster.kv_tokens_for(changed, headroom);
         Advice {
             setting,
             from,

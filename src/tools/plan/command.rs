@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::answer::{Answer, Knob, Prediction, Setting, Settings};
+use super::answer::{Answer, Headroom, Knob, Prediction, Setting, Settings};
 use super::census::Census;
 use super::fitted::{Fitted, fit, is_for};
 use super::forecast::{Forecaster, MOST_LOAD, Scenario};
@@ -213,7 +213,7 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     let top = 1.5 * headroom.map_or(1.5, |it| it.cautious_load().min(MOST_LOAD)).max(options.load);
     let loads =
         (1..=12).map(|step| top * f64::from(step) / 12.0).filter(|_| options.html.is_some());
-    notes.extend(assumptions(&forecaster, scenario, &predicted));
+    notes.extend(assumptions(&forecaster, scenario, &predicted, headroom));
     Ok(Answer {
         v: 1,
         requests: log.offered,
@@ -239,7 +239,12 @@ fn work_out(options: &Options, bar: &ProgressBar) -> Result<Answer> {
     })
 }
 
-fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Prediction) -> Vec<String> {
+fn assumptions(
+    forecaster: &Forecaster,
+    scenario: Scenario,
+    predicted: &Prediction,
+    headroom: Option<Headroom>,
+) -> Vec<String> {
     let (limits, mut notes) = (scenario.limits, Vec::new());
     notes.extend(
         predicted
@@ -258,7 +263,11 @@ fn assumptions(forecaster: &Forecaster, scenario: Scenario, predicted: &Predicti
     let is_cache_in_doubt = forecaster.rivals.other_room.is_some();
     notes.extend((limits.kv_tokens.is_none() && !is_cache_in_doubt).then(|| {
         let [needed, seen] = [predicted.kv_tokens_needed, forecaster.seen.most_tokens].map(thousands);
-        format!("The KV cache is assumed to be large enough. It must hold {needed} tokens, and the log shows that it holds at least {seen}; give its size with --kv-tokens.")
+        let later = headroom.filter(|it| it.cautious_load() > scenario.load).map(|it| {
+            format!(" at this load and {} at the headroom", thousands(forecaster.kv_tokens_for(scenario, it)))
+        });
+        let later = later.unwrap_or_default();
+        format!("The KV cache is assumed to be large enough. It must hold {needed} tokens{later}, and the log shows that it holds at least {seen}; give its size with --kv-tokens.")
     }));
     let is_scaled = forecaster.traffic.segments.iter().any(|it| it.routing == Routing::Recorded);
     notes.extend((is_scaled && scenario.replicas != forecaster.engines).then(|| "Each replica's share of the users is assumed to grow or shrink alike, and no session to move.".into()));

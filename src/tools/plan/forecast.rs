@@ -271,6 +271,12 @@ impl<'a> Forecaster<'a> {
         }
     }
 
+    /// What the KV cache must hold, both at the scenario's load and at its `headroom`.
+    pub fn kv_tokens_for(&self, scenario: Scenario, headroom: Headroom) -> u64 {
+        let load = headroom.cautious_load().min(MOST_LOAD).max(scenario.load);
+        self.brief().run(Scenario { load, ..scenario }).most_tokens
+    }
+
     pub fn headroom(&self, scenario: Scenario, slo: &Slo) -> Headroom {
         let (load, beyond) = self.capacity(scenario, slo, (Outlook::Likely, DOUBT), 1.0, 1.5);
         let (doubt, refusal) =
