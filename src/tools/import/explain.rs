@@ -141,7 +141,11 @@ impl<'a> Player<'a> {
             None => chunk * later / (chunks - 1),
         };
         let tokens = if event == 1 { 1 } else { made(event - 1) - made(event - 2) };
-        Event::Chunk(Chunk { tokens: tokens.clamp(1, u16::MAX.into()) as u16, ..Chunk::default() })
+        Event::Chunk(Chunk {
+            tokens: tokens.clamp(1, u16::MAX.into()) as u16,
+            sequences: 1,
+            ..Chunk::default()
+        })
     }
 
     fn record(&self, statement: &Statement<usize>) -> Record {

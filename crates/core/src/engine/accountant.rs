@@ -246,6 +246,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         let waiting = self.streams.steps.load.waiting;
         let seems_elsewhere =
             self.books.settle_prefill(job, request, at, timed, waiting, &mut self.known);
+        self.books.charge_prompts(request, job.asked, at);
         if job.kind == JobKind::Seen {
             if around.is_sorted && timed.is_some_and(|timed| timed.step.view != View::Blind) {
                 self.known.is_elsewhere.note(seems_elsewhere);
@@ -264,7 +265,6 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         }
         let request = &mut requests[job.ticket];
         (self.elsewhere.last_first_token, request.prefilled_at) = (at, Some(at));
-        self.books.charge_prompts(request, job.asked, at);
         let is_here = *request.engine.get_or_insert(self.streams.engine) == self.streams.engine;
         if let Some(ended) = request.ended_at.filter(|_| is_here && request.first_chunk.is_none()) {
             self.leave(job.ticket, request, ended);
@@ -279,6 +279,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
             requests[ticket].unsettled -= 1;
             match span {
                 Span::Run { from } => self.books.settle_run(&mut requests[ticket], from, end),
+                Span::SequenceEnded => self.books.last_departure = Some(end),
                 Span::Gap(gap) => {
                     let preempts =
                         self.books.settle_gap(ticket, gap, end, around.is_sorted, requests);

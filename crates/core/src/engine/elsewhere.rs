@@ -58,6 +58,7 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
         let (account, own) = (&mut request.account, wait[Part::OwnPrefill]);
         (account.ledger, account.unshown_ms, account.prefill_range) = (wait, 0.0, None);
         (account.prefill_steps_ms, account.queued_for) = (Some(own), Some(QueueFor::Prefill));
+        account.culprits.clear();
         for (culprit, ms) in self.prefills.between(job.asked, at) {
             account.charge(&culprit.tag, ms);
         }

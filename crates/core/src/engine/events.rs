@@ -64,6 +64,8 @@ pub struct Chunk {
     pub tokens: u16,
     /// It is a tool call or the like, which servers hold back until they can parse it.
     pub is_structured: bool,
+    /// How many of its request's sequences are running. The chunks of one stand for all.
+    pub sequences: u8,
     /// How much earlier it may have come.
     pub doubt_ms: f32,
 }
@@ -118,6 +120,9 @@ pub struct Followed<Tag> {
     pub last_round: u64,
     pub chunks: u32,
     pub tokens: f64,
+    /// The sequences that ran at its latest chunk, and their sum over all its chunks.
+    pub running: u8,
+    pub running_sum: f64,
     /// It is counted in its engine's batch.
     pub is_flowing: bool,
     /// Known from its first chunk, or once its prefill has been found.
@@ -142,8 +147,12 @@ impl<Tag> Followed<Tag> {
         self.ending.map(|ended| ended.fate)
     }
 
+    /// The mean number that ran. Without chunks, all that it asked for are taken to run throughout.
     pub fn sequences(&self) -> f64 {
-        self.asked.sequences.max(1).into()
+        match self.chunks {
+            0 => self.asked.sequences.max(1).into(),
+            chunks => self.running_sum / f64::from(chunks),
+        }
     }
 
     /// The tokens that each of its sequences holds by now.

@@ -59,6 +59,8 @@ pub enum Span {
         from: Option<f64>,
     },
     Gap(Gap),
+    /// One of its several sequences ended, which made room for another.
+    SequenceEnded,
 }
 
 #[derive(Clone, Copy)]
@@ -107,6 +109,9 @@ impl Streams {
         chunk: Chunk,
         preempts: bool,
     ) {
+        if chunk.sequences != request.running {
+            self.change_sequences(ticket, request, chunk.sequences, at);
+        }
         match request.last_chunk.replace(at) {
             None => self.first_chunk(ticket, request, at, chunk),
             Some(_) if request.engine != Some(self.engine) => {
@@ -135,6 +140,26 @@ impl Streams {
         request.last_round = self.steps.rounds;
         request.chunks += 1;
         request.tokens += f64::from(chunk.tokens);
+        request.running_sum += f64::from(chunk.sequences);
+    }
+
+    fn change_sequences<Tag>(
+        &mut self,
+        ticket: Ticket,
+        request: &mut Followed<Tag>,
+        running: u8,
+        at: f64,
+    ) {
+        if let Some(previous) = request.last_chunk.filter(|_| running < request.running) {
+            self.add_span(previous, ticket, request, Span::SequenceEnded);
+        }
+        let before = load_of(request);
+        request.running = running;
+        if request.is_flowing {
+            self.steps.count_load_until(at);
+            self.steps.load.add(before, -1.0);
+            self.steps.load.add(load_of(request), 1.0);
+        }
     }
 
     fn first_chunk<Tag>(
@@ -225,10 +250,10 @@ impl Streams {
         request.waits_since() + tokenizing < self.admitted_until
     }
 
-    /// When the latest request that has yet to be settled left, up to this `instant`.
+    /// When the latest sequence that has yet to be settled left, up to this `instant`.
     pub fn last_departure_before(&self, instant: f64) -> Option<f64> {
         let before = self.spans.iter().take_while(|(end, ..)| *end <= instant);
-        before.filter(|(.., span)| matches!(span, Span::Run { .. })).last().map(|(end, ..)| *end)
+        before.filter(|(.., span)| !matches!(span, Span::Gap(_))).last().map(|(end, ..)| *end)
     }
 
     fn add_span<Tag>(&mut self, end: f64, ticket: Ticket, request: &mut Followed<Tag>, span: Span) {
@@ -267,7 +292,7 @@ impl Streams {
 
 /// What a request adds to its engine while it runs.
 pub fn load_of<Tag>(request: &Followed<Tag>) -> Load {
-    let sequences = request.sequences();
+    let sequences = if request.running > 0 { request.running.into() } else { request.sequences() };
     let batch = Batch { sequences, context: sequences * request.context() };
     let assumed = if request.engine.is_none() || request.is_assumed { sequences } else { 0.0 };
     Load { streams: request.is_flowing.into(), batch, assumed, waiting: 0.0 }

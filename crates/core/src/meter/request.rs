@@ -9,7 +9,7 @@ use super::ending::Ending;
 use super::measurement::Measurement;
 use super::samples::Samples;
 use super::sequence::{self, Sequence};
-use super::trace::Chunk;
+use super::trace::{Chunk, TOGETHER};
 use super::transcript::Transcript;
 use crate::dialect::{Ask, Fact, Repeats, Sort, Wants};
 use base::budget::Budget;
@@ -24,7 +24,7 @@ pub enum Effect {
     Worker(String),
     /// The first event that is about the output, and holds none.
     OutputOpened,
-    /// Only a chunk of the first sequence has a size, since that sequence stands for the others in an engine's steps.
+    /// Only a chunk of the leading sequence has a size, since that sequence stands for the others in an engine's steps.
     Chunk(Samples, Option<ChunkSize>),
     Ended(Ending),
 }
@@ -34,14 +34,18 @@ pub struct ChunkSize {
     /// As stated, or else as its text suggests.
     pub tokens: u16,
     pub is_structured: bool,
+    /// How many of its request's sequences are running. An engine starts and ends each by itself.
+    pub sequences: u8,
 }
 
 impl ChunkSize {
-    fn of(chunk: Chunk) -> Self {
+    fn of(chunk: Chunk, sequences: &[Sequence]) -> Self {
         let is_structured = chunk.sort == Some(Sort::Structured);
         let by_text = if is_structured { chunk.size.bytes / 4 } else { chunk.size.words };
         let tokens = if chunk.is_stated { chunk.tokens } else { by_text.into() };
-        Self { tokens: tokens.clamp(1, u16::MAX.into()) as u16, is_structured }
+        let running = sequences.iter().filter(|it| it.has_chunks() && it.finished_at().is_none());
+        let sequences = running.count().clamp(1, u8::MAX.into()) as u8;
+        Self { tokens: tokens.clamp(1, u16::MAX.into()) as u16, is_structured, sequences }
     }
 }
 
@@ -80,6 +84,8 @@ pub struct Meter {
     transcripts: Option<(usize, Arc<Budget>)>,
     /// Ordered by index.
     sequences: SmallVec<[Sequence; 1]>,
+    /// The index of the sequence whose chunks stand for all. See [`Self::leads`].
+    lead: Option<u32>,
     id: Option<Box<str>>,
     response_id: Option<Box<str>>,
     server_timing: Option<Box<ServerTiming>>,
@@ -178,14 +184,15 @@ impl Meter {
         match fact {
             Fact::Output { index, content, tokens } => {
                 let counts_prompt = self.asked.repeats == Repeats::TextAndTokens;
-                let lead = self.sequences.first().map(Sequence::index);
+                let is_first = self.sequences.is_empty();
                 let sequence = self.sequence(index, at)?;
                 let Some(chunk) = sequence.count(content, tokens).filter(|_| stream) else {
                     sequence.counts_prompt = counts_prompt;
-                    return lead.is_none().then_some(Effect::OutputOpened);
+                    return is_first.then_some(Effect::OutputOpened);
                 };
-                let size = lead.is_none_or(|lead| lead == index).then(|| ChunkSize::of(chunk));
-                return Some(Effect::Chunk(sequence.chunk(chunk, start, timed, tolerance), size));
+                let samples = sequence.chunk(chunk, start, timed, tolerance);
+                let size = self.leads(index, at).then(|| ChunkSize::of(chunk, &self.sequences));
+                return Some(Effect::Chunk(samples, size));
             }
             Fact::Audio => {
                 let sequence = self.sequence(0, at)?;
@@ -244,6 +251,20 @@ impl Meter {
             Fact::End => return Some(Effect::Ended(Ending::Marked)),
         }
         None
+    }
+
+    /// The first sequence to have a chunk leads. Once it has finished, the first with a chunk from a later step takes over.
+    fn leads(&mut self, index: u32, at: Stamp) -> bool {
+        let has_finished = |lead: u32| {
+            let position = self.sequences.binary_search_by_key(&lead, Sequence::index).ok();
+            let finished = position.and_then(|position| self.sequences[position].finished_at());
+            finished.is_some_and(|finished| at.after(finished) >= TOGETHER)
+        };
+        let leads = self.lead.is_none_or(|lead| lead == index || has_finished(lead));
+        if leads {
+            self.lead = Some(index);
+        }
+        leads
     }
 
     fn transcribe(

@@ -71,7 +71,7 @@ pub struct Chunks {
     pub arrival: Arrival,
     pub count: u32,
     pub samples: Samples,
-    /// Counts only the chunks of the first sequence.
+    /// Counts only the chunks of the leading sequence.
     pub size: Option<ChunkSize>,
 }
 

@@ -88,14 +88,14 @@ impl Explaining {
         &mut self,
         case: &Case,
         arrival: Arrival,
-        ChunkSize { tokens, is_structured }: ChunkSize,
+        ChunkSize { tokens, is_structured, sequences }: ChunkSize,
     ) {
         if case.shows_steps {
             let doubt_ms = arrival.width().as_nanos().cast_signed() as f32 / 1e6;
             self.tell(
                 case,
                 arrival.latest,
-                engine::Event::Chunk(engine::Chunk { tokens, is_structured, doubt_ms }),
+                engine::Event::Chunk(engine::Chunk { tokens, is_structured, sequences, doubt_ms }),
             );
         }
     }

@@ -8,6 +8,7 @@ mod cache;
 mod captures;
 mod causes;
 mod changes;
+mod choices;
 mod contradictions;
 mod culprits;
 mod engine_captures;

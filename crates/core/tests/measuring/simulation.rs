@@ -125,6 +125,11 @@ impl Simulation {
     }
 
     pub fn run(self) -> Trace {
+        self.run_with(|_| ())
+    }
+
+    /// `change` gets the requests before the engine does.
+    pub fn run_with(self, change: impl FnOnce(&mut Vec<Request>)) -> Trace {
         let Self { pace, limits, .. } = self;
         let mut random = StdRng::seed_from_u64(self.seed);
         let engine = Engine {
@@ -171,6 +176,7 @@ impl Simulation {
             let is_peak = (0.4..0.6).contains(&(due / 1e3 / self.seconds));
             due += gap * 1e3 * pace / self.rate / if is_peak { self.peak } else { 1.0 };
         }
+        change(&mut trace.requests);
         (0..self.ranks).for_each(|rank| self.run_rank(rank, &mut trace, &mut random));
         for request in trace.requests.iter_mut().filter(|it| it.chunks_ms.is_empty()) {
             request.gave_up_ms = Some(request.start_ms + self.patience_ms);
