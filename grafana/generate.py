@@ -163,7 +163,7 @@ def causes() -> list[Json]:
         ),
         lines(
             "Stalled time by cause",
-            "Seconds that streams stood still, each second. prefill: another request's prompt. pause: the whole engine. alone: preempted or held back.",
+            "Seconds that streams lost in stalls, each second. prefill: another request's prompt. pause: the whole engine. alone: preempted or held back.",
             "short",
             (rate("tokenclock_stall_seconds_total", "cause"), "{{cause}}"),
         ),

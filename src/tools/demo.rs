@@ -260,7 +260,7 @@ async fn print_summaries(telemetry: Arc<Telemetry>) {
         if let Some((victim, ms, culprit)) = blamed.max_by(|a, b| a.1.total_cmp(&b.1)) {
             _ = writeln!(
                 std::io::stdout(),
-                "  {victim:?} stood still for {:.1} s while the prompt of {culprit:?} was in prefill",
+                "  {victim:?} stalled for {:.1} s while the prompt of {culprit:?} was in prefill",
                 ms / 1e3
             );
         }

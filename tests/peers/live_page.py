@@ -31,7 +31,7 @@ def finds_the_culprit(page: Page, name: str) -> None:
     page.locator(".matches a").first.click()
     page.get_by_role("searchbox").fill("")
     page.locator("#timeline rect.stall.others_prefill", has_text="batchco").last.dispatch_event("click")
-    expect(page.locator("#timeline .story")).to_contain_text(re.compile("stood still.*batchco.*was in prefill"))
+    expect(page.locator("#timeline .story")).to_contain_text(re.compile("stalled for.*batchco.*was in prefill"))
     expect(page.locator("#timeline g.culprit")).to_have_count(1)
     if SCREENSHOTS:
         page.locator("#timeline").screenshot(path=Path(SCREENSHOTS, f"{name}-timeline.png"))

@@ -8,7 +8,7 @@ use crate::support::{run, text};
 const LOG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/requests-v1-ledger.jsonl");
 
 /// A request that takes a second, with some of its keys replaced.
-fn record(second: u32, keys: Value) -> Value {
+pub fn record(second: u32, keys: Value) -> Value {
     let mut record = json!({
         "v": 1, "start": format!("2026-01-02T03:{:02}:{:02}Z", second / 60, second % 60), "protocol": "openai_chat", "model": "m", "stream": true,
         "path": "/", "outcome": "ok", "duration_ms": 1000, "in_flight_at_start": 0, "request_id": format!("r{second}"), "input_tokens": 1000,
@@ -18,7 +18,7 @@ fn record(second: u32, keys: Value) -> Value {
     record
 }
 
-fn report(records: impl IntoIterator<Item = Value>, flags: &str) -> String {
+pub fn report(records: impl IntoIterator<Item = Value>, flags: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     // Records that are equal in every way would count as one.
     let line = |(number, mut record): (usize, Value)| {
@@ -283,31 +283,6 @@ fn a_smaller_budget_is_advised_only_below_the_prompts_that_stalled_streams() {
     // As with `--where` on the tenant that suffers: the long prompts are others'.
     let of_victims = advice(json!({"input_tokens": 300, "stalled_others_ms": 100}));
     assert!(of_victims.contains("--max-num-batched-tokens") && !of_victims.contains("new tokens"));
-}
-
-#[test]
-fn unknown_time_outside_the_worst_stretch_is_mentioned() {
-    let unknown = json!({"time_ms": {"own_decode": 500, "unknown": 500}});
-    let queued = json!({"duration_ms": 9000, "queue_for": "slots", "time_ms": {"queue": 8000, "own_decode": 1000}});
-    let spike = (0..20).map(|number| record(150 + number % 3, queued.clone()));
-    let said = report((0..140).map(|second| record(second, unknown.clone())).chain(spike), "");
-    assert!(
-        said.contains("The worst was")
-            && said.contains("22% of the requests' time has no known cause"),
-        "{said}"
-    );
-}
-
-#[test]
-fn a_tenant_whose_time_is_unknown_is_not_said_to_have_lost_none() {
-    let known = json!({"labels": {"tenant": "acme"}, "delay_caused_ms": 0});
-    let unknown =
-        json!({"labels": {"tenant": "globex"}, "engine": null, "time_ms": {"unknown": 1000}});
-    let said = report([record(0, known), record(1, unknown)], "");
-    assert!(
-        said.contains("acme - 1 0.0 ms 0.0 ms") && said.contains("globex unknown 1 - -"),
-        "{said}"
-    );
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod admin;
 mod bench;
 mod bounds;
 mod breaks;
+mod caveats;
 mod chunks;
 mod cli;
 mod files;

@@ -143,7 +143,9 @@ fn side_by_side(
 pub fn tenants(report: &Report) -> Table {
     let all = &report.all.spending;
     let share = |own: Option<f64>, all: Option<f64>| {
-        own.zip(all.filter(|ms| *ms > 0.0)).map_or("-".into(), |(own, all)| percent(own / all))
+        // Requests that a filter left out may have run on the same engine.
+        let all = all.filter(|ms| *ms > 0.0 && !report.is_partial);
+        own.zip(all).map_or("-".into(), |(own, all)| percent(own / all))
     };
     let mut tenants: Vec<_> = report
         .tenants

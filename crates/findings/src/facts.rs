@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::link::{ANY, Link, Rank, YES};
 use super::summary::{Goodput, Summary, TokenComparison};
-use super::text::{number, span};
+use super::text::{counted, number, span};
 use record::{Outcome, TokenSource, Unmeasured};
 
 /// A row of the summary, and the requests behind it.
@@ -32,7 +32,11 @@ pub fn facts(summary: &Summary) -> Vec<Fact> {
         Link::to("outcome", "ok"),
         summary.successes_per_second.map(|it| rate(Some(it))),
     );
-    let per_second = rate(summary.input_tokens_per_second);
+    let mut per_second = rate(summary.input_tokens_per_second);
+    if let count @ 1.. = summary.uncounted_inputs {
+        per_second +=
+            &format!(" (without the prompts of {}, not counted)", counted(count, "request"));
+    }
     add("Input tokens", input(), summary.input_tokens.map(|n| format!("{n}, {per_second}")));
     let sources = counts(&summary.output_tokens_by_source, TokenSource::name);
     let per_second = rate(summary.output_tokens_per_second) + &sources;

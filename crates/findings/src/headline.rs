@@ -14,6 +14,8 @@ use record::{Miss, Outcome, Part, QueueFor};
 
 /// Waits matter once requests take this much longer than they would alone.
 const NOTABLE_SLOWDOWN: f64 = 1.25;
+/// The same for requests that were never served. A refused connection takes about a millisecond.
+const NOTABLE_WAIT_MS: f64 = 100.0;
 const NOTABLY_SLOWER_MODEL: f64 = 3.0;
 
 pub fn findings(report: &Report) -> Vec<Finding> {
@@ -38,10 +40,14 @@ pub fn top_tenant(tenants: &Tenants) -> Option<(&str, &Spending, f64)> {
         .then(|| (name, own, own.caused_ms() / tenants.total().caused_ms()))
 }
 
-/// How many times as long the requests took as they would have alone, if that is worth a word.
+/// How many times as long the requests took as they would have alone, if that is worth a word. It is infinite if the engine
+/// did next to nothing for them, as when all gave up in its queue.
 pub fn slowdown(spending: &Spending) -> Option<f64> {
     let (total, waited) = (spending.time_ms?.total(), spending.waited_ms());
-    Some(total / (total - waited).max(1e-3)).filter(|times| *times > NOTABLE_SLOWDOWN)
+    if waited > 0.999 * total {
+        return (waited > NOTABLE_WAIT_MS * spending.requests as f64).then_some(f64::INFINITY);
+    }
+    Some(total / (total - waited)).filter(|times| *times > NOTABLE_SLOWDOWN)
 }
 
 /// The stretch of the log that stands out, if requests were notably slow in it.
@@ -194,7 +200,12 @@ impl Opening<'_> {
             (share >= 0.1).then(|| format!("{name} ({})", percent(share)))
         }));
         let each = span(all.waited_ms() / all.requests as f64);
-        self.say(Topic::Time, format!("{when} took {times:.1} times as long as they would have alone. On average each lost {each}, to {parts}."), then(Link::most(Rank::Lost)));
+        let fared = match times.is_finite() {
+            true => format!("took {times:.1} times as long as they would have alone"),
+            false => "did little but wait".into(),
+        };
+        let words = format!("{when} {fared}. On average each lost {each}, to {parts}.");
+        self.say(Topic::Time, words, then(Link::most(Rank::Lost)));
         self.victims(tenants, &all);
         if self.is_fleets_fault {
             return;
@@ -228,7 +239,9 @@ impl Opening<'_> {
         let stalled = all.stalled_ms.unwrap_or_default().prefill;
         let is_spread =
             all.spending.time_ms.is_some_and(|whole| stalled < 0.25 * whole[Part::OthersPrefill]);
+        // The prompts that a filter kept need not be those that stalled its streams.
         let tokens = self.report.backdrop.stalling_prompt_tokens(stalled);
+        let tokens = tokens.filter(|_| !self.report.is_partial);
         let least = 4 * remedies::LEAST_BUDGET;
         let are_steps_small = self.report.backdrop.step_tokens.is_some_and(|it| it < least as f64);
         match tokens {
@@ -271,6 +284,8 @@ impl Opening<'_> {
             let words = "Most of the delay has no known culprit. Requests that have no record here, such as those that were already running, may have caused it.";
             return self.say(Topic::Doubt, words.into(), Link::most(Rank::Lost));
         }
+        let is_whole = all.requests >= self.report.all.requests;
+        let delay = if is_whole { "the delay" } else { "the delay in that time" };
         // The requests that a filter left out may have caused more than any that it kept.
         match top_tenant(tenants).filter(|_| !self.report.is_partial) {
             Some((tenant, own, share)) if share >= 0.5 => {
@@ -283,7 +298,7 @@ impl Opening<'_> {
                 self.say(
                     Topic::Cause,
                     format!(
-                        "Tenant {name} caused {} of the delay, with {} of the requests{work}.",
+                        "Tenant {name} caused {} of {delay}, with {} of the requests{work}.",
                         percent(share),
                         percent(requests)
                     ),
@@ -302,7 +317,7 @@ impl Opening<'_> {
                 }
             }
             Some((name, _, share)) => {
-                self.say(Topic::Cause, format!("No one tenant caused most of the delay. The largest share, {}, is that of {}.", percent(share), printable(name)), Link::most(Rank::Caused).with("tenant", name));
+                self.say(Topic::Cause, format!("No one tenant caused most of {delay}. The largest share, {}, is that of {}.", percent(share), printable(name)), Link::most(Rank::Caused).with("tenant", name));
             }
             None => {}
         }
@@ -312,9 +327,11 @@ impl Opening<'_> {
             self.say(
                 Topic::Cause,
                 format!(
-                    "One request, {}, cost others {} in all.",
+                    "One request, {}, cost others {} {}.",
                     culprit.request.introduction(),
-                    span(ms)
+                    span(ms),
+                    // If its own record was left out, only the victims that were kept say what it cost.
+                    if self.report.filtered_out > 0 { "or more" } else { "in all" }
                 ),
                 Link::request(&culprit.request),
             );
@@ -325,7 +342,9 @@ impl Opening<'_> {
 /// A sentence on the time that has no known cause, if that is over a tenth.
 fn unknown_time(all: &Spending) -> Option<String> {
     let share = all.time_ms.map(|it| it[Part::Unknown] / it.total()).filter(|it| *it > 0.1)?;
-    let why = all.unexplained.iter().max_by_key(|(_, count)| **count).map(|(reason, count)| {
+    let unknown_ms = all.time_ms?[Part::Unknown];
+    let is_main = |reason| all.unexplained_ms.get(reason).is_some_and(|ms| 3.0 * ms > unknown_ms);
+    let why = all.unexplained.iter().find(|(reason, _)| is_main(reason)).map(|(reason, count)| {
         let each = if *count > 1 { "each of " } else { "" };
         format!(" For {each}{}, {}.", counted(*count, "request"), reason.in_words())
     });

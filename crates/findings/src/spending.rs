@@ -19,6 +19,9 @@ pub struct Spending {
     pub engine_ms: Option<f64>,
     pub queue_ms_for: BTreeMap<QueueFor, f64>,
     pub unexplained: BTreeMap<Unexplained, u64>,
+    /// The unknown time of those requests.
+    #[serde(skip)]
+    pub unexplained_ms: BTreeMap<Unexplained, f64>,
     pub cache_misses: BTreeMap<Miss, Misses>,
 }
 
@@ -31,7 +34,8 @@ pub struct Misses {
 
 impl Spending {
     pub fn of(record: &Record) -> Self {
-        let queued = record.time_ms.map_or(0.0, |ledger| ledger[Part::Queue]);
+        let [queued, unknown] =
+            [Part::Queue, Part::Unknown].map(|it| record.time_ms.unwrap_or_default()[it]);
         let miss = record.cache.as_ref().and_then(|cache| {
             let tokens = cache.missed_tokens().into();
             let lost_ms = cache.lost_ms.unwrap_or(0.0);
@@ -44,6 +48,7 @@ impl Spending {
             engine_ms: record.engine_ms.map(|work| work.total()),
             queue_ms_for: record.queue_for.map(|reason| (reason, queued)).into_iter().collect(),
             unexplained: record.unexplained.map(|reason| (reason, 1)).into_iter().collect(),
+            unexplained_ms: record.unexplained.map(|it| (it, unknown)).into_iter().collect(),
             cache_misses: miss.into_iter().collect(),
         }
     }
@@ -130,6 +135,7 @@ impl Merge for Spending {
         self.engine_ms.merge_in(other.engine_ms);
         self.queue_ms_for.merge_in(other.queue_ms_for);
         self.unexplained.merge_in(other.unexplained);
+        self.unexplained_ms.merge_in(other.unexplained_ms);
         self.cache_misses.merge_in(other.cache_misses);
     }
 }

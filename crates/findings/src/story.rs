@@ -40,7 +40,7 @@ pub fn tell(record: &Record, silent_ms: Option<f64>) -> Vec<Sentence> {
     ))];
     story.extend(hops(record).map(plain));
     story.extend(first_wait(record, is_open).into_iter().chain(miss(record)).map(plain));
-    story.extend(record.stalls.iter().map(stall));
+    story.extend(record.stalls.iter().map(|it| stall(it, record)));
     story.extend(other_stalls(record).into_iter().chain(ledger(record)).map(plain));
     story.extend(delays(record));
     let caused = record.delay_caused_ms.map(|ms| (ms, "It delayed other requests by"));
@@ -165,8 +165,13 @@ pub fn miss(record: &Record) -> Option<String> {
     Some(format!("{cost} because {why}{}.", if is_inferred { " (inferred)" } else { "" }))
 }
 
-fn stall(stall: &Stall) -> Sentence {
-    let opening = format!("After {}, it stood still for {}", span(stall.at_ms), span(stall.ms));
+fn stall(stall: &Stall, record: &Record) -> Sentence {
+    // Several long gaps in a row are one stall, as when a prompt is read in chunks. In a request that was cut off, the
+    // last stall may instead be a silence that no chunk ended.
+    let gaps =
+        record.longest_gap_ms().filter(|ms| stall.ms > 1.1 * ms && record.outcome == Outcome::Ok);
+    let gaps = gaps.map(|ms| format!(", in gaps of up to {},", span(ms))).unwrap_or_default();
+    let opening = format!("After {}, it stalled for {}{gaps}", span(stall.at_ms), span(stall.ms));
     let reason = match (stall.cause, &stall.by) {
         (_, Some(id)) => {
             let opening = Phrase::Text(format!("{opening} while the prompt of "));
@@ -193,12 +198,7 @@ fn other_stalls(record: &Record) -> Option<String> {
     let rest = record.stalled_ms.map(|all| {
         all.total() - record.stalls.iter().map(|it| it.lost_ms.unwrap_or(it.ms)).sum::<f64>()
     });
-    let gap = record
-        .sequences
-        .iter()
-        .filter_map(|sequence| sequence.max_gap_ms)
-        .reduce(f64::max)
-        .map(span);
+    let gap = record.longest_gap_ms().map(span);
     match rest {
         Some(ms) if ms >= 1.0 => Some(format!("Other stalls add {}.", span(ms))),
         Some(_) => gap

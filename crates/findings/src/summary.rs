@@ -29,6 +29,8 @@ pub struct Summary {
     pub arrivals_per_second: Option<f64>,
     pub successes_per_second: Option<f64>,
     pub input_tokens: Option<u64>,
+    /// The successes that it leaves out, since their prompts were not counted.
+    pub uncounted_inputs: u64,
     pub output_tokens: Option<u64>,
     pub output_tokens_by_source: BTreeMap<TokenSource, u64>,
     pub input_tokens_per_second: Option<f64>,
@@ -210,12 +212,14 @@ impl Summary {
         };
         let (cached, input) =
             record.usage.and_then(|it| it.cached_tokens.zip(it.input_tokens)).unwrap_or_default();
+        let input_tokens = record.processed_input_tokens().map(|(_, tokens)| tokens);
         let mut summary = Self {
             requests: 1,
             spending: Spending::of(record),
             outcomes: [(record.outcome, 1)].into(),
             unmeasured: record.unmeasured.map(|reason| (reason, 1)).into_iter().collect(),
-            input_tokens: record.processed_input_tokens().map(|(_, tokens)| tokens),
+            input_tokens,
+            uncounted_inputs: (input_tokens.is_none() && record.outcome == Outcome::Ok).into(),
             output_tokens: record.total_output_tokens(),
             goodput: targets.map(|targets| goodput(slo::verdict(targets, record))),
             stalled_ms: record.stalled_ms,
@@ -259,6 +263,7 @@ impl Summary {
         self.spending.merge_in(other.spending);
         self.token_comparison.merge_in(other.token_comparison);
         self.input_tokens.merge_in(other.input_tokens);
+        self.uncounted_inputs += other.uncounted_inputs;
         self.output_tokens.merge_in(other.output_tokens);
         self.outcomes.merge_in(other.outcomes);
         self.unmeasured.merge_in(other.unmeasured);

@@ -256,6 +256,11 @@ impl Record {
         self.ttft_ms.or(self.duration_ms.filter(|_| self.is_abandoned_wait()))
     }
 
+    /// Of any of its sequences.
+    pub fn longest_gap_ms(&self) -> Option<f64> {
+        self.sequences.iter().filter_map(|sequence| sequence.max_gap_ms).reduce(f64::max)
+    }
+
     /// All its time but its own decoding. Without a ledger, that is its wait for a first token and its stalls,
     /// for which its longest gap stands in if there are none either.
     pub fn wait_ms(&self) -> f64 {
@@ -264,8 +269,7 @@ impl Record {
             let unseen = if self.stream { 0.0 } else { ledger[Part::Unknown] };
             return super::to_the_microsecond(ledger.total() - ledger[Part::OwnDecode] - unseen);
         }
-        let longest_gap =
-            || self.sequences.iter().filter_map(|sequence| sequence.max_gap_ms).fold(0.0, f64::max);
+        let longest_gap = || self.longest_gap_ms().unwrap_or(0.0);
         let lost = self.first_wait_ms().unwrap_or(0.0)
             + self.stalled_ms.map_or_else(longest_gap, ByCause::total);
         (lost * 1e3).round() / 1e3

@@ -116,9 +116,9 @@ per_request! {
         "Output tokens that the server states were reasoning.";
     queue_wait: "tokenclock_queue_wait_seconds", Histogram(config.buckets.first_token),
         "The part of a request's wait for its first token in which the engine had not begun on it.";
-    stalled: "tokenclock_stall_seconds_total", Counter, "Time that streams stood still, by cause.";
+    stalled: "tokenclock_stall_seconds_total", Counter, "Time that streams lost in stalls, by cause.";
     stalled_others: "tokenclock_stall_caused_seconds_total", Counter,
-        "Time that other streams stood still for the prefill of these requests.";
+        "Time that other streams lost in stalls to the prefill of these requests.";
     time: "tokenclock_request_time_seconds_total", Counter, "The time of the requests that have ended, by where it went.";
     delay_caused: "tokenclock_delay_caused_seconds_total", Counter, "Time that these requests cost all others.";
     engine_work: "tokenclock_engine_work_seconds_total", Counter,
