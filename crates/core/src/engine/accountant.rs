@@ -213,12 +213,9 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         let wait = self.books.timeline.between(asked, timed.step.from);
         // A step with unknown time may have been this prompt's own.
         let passed_over = wait.plain_ms() - wait[Total::Unknown];
-        let is_due = if request.asked.streams {
-            (is_first && self.books.follows_departure(PLANNED_STEPS))
-                || passed_over <= ROOM_STEPS * timed.step_ms + TOKENIZING * work.miss.min(ms)
-        } else {
-            request.first_in_line_at.max(asked) > timed.step.from - LONGEST_WAIT_MS
-        };
+        let is_due = !request.asked.streams
+            || (is_first && self.books.follows_departure(PLANNED_STEPS))
+            || passed_over <= ROOM_STEPS * timed.step_ms + TOKENIZING * work.miss.min(ms);
         let is_open = request.ended_at.is_none_or(|ended| ended > timed.step.from);
         is_open && is_due && timed.may_have_read(asked) && work.most > ms
     }

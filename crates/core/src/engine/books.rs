@@ -283,9 +283,8 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         end: f64,
     ) -> (ByCause, bool) {
         let again = std::mem::take(&mut request.prefill);
-        // Streams that stop and go on together, with no second prefill, were more likely on another rank.
-        let was_read_again = again.work_ms > self.step_ms / 2.0 && !gap.has_interval;
-        let is_understood = !gap.is_shared || gap.was_held_back || was_read_again;
+        // Streams that stop and go on together were more likely on another rank than preempted.
+        let is_understood = !gap.is_shared || gap.was_held_back;
         let back = again
             .began
             .filter(|_| again.work_ms > 0.0)

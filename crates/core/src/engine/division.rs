@@ -93,16 +93,15 @@ impl Division {
 
 /// What neither decoding nor prefill explains. Less than a round is taken for jitter.
 fn left_over(timed: &TimedStep, prefill: f64, has_prompts: bool, known: &Knowledge) -> f64 {
-    let TimedStep { step, step_ms, round_ms, excess } = *timed;
-    let jitter = match step.view {
-        View::Blind => return if has_prompts { excess - prefill } else { step.length() },
-        View::InStep => round_ms,
+    let (step, left) = (timed.step, timed.least_excess() - prefill);
+    match step.view {
+        View::Blind if has_prompts => timed.excess - prefill,
+        View::Blind => step.length(),
         // No step nearby says how long this one should have taken, and the curve has seen no such batch.
-        View::InTurns if known.curves.is_beyond(step.load.batch.sequences / 2.0) => return 0.0,
-        View::InTurns => round_ms.min(round_ms / 4.0 + STALL_ROUNDS * step_ms),
-    };
-    let left = timed.least_excess() - prefill;
-    if left > jitter { left } else { 0.0 }
+        View::InTurns if known.curves.is_beyond(step.load.batch.sequences / 2.0) => 0.0,
+        _ if left > timed.round_ms => left,
+        _ => 0.0,
+    }
 }
 
 /// Divides `ms` of decoding among the sequences, as the curves would.

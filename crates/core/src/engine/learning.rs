@@ -5,7 +5,7 @@ use super::division::Division;
 use super::events::Requests;
 use super::knowledge::Knowledge;
 use super::levels::PlainSteps;
-use super::placing::{TimedStep, Work};
+use super::placing::TimedStep;
 use super::steps::{Steps, View};
 use super::streams::JobKind;
 use super::tuning::*;
@@ -74,18 +74,12 @@ impl Learner {
     }
 }
 
-/// Whether a prompt in this step would teach a wrong cost, since its size is in doubt, or how much of it was cached.
+/// Whether a prompt in this step would teach a wrong cost, since its size or its place among the steps is in doubt.
 fn misleads(entry: &Entry, known: &Knowledge) -> bool {
     entry.portions.iter().map(|portion| portion.claim).chain(entry.ends.clone()).any(|number| {
         let (job, whole_ms) = (entry.window.jobs[number], entry.window.whole_ms[number]);
-        let Work { hit, miss, .. } = known.work_in(entry.timed, job.prompt);
-        let may_have_missed = known.curves.knows_prefill()
-            && !known.caching.is_off
-            && job.prompt.shared > job.prompt.size / 4.0
-            && whole_ms > hit + (miss - hit).min(hit) / 2.0 + entry.timed.step_ms;
         job.prompt.has_more
             || job.was_not_found(whole_ms, entry.timed.step_ms, known)
-            || may_have_missed
             || matches!(job.kind, JobKind::Again | JobKind::Unfinished)
     })
 }

@@ -214,7 +214,7 @@ fn first_step(timed_steps: &[TimedStep], asked: f64) -> usize {
         // With a stream interval, the prefill may have had only one of this round's steps.
         let like_next = LIKE_NEXT_STEP * usual * timed.step_ms / timed.round_ms;
         let least = (SLOW * timed.round_ms).max(like_next);
-        evidence += (timed.excess - least).min(least.max(timed.round_ms));
+        evidence += timed.excess - least;
         if evidence > 0.0 || !timed.step.is_counted {
             (first, evidence) = (step, 0.0);
             usual = usual.midpoint(one_steps_excess(timed).unwrap_or(usual));

@@ -74,8 +74,6 @@ pub struct Gap {
     pub was_held_back: bool,
     /// Another stream missed the same rounds, as those of another rank would.
     pub is_shared: bool,
-    /// The server has a stream interval, so the steps around the gap were not seen one by one.
-    pub has_interval: bool,
     /// Its end was read late, and the engine may have sent the chunk this much earlier.
     pub doubt_ms: f64,
 }
@@ -204,7 +202,8 @@ impl Streams {
         let output = self.steps.first_token(to);
         let mut gap = Gap { misses_rounds: true, ..self.gap(request, from, chunk) };
         // With a stream interval, streams that stop and go on together show it at different steps of a round.
-        let spread = u64::from(gap.has_interval);
+        let has_interval = self.steps.takes_turns();
+        let spread = u64::from(has_interval);
         let since = output - spread as f64 * self.steps.step_ms() * self.steps.steps_per_round();
         for (_, _, span) in self.spans.iter_mut().rev().take_while(|(end, ..)| *end >= since) {
             if let Span::Gap(other) = span
@@ -216,7 +215,7 @@ impl Streams {
         self.add_span(to, ticket, request, Span::Gap(gap));
         if !gap.was_held_back {
             // With at most two other streams, memory is unlikely to be short, so a lone stall is taken for a rank's too.
-            if gap.has_interval && (gap.is_shared || self.steps.load.streams < SEVERAL) {
+            if has_interval && (gap.is_shared || self.steps.load.streams < SEVERAL) {
                 self.split_at = to;
             }
             let prompt = Prompt { size: request.context() * BYTES_PER_TOKEN, ..Prompt::default() };
@@ -238,7 +237,6 @@ impl Streams {
             misses_rounds,
             was_held_back,
             is_shared: false,
-            has_interval: self.steps.takes_turns(),
             doubt_ms: chunk.doubt_ms.into(),
         }
     }
