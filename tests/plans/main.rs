@@ -9,6 +9,8 @@ mod playing;
 mod possible;
 #[path = "../../crates/core/tests/measuring/rig.rs"]
 mod rig;
+#[path = "../../crates/core/tests/measuring/sampling.rs"]
+mod sampling;
 mod settings;
 #[path = "../../crates/core/tests/measuring/simulation.rs"]
 mod simulation;
@@ -46,7 +48,10 @@ fn log(name: &str) -> Log {
 }
 
 fn log_of(trace: &Trace) -> Log {
-    let records = play(&trace.requests.iter().map(|it| it.exchange(true)).collect::<Vec<_>>());
+    log_with(&play(&trace.requests.iter().map(|it| it.exchange(true)).collect::<Vec<_>>()))
+}
+
+fn log_with(records: &BTreeMap<String, Record>) -> Log {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(
         &file,

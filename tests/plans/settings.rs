@@ -5,7 +5,7 @@ use tokenclock_core::scheduler::{Limits, Order};
 
 use crate::simulation::{BASE, LIMITS, Simulation};
 use crate::traces::read;
-use crate::{ask, log, log_of, options, plan};
+use crate::{ask, log, log_of, log_with, options, plan, sampling};
 
 /// The engine had 1,024 slots, and its KV cache would have filled first.
 #[test]
@@ -173,4 +173,27 @@ fn a_full_cache_in_a_benchmark_is_not_called_a_limit_on_the_slots() {
     let is_in_doubt =
         |flags| ask(&log, flags)["notes"].to_string().contains("slots as well as a KV cache");
     assert!(is_in_doubt("--slots 64") && !is_in_doubt("--slots 64 --kv-tokens 24000"));
+}
+
+#[test]
+fn slots_are_inferred_when_the_choices_of_a_request_differ_in_length() {
+    for (period, choices, rate) in [(10, 2, 9.0), (4, 4, 5.0), (1, 4, 2.2)] {
+        for seed in 1..=2 {
+            let run = |slots| {
+                let simulation =
+                    Simulation { limits: Limits { slots, ..LIMITS }, rate, seed, ..BASE };
+                log_with(&sampling::run(simulation, period, choices).1)
+            };
+            let (few, more) = (run(12), run(16));
+            let settings = &ask(&few, "")["settings"];
+            let ttft = &ask(&few, "--slots 16")["predicted"]["ttft_ms"]["mean"];
+            assert_eq!(
+                settings["slots"],
+                json!({"source": "inferred", "value": 12}),
+                "{period}, {seed}"
+            );
+            let error = ttft["value"].as_f64().unwrap() / more.truth[0] - 1.0;
+            assert!(error.abs() < 0.1, "{period}, {seed}: {ttft} for {}", more.truth[0]);
+        }
+    }
 }

@@ -298,14 +298,16 @@ impl Room {
         for segment in segments {
             let mut changes = Vec::new();
             for it in segment.chains.iter().flatten() {
-                let Some((seen, ttft)) = it.seen.zip(it.seen.and_then(|seen| seen.ttft)) else {
-                    continue;
-                };
-                let count = i64::from(it.sequences);
-                changes.extend([
-                    (it.start + ttft, count, it.lacked),
-                    (it.start + seen.duration, -count, None),
-                ]);
+                let mut streams =
+                    it.choices.iter().filter_map(|it| it.streamed.as_ref()).peekable();
+                while let Some(streamed) = streams.next() {
+                    // Choices that are let in together have filled the engine only with the last of them.
+                    let lacked = it.lacked.filter(|_| streams.peek().is_none());
+                    changes.extend([
+                        (it.start + streamed.start, 1i64, lacked),
+                        (it.start + streamed.end, -1, None),
+                    ]);
+                }
             }
             changes.sort_by(|a, b| a.0.total_cmp(&b.0));
             let mut streaming = 0;

@@ -20,7 +20,9 @@ use tokenclock_core::scheduler::{Block, Scheduler, Sequence, Step};
 #[derive(Clone, Copy, Default)]
 struct Progress {
     arrived: f64,
+    /// Of its first choice, which stands for the request in all but its duration.
     sent: Option<Sent>,
+    choices_ended: usize,
 }
 
 /// The chunks of a turn so far.
@@ -128,7 +130,7 @@ impl<'a> Run<'a> {
 
     /// A user's present turn reaches the scheduler once it has been tokenized.
     fn send(&mut self, user: usize, at: f64) {
-        self.progress[user] = Progress { arrived: at, sent: None };
+        self.progress[user] = Progress { arrived: at, ..Progress::default() };
         let due = at.max(0.0) + self.engine.tokenizing(self.demand.users[user].request());
         self.arrivals.push(Reverse((due.to_bits(), user)));
     }
@@ -162,7 +164,7 @@ impl<'a> Run<'a> {
         for (at, user) in leaving.extract_if(.., |(at, _)| at <= now).collect::<Vec<_>>() {
             let Some(patience) = self.demand.users[user].request().patience else { continue };
             if !patience.is_for_first_token || self.progress[user].sent.is_none() {
-                self.replicas[replica].scheduler.retain(|it| it & 0xFFFF_FFFF != user as u64);
+                self.replicas[replica].scheduler.retain(|it| user_and_choice(it).0 != user);
                 self.end(user, at, patience.outcome);
             }
         }
@@ -177,9 +179,9 @@ impl<'a> Run<'a> {
         let has_first_token = self.engine.prefill_elsewhere && gives_up.is_none_or(|it| it > at);
         progress.sent = has_first_token.then_some(Sent::starting(at, 1));
         let (tokens, blocks) = (request.tokens(), blocks(&request.prompt, copy));
-        for sequence in 0..u64::from(request.sequences) {
+        for (number, choice) in (0u64..).zip(&request.choices) {
             let sequence =
-                Sequence::new(sequence << 32 | user as u64, tokens, request.limit, blocks.clone());
+                Sequence::new(number << 32 | user as u64, tokens, choice.tokens, blocks.clone());
             let cached = if self.engine.prefill_elsewhere { tokens } else { request.warm_tokens };
             replica.scheduler.add(sequence.with_cached(cached));
         }
@@ -196,24 +198,29 @@ impl<'a> Run<'a> {
         replica.now += ms.max(0.01);
         let now = replica.now;
         self.outcomes.add_step(step, engine.limits, ms, prefill, replica.scheduler.load());
-        for &(user, made) in &step.output {
-            // A request's further sequences only load the engine.
-            let Some(progress) = self.progress.get_mut(user as usize) else { continue };
-            let sent = progress.sent.get_or_insert(Sent::starting(now, made));
-            let is_last = made >= self.demand.users[user as usize].request().limit;
-            if is_last || f64::from(made.saturating_sub(sent.tokens)) >= engine.steps_per_chunk {
-                sent.max_gap = sent.max_gap.max(now - sent.latest);
-                (sent.latest, sent.tokens) = (now, made);
+        for &(sequence, made) in &step.output {
+            let (user, choice) = user_and_choice(sequence);
+            let (progress, choices) =
+                (&mut self.progress[user], &self.demand.users[user].request().choices);
+            let is_last = made >= choices[choice].tokens;
+            if choice == 0 {
+                let sent = progress.sent.get_or_insert(Sent::starting(now, made));
+                if is_last || f64::from(made.saturating_sub(sent.tokens)) >= engine.steps_per_chunk
+                {
+                    sent.max_gap = sent.max_gap.max(now - sent.latest);
+                    (sent.latest, sent.tokens) = (now, made);
+                }
             }
-            if is_last {
-                self.replicas[number].leaving.retain(|(_, other)| *other != user as usize);
-                self.end(user as usize, now, Outcome::Ok);
+            progress.choices_ended += usize::from(is_last);
+            if progress.choices_ended == choices.len() {
+                self.replicas[number].leaving.retain(|(_, other)| *other != user);
+                self.end(user, now, Outcome::Ok);
             }
         }
     }
 
     fn end(&mut self, number: usize, at: f64, outcome: Outcome) {
-        let (user, Progress { arrived, sent }) =
+        let (user, Progress { arrived, sent, .. }) =
             (&mut self.demand.users[number], self.progress[number]);
         let (request, frontend) = (user.request(), self.engine.frontend_ms);
         let Sent { first, latest, tokens: made, max_gap } = sent.unwrap_or(Sent::starting(at, 0));
@@ -239,6 +246,11 @@ impl<'a> Run<'a> {
             self.send(number, due);
         }
     }
+}
+
+/// A scheduler's number for a sequence has its user in the low half, and its choice in the high half.
+fn user_and_choice(sequence: u64) -> (usize, usize) {
+    (sequence as u32 as usize, (sequence >> 32) as usize)
 }
 
 /// Cuts a prompt into the prefix cache's blocks. Later blocks are larger, so that a long prompt has few. A block ends

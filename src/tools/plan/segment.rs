@@ -25,14 +25,44 @@ pub struct Request {
     /// session which began before the sample did, or of a benchmark's request, whose text is unknown.
     pub cached_tokens: u64,
     pub warm_tokens: u64,
-    pub limit: u32,
-    pub sequences: u32,
+    pub choices: Vec<Choice>,
     pub stream: bool,
     pub patience: Option<Patience>,
     /// What the log says of it, if it succeeded.
     pub seen: Option<Latencies>,
     /// Slots or memory, if it shows that the engine ran out of one.
     pub lacked: Option<QueueFor>,
+}
+
+/// One of a request's sequences. An engine starts and ends each by itself.
+pub struct Choice {
+    pub tokens: u32,
+    /// From its first token to its last, since its request's start, if the log shows that.
+    pub streamed: Option<Range<f64>>,
+}
+
+impl Choice {
+    fn all_of(turn: &RecordedTurn) -> Vec<Self> {
+        let (record, count) = (&turn.record, turn.sequences() as usize);
+        let recorded = record.sequences.get(..count).filter(|_| record.outcome == Outcome::Ok);
+        let recorded = recorded.unwrap_or_default();
+        let counted: u64 = recorded.iter().filter_map(|it| it.output_tokens).sum();
+        let choice = |number: usize| {
+            let seen = recorded.get(number);
+            let own = seen.and_then(|it| it.output_tokens).filter(|_| counted > 0);
+            // A server states one total for all choices, so their own counts only divide it.
+            let of_mean = own.map_or(1.0, |own| own as f64 * count as f64 / counted as f64);
+            let figure = |figure| seen?.sample(figure).filter(|_| record.stream);
+            let decoding = figure(Figure::Tpot).zip(own).filter(|_| count > 1);
+            let decoding = decoding.map_or(f64::MAX, |(tpot, own)| tpot * (own as f64 - 1.0));
+            let times = figure(Figure::Ttft).zip(record.duration_ms);
+            Self {
+                tokens: (f64::from(turn.limit()) * of_mean).round() as u32,
+                streamed: times.map(|(ttft, duration)| ttft..duration.min(ttft + decoding)),
+            }
+        };
+        (0..count).map(choice).collect()
+    }
 }
 
 /// How long a request was left open that was then cancelled or timed out.
@@ -80,8 +110,7 @@ impl Request {
             } else {
                 0
             },
-            limit: turn.limit(),
-            sequences: turn.sequences(),
+            choices: Choice::all_of(&turn),
             stream: record.stream,
             patience: Patience::of(record),
             seen: latencies(record).filter(|_| record.outcome == Outcome::Ok),

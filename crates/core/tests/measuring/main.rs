@@ -33,6 +33,7 @@ mod privacy;
 mod properties;
 mod queues;
 mod rig;
+mod sampling;
 mod scheduler;
 mod scoring;
 mod script;
