@@ -89,12 +89,10 @@ fn a_filter_gives_no_total_or_share_that_needs_the_requests_that_it_left_out() {
 
 #[test]
 fn a_sum_of_input_tokens_says_which_requests_it_lacks() {
-    let said = report(
-        [
-            record(0, json!({"input_token_source": "server"})),
-            record(1, json!({"input_tokens": null})),
-        ],
-        "",
-    );
-    assert!(said.contains("(without the prompts of 1 request, not counted)"), "{said}");
+    let log = [json!({"input_token_source": "server"}), json!({"input_tokens": null})];
+    let said =
+        |flags| report((0..).zip(log.clone()).map(|(second, keys)| record(second, keys)), flags);
+    assert!(said("").contains("(without the prompts of 1 request, not counted)"), "{}", said(""));
+    let compared = said("--split 03:00:01");
+    assert!(compared.contains("Prompts not counted 0 1 +1"), "{compared}");
 }

@@ -200,6 +200,7 @@ fn figures(summary: &Summary) -> Vec<Figure> {
         count("TPOTs that are per chunk", Some(summary.tpots_per_chunk())),
         measure("Tokens per chunk", summary.tokens_per_chunk),
         count("Input tokens", summary.input_tokens),
+        count("Prompts not counted", Some(summary.uncounted_inputs)),
         count("Output tokens", summary.output_tokens),
         measure("Time, s", summary.seconds),
         measure("Arrivals/s", summary.arrivals_per_second),
