@@ -126,8 +126,7 @@ fn a_replys_id_tells_the_same_story_as_its_requests() {
 fn a_story_is_told_from_both_sides_and_from_a_released_log() {
     let story = said(&format!("report {LOG} --request acme-41"));
     assert!(
-        story.contains("stalled for 3.7 s")
-            && story.contains("while the prompt of batchco-41 (tenant batchco"),
+        story.contains("stalled for 3.7 s, in gaps of up to 24 ms, while the prompt of batchco-41 (tenant batchco"),
         "{story}"
     );
     assert!(

@@ -341,8 +341,9 @@ impl Opening<'_> {
 
 /// A sentence on the time that has no known cause, if that is over a tenth.
 fn unknown_time(all: &Spending) -> Option<String> {
-    let share = all.time_ms.map(|it| it[Part::Unknown] / it.total()).filter(|it| *it > 0.1)?;
-    let unknown_ms = all.time_ms?[Part::Unknown];
+    let ledger = all.time_ms?;
+    let unknown_ms = ledger[Part::Unknown];
+    let share = Some(unknown_ms / ledger.total()).filter(|it| *it > 0.1)?;
     let is_main = |reason| all.unexplained_ms.get(reason).is_some_and(|ms| 3.0 * ms > unknown_ms);
     let why = all.unexplained.iter().find(|(reason, _)| is_main(reason)).map(|(reason, count)| {
         let each = if *count > 1 { "each of " } else { "" };

@@ -47,6 +47,7 @@ impl Choice {
         let recorded = record.sequences.get(..count).filter(|_| record.outcome == Outcome::Ok);
         let recorded = recorded.unwrap_or_default();
         let counted: u64 = recorded.iter().filter_map(|it| it.output_tokens).sum();
+        let mean_tokens = f64::from(turn.limit());
         let choice = |number: usize| {
             let seen = recorded.get(number);
             let own = seen.and_then(|it| it.output_tokens).filter(|_| counted > 0);
@@ -57,7 +58,7 @@ impl Choice {
             let decoding = decoding.map_or(f64::MAX, |(tpot, own)| tpot * (own as f64 - 1.0));
             let times = figure(Figure::Ttft).zip(record.duration_ms);
             Self {
-                tokens: (f64::from(turn.limit()) * of_mean).round() as u32,
+                tokens: (mean_tokens * of_mean).round() as u32,
                 streamed: times.map(|(ttft, duration)| ttft..duration.min(ttft + decoding)),
             }
         };
