@@ -65,7 +65,7 @@ pub struct Chunk {
     /// It is a tool call or the like, which servers hold back until they can parse it.
     pub is_structured: bool,
     /// How many of its request's sequences are running. The chunks of one stand for all.
-    pub sequences: u8,
+    pub sequences: u16,
     /// How much earlier it may have come.
     pub doubt_ms: f32,
 }
@@ -121,7 +121,7 @@ pub struct Followed<Tag> {
     pub chunks: u32,
     pub tokens: f64,
     /// The sequences that ran at its latest chunk, and their sum over all its chunks.
-    pub running: u8,
+    pub running: u16,
     pub running_sum: f64,
     /// It is counted in its engine's batch.
     pub is_flowing: bool,

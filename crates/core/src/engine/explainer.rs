@@ -29,6 +29,9 @@ enum Mark {
     Ended,
 }
 
+/// An event's time, its request's ticket, and the event. A narrow ticket keeps this to 24 bytes.
+type Queued = (f64, u32, Mark);
+
 /// What is published about an engine.
 #[derive(Clone)]
 pub struct EngineState {
@@ -42,8 +45,8 @@ pub struct Explainer<Tag> {
     requests: Requests<Tag>,
     serials: u64,
     /// In no order. Then in the order of their times, between the sorter and the accountants.
-    told: Vec<(f64, Ticket, Mark)>,
-    sorted: VecDeque<(f64, Ticket, Mark)>,
+    told: Vec<Queued>,
+    sorted: VecDeque<Queued>,
     being_sorted: Vec<Ticket>,
     /// In the order of their arrival, and of their ends.
     unplaced: Vec<Ticket>,
@@ -93,7 +96,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             Event::OutputOpened => Mark::OutputOpened,
             Event::Chunk(chunk) => {
                 if let Some((since, last, Mark::Chunk(earlier))) = self.told.last_mut()
-                    && *last == ticket
+                    && *last as Ticket == ticket
                     && at - *since < TOGETHER_MS
                 {
                     return earlier.tokens = earlier.tokens.saturating_add(chunk.tokens);
@@ -107,7 +110,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
                 Mark::Ended
             }
         };
-        self.told.push((at, ticket, mark));
+        self.told.push((at, ticket as u32, mark));
     }
 
     /// At this instant so many streams run that have no ticket, and such a request may have arrived up to `until`.
@@ -155,7 +158,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         let due = told.partition_point(|(at, ..)| *at <= now);
         for (at, ticket, mark) in told.drain(..due) {
             count_one();
-            self.show_sorter(at, ticket, mark);
+            self.show_sorter(at, ticket as Ticket, mark);
         }
         told.shrink_to(4 * due);
         (self.told, self.now) = (told, if is_final { self.now } else { now });
@@ -168,10 +171,10 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             }
         }
         while let Some((at, ticket, mark)) = self.sorted.pop_front_if(|(at, ticket, mark)| {
-            !matches!(mark, Mark::Chunk(_)) || !self.requests[*ticket].place.holds_up(*at)
+            !matches!(mark, Mark::Chunk(_)) || !self.requests[*ticket as Ticket].place.holds_up(*at)
         }) {
             count_one();
-            self.show_accountant(at, ticket, mark);
+            self.show_accountant(at, ticket as Ticket, mark);
         }
         self.book(self.sorted.front().map_or(now, |(at, ..)| *at), now, is_final, rest);
         let ended = std::mem::take(&mut self.ended);
@@ -201,7 +204,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
             }
             _ => {}
         }
-        self.sorted.push_back((at, ticket, mark));
+        self.sorted.push_back((at, ticket as u32, mark));
     }
 
     fn sort(&mut self, ticket: Ticket, must: bool) {

@@ -145,7 +145,7 @@ impl Streams {
         &mut self,
         ticket: Ticket,
         request: &mut Followed<Tag>,
-        running: u8,
+        running: u16,
         at: f64,
     ) {
         if let Some(previous) = request.last_chunk.filter(|_| running < request.running) {

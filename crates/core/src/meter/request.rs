@@ -35,7 +35,7 @@ pub struct ChunkSize {
     pub tokens: u16,
     pub is_structured: bool,
     /// How many of its request's sequences are running. An engine starts and ends each by itself.
-    pub sequences: u8,
+    pub sequences: u16,
 }
 
 impl ChunkSize {
@@ -44,7 +44,7 @@ impl ChunkSize {
         let by_text = if is_structured { chunk.size.bytes / 4 } else { chunk.size.words };
         let tokens = if chunk.is_stated { chunk.tokens } else { by_text.into() };
         let running = sequences.iter().filter(|it| it.has_chunks() && it.finished_at().is_none());
-        let sequences = running.count().clamp(1, u8::MAX.into()) as u8;
+        let sequences = running.count().clamp(1, u16::MAX.into()) as u16;
         Self { tokens: tokens.clamp(1, u16::MAX.into()) as u16, is_structured, sequences }
     }
 }

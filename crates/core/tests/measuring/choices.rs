@@ -40,3 +40,18 @@ fn a_request_decodes_until_its_last_choice_ends() {
         assert!(errors.iter().all(|error| error.abs() < 0.04), "{seed}: {errors:?}");
     }
 }
+
+#[test]
+fn hundreds_of_choices_of_one_request_all_count_in_the_batch() {
+    // The simulated choices do not attend to their request's prompt, so that is kept short.
+    let (limits, sizes) = (Limits { slots: 1024, ..LIMITS }, Some([8.0, 90.0]));
+    let simulation = Simulation { limits, rate: 1.5, sizes, sending_ms: 0.0, ..BASE };
+    let (trace, records) = run(simulation, 12, 600);
+    let curves = records.values().filter_map(|it| it.engine_costs.as_ref()?.curves.as_ref());
+    let model = curves.max_by_key(|it| it.rows).unwrap();
+    let context = 500.0 * 50.0;
+    let step_ms = model.decode.at(500.0) + context * model.context_token_ns / 1e6;
+    let error = step_ms / trace.engine.decoding_ms(500.0, context) - 1.0;
+    assert!(model.sequences_seen[1] >= 600.0, "{:?}", model.sequences_seen);
+    assert!(error.abs() < 0.1, "{error}");
+}
