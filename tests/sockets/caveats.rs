@@ -56,6 +56,20 @@ fn a_reason_for_unknown_time_is_given_only_if_it_holds_much_of_that() {
 }
 
 #[test]
+fn the_reason_that_holds_the_most_unknown_time_is_the_one_given() {
+    let said = |reasons: [&str; 2]| {
+        let unknown = |number: usize, ms: u32| {
+            let keys = json!({"unexplained": reasons[number], "duration_ms": ms, "time_ms": {"unknown": ms}});
+            record(number as _, keys)
+        };
+        report([unknown(0, 4000), unknown(1, 6000)], "")
+    };
+    let (alone, unsorted) = (said(["out_of_step", "no_steps"]), said(["no_steps", "out_of_step"]));
+    assert!(alone.contains("For 1 request, no stream ran beside it"), "{alone}");
+    assert!(unsorted.contains("For 1 request, its model's streams do not move"), "{unsorted}");
+}
+
+#[test]
 fn a_stall_of_several_gaps_says_how_long_those_were() {
     let said = |longest_gap: u32| {
         let stall = json!({"at_ms": 100, "ms": 800, "cause": "pause"});

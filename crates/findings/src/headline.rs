@@ -344,8 +344,9 @@ fn unknown_time(all: &Spending) -> Option<String> {
     let ledger = all.time_ms?;
     let unknown_ms = ledger[Part::Unknown];
     let share = Some(unknown_ms / ledger.total()).filter(|it| *it > 0.1)?;
-    let is_main = |reason| all.unexplained_ms.get(reason).is_some_and(|ms| 3.0 * ms > unknown_ms);
-    let why = all.unexplained.iter().find(|(reason, _)| is_main(reason)).map(|(reason, count)| {
+    let largest = all.unexplained_ms.iter().max_by(|a, b| a.1.total_cmp(b.1));
+    let main = largest.filter(|(_, ms)| 3.0 * **ms > unknown_ms);
+    let why = main.and_then(|(it, _)| all.unexplained.get_key_value(it)).map(|(reason, count)| {
         let each = if *count > 1 { "each of " } else { "" };
         format!(" For {each}{}, {}.", counted(*count, "request"), reason.in_words())
     });
