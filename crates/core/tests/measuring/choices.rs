@@ -1,10 +1,10 @@
 //! Requests for several choices. An engine schedules each by itself, so they start and end at different times.
 
-use record::{Part, QueueFor};
+use record::{Batch, Part, QueueFor};
 use tokenclock_core::scheduler::Limits;
 
 use crate::sampling::run;
-use crate::scoring::totals;
+use crate::scoring::{best_fit, totals};
 use crate::simulation::{BASE, LIMITS, Simulation};
 use crate::traces::Gpu;
 
@@ -33,8 +33,7 @@ fn a_request_decodes_until_its_last_choice_ends() {
         let (trace, records) = run(simulation, 2, 4);
         let all = totals(records.values());
         let unknown = all[Part::Unknown] / all.total();
-        let curves = records.values().filter_map(|it| it.engine_costs.as_ref()?.curves.as_ref());
-        let decode = &curves.max_by_key(|it| it.rows).unwrap().decode;
+        let decode = &best_fit(records.values()).decode;
         let errors = [2.0, 8.0].map(|it| decode.at(it) / trace.engine.decoding_ms(it, 0.0) - 1.0);
         assert!(unknown < 0.01, "{seed}: {unknown}");
         assert!(errors.iter().all(|error| error.abs() < 0.04), "{seed}: {errors:?}");
@@ -47,11 +46,10 @@ fn hundreds_of_choices_of_one_request_all_count_in_the_batch() {
     let (limits, sizes) = (Limits { slots: 1024, ..LIMITS }, Some([8.0, 90.0]));
     let simulation = Simulation { limits, rate: 1.5, sizes, sending_ms: 0.0, ..BASE };
     let (trace, records) = run(simulation, 12, 600);
-    let curves = records.values().filter_map(|it| it.engine_costs.as_ref()?.curves.as_ref());
-    let model = curves.max_by_key(|it| it.rows).unwrap();
-    let context = 500.0 * 50.0;
-    let step_ms = model.decode.at(500.0) + context * model.context_token_ns / 1e6;
-    let error = step_ms / trace.engine.decoding_ms(500.0, context) - 1.0;
+    let model = best_fit(records.values());
+    let batch = Batch { sequences: 500.0, context: 500.0 * 50.0 };
+    let true_ms = trace.engine.decoding_ms(batch.sequences, batch.context);
+    let error = model.decode_ms(batch) / true_ms - 1.0;
     assert!(model.sequences_seen[1] >= 600.0, "{:?}", model.sequences_seen);
     assert!(error.abs() < 0.1, "{error}");
 }

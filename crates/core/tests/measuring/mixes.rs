@@ -7,7 +7,7 @@ use record::Part;
 use tokenclock_core::scheduler::Limits;
 
 use crate::ledgers::records_of;
-use crate::scoring::{scores, shortfalls, totals};
+use crate::scoring::{best_fit, scores, shortfalls, totals};
 use crate::simulation::{BASE, LIMITS, Simulation};
 
 /// The engine that the survey lists under this name, such as `155-ranks`.
@@ -78,8 +78,7 @@ fn prompts_of_one_size_are_not_learnt_as_a_fixed_cost() {
         let limits = Limits { batch_tokens: 8192, ..LIMITS };
         let trace = Simulation { sizes: Some([tokens, 150.0]), rate, limits, ..BASE }.run();
         let records = records_of(&trace, true);
-        let curves = records.values().filter_map(|it| it.engine_costs.as_ref()?.curves.as_ref());
-        let curves = curves.max_by_key(|it| it.rows).unwrap();
+        let curves = best_fit(records.values());
         let [half, whole] =
             [tokens / 2.0, tokens].map(|it| curves.prompt_ms(it, 0.0, 8.0).unwrap());
         assert!(half < 0.75 * whole, "{tokens}: {half} and {whole}");

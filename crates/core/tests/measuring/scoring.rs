@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use record::{Cause, Ledger, Miss, Part, QueueFor, Record};
+use record::{Cause, CostModel, Ledger, Miss, Part, QueueFor, Record};
 
 use crate::traces::{Engine, Pause, Request, Step, Trace};
 
@@ -197,6 +197,12 @@ pub fn totals<'a>(records: impl Iterator<Item = &'a Record>) -> Ledger {
     let mut sum = Ledger::default();
     records.for_each(|record| sum.add(&record.time_ms.unwrap()));
     sum
+}
+
+/// Of the cost models that the records carry, the one fitted to the most steps.
+pub fn best_fit<'a>(records: impl Iterator<Item = &'a Record>) -> &'a CostModel {
+    let models = records.filter_map(|it| it.engine_costs.as_ref()?.curves.as_deref());
+    models.max_by_key(|it| it.rows).unwrap()
 }
 
 /// Prints the scores, and returns those that miss their targets.
