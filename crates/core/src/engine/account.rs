@@ -95,6 +95,11 @@ impl<Tag: Clone + PartialEq> Account<Tag> {
 }
 
 impl<Tag> Account<Tag> {
+    /// Whether it waited for the engine to have room or to go on, and not for prompts to be read.
+    pub(super) fn was_kept_out(&self) -> bool {
+        self.queued_for.is_some_and(|reason| reason != QueueFor::Prefill)
+    }
+
     pub fn stalls_since(&self, start: f64, id_of: impl Fn(&Tag) -> String) -> Vec<record::Stall> {
         let stored = |stall: &Stall<Tag>| record::Stall {
             at_ms: to_the_microsecond(stall.from - start),

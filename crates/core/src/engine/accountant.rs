@@ -3,7 +3,7 @@
 
 use super::books::Books;
 use super::division::Division;
-use super::elsewhere::Elsewhere;
+use super::elsewhere::{Elsewhere, Wait};
 use super::events::{Followed, Requests, Ticket};
 use super::knowledge::Knowledge;
 use super::learning::Learner;
@@ -16,7 +16,7 @@ use super::timeline::Total;
 use super::tuning::*;
 use super::unseen::Search;
 use super::window::{Entry, Window};
-use record::{EngineCosts, QueueFor};
+use record::EngineCosts;
 
 /// More unbooked steps than this are booked, whatever may still come.
 const MOST_STEPS: usize = 1024;
@@ -63,9 +63,9 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
 
     /// Settles a request that gave up before its prefill was seen to begin.
     pub fn settle_abandoned(&mut self, request: &mut Followed<Tag>, at: f64) {
-        let waiting = self.streams.steps.load.waiting;
-        self.books.settle_wait(request, at, None, waiting, &mut self.known.limits);
-        self.books.charge_prompts(request, request.waits_since(), at);
+        let (asked, waiting) = (request.waits_since(), self.streams.steps.load.waiting);
+        self.books.settle_wait(request, asked..at, None, waiting, &mut self.known.limits);
+        self.books.charge_prompts(request, asked, at);
         request.engine = Some(self.streams.engine);
     }
 
@@ -240,28 +240,33 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
             // A stream interval hides many a prefill, so a failed search then says little.
             request.is_assumed = !request.asked.streams && !self.streams.steps.takes_turns();
         }
-        let waiting = self.streams.steps.load.waiting;
-        let seems_elsewhere =
-            self.books.settle_prefill(job, request, at, timed, waiting, &mut self.known);
-        self.books.charge_prompts(request, job.asked, at);
+        let (waiting, step_ms) = (self.streams.steps.load.waiting, self.books.step_ms);
+        let ready = match job.kind == JobKind::Seen && self.known.reads_prompts_elsewhere() {
+            true => self.elsewhere.ready_at(job, at, step_ms, &self.known),
+            false => job.asked,
+        };
+        let since_ready = Job { asked: ready, ..job };
+        self.books.settle_prefill(since_ready, request, at, timed, waiting, &mut self.known);
+        self.books.charge_prompts(request, ready, at);
         if job.kind == JobKind::Seen {
-            if around.is_sorted && timed.is_some_and(|timed| timed.step.view != View::Blind) {
-                self.known.is_elsewhere.note(seems_elsewhere);
-            }
-            if self.known.is_elsewhere.holds()
-                && request.account.queued_for.is_none_or(|it| it == QueueFor::Prefill)
-                && let Some(wait) =
-                    self.elsewhere.divide_wait(job, at, self.books.step_ms, &mut self.known)
-            {
+            let (cost_ms, was_kept_out) =
+                (request.account.prefill_work_ms, request.account.was_kept_out());
+            let ended = if was_kept_out { ready } else { at };
+            let decoder = self.books.timeline.between(job.asked, ended);
+            if self.known.is_elsewhere.holds() {
                 let waiting = around.unplaced(requests).filter(|(_, it, _)| it.awaits_output());
-                let later = self.streams.jobs.iter().map(|job| job.asked);
-                let behind: Vec<_> =
-                    waiting.map(|(_, it, _)| it.waits_since()).chain(later).collect();
-                self.elsewhere.settle(job, &mut requests[job.ticket], at, wait, &behind);
+                let waiting = waiting.map(|(ticket, request, _)| Job::unseen(ticket, request));
+                let others = waiting.chain(self.streams.jobs.iter().copied());
+                let others = others.filter(|it| it.asked < ended).collect();
+                let wait = Wait { job, ended, others, decoder, step_ms };
+                self.elsewhere.note(&wait, &mut requests[job.ticket], &mut self.known);
+            }
+            if around.is_sorted && timed.is_some_and(|timed| timed.step.view != View::Blind) {
+                self.known.note_where_read(job.prompt, cost_ms, decoder, was_kept_out, step_ms);
             }
         }
         let request = &mut requests[job.ticket];
-        (self.elsewhere.last_first_token, request.prefilled_at) = (at, Some(at));
+        request.prefilled_at = Some(at);
         let is_here = *request.engine.get_or_insert(self.streams.engine) == self.streams.engine;
         if let Some(ended) = request.ended_at.filter(|_| is_here && request.first_chunk.is_none()) {
             self.leave(job.ticket, request, ended);

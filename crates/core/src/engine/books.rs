@@ -1,6 +1,8 @@
 //! What an engine did in the steps that have been booked, and what each part of a request's life comes to in them: its
 //! wait, its prefill, its decoding, and its long gaps.
 
+use std::ops::Range;
+
 use super::account::{PrefillRange, Stall};
 use super::curves::Curves;
 use super::division::Division;
@@ -98,8 +100,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
     }
 
     /// Settles a request up to `at`, the end of the last booked step, which ended its prefill. `timed` is that step, unless
-    /// the first token came after it had been booked. Returns whether the request waited far longer than its prefill cost the
-    /// streams, as it would if other GPUs had read it.
+    /// the first token came after it had been booked.
     pub fn settle_prefill(
         &mut self,
         job: Job,
@@ -108,7 +109,7 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         timed: Option<&TimedStep>,
         waiting: f64,
         known: &mut Knowledge,
-    ) -> bool {
+    ) {
         let prefill = std::mem::take(&mut request.prefill);
         let began = prefill.began.unwrap_or(at).clamp(job.asked.min(at), at);
         let steps = self.timeline.between(began, at);
@@ -147,23 +148,19 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
             known.curves = Curves::default();
         }
         let follows_departure = (job.kind == JobKind::Seen).then_some(prefill.follows_departure);
-        let unexplained =
-            self.settle_wait(request, began, follows_departure, waiting, &mut known.limits);
+        self.settle_wait(request, job.asked..began, follows_departure, waiting, &mut known.limits);
         self.holders.enter(request.tag.clone(), request.serial, load_of(request).batch, at);
-        unexplained > MOST_OVER_MODEL * prefill.work_ms.min(work.miss)
     }
 
-    /// Settles the time until its prefill began, or until it gave up. So many requests are `waiting` by now. Returns the
-    /// part that nothing explains.
+    /// Settles the time until its prefill began, or until it gave up. So many requests are `waiting` by now.
     pub fn settle_wait(
         &self,
         request: &mut Followed<Tag>,
-        until: f64,
+        Range { start: from, end: until }: Range<f64>,
         follows_departure: Option<bool>,
         waiting: f64,
         limits: &mut Limits,
-    ) -> f64 {
-        let from = request.waits_since();
+    ) {
         let (wait, account) = (self.timeline.between(from, until), &mut request.account);
         let behind_prompts = wait[Total::PromptSteps];
         let plain = wait.plain_ms();
@@ -196,7 +193,6 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         if 2.0 * wait[Total::Pause] > whole {
             account.queued_for = Some(QueueFor::Pause);
         }
-        unexplained
     }
 
     pub fn charge_prompts(&self, request: &mut Followed<Tag>, from: f64, to: f64) {

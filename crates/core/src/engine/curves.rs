@@ -45,6 +45,10 @@ impl Row {
         self.terms[FIXED]
     }
 
+    pub fn prompts(&self) -> f64 {
+        self.terms[PROMPT]
+    }
+
     pub fn add_decoding(&mut self, rounds: f64, batch: Batch) {
         self.terms[FIXED] += rounds;
         self.terms[CONTEXT] += rounds * batch.context;

@@ -22,8 +22,13 @@ pub struct RecentMajority<const MEMORY: u8 = VERDICT_MEMORY> {
 
 impl<const MEMORY: u8> RecentMajority<MEMORY> {
     pub fn note(&mut self, is_so: bool) {
-        self.count = (self.count + 1.0).min(MEMORY.into());
-        self.share += (f64::from(is_so) - self.share) / self.count;
+        self.note_weighted(is_so, 1.0);
+    }
+
+    /// Counts as so many observations, which may be a part of one.
+    pub fn note_weighted(&mut self, is_so: bool, weight: f64) {
+        self.count = (self.count + weight).min(MEMORY.into());
+        self.share += (f64::from(is_so) - self.share) * weight / self.count.max(1e-9);
     }
 
     pub fn holds(self) -> bool {

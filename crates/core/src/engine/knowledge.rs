@@ -6,6 +6,7 @@ use super::events::{BYTES_PER_TOKEN, Prompt};
 use super::fit::RecentMajority;
 use super::placing::{TimedStep, Work};
 use super::queue::Limits;
+use super::timeline::{Total, Totals};
 use super::tuning::*;
 use record::{EngineCosts, to_the_microsecond};
 
@@ -27,6 +28,29 @@ pub struct Knowledge {
 impl Knowledge {
     pub fn reads_prompts_elsewhere(&self) -> bool {
         self.is_elsewhere.holds() && self.is_elsewhere.count >= TELLING_PROMPTS as f64
+    }
+
+    /// Notes what a prompt cost the streams, and what they did during its `wait`. If they kept their pace through a long
+    /// wait, it was read elsewhere, or else its steps were missed. So a cost that was seen counts for more than one that
+    /// was not. A small or cached prompt looks alike wherever it is read, and so does one that `was_kept_out`.
+    pub fn note_where_read(
+        &mut self,
+        prompt: Prompt,
+        cost_ms: f64,
+        wait: Totals,
+        was_kept_out: bool,
+        step_ms: f64,
+    ) {
+        let full_steps = (prompt.tokens() - prompt.shared_tokens()) / TOKENS_PER_STEP;
+        let passed_over = wait[Total::Decoding] - PLANNED_STEPS * step_ms;
+        let kept_pace = wait[Total::Prefill] < SLOW * passed_over;
+        // In a burst at a cold start, the steps that read prompts are taken for the usual pace.
+        let is_telling = if kept_pace { self.curves.has_enough_rows() } else { !was_kept_out };
+        if cost_ms > step_ms * (SLOW * full_steps).max(1.0) {
+            self.is_elsewhere.note_weighted(false, TELLING_PROMPTS as f64);
+        } else if is_telling {
+            self.is_elsewhere.note_weighted(kept_pace, full_steps.min(1.0));
+        }
     }
 
     /// The curves are those of a round, so they no longer hold once the engine has been given another stream interval.

@@ -21,6 +21,12 @@ pub struct Job {
 }
 
 impl Job {
+    /// That of a request which has shown no output.
+    pub fn unseen<Tag>(ticket: Ticket, request: &Followed<Tag>) -> Self {
+        let (asked, prompt) = (request.waits_since(), request.asked.prompt);
+        Self { ticket, asked, prompt, output: f64::MAX, kind: JobKind::Unseen }
+    }
+
     /// Whether a step that has been booked already read a part of its prompt.
     pub fn has_begun<Tag>(&self, requests: &Requests<Tag>) -> bool {
         requests[self.ticket].prefill.began.is_some()

@@ -46,8 +46,7 @@ impl Search<'_> {
         }
         let (mut next_in_line, mut is_behind_stream) = (None, false);
         for (ticket, request, is_only_here) in around.unplaced(requests) {
-            let (asked, prompt) = (request.waits_since(), request.asked.prompt);
-            let job = Job { ticket, asked, prompt, output: f64::MAX, kind: JobKind::Unseen };
+            let job = Job::unseen(ticket, request);
             // Most servers send a role just before the first chunk, which the sorter may still hold.
             let has_opened =
                 streams.opening(request).is_some_and(|at| at + latest.step_ms < around.now);
@@ -56,7 +55,7 @@ impl Search<'_> {
             } else if !streams.has_passed(request, known) {
                 is_behind_stream |= is_only_here;
                 // One that another engine could have is suspected only once it has waited as long as such a prefill takes.
-                if is_only_here || around.now - asked > LONGEST_WAIT_MS / 2.0 {
+                if is_only_here || around.now - job.asked > LONGEST_WAIT_MS / 2.0 {
                     next_in_line.get_or_insert(Job {
                         output: latest.step.to,
                         kind: JobKind::Unfinished,

@@ -101,6 +101,12 @@ fn claim(
             most.min(miss * (1.0 + LIKE_NEXT_STEP) + step_ms)
         }
         View::InStep if !known.reads_prompts_elsewhere() => most,
+        // Some prompt is always being read elsewhere when the engine pauses, so none may claim much of one step. What is
+        // spread over many steps is allowed, since it shows that the engine reads prompts itself after all.
+        View::InStep => {
+            let steps = (last_step + 1).saturating_sub(step_of(timed_steps, job.asked));
+            most.min(modelled).min(booked + steps as f64 * step_ms / 2.0)
+        }
         View::Blind if job.kind == JobKind::Unseen => 0.0,
         View::Blind if step.load.batch.sequences < 0.5 && !blind_spots.has_unread(&step) => most,
         View::Blind if !known.curves.knows_prefill() => 0.0,

@@ -52,29 +52,29 @@ macro_rules! scored {
 }
 
 scored! {
-    h100_stream_interval: read("h100-interval.json.gz"), true => Floors { placed: 96.0, misplaced: 3.0, judged: 7 };
-    h100_pauses: read("h100-paused.json.gz"), true => Floors { placed: 96.0, misplaced: 1.0, judged: 6 };
-    h100_mixture_of_experts: read("h100-experts.json.gz"), true => Floors { placed: 98.0, misplaced: 1.0, judged: 5 };
-    h100_small_cache: read("h100-small-cache.json.gz"), true => Floors { placed: 96.0, misplaced: 2.0, judged: 7 };
-    h100_few_slots: read("h100-few-slots.json.gz"), false => Floors { placed: 98.0, misplaced: 1.0, judged: 7 };
-    vllm_mixed_without_usage: read("paced-mixed.json.gz"), false => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
-    vllm_small_budget: read("paced-small-budget.json.gz"), true => Floors { placed: 97.0, misplaced: 3.0, judged: 6 };
-    vllm_steps_that_hardly_show_a_prompt: read("paced-small-steps.json.gz"), true => Floors { placed: 95.0, misplaced: 3.0, judged: 6 };
-    vllm_few_slots: read("paced-few-slots.json.gz"), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
-    vllm_small_cache: read("paced-small-cache.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
-    vllm_two_ranks: read("paced-two-ranks.json.gz"), true => Floors { placed: 97.0, misplaced: 5.0, judged: 7 };
-    vllm_unstreamed: read("paced-unstreamed.json.gz"), true => Floors { placed: 98.0, misplaced: 5.0, judged: 7 };
-    vllm_agents: read("paced-agents.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 9 };
-    simulated_in_sglangs_order: Simulation { limits: Limits { order: Order::Sglang, ..LIMITS }, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
-    simulated_speculative: Simulation { speculated: 4, rate: 11.0, seed: 2, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 7 };
-    simulated_stream_interval: Simulation { interval: 4, seed: 3, ..BASE }.run(), true => Floors { placed: 95.0, misplaced: 7.0, judged: 7 };
-    simulated_four_ranks: Simulation { ranks: 4, rate: 24.0, pace: 5.0, seed: 4, ..BASE }.run(), false => Floors { placed: 98.0, misplaced: 4.0, judged: 7 };
-    simulated_mixture_of_experts: Simulation { gpu: Gpu::Experts, rate: 6.0, seed: 5, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 5 };
-    simulated_padded_batches: Simulation { gpu: Gpu::Graphs, rate: 5.0, seed: 6, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 4.0, judged: 6 };
-    simulated_prompts_of_one_size: Simulation { sizes: Some([2000.0, 150.0]), seed: 7, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 5 };
-    simulated_skewed_speculation: Simulation { speculated: 5, is_skewed: true, rate: 11.0, seed: 8, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 7 };
-    simulated_long_stream_interval: Simulation { interval: 10, rate: 6.0, seed: 9, ..BASE }.run(), true => Floors { placed: 96.0, misplaced: 5.0, judged: 6 };
-    simulated_slow_front_end: Simulation { sending_ms: 0.7, seed: 10, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 2.0, judged: 6 };
+    h100_stream_interval: read("h100-interval.json.gz"), true => Floors { placed: 96.0, misplaced: 3.0, judged: 8 };
+    h100_pauses: read("h100-paused.json.gz"), true => Floors { placed: 96.0, misplaced: 1.0, judged: 7 };
+    h100_mixture_of_experts: read("h100-experts.json.gz"), true => Floors { placed: 98.0, misplaced: 1.0, judged: 6 };
+    h100_small_cache: read("h100-small-cache.json.gz"), true => Floors { placed: 96.0, misplaced: 2.0, judged: 8 };
+    h100_few_slots: read("h100-few-slots.json.gz"), false => Floors { placed: 98.0, misplaced: 1.0, judged: 8 };
+    vllm_mixed_without_usage: read("paced-mixed.json.gz"), false => Floors { placed: 98.0, misplaced: 3.0, judged: 8 };
+    vllm_small_budget: read("paced-small-budget.json.gz"), true => Floors { placed: 97.0, misplaced: 3.0, judged: 7 };
+    vllm_steps_that_hardly_show_a_prompt: read("paced-small-steps.json.gz"), true => Floors { placed: 95.0, misplaced: 3.0, judged: 7 };
+    vllm_few_slots: read("paced-few-slots.json.gz"), true => Floors { placed: 98.0, misplaced: 2.0, judged: 8 };
+    vllm_small_cache: read("paced-small-cache.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 8 };
+    vllm_two_ranks: read("paced-two-ranks.json.gz"), true => Floors { placed: 97.0, misplaced: 5.0, judged: 8 };
+    vllm_unstreamed: read("paced-unstreamed.json.gz"), true => Floors { placed: 98.0, misplaced: 5.0, judged: 8 };
+    vllm_agents: read("paced-agents.json.gz"), true => Floors { placed: 98.0, misplaced: 3.0, judged: 10 };
+    simulated_in_sglangs_order: Simulation { limits: Limits { order: Order::Sglang, ..LIMITS }, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 8 };
+    simulated_speculative: Simulation { speculated: 4, rate: 11.0, seed: 2, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 8 };
+    simulated_stream_interval: Simulation { interval: 4, seed: 3, ..BASE }.run(), true => Floors { placed: 95.0, misplaced: 7.0, judged: 8 };
+    simulated_four_ranks: Simulation { ranks: 4, rate: 24.0, pace: 5.0, seed: 4, ..BASE }.run(), false => Floors { placed: 98.0, misplaced: 4.0, judged: 8 };
+    simulated_mixture_of_experts: Simulation { gpu: Gpu::Experts, rate: 6.0, seed: 5, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 2.0, judged: 6 };
+    simulated_padded_batches: Simulation { gpu: Gpu::Graphs, rate: 5.0, seed: 6, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 4.0, judged: 7 };
+    simulated_prompts_of_one_size: Simulation { sizes: Some([2000.0, 150.0]), seed: 7, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 6 };
+    simulated_skewed_speculation: Simulation { speculated: 5, is_skewed: true, rate: 11.0, seed: 8, ..BASE }.run(), true => Floors { placed: 98.0, misplaced: 3.0, judged: 8 };
+    simulated_long_stream_interval: Simulation { interval: 10, rate: 6.0, seed: 9, ..BASE }.run(), true => Floors { placed: 96.0, misplaced: 5.0, judged: 7 };
+    simulated_slow_front_end: Simulation { sending_ms: 0.7, seed: 10, ..BASE }.run(), true => Floors { placed: 97.0, misplaced: 2.0, judged: 7 };
 }
 
 /// Nothing on the wire says which rank had a request that streams nothing, so much of its prefill stays unknown.

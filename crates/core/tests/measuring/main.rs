@@ -11,6 +11,7 @@ mod changes;
 mod choices;
 mod contradictions;
 mod culprits;
+mod disaggregated;
 mod engine_captures;
 mod engine_routes;
 mod engine_services;

@@ -12,12 +12,13 @@ const SETTLED_MS: f64 = 30_000.0;
 const LOSSES: [Part; 5] =
     [Part::Queue, Part::OthersPrefill, Part::OthersDecode, Part::PutAside, Part::Pause];
 const AT_LEAST: [&str; 4] = ["placed", "delayed_by", "queue_for", "misses"];
-const AT_MOST: [(&str, f64); 5] = [
+const AT_MOST: [(&str, f64); 6] = [
     ("misplaced", 7.0),
     ("false stalls", 5.0),
     ("tenants", 15.0),
     ("costs", 10.0),
     ("false misses", 3.0),
+    ("false elsewhere", 0.0),
 ];
 
 type Shares<'a> = HashMap<&'a str, f64>;
@@ -149,6 +150,8 @@ pub fn scores(trace: &Trace, records: &BTreeMap<String, Record>) -> BTreeMap<&'s
                 _ => {}
             }
         }
+        let costs = record.engine_costs.as_ref();
+        note("false elsewhere", f64::from(costs.is_some_and(|it| it.prefill_elsewhere)), 1.0);
         if !is_settled {
             continue;
         }

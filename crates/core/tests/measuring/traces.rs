@@ -76,7 +76,7 @@ impl Engine {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Request {
     pub id: String,
