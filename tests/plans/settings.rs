@@ -197,3 +197,19 @@ fn slots_are_inferred_when_the_choices_of_a_request_differ_in_length() {
         }
     }
 }
+
+/// The wait for a slot comes before the first token, and no budget of the decoding engine's limits the prefill GPU.
+#[test]
+fn the_slots_of_an_engine_that_only_decodes_are_found() {
+    let run = |slots| {
+        let limits = Limits { slots, ..LIMITS };
+        let decoder = Simulation { limits, rate: 5.5, seconds: 300.0, ..BASE };
+        log_of(&decoder.disaggregated(1, |_| ()).trace)
+    };
+    let (log, truth) = (run(8), run(64).truth[0]);
+    assert!(log.truth[0] > 1.5 * truth, "{:?}", log.truth);
+    let answer = ask(&log, "--slots 64");
+    let [value, high] =
+        ["value", "high"].map(|key| answer["predicted"]["ttft_ms"]["mean"][key].as_f64().unwrap());
+    assert!((value / truth - 1.0).abs() < 0.15 && high < 2.0 * truth, "{value}, {high}: {truth}");
+}

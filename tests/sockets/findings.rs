@@ -372,3 +372,13 @@ fn a_burst_of_failures_has_its_time_and_its_tenant_among_scattered_ones() {
     let expected = "of them ended within 2 seconds from 2026-01-02 03:01:40 UTC. Tenant unlucky had 60% of them.";
     assert!(said.contains(expected), "{said}");
 }
+
+#[test]
+fn a_queue_for_prefill_gpus_of_their_own_asks_for_more_of_those() {
+    for is_elsewhere in [true, false] {
+        let queued = json!({"duration_ms": 9000, "queue_for": "prefill", "time_ms": {"queue": 8000, "own_decode": 1000}, "engine_costs": {"step_ms": 10, "prefill_elsewhere": is_elsewhere}});
+        let said = report((0..50).map(|second| record(second, queued.clone())), "");
+        assert_eq!(said.contains("Add a prefill worker"), is_elsewhere, "{said}");
+        assert_eq!(said.contains("another budget"), !is_elsewhere, "{said}");
+    }
+}

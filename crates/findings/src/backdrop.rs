@@ -40,6 +40,8 @@ pub struct Backdrop {
     stalling_token_ms: f64,
     /// The most prompt tokens that a step usually read, by the latest record that says.
     pub step_tokens: Option<f64>,
+    /// Whether other GPUs read the prompt of the latest request that queued behind prompts.
+    pub prefill_elsewhere: bool,
     /// The prompt tokens of the requests that queued for a slot.
     queued_prompts: Distribution,
 }
@@ -99,8 +101,14 @@ impl Backdrop {
         let curves = record.engine_costs.as_ref().and_then(|costs| costs.curves.as_ref());
         let step_tokens = curves.and_then(|it| it.prefill.as_ref()?.step_tokens_seen);
         self.step_tokens = step_tokens.or(self.step_tokens);
-        if record.queue_for == Some(QueueFor::Slots) {
-            self.queued_prompts.add(record.prompt_tokens().map(|tokens| tokens as f64));
+        match (record.queue_for, &record.engine_costs) {
+            (Some(QueueFor::Slots), _) => {
+                self.queued_prompts.add(record.prompt_tokens().map(|tokens| tokens as f64))
+            }
+            (Some(QueueFor::Prefill), Some(costs)) => {
+                self.prefill_elsewhere = costs.prefill_elsewhere
+            }
+            _ => {}
         }
         if let Some((ms, tokens)) = record.stalled_others_ms.zip(record.prompt_tokens()) {
             self.stalling_ms += ms;

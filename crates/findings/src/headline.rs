@@ -217,17 +217,17 @@ impl Opening<'_> {
             let tenants = if began_earlier { &report.backdrop.tenants } else { tenants };
             self.culprits(tenants, &tenants.total());
         }
-        let remedy = match main {
-            Part::OthersPrefill => Some(self.remedy_for_others_prefill()),
+        let remedy = match (main, all.queue_for()) {
+            (Part::OthersPrefill, _) => Some(self.remedy_for_others_prefill()),
             // A full cache preempts again and again. One stream that stood still has more likely hung.
-            Part::PutAside if report.backdrop.put_aside < 3 => None,
-            Part::Queue
-                if all.queue_for() == Some(QueueFor::Slots)
-                    && report.backdrop.queued_prompts_are_alike() =>
-            {
+            (Part::PutAside, _) if report.backdrop.put_aside < 3 => None,
+            (Part::Queue, Some(QueueFor::Slots)) if report.backdrop.queued_prompts_are_alike() => {
                 Some(remedies::slots_or_cache())
             }
-            _ => remedies::for_wait(main, all.queue_for()).map(|it| it.to_string()),
+            (Part::Queue, Some(QueueFor::Prefill)) if report.backdrop.prefill_elsewhere => {
+                Some(remedies::MORE_PREFILL_GPUS.to_string())
+            }
+            (_, queue_for) => remedies::for_wait(main, queue_for).map(|it| it.to_string()),
         };
         let link = then(Link::most(Rank::Part(main)));
         self.remedies.extend(remedy.map(|text| Finding::new(Topic::Remedy, text).linked(link)));

@@ -86,6 +86,10 @@ pub const BUSY_WITH_PROMPTS: Remedy = remedy(
     "A queue behind prompts",
     "Reading prompts keeps the engine busy. Add a replica, or see whether another budget for each step would help with `tokenclock plan`.",
 );
+pub const MORE_PREFILL_GPUS: Remedy = remedy(
+    "A queue behind prompts",
+    "Prompts are read on other GPUs than those that decode, and wait for them. Add a prefill worker, and check the transfer of the KV cache.",
+);
 const UNKNOWN_QUEUE: Remedy = remedy(
     "A queue with no known reason",
     "The log does not show what these requests queued for. Look at the engine's own count of running requests and its use of the KV cache.",

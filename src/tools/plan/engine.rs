@@ -12,6 +12,8 @@ pub struct SimulatedEngine {
     pub costs: CostModel,
     /// One other GPU reads all prompts, in order.
     pub prefill_elsewhere: bool,
+    /// The costs of such prompts were fitted to whole waits for a first token. This part of them was the decoding engine's steps.
+    pub handover_ms: f64,
     pub limits: Limits,
     /// The limits under which the costs were fitted. No stream gets a chunk while SGLang reads prompts, so its log saw several
     /// such steps in a row as one. Its prefill curve therefore includes the fixed cost of all of them but the first.
@@ -31,6 +33,7 @@ impl SimulatedEngine {
         Self {
             costs,
             prefill_elsewhere,
+            handover_ms: 0.0,
             limits,
             logged: limits,
             tokens_per_step,
@@ -56,6 +59,11 @@ impl SimulatedEngine {
 
     pub fn tokenizing(&self, request: &Request) -> f64 {
         self.tokenizing_ms * request.tokens() as f64
+    }
+
+    pub fn prefill_elsewhere_ms(&self, request: &Request) -> f64 {
+        let wait = self.costs.prompt_ms(request.tokens() as f64, request.cached_tokens as f64, 0.0);
+        (wait.unwrap_or(0.0) - self.handover_ms).max(0.0)
     }
 
     /// What its prompts add to a step. `tokens_in_a_row` counts those that have been read since any stream had output.

@@ -52,19 +52,21 @@ pub fn reshape_small_prefill(costs: &mut CostModel, outlook: Outlook, unseen: Ra
     curve.0.sort_by(|a, b| a[0].total_cmp(&b[0]));
 }
 
-/// A further sequence costs what one more token costs a step, which prompts have shown, and something of its own. For a
-/// mixture of experts that is far below a straight line, since a large batch has already loaded every expert. So if the
-/// slope has been falling, it most likely keeps falling at that rate, by at most half for each doubling.
-pub fn extend_decode(costs: &mut CostModel, outlook: Outlook) {
+/// A further sequence costs what one more token costs a step, and something of its own. Prompts have shown the former, if
+/// this engine `reads_prompts`. For a mixture of experts that is far below a straight line, since a large batch has already
+/// loaded every expert. So if the slope has been falling, it most likely keeps falling at that rate, by at most half for
+/// each doubling.
+pub fn extend_decode(costs: &mut CostModel, outlook: Outlook, reads_prompts: bool) {
     let [_, seen] = costs.sequences_seen;
     let Some(prefill) = costs.prefill.as_ref().filter(|_| seen >= 2.0) else { return };
+    let tokens = if reads_prompts { prefill.tokens.clone() } else { Curve::default() };
     let (ms, last_slope) = (costs.decode.at(seen), slope_below(&costs.decode, seen).max(0.0));
-    let own = (last_slope - slope_below(&prefill.tokens, seen)).max(0.0);
+    let own = (last_slope - slope_below(&tokens, seen)).max(0.0);
     let flattening = (last_slope / slope_below(&costs.decode, seen / 4.0)).sqrt();
     let flattening = if seen >= 8.0 && flattening < 1.0 { flattening.max(0.5) } else { 1.0 };
     let point = |doublings: i32| {
         let sequences = seen * 2f64.powi(doublings);
-        let as_tokens = prefill.tokens.at(sequences) - prefill.tokens.at(seen);
+        let as_tokens = tokens.at(sequences) - tokens.at(seen);
         let rises = (1..=doublings).map(|it| own * seen / 2.0 * (2.0 * flattening).powi(it));
         let (likely, straight) = (as_tokens + rises.sum::<f64>(), (sequences - seen) * last_slope);
         let dear = straight.max(as_tokens + (sequences - seen) * own);

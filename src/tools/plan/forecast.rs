@@ -134,8 +134,10 @@ impl<'a> Forecaster<'a> {
         let factor = |share: f64| (1.0 + [-share, 0.0, share][outlook as usize]).max(0.3);
         let mut costs = self.engine.costs.scaled(factor(doubt.decode), factor(doubt.prefill), 1.0);
         let Limits { order, batch_tokens, .. } = self.engine.logged;
-        extend_prefill(&mut costs, outlook, (order == Order::Vllm).then_some(batch_tokens));
-        extend_decode(&mut costs, outlook);
+        let reads_prompts = !self.engine.prefill_elsewhere;
+        let budget = (reads_prompts && order == Order::Vllm).then_some(batch_tokens);
+        extend_prefill(&mut costs, outlook, budget);
+        extend_decode(&mut costs, outlook, reads_prompts);
         reshape_small_prefill(
             &mut costs,
             outlook,

@@ -151,6 +151,13 @@ impl Search<'_> {
         self.choose([!self.best.limits.plans_ahead], 1.0, |engine, it| {
             engine.limits.plans_ahead = it
         });
+        if self.best.prefill_elsewhere {
+            let requests = self.segments.iter().flat_map(|it| it.chains.iter().flatten());
+            let tpot = statistics(requests.filter_map(|it| it.seen?.tpot)).map_or(0.0, |it| it.p50);
+            self.choose([1.0, 1.5, 2.0, 2.5, 3.0], 1.0, |engine, steps| {
+                engine.handover_ms = steps * tpot * engine.tokens_per_step
+            });
+        }
         self.choose([0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0], 1.0, |engine, micros| {
             engine.tokenizing_ms = micros / 1e3
         });

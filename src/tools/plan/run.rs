@@ -146,10 +146,9 @@ impl<'a> Run<'a> {
         }
         let being_read = &mut self.replicas[replica].being_read;
         let begins = being_read.back().map_or(due, |(read, _)| read.max(due));
-        let ms =
-            self.engine.costs.prompt_ms(request.tokens() as f64, request.cached_tokens as f64, 0.0);
+        let ms = self.engine.prefill_elsewhere_ms(request);
         self.outcomes.queued_ms[QueueFor::Prefill as usize] += begins - due;
-        being_read.push_back((begins + ms.unwrap_or(0.0), user));
+        being_read.push_back((begins + ms, user));
     }
 
     /// Before a step: takes in the prompts that another GPU has read, and drops the users who have given up.
@@ -171,13 +170,10 @@ impl<'a> Run<'a> {
     }
 
     fn submit(&mut self, replica: usize, user: usize, at: f64) {
-        let (replica, progress) = (&mut self.replicas[replica], &mut self.progress[user]);
+        let (replica, progress) = (&mut self.replicas[replica], self.progress[user]);
         let (request, copy) = (self.demand.users[user].request(), self.demand.users[user].copy);
         replica.now = replica.now.max(at);
         let gives_up = request.patience.map(|it| progress.arrived + it.ms);
-        // The costs of a prefill elsewhere were fitted on whole waits for a first token.
-        let has_first_token = self.engine.prefill_elsewhere && gives_up.is_none_or(|it| it > at);
-        progress.sent = has_first_token.then_some(Sent::starting(at, 1));
         let (tokens, blocks) = (request.tokens(), blocks(&request.prompt, copy));
         for (number, choice) in (0u64..).zip(&request.choices) {
             let sequence =

@@ -94,8 +94,8 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
             (account.culprits, account.queued_for) = (Vec::new(), None);
         }
         // A large engine whose slots are all taken lets prompts in as steadily as busy prefill GPUs send them.
-        let may_be_slots =
-            2.0 * decoder[Total::OutOfSlots] > decoder.plain_ms() - PLANNED_STEPS * step_ms;
+        let may_be_slots = others.len() as f64 > SEVERAL
+            && 2.0 * decoder[Total::OutOfSlots] > decoder.plain_ms() - PLANNED_STEPS * step_ms;
         if queued > account.ledger[Part::Queue] && !may_be_slots {
             account.queued_for = Some(QueueFor::Prefill);
         }

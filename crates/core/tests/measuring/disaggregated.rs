@@ -5,44 +5,9 @@ use tokenclock_core::scheduler::Limits;
 
 use crate::ledgers::{later, records_of};
 use crate::playing::{Exchange, play};
-use crate::simulation::{BASE, LIMITS, Simulation};
+use crate::simulation::{BASE, Disaggregated, LIMITS, Simulation};
 use crate::staging::{STEP, after, assert_part, background, prompt, stream};
-use crate::traces::{Gpu, Request, Trace};
-
-/// The time to move a token's keys and values to the decoding GPU.
-const TRANSFER_MS: f64 = 0.004;
-
-struct Run {
-    /// The requests as the prefill GPUs saw them, and as the decoding GPU did.
-    legs: Vec<(Request, Request)>,
-    /// The requests as their clients saw them.
-    trace: Trace,
-}
-
-/// The prefill GPUs take requests in turn and batch them. `change` gets each request first.
-fn run(decoder: Simulation, prefill_gpus: usize, change: impl Fn(&mut Request)) -> Run {
-    let decoder = Simulation { is_round_robin: true, ..decoder };
-    let limits = Limits { batch_tokens: 8192, ..LIMITS };
-    let prefilled = Simulation { ranks: prefill_gpus, limits, ..decoder }.run_with(|requests| {
-        requests.iter_mut().for_each(&change);
-        requests.iter_mut().for_each(|it| it.output_tokens = 1);
-    });
-    let decoded = decoder.run_with(|requests| {
-        for (it, first) in requests.iter_mut().zip(&prefilled.requests) {
-            let arrival = first.end_ms + TRANSFER_MS * f64::from(first.input_tokens);
-            (it.start_ms, it.input_tokens) = (arrival, 1);
-        }
-    });
-    let legs: Vec<_> = prefilled.requests.into_iter().zip(decoded.requests).collect();
-    let whole = |(first, second): &(Request, Request)| Request {
-        start_ms: first.start_ms,
-        input_tokens: first.input_tokens,
-        messages: first.messages.clone(),
-        ..second.clone()
-    };
-    let trace = Trace { requests: legs.iter().map(whole).collect(), ..Trace::default() };
-    Run { legs, trace }
-}
+use crate::traces::{Gpu, Request};
 
 /// Shares, among the requests after the first 30 s.
 #[derive(Debug)]
@@ -56,33 +21,31 @@ struct Scores {
     wrong_reason: f64,
 }
 
-impl Run {
-    fn scores(&self) -> Scores {
-        let legs: Vec<_> = self.legs.iter().filter(|(first, _)| first.start_ms > 30e3).collect();
-        let records = records_of(&self.trace, true);
-        let (mut verdicts, mut false_ms, mut waited_ms) = (0.0, 0.0, 0.0);
-        let (mut right, mut wrong, mut long) = (0.0, 0.0, 0.0);
-        for (first, second) in &legs {
-            let record = &records[&first.id];
-            let [for_prefill, for_room] = [first, second].map(|it| it.scheduled_ms - it.start_ms);
-            let (queued, wait) = (for_prefill + for_room, record.ttft_ms.unwrap());
-            false_ms += (record.time_ms.unwrap()[Part::OwnPrefill] - (wait - queued)).max(0.0);
-            waited_ms += wait;
-            verdicts += f64::from(says_elsewhere(record));
-            if queued > 500.0 && for_prefill.max(for_room) > 0.8 * queued {
-                let is_right = |reason| (reason == QueueFor::Prefill) == (for_prefill > for_room);
-                right += f64::from(record.queue_for.is_some_and(is_right));
-                wrong += f64::from(record.queue_for.is_some_and(|reason| !is_right(reason)));
-                long += 1.0;
-            }
+fn scores(Disaggregated { legs, trace }: &Disaggregated) -> Scores {
+    let legs: Vec<_> = legs.iter().filter(|(first, _)| first.start_ms > 30e3).collect();
+    let records = records_of(trace, true);
+    let (mut verdicts, mut false_ms, mut waited_ms) = (0.0, 0.0, 0.0);
+    let (mut right, mut wrong, mut long) = (0.0, 0.0, 0.0);
+    for (first, second) in &legs {
+        let record = &records[&first.id];
+        let [for_prefill, for_room] = [first, second].map(|it| it.scheduled_ms - it.start_ms);
+        let (queued, wait) = (for_prefill + for_room, record.ttft_ms.unwrap());
+        false_ms += (record.time_ms.unwrap()[Part::OwnPrefill] - (wait - queued)).max(0.0);
+        waited_ms += wait;
+        verdicts += f64::from(says_elsewhere(record));
+        if queued > 500.0 && for_prefill.max(for_room) > 0.8 * queued {
+            let is_right = |reason| (reason == QueueFor::Prefill) == (for_prefill > for_room);
+            right += f64::from(record.queue_for.is_some_and(is_right));
+            wrong += f64::from(record.queue_for.is_some_and(|reason| !is_right(reason)));
+            long += 1.0;
         }
-        assert!(long >= 30.0, "only {long} requests queued");
-        Scores {
-            says_elsewhere: verdicts / legs.len() as f64,
-            false_prefill: false_ms / waited_ms,
-            right_reason: right / long,
-            wrong_reason: wrong / long,
-        }
+    }
+    assert!(long >= 30.0, "only {long} requests queued");
+    Scores {
+        says_elsewhere: verdicts / legs.len() as f64,
+        false_prefill: false_ms / waited_ms,
+        right_reason: right / long,
+        wrong_reason: wrong / long,
     }
 }
 
@@ -101,8 +64,8 @@ fn shorten_chats(request: &mut Request) {
 fn reasons(decoder: Simulation, prefill_gpus: usize) -> [f64; 2] {
     let mut means = [0.0; 2];
     for seed in 1..=4 {
-        let scores = run(Simulation { seed, ..decoder }, prefill_gpus, shorten_chats).scores();
-        println!("{scores:.3?}");
+        let scores =
+            scores(&Simulation { seed, ..decoder }.disaggregated(prefill_gpus, shorten_chats));
         assert!(scores.says_elsewhere == 1.0 && scores.false_prefill < 0.07, "{scores:.3?}");
         means = [means[0] + scores.right_reason / 4.0, means[1] + scores.wrong_reason / 4.0];
     }
@@ -149,10 +112,10 @@ fn overtaking(steps: &[f64]) -> Vec<Exchange> {
     exchanges
 }
 
-/// Every step of 70 s, with a pause of so many `ms` after 61.5 s.
+/// Every step of 70 s, with a pause of so many `ms` after 68 s.
 fn steps_with_pause(ms: f64) -> Vec<f64> {
     let steps = (1..2800).map(|step| f64::from(step) * STEP);
-    steps.map(|at| if at > 61_500.0 { at + ms } else { at }).collect()
+    steps.map(|at| if at > 68_000.0 { at + ms } else { at }).collect()
 }
 
 #[test]
@@ -174,16 +137,20 @@ fn a_short_prompt_that_overtakes_a_long_one_is_not_given_its_time() {
     assert_eq!(records["short-15"].queue_for, Some(QueueFor::Prefill));
 }
 
+/// The prompt is far larger than any before it, so no curve says that it cannot have cost the streams that much.
 #[test]
 fn a_pause_of_the_decoding_engine_is_not_blamed_on_a_prompt_that_is_read_elsewhere() {
-    let records = play(&overtaking(&steps_with_pause(300.0)));
-    assert_part(&records["a0"], Part::OthersPrefill, 0.0, STEP);
+    let steps = steps_with_pause(300.0);
+    let mut exchanges = overtaking(&steps);
+    exchanges.push(stream("large", 67_900.0, prompt(999, 60_000), after(&steps, 68_300.0, 20)));
+    assert_part(&play(&exchanges)["a0"], Part::OthersPrefill, 0.0, 3.0 * STEP);
 }
 
 #[test]
 fn an_engine_that_reads_its_own_prompts_again_is_noticed() {
     let decoder = Simulation { seconds: 120.0, ..BASE };
-    let (before, after) = (run(decoder, 1, |_| ()).trace, Simulation { seed: 2, ..decoder }.run());
+    let (before, after) =
+        (decoder.disaggregated(1, |_| ()).trace, Simulation { seed: 2, ..decoder }.run());
     let first = before.requests.iter().map(|it| it.exchange(true));
     let records = play(
         &first.chain(after.requests.iter().map(|it| later(it, "+", 150e3))).collect::<Vec<_>>(),

@@ -77,6 +77,14 @@ pub struct Simulation {
     pub seed: u64,
 }
 
+/// A run in which other GPUs read the prompts.
+pub struct Disaggregated {
+    /// The requests as the prefill GPUs saw them, and as the decoding GPU did.
+    pub legs: Vec<(Request, Request)>,
+    /// The requests as their clients saw them.
+    pub trace: Trace,
+}
+
 type Trait = (&'static str, fn(&mut Simulation));
 
 /// What sets one deployment apart from another. Those in one row exclude each other.
@@ -183,6 +191,31 @@ impl Simulation {
         }
         trace.steps.sort_by(|a, b| a.to_ms.total_cmp(&b.to_ms));
         trace
+    }
+
+    /// This engine only decodes. So many `prefill_gpus` take requests in turn and batch them. `change` gets each one first.
+    pub fn disaggregated(self, prefill_gpus: usize, change: fn(&mut Request)) -> Disaggregated {
+        let decoder = Self { is_round_robin: true, ..self };
+        let limits = Limits { batch_tokens: 8192, ..LIMITS };
+        let prefilled = Self { ranks: prefill_gpus, limits, ..decoder }.run_with(|requests| {
+            requests.iter_mut().for_each(change);
+            requests.iter_mut().for_each(|it| it.output_tokens = 1);
+        });
+        let decoded = decoder.run_with(|requests| {
+            for (it, first) in requests.iter_mut().zip(&prefilled.requests) {
+                let transfer_ms = 0.004 * f64::from(first.input_tokens);
+                (it.start_ms, it.input_tokens) = (first.end_ms + transfer_ms, 1);
+            }
+        });
+        let legs: Vec<_> = prefilled.requests.into_iter().zip(decoded.requests).collect();
+        let whole = |(first, second): &(Request, Request)| Request {
+            start_ms: first.start_ms,
+            input_tokens: first.input_tokens,
+            messages: first.messages.clone(),
+            ..second.clone()
+        };
+        let trace = Trace { requests: legs.iter().map(whole).collect(), ..Trace::default() };
+        Disaggregated { legs, trace }
     }
 
     fn accepted_tokens(self, random: &mut StdRng) -> u32 {
