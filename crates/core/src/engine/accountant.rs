@@ -16,7 +16,7 @@ use super::timeline::Total;
 use super::tuning::*;
 use super::unseen::Search;
 use super::window::{Entry, Window};
-use record::EngineCosts;
+use record::{EngineCosts, QueueFor};
 
 /// More unbooked steps than this are booked, whatever may still come.
 const MOST_STEPS: usize = 1024;
@@ -242,7 +242,7 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
         }
         let (waiting, step_ms) = (self.streams.steps.load.waiting, self.books.step_ms);
         let ready = match job.kind == JobKind::Seen && self.known.reads_prompts_elsewhere() {
-            true => self.elsewhere.ready_at(job, at, step_ms, &self.known),
+            true => self.elsewhere.ready_at(job, at, &self.books, &self.known),
             false => job.asked,
         };
         let since_ready = Job { asked: ready, ..job };
@@ -283,9 +283,10 @@ impl<Tag: Clone + Default + PartialEq> Accountant<Tag> {
                 Span::Run { from } => self.books.settle_run(&mut requests[ticket], from, end),
                 Span::SequenceEnded => self.books.last_departure = Some(end),
                 Span::Gap(gap) => {
-                    let preempts =
-                        self.books.settle_gap(ticket, gap, end, around.is_sorted, requests);
-                    self.known.limits.has_preempted |= preempts;
+                    if self.books.settle_gap(ticket, gap, end, around.is_sorted, requests) {
+                        self.known.limits.has_preempted = true;
+                        self.known.limits.note_reached(QueueFor::Memory);
+                    }
                 }
             }
         }

@@ -183,7 +183,8 @@ impl<Tag: Clone + Default + PartialEq> Books<Tag> {
         // An engine that had steps to spare was not held up by its prompts, however much of the time those took.
         if is_for_room && kept_out > SPARE_STEPS * behind_prompts {
             let lacking = if memory > slots { QueueFor::Memory } else { QueueFor::Slots };
-            (account.queued_for, limits.reached) = (Some(lacking), Some(lacking));
+            account.queued_for = Some(lacking);
+            limits.note_reached(lacking);
             for (holder, share) in self.holders.shares(from..until, lacking) {
                 account.charge(holder, share * (slots + memory));
             }

@@ -4,6 +4,7 @@
 //! prefill before its own, whichever was later. Until then it queued for them. Afterwards it may queue a second time, for
 //! room on the decoding engine, whose books explain that wait as they do any other.
 
+use super::books::Books;
 use super::curves::Row;
 use super::events::Followed;
 use super::knowledge::{Knowledge, work_of};
@@ -34,12 +35,14 @@ pub struct Wait {
 
 impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
     /// When a prompt was ready for the decoding engine. That is `at` its first token, unless its prefill should have
-    /// ended well before.
-    pub fn ready_at(&self, job: Job, at: f64, step_ms: f64, known: &Knowledge) -> f64 {
+    /// ended well before, and the engine has mostly been at a limit since.
+    pub fn ready_at(&self, job: Job, at: f64, books: &Books<Tag>, known: &Knowledge) -> f64 {
         let modelled = modelled_ms(job, known);
-        let start = job.asked.max(self.free_at).min(at);
-        let is_late = at - start > (1.0 + 2.0 * PROMPT_ERROR) * modelled + ROOM_STEPS * step_ms;
-        if is_late { start + modelled } else { at }
+        let due = job.asked.max(self.free_at).min(at) + modelled;
+        let is_late = at - due > 2.0 * PROMPT_ERROR * modelled + ROOM_STEPS * books.step_ms;
+        let since = books.timeline.between(due, at);
+        let full_ms = since[Total::OutOfSlots] + since[Total::OutOfMemory];
+        if is_late && 2.0 * full_ms >= since.plain_ms() { due } else { at }
     }
 
     /// Learns what a prompt costs. Prompts that overlap may be batched or overtake each other, so only their sum is known,
@@ -93,6 +96,9 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
             (account.ledger, account.unshown_ms) = (Ledger::default(), 0.0);
             (account.culprits, account.queued_for) = (Vec::new(), None);
         }
+        for (culprit, ms) in self.prefills.between(job.asked, ended) {
+            account.charge(&culprit.tag, ms);
+        }
         // A large engine whose slots are all taken lets prompts in as steadily as busy prefill GPUs send them.
         let may_be_slots = others.len() as f64 > SEVERAL
             && 2.0 * decoder[Total::OutOfSlots] > decoder.plain_ms() - PLANNED_STEPS * step_ms;
@@ -101,9 +107,6 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
         }
         account.ledger[Part::OwnPrefill] += own;
         account.ledger[Part::Queue] += queued;
-        for (culprit, ms) in self.prefills.between(job.asked, ended) {
-            account.charge(&culprit.tag, ms);
-        }
         (account.prefill_steps_ms, account.prefill_range) = (Some(own), None);
         account.prefill_work_ms = 0.0;
         // Its record may be written before the others have had their first tokens, so it is charged for them now.

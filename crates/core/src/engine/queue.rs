@@ -23,8 +23,10 @@ pub struct Limits {
     pub follow_departures: RecentMajority,
     /// A stream has been put aside, which engines do for memory.
     pub has_preempted: bool,
-    /// The limit that prompts last waited for.
-    pub reached: Option<QueueFor>,
+    /// The most sequences and context that the engine held when it was last seen to be short of each. Unlike the peak these
+    /// do not fade, or any steady load would in time look like a full engine.
+    slots: Option<f64>,
+    memory: Option<f64>,
 }
 
 impl Limits {
@@ -33,6 +35,16 @@ impl Limits {
         let fading = 0.5f64.powf(ms / PEAK_HALF_LIFE_MS);
         self.peak.sequences = held.sequences.max(self.peak.sequences * fading);
         self.peak.context = held.context.max(self.peak.context * fading);
+        // What has been exceeded was no limit, or has been raised.
+        self.slots.take_if(|limit| NEAR_PEAK * held.sequences > *limit);
+        self.memory.take_if(|limit| NEAR_PEAK * held.context > *limit);
+    }
+
+    pub fn note_reached(&mut self, lacking: QueueFor) {
+        match lacking {
+            QueueFor::Slots => self.slots = Some(self.peak.sequences.max(1.0)),
+            _ => self.memory = Some(self.peak.context.max(1.0)),
+        }
     }
 
     /// What keeps out the first prompt in the queue, which has so many `tokens`.
@@ -58,17 +70,13 @@ impl Limits {
 
     /// Whether memory is known to be its limit, and the running requests leave little of it to the prefix cache.
     pub fn is_short_of_memory(&self, held: Batch) -> bool {
-        (self.has_preempted || self.reached == Some(QueueFor::Memory))
-            && 2.0 * held.context > self.peak.context
+        self.memory.is_some_and(|limit| 2.0 * held.context > limit)
     }
 
-    /// How much of the limit is in use, if one has been reached.
+    /// How much of the nearer limit is in use, if one has been reached.
     pub fn share_in_use(&self, held: Batch) -> f64 {
-        match self.reached {
-            Some(QueueFor::Slots) => held.sequences / self.peak.sequences.max(1.0),
-            Some(_) => held.context / self.peak.context.max(1.0),
-            None => 0.0,
-        }
+        let share = |held: f64, limit: Option<f64>| limit.map_or(0.0, |limit| held / limit);
+        share(held.sequences, self.slots).max(share(held.context, self.memory))
     }
 }
 

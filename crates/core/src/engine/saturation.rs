@@ -32,7 +32,9 @@ impl Saturation {
         let growth =
             known.curves.model.as_ref().filter(|_| step.view != View::Blind).map_or(0.0, growth);
         let work = (prefill + growth * (step.length() - prefill)) / step.length();
-        let is_full = division.keeps_out || prefill > 0.0 && step.load.waiting > SEVERAL;
+        // Prompts that wait for other GPUs say nothing about this one.
+        let has_queue = step.load.waiting > SEVERAL && !known.reads_prompts_elsewhere();
+        let is_full = division.keeps_out || prefill > 0.0 && has_queue;
         *self = self
             .with(work.max(known.limits.share_in_use(batch)).max(is_full.into()), step.length());
     }

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::events::{Prompt, Requests};
-use super::knowledge::Knowledge;
+use super::knowledge::{Knowledge, work_of};
 use super::placing::{Claim, Portion, TimedStep, Work, place, step_of};
 use super::steps::View;
 use super::streams::{Job, JobKind};
@@ -93,14 +93,18 @@ fn claim(
 ) -> Claim {
     let (first_step, last_step) = steps.into_inner();
     let TimedStep { step, step_ms, .. } = timed_steps[last_step];
-    let Work { hit, miss, most } = known.work_in(&timed_steps[last_step], job.prompt);
+    // An engine that only decodes still reads a preempted context again itself, at about the cost that the prefill GPUs have shown.
+    let is_reread = job.kind == JobKind::Again && known.reads_prompts_elsewhere();
+    let is_here = is_reread || !known.reads_prompts_elsewhere();
+    let curves = if is_reread { &known.waits } else { &known.curves };
+    let Work { hit, miss, most } = work_of(curves, job.prompt, step.load.batch.sequences, step_ms);
     // Where no stream timed the steps, a wait may be anything, and only the model says how much was this prompt.
     let modelled = miss * (1.0 + PROMPT_ERROR / 2.0);
     let most = match step.view {
         View::InStep if blind_spots.cover(&step) => {
             most.min(miss * (1.0 + LIKE_NEXT_STEP) + step_ms)
         }
-        View::InStep if !known.reads_prompts_elsewhere() => most,
+        View::InStep if is_here => most,
         // Some prompt is always being read elsewhere when the engine pauses, so none may claim much of one step. What is
         // spread over many steps is allowed, since it shows that the engine reads prompts itself after all.
         View::InStep => {
@@ -111,7 +115,7 @@ fn claim(
         View::Blind if step.load.batch.sequences < 0.5 && !blind_spots.has_unread(&step) => most,
         View::Blind if !known.curves.knows_prefill() => 0.0,
         // A prompt may exceed its modelled cost by as much as the rounds were surely slow.
-        View::InTurns if !known.reads_prompts_elsewhere() && !blind_spots.cover(&step) => {
+        View::InTurns if is_here && !blind_spots.cover(&step) => {
             let since = &timed_steps
                 [step_of(timed_steps, job.asked).max(first_step).min(last_step)..=last_step];
             let shown = booked + since.iter().map(TimedStep::least_excess).sum::<f64>();

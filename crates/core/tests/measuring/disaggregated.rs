@@ -5,6 +5,7 @@ use tokenclock_core::scheduler::Limits;
 
 use crate::ledgers::{later, records_of};
 use crate::playing::{Exchange, play};
+use crate::scoring::totals;
 use crate::simulation::{BASE, Disaggregated, LIMITS, Simulation};
 use crate::staging::{STEP, after, assert_part, background, prompt, stream};
 use crate::traces::{Gpu, Request};
@@ -91,6 +92,24 @@ fn a_queue_for_the_decoding_engines_slots_is_no_prefill() {
 fn a_queue_that_may_be_on_either_side_gets_no_reason() {
     let [_, wrong] = reasons(Simulation { gpu: Gpu::Graphs, pace: 2.0, rate: 50.0, ..BASE }, 4);
     assert!(wrong < 0.02, "{wrong}");
+}
+
+/// The decoding engine reads a preempted request's context again, and its streams stand still meanwhile.
+#[test]
+fn reading_a_preempted_context_again_is_no_pause() {
+    let limits = Limits { kv_tokens: Some(92_600), ..LIMITS };
+    let decoder = Simulation { pace: 2.0, rate: 22.0, seconds: 100.0, seed: 24, limits, ..BASE };
+    let sum = totals(records_of(&decoder.disaggregated(2, |_| ()).trace, true).values());
+    assert!(sum[Part::PutAside] > 0.0 && sum[Part::Pause] == 0.0, "{sum:?}");
+}
+
+/// Several prompts are always being read, while the decoding engine has room to spare.
+#[test]
+fn prompts_on_other_gpus_do_not_saturate_the_decoding_engine() {
+    let decoder = Simulation { pace: 2.0, rate: 22.0, interval: 10, ..BASE };
+    let records = records_of(&decoder.disaggregated(16, |_| ()).trace, true);
+    let sum: f64 = records.values().filter_map(|it| it.engine_saturation).sum();
+    assert!(sum < 0.45 * records.len() as f64, "{sum}");
 }
 
 /// Long prompts arrive in pairs, and the second of each overtakes the first. Between the pairs come ten tiny ones.

@@ -162,6 +162,31 @@ fn saturation_counts_slots_and_memory_as_well_as_work() {
     assert!(idle < 0.5 && full.iter().all(|it| *it > 0.85), "{idle} {full:?}");
 }
 
+/// A burst fills the 32 slots. For most of the next hour, about six are in use.
+#[test]
+fn saturation_stays_a_share_of_the_limit_long_after_that_was_reached() {
+    let (limits, sizes) = (Limits { slots: 32, ..LIMITS }, Some([200.0, 50.0]));
+    let quiet = Simulation {
+        pace: 12.0,
+        rate: 18.0,
+        seconds: 3000.0,
+        is_evenly_paced: true,
+        limits,
+        sizes,
+        ..BASE
+    };
+    let trace = quiet.run_with(|requests| {
+        let burst = requests[100].start_ms;
+        requests[100..300]
+            .iter_mut()
+            .for_each(|it| it.start_ms = burst + (it.start_ms - burst) / 20.0);
+    });
+    let records = records_of(&trace, true);
+    let saturation = |number: usize| records[&trace.requests[number].id].engine_saturation.unwrap();
+    let (full, late) = (saturation(290), saturation(trace.requests.len() - 20));
+    assert!(full > 0.7 && late < 0.3, "{full} and {late}");
+}
+
 /// In this run, every step is made 40% longer just before the 30th second. A step took 13 ms until then.
 #[test]
 fn a_slowdown_shows_in_the_costs_within_seconds_and_is_not_blamed_on_others() {

@@ -203,14 +203,15 @@ impl Simulation {
         });
         let decoded = decoder.run_with(|requests| {
             for (it, first) in requests.iter_mut().zip(&prefilled.requests) {
-                let transfer_ms = 0.004 * f64::from(first.input_tokens);
-                (it.start_ms, it.input_tokens) = (first.end_ms + transfer_ms, 1);
+                // The decoding engine's delay for tokenizing stands for the transfer of the KV cache.
+                (it.start_ms, it.input_tokens) = (first.end_ms, first.input_tokens);
+                it.cached_tokens = it.input_tokens;
             }
         });
         let legs: Vec<_> = prefilled.requests.into_iter().zip(decoded.requests).collect();
         let whole = |(first, second): &(Request, Request)| Request {
             start_ms: first.start_ms,
-            input_tokens: first.input_tokens,
+            cached_tokens: 0,
             messages: first.messages.clone(),
             ..second.clone()
         };
@@ -247,12 +248,9 @@ impl Simulation {
         {
             while let Some((_, number)) = arrivals.pop_if(|(ms, _)| *ms <= now) {
                 let it = &trace.requests[number as usize];
-                scheduler.add(Sequence::new(
-                    number,
-                    it.input_tokens.into(),
-                    it.output_tokens,
-                    Vec::new(),
-                ));
+                let sequence =
+                    Sequence::new(number, it.input_tokens.into(), it.output_tokens, Vec::new());
+                scheduler.add(sequence.with_cached(it.cached_tokens.into()));
             }
             scheduler.retain(|number| {
                 let number = number as usize;
