@@ -139,8 +139,9 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
     }
 
     fn is_sorted(&self, engine: usize) -> bool {
-        let split_at = self.engines.get(&engine).map_or(f64::MIN, |it| it.streams.split_at);
-        !self.sorter.engines[engine].disorder.holds() && split_at + AT_WORK_MS < self.now
+        let is_split =
+            self.engines.get(&engine).is_some_and(|it| it.streams.split_until >= self.now);
+        !self.sorter.engines[engine].disorder.holds() && !is_split
     }
 
     /// All events up to `now` have been told. If `is_final`, no request that has ended waits for more.

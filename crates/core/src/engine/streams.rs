@@ -92,15 +92,25 @@ pub struct Streams {
     pub spans: VecDeque<(f64, Ticket, Span)>,
     /// The latest arrival among the requests that have had output.
     admitted_until: f64,
-    /// When some streams last stood still without the rest, under a stream interval, and not as in a preemption. Ranks do
-    /// that, and with an interval they cannot be told apart, so these are then the streams of several engines.
-    pub split_at: f64,
+    /// Under a stream interval, some streams lately stood still without the rest, and not as in a preemption. Ranks do that,
+    /// and with an interval they cannot be told apart. So until this instant, these count as the streams of several engines.
+    pub split_until: f64,
+    /// How long such a split is believed.
+    split_ms: f64,
 }
 
 impl Streams {
     pub fn new(engine: usize, since: f64) -> Self {
         let (steps, jobs, spans) = (Steps::starting_at(since), Vec::new(), VecDeque::new());
-        Self { engine, steps, jobs, spans, admitted_until: f64::MIN, split_at: f64::MIN }
+        Self {
+            engine,
+            steps,
+            jobs,
+            spans,
+            admitted_until: f64::MIN,
+            split_until: f64::MIN,
+            split_ms: 0.0,
+        }
     }
 
     /// `preempts` says that this engine has been seen to preempt a stream.
@@ -222,12 +232,22 @@ impl Streams {
         if !gap.was_held_back {
             // With at most two other streams, memory is unlikely to be short, so a lone stall is taken for a rank's too.
             if has_interval && (gap.is_shared || self.steps.load.streams < SEVERAL) {
-                self.split_at = to;
+                self.note_split(to);
             }
             let prompt = Prompt { size: request.context() * BYTES_PER_TOKEN, ..Prompt::default() };
             self.jobs.push(Job { ticket, asked: from, prompt, output, kind: JobKind::Again });
             request.unsettled += 1;
         }
+    }
+
+    /// Quiet ranks seldom show themselves, so a split that comes back is believed for longer each time.
+    fn note_split(&mut self, at: f64) {
+        self.split_ms = match at - self.split_until {
+            ..=0.0 => self.split_ms,
+            ..=PEAK_HALF_LIFE_MS => (4.0 * self.split_ms).min(PEAK_HALF_LIFE_MS),
+            _ => AT_WORK_MS,
+        };
+        self.split_until = at + self.split_ms;
     }
 
     fn gap<Tag>(&self, request: &Followed<Tag>, from: f64, chunk: Chunk) -> Gap {

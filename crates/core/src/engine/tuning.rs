@@ -26,7 +26,7 @@ pub const SCATTERED_ROUNDS: f64 = 0.4;
 /// Rounds. A stream that falls this far behind its engine is sorted again: two ranks can coincide for a while.
 pub const STRAY_ROUNDS: f64 = 8.0;
 /// Milliseconds. An engine that has been idle for longer is no longer expected to get requests. Streams that were seen to
-/// split into ranks are in doubt for as long, since the other rank may still get some.
+/// split into ranks are in doubt for at least as long, since the other rank may still get some.
 pub const AT_WORK_MS: f64 = 10_000.0;
 
 // Cutting time into steps.
@@ -115,7 +115,8 @@ pub const ROOM_STEPS: f64 = 4.0;
 pub const SEVERAL: f64 = 2.5;
 /// A share of the most that an engine has held. From there on it may be at its limit.
 pub const NEAR_PEAK: f64 = 0.93;
-/// Milliseconds in which a peak fades by half, in case the engine has been restarted with other limits.
+/// Milliseconds in which a peak fades by half, in case the engine has been restarted with other limits. For the same reason,
+/// no split into ranks is believed for longer.
 pub const PEAK_HALF_LIFE_MS: f64 = 600_000.0;
 /// Observations that a `RecentMajority` remembers, such as whether waits end when a request leaves.
 pub const VERDICT_MEMORY: u8 = 8;

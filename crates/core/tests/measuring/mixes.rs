@@ -80,6 +80,16 @@ fn ranks_with_a_stream_interval_get_no_cause_rather_than_a_false_one() {
     }
 }
 
+/// Minutes can pass between two stalls that show the ranks. What was learnt meanwhile would be that of one mixed engine.
+#[test]
+fn quiet_ranks_with_a_stream_interval_stay_in_doubt() {
+    let quiet = engine("40032-graphs-interval5-ranks").scaled(1.0, 0.15);
+    let trace = Simulation { seconds: 1800.0, ..quiet }.run();
+    let records = records_of(&trace, true);
+    let late = trace.requests.iter().filter(|it| it.start_ms > 1200e3);
+    assert_eq!(late.filter(|it| records[&it.id].engine_costs.is_some()).count(), 0);
+}
+
 /// At a light load a rank often runs one stream, whose stalls no other stream shares.
 #[test]
 fn a_lone_stall_under_a_stream_interval_casts_doubt_on_the_engine() {
