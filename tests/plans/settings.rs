@@ -213,3 +213,12 @@ fn the_slots_of_an_engine_that_only_decodes_are_found() {
         ["value", "high"].map(|key| answer["predicted"]["ttft_ms"]["mean"][key].as_f64().unwrap());
     assert!((value / truth - 1.0).abs() < 0.15 && high < 2.0 * truth, "{value}, {high}: {truth}");
 }
+
+/// A budget of 512 would let a few more of today's requests meet the target, but may take a fifth off the headroom.
+#[test]
+fn a_small_gain_that_may_cost_headroom_is_not_advised() {
+    let answer = ask(&log("few-slots"), "--slo-ttft 4s");
+    let advice = answer["advice"].as_array().unwrap();
+    let settings: Vec<_> = advice.iter().map(|it| it["setting"].as_str().unwrap()).collect();
+    assert_eq!(settings, ["slots", "replicas"]);
+}
