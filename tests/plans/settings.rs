@@ -209,6 +209,7 @@ fn the_slots_of_an_engine_that_only_decodes_are_found() {
     let (log, truth) = (run(8), run(64).truth[0]);
     assert!(log.truth[0] > 1.5 * truth, "{:?}", log.truth);
     let answer = ask(&log, "--slots 64");
+    assert!(!answer["notes"].to_string().contains("--batch-tokens"), "{}", answer["notes"]);
     let [value, high] =
         ["value", "high"].map(|key| answer["predicted"]["ttft_ms"]["mean"][key].as_f64().unwrap());
     assert!((value / truth - 1.0).abs() < 0.15 && high < 2.0 * truth, "{value}, {high}: {truth}");

@@ -265,7 +265,7 @@ mod tests {
             .flat_map(|part| reasons().filter_map(move |reason| for_wait(part, reason)));
         let all: Vec<_> = waits
             .chain(Miss::ALL.map(for_miss))
-            .chain([FAILURES, REFUSALS, SLOWER_ENGINE])
+            .chain([FAILURES, REFUSALS, SLOWER_ENGINE, MORE_PREFILL_GPUS])
             .collect();
         for heading in all.iter().map(|remedy| remedy.section).chain([NOISY_TENANT]) {
             let ours = all

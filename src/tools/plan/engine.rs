@@ -12,7 +12,7 @@ pub struct SimulatedEngine {
     pub costs: CostModel,
     /// One other GPU reads all prompts, in order.
     pub prefill_elsewhere: bool,
-    /// The costs of such prompts were fitted to whole waits for a first token. This part of them was the decoding engine's steps.
+    /// That GPU's costs were fitted to whole waits for a first token. So much of each wait was the decoding engine's steps.
     pub handover_ms: f64,
     pub limits: Limits,
     /// The limits under which the costs were fitted. No stream gets a chunk while SGLang reads prompts, so its log saw several

@@ -199,13 +199,16 @@ impl Search<'_> {
             best.kv_tokens.map(|_| with(by_slots))
         };
         let budgets = BUDGETS.map(|power| 1 << power).filter(|it| *it != best.batch_tokens);
-        let mut budgets =
-            budgets.filter_map(|batch_tokens| if_possible(&with(Limits { batch_tokens, ..best })));
+        // An engine that only decodes is the same under any budget and order of work.
+        let reads_prompts = !self.best.prefill_elsewhere;
+        let mut budgets = budgets
+            .filter(|_| reads_prompts)
+            .filter_map(|batch_tokens| if_possible(&with(Limits { batch_tokens, ..best })));
         Rivals {
             fewest_slots: (best.slots == unlimited).then(fewest_slots),
             other_room: other_room.as_ref().and_then(if_possible),
             budgets: [budgets.next(), budgets.next_back()].into_iter().flatten().collect(),
-            other_order: if_possible(other_order),
+            other_order: if_possible(other_order).filter(|_| reads_prompts),
             changed_by_flags: Vec::new(),
         }
     }
@@ -275,8 +278,10 @@ pub fn infer(
     let mut rivals =
         search.rivals(if limits.order == found.order { &other } else { &best }, room, unlimited);
     let is_room_shown = rivals.other_room.is_none();
-    let is_budget_shown = rivals.budgets.is_empty() && limits.batch_tokens == found.batch_tokens;
-    let is_order_shown = rivals.other_order.is_none();
+    let reads_prompts = !search.best.prefill_elsewhere;
+    let is_budget_shown =
+        reads_prompts && rivals.budgets.is_empty() && limits.batch_tokens == found.batch_tokens;
+    let is_order_shown = reads_prompts && rivals.other_order.is_none();
     rivals.changed_by_flags.extend(as_given.is_some().then(|| best.best.as_logged()));
     rivals.settle(given, limits);
     Inferred {

@@ -35,14 +35,14 @@ pub struct Wait {
 
 impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
     /// When a prompt was ready for the decoding engine. That is `at` its first token, unless its prefill should have
-    /// ended well before, and the engine has mostly been at a limit since.
+    /// ended well before, and the engine has since been mostly at a limit, or paused.
     pub fn ready_at(&self, job: Job, at: f64, books: &Books<Tag>, known: &Knowledge) -> f64 {
         let modelled = modelled_ms(job, known);
         let due = job.asked.max(self.free_at).min(at) + modelled;
         let is_late = at - due > 2.0 * PROMPT_ERROR * modelled + ROOM_STEPS * books.step_ms;
         let since = books.timeline.between(due, at);
         let full_ms = since[Total::OutOfSlots] + since[Total::OutOfMemory];
-        if is_late && 2.0 * full_ms >= since.plain_ms() { due } else { at }
+        if is_late && 2.0 * full_ms + since[Total::Pause] >= since.plain_ms() { due } else { at }
     }
 
     /// Learns what a prompt costs. Prompts that overlap may be batched or overtake each other, so only their sum is known,
@@ -72,8 +72,8 @@ impl<Tag: Clone + PartialEq> Elsewhere<Tag> {
         if known.reads_prompts_elsewhere() {
             self.settle(wait, request, known);
         }
-        // A modelled cost includes the steps in which the decoding engine takes the prompt over, when the prefill GPUs are
-        // free again. For prompts that were kept out, those steps would add up to a queue that is not there.
+        // The modelled cost includes the hand-over to the decoding engine, during which the prefill GPUs are already free.
+        // For prompts that were kept out, the hand-overs would add up to a queue that is not there.
         let handover = if was_kept_out { PLANNED_STEPS * wait.step_ms } else { 0.0 };
         self.free_at = self.free_at.max(wait.ended - handover);
     }

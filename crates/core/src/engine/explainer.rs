@@ -250,7 +250,7 @@ impl<Tag: Clone + Default + PartialEq> Explainer<Tag> {
         }
         match (mark, sorted_into.and_then(|id| self.engines.get_mut(&id))) {
             (Mark::Chunk(chunk), Some(engine)) => {
-                engine.streams.chunk(ticket, request, at, chunk, engine.known.limits.has_preempted)
+                engine.streams.chunk(ticket, request, at, chunk, &engine.known.limits)
             }
             // Either its chunks are no longer followed, or there is no room for its engine.
             (Mark::Chunk(_) | Mark::Unfollowed, _) => request.asked.streams = false,

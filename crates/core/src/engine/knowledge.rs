@@ -30,9 +30,9 @@ impl Knowledge {
         self.is_elsewhere.holds() && self.is_elsewhere.count >= TELLING_PROMPTS as f64
     }
 
-    /// Notes what a prompt cost the streams, and what they did during its `wait`. If they kept their pace through a long
-    /// wait, it was read elsewhere, or else its steps were missed. So a cost that was seen counts for more than one that
-    /// was not. A small or cached prompt looks alike wherever it is read, and so does one that `was_kept_out`.
+    /// Notes what a prompt cost the streams, and what they did during its `wait`, which ends where it `was_kept_out`, if it was.
+    /// If they kept their pace through a long wait, it was read elsewhere, or else its steps were missed. So a cost that was
+    /// seen counts for more than one that was not. A small or cached prompt looks alike wherever it is read, and counts for less.
     pub fn note_where_read(
         &mut self,
         prompt: Prompt,
@@ -41,15 +41,15 @@ impl Knowledge {
         was_kept_out: bool,
         step_ms: f64,
     ) {
-        let full_steps = (prompt.tokens() - prompt.shared_tokens()) / TOKENS_PER_STEP;
+        let expected_steps = (prompt.tokens() - prompt.shared_tokens()) / TOKENS_PER_STEP;
         let passed_over = wait[Total::Decoding] - PLANNED_STEPS * step_ms;
         let kept_pace = wait[Total::Prefill] < SLOW * passed_over;
         // In a burst at a cold start, the steps that read prompts are taken for the usual pace.
         let is_telling = if kept_pace { self.curves.has_enough_rows() } else { !was_kept_out };
-        if cost_ms > step_ms * (SLOW * full_steps).max(1.0) {
+        if cost_ms > step_ms * (SLOW * expected_steps).max(1.0) {
             self.is_elsewhere.note_weighted(false, TELLING_PROMPTS as f64);
         } else if is_telling {
-            self.is_elsewhere.note_weighted(kept_pace, full_steps.min(1.0));
+            self.is_elsewhere.note_weighted(kept_pace, expected_steps.min(1.0));
         }
     }
 

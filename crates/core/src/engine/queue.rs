@@ -23,10 +23,9 @@ pub struct Limits {
     pub follow_departures: RecentMajority,
     /// A stream has been put aside, which engines do for memory.
     pub has_preempted: bool,
-    /// The most sequences and context that the engine held when it was last seen to be short of each. Unlike the peak these
-    /// do not fade, or any steady load would in time look like a full engine.
-    slots: Option<f64>,
-    memory: Option<f64>,
+    /// What the engine was last seen to be short of, and the peak at that time. This does not fade, or any steady load would in
+    /// time look like a full engine.
+    reached: Option<(QueueFor, Batch)>,
 }
 
 impl Limits {
@@ -36,15 +35,18 @@ impl Limits {
         self.peak.sequences = held.sequences.max(self.peak.sequences * fading);
         self.peak.context = held.context.max(self.peak.context * fading);
         // What has been exceeded was no limit, or has been raised.
-        self.slots.take_if(|limit| NEAR_PEAK * held.sequences > *limit);
-        self.memory.take_if(|limit| NEAR_PEAK * held.context > *limit);
+        if NEAR_PEAK * self.share_in_use(held) > 1.0 {
+            self.reached = None;
+        }
     }
 
     pub fn note_reached(&mut self, lacking: QueueFor) {
-        match lacking {
-            QueueFor::Slots => self.slots = Some(self.peak.sequences.max(1.0)),
-            _ => self.memory = Some(self.peak.context.max(1.0)),
-        }
+        self.reached = Some((lacking, self.peak));
+    }
+
+    /// Whether so many `tokens` of context could fill the engine's memory, going by the most that it has lately held.
+    pub fn may_fill_memory(&self, tokens: f64) -> bool {
+        2.0 * tokens > self.peak.context
     }
 
     /// What keeps out the first prompt in the queue, which has so many `tokens`.
@@ -70,13 +72,16 @@ impl Limits {
 
     /// Whether memory is known to be its limit, and the running requests leave little of it to the prefix cache.
     pub fn is_short_of_memory(&self, held: Batch) -> bool {
-        self.memory.is_some_and(|limit| 2.0 * held.context > limit)
+        matches!(self.reached, Some((QueueFor::Memory, _))) && self.share_in_use(held) > 0.5
     }
 
-    /// How much of the nearer limit is in use, if one has been reached.
+    /// How much of the limit is in use, if one has been reached.
     pub fn share_in_use(&self, held: Batch) -> f64 {
-        let share = |held: f64, limit: Option<f64>| limit.map_or(0.0, |limit| held / limit);
-        share(held.sequences, self.slots).max(share(held.context, self.memory))
+        match self.reached {
+            Some((QueueFor::Slots, limit)) => held.sequences / limit.sequences.max(1.0),
+            Some((_, limit)) => held.context / limit.context.max(1.0),
+            None => 0.0,
+        }
     }
 }
 

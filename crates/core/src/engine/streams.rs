@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 
 use super::events::{BYTES_PER_TOKEN, Chunk, Fate, Followed, Prompt, Requests, Ticket};
 use super::knowledge::{Knowledge, work_of};
+use super::queue::Limits;
 use super::steps::{Load, Steps};
 use super::tuning::*;
 use record::Batch;
@@ -113,7 +114,6 @@ impl Streams {
         }
     }
 
-    /// `preempts` says that this engine has been seen to preempt a stream.
     #[inline]
     pub fn chunk<Tag>(
         &mut self,
@@ -121,7 +121,7 @@ impl Streams {
         request: &mut Followed<Tag>,
         at: f64,
         chunk: Chunk,
-        preempts: bool,
+        limits: &Limits,
     ) {
         if chunk.sequences != request.running {
             self.change_sequences(ticket, request, chunk.sequences, at);
@@ -135,7 +135,7 @@ impl Streams {
             Some(previous) => {
                 let is_long = at - previous > PLANNED_STEPS * self.steps.pace.unwrap_or(0.0);
                 // An engine that preempts can take a stream back at once, and then reads its context in a long step.
-                let may_be_brief = is_long && chunk.tokens == 1 && preempts;
+                let may_be_brief = is_long && chunk.tokens == 1 && limits.has_preempted;
                 let is_left_out = self.steps.rounds - request.last_round
                     >= if may_be_brief { 2 } else { MISSED_ROUNDS };
                 if request.is_flowing && !is_left_out {
@@ -146,7 +146,7 @@ impl Streams {
                         self.add_span(at, ticket, request, Span::Gap(gap));
                     }
                 } else {
-                    self.resume(ticket, request, previous, at, chunk);
+                    self.resume(ticket, request, previous, at, chunk, limits);
                 }
             }
         }
@@ -214,6 +214,7 @@ impl Streams {
         from: f64,
         to: f64,
         chunk: Chunk,
+        limits: &Limits,
     ) {
         let output = self.steps.first_token(to);
         let mut gap = Gap { misses_rounds: true, ..self.gap(request, from, chunk) };
@@ -232,7 +233,8 @@ impl Streams {
         if !gap.was_held_back {
             // With at most two other streams, memory is unlikely to be short, so a lone stall is taken for a rank's too.
             if has_interval && (gap.is_shared || self.steps.load.streams < SEVERAL) {
-                self.note_split(to);
+                let context = self.steps.load.batch.context + request.context();
+                self.note_split(to, limits.may_fill_memory(context));
             }
             let prompt = Prompt { size: request.context() * BYTES_PER_TOKEN, ..Prompt::default() };
             self.jobs.push(Job { ticket, asked: from, prompt, output, kind: JobKind::Again });
@@ -240,14 +242,19 @@ impl Streams {
         }
     }
 
-    /// Quiet ranks seldom show themselves, so a split that comes back is believed for longer each time.
-    fn note_split(&mut self, at: f64) {
+    /// Quiet ranks seldom show themselves, so a split that comes back is believed for longer each time. That does not hold for
+    /// one that `may_be_preemption`, which comes back as long as memory is short.
+    fn note_split(&mut self, at: f64, may_be_preemption: bool) {
+        if may_be_preemption {
+            self.split_until = self.split_until.max(at + AT_WORK_MS);
+            return;
+        }
         self.split_ms = match at - self.split_until {
-            ..=0.0 => self.split_ms,
-            ..=PEAK_HALF_LIFE_MS => (4.0 * self.split_ms).min(PEAK_HALF_LIFE_MS),
+            ..=0.0 => self.split_ms.max(AT_WORK_MS),
+            ..=PEAK_HALF_LIFE_MS => (4.0 * self.split_ms).clamp(AT_WORK_MS, PEAK_HALF_LIFE_MS),
             _ => AT_WORK_MS,
         };
-        self.split_until = at + self.split_ms;
+        self.split_until = self.split_until.max(at + self.split_ms);
     }
 
     fn gap<Tag>(&self, request: &Followed<Tag>, from: f64, chunk: Chunk) -> Gap {

@@ -46,7 +46,7 @@ pub const CENSUS_MS: f64 = 100.0;
 
 // Fitting the curves.
 
-/// Steps in a row of the fit, so that the jitter of their ends cancels.
+/// Steps in a row of the fit, so that the jitter of their ends cancels. Where prompts are read elsewhere, each counts as one.
 pub const ROW_STEPS: f64 = 8.0;
 /// Rounds. A front end that had fallen behind sends no more than this in a row at over twice the engine's pace.
 pub const CATCHING_UP_ROUNDS: f64 = 32.0;

@@ -89,7 +89,7 @@ fn a_queue_for_the_decoding_engines_slots_is_no_prefill() {
 
 /// All 256 slots are taken at times. A request then leaves in nearly every step, so first tokens come steadily.
 #[test]
-fn a_queue_that_may_be_on_either_side_gets_no_reason() {
+fn a_queue_that_may_be_on_either_side_gets_no_wrong_reason() {
     let [_, wrong] = reasons(Simulation { gpu: Gpu::Graphs, pace: 2.0, rate: 50.0, ..BASE }, 4);
     assert!(wrong < 0.02, "{wrong}");
 }
@@ -163,6 +163,19 @@ fn a_pause_of_the_decoding_engine_is_not_blamed_on_a_prompt_that_is_read_elsewhe
     let mut exchanges = overtaking(&steps);
     exchanges.push(stream("large", 67_900.0, prompt(999, 60_000), after(&steps, 68_300.0, 20)));
     assert_part(&play(&exchanges)["a0"], Part::OthersPrefill, 0.0, 3.0 * STEP);
+}
+
+#[test]
+fn prompts_that_wait_out_a_pause_of_the_decoding_engine_did_not_queue_for_prefill() {
+    let steps = steps_with_pause(8000.0);
+    let mut exchanges = overtaking(&steps);
+    exchanges.extend((0..6u32).map(|number| {
+        let (id, start) = (format!("held{number}"), 68_500.0 + 1000.0 * f64::from(number));
+        stream(&id, start, prompt(900 + u64::from(number), 1000), after(&steps, 76_050.0, 20))
+    }));
+    let records = play(&exchanges);
+    let reasons: Vec<_> = (0..6).map(|it| records[&format!("held{it}")].queue_for).collect();
+    assert_eq!(reasons, [Some(QueueFor::Pause); 6]);
 }
 
 #[test]

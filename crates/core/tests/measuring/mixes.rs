@@ -90,6 +90,16 @@ fn quiet_ranks_with_a_stream_interval_stay_in_doubt() {
     assert_eq!(late.filter(|it| records[&it.id].engine_costs.is_some()).count(), 0);
 }
 
+/// Streams that are preempted together look like another rank's, for as long as memory is short.
+#[test]
+fn preemption_under_a_stream_interval_does_not_keep_one_engine_in_doubt() {
+    let limits = Limits { kv_tokens: Some(16_000), ..LIMITS };
+    let trace = Simulation { interval: 5, rate: 5.0, seconds: 1500.0, limits, ..BASE }.run();
+    let records = records_of(&trace, true);
+    let doubted = records.values().filter(|it| it.engine_saturation.is_none()).count();
+    assert!(5 * doubted < records.len(), "{doubted} of {}", records.len());
+}
+
 /// At a light load a rank often runs one stream, whose stalls no other stream shares.
 #[test]
 fn a_lone_stall_under_a_stream_interval_casts_doubt_on_the_engine() {
