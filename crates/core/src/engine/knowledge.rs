@@ -30,9 +30,12 @@ impl Knowledge {
         self.is_elsewhere.holds() && self.is_elsewhere.count >= TELLING_PROMPTS as f64
     }
 
-    /// Notes what a prompt cost the streams, and what they did during its `wait`, which ends where it `was_kept_out`, if it was.
-    /// If they kept their pace through a long wait, it was read elsewhere, or else its steps were missed. So a cost that was
-    /// seen counts for more than one that was not. A small or cached prompt looks alike wherever it is read, and counts for less.
+    /// Notes what a prompt cost the streams, and what they did during its `wait`. If it `was_kept_out` for lack of room or by a
+    /// pause, that time is no part of the wait.
+    ///
+    /// If the streams kept their pace through a long wait, the prompt was read elsewhere, or else its steps were missed. So a
+    /// cost that was seen counts for more than one that was not. A small or cached prompt looks alike wherever it is read, and
+    /// counts for less.
     pub fn note_where_read(
         &mut self,
         prompt: Prompt,
