@@ -192,9 +192,9 @@ impl Streams {
             let was_held_back =
                 chunk.is_structured || chunk.tokens > HELD_BACK_TOKENS || follows_opening;
             let kind = if was_held_back { JobKind::Unseen } else { JobKind::Seen };
-            let (asked, prompt) = (request.waits_since(), request.asked.prompt);
-            self.jobs.push(Job { ticket, asked, prompt, output, kind });
-            self.admitted_until = self.admitted_until.max(asked);
+            let job = Job { output, kind, ..Job::unseen(ticket, request) };
+            self.jobs.push(job);
+            self.admitted_until = self.admitted_until.max(job.asked);
             request.unsettled += 1;
         }
     }

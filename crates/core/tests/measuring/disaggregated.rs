@@ -1,13 +1,13 @@
 //! Engines whose prompts are read on other GPUs, seen from in front of both.
 
-use record::{Part, QueueFor, Record};
+use record::{Part, QueueFor};
 use tokenclock_core::scheduler::Limits;
 
 use crate::ledgers::{later, records_of};
 use crate::playing::{Exchange, play};
-use crate::scoring::totals;
+use crate::scoring::{says_elsewhere, totals};
 use crate::simulation::{BASE, Disaggregated, LIMITS, Simulation};
-use crate::staging::{STEP, after, assert_part, background, prompt, stream};
+use crate::staging::{STEP, after, assert_part, background, prompt, steps_until, stream};
 use crate::traces::{Gpu, Request};
 
 /// Shares, among the requests after the first 30 s.
@@ -48,10 +48,6 @@ fn scores(Disaggregated { legs, trace }: &Disaggregated) -> Scores {
         right_reason: right / long,
         wrong_reason: wrong / long,
     }
-}
-
-fn says_elsewhere(record: &Record) -> bool {
-    record.engine_costs.as_ref().is_some_and(|costs| costs.prefill_elsewhere)
 }
 
 fn shorten_chats(request: &mut Request) {
@@ -133,8 +129,7 @@ fn overtaking(steps: &[f64]) -> Vec<Exchange> {
 
 /// Every step of 70 s, with a pause of so many `ms` after 68 s.
 fn steps_with_pause(ms: f64) -> Vec<f64> {
-    let steps = (1..2800).map(|step| f64::from(step) * STEP);
-    steps.map(|at| if at > 68_000.0 { at + ms } else { at }).collect()
+    steps_until(70_000.0 + ms, &[(68_000.0, ms)])
 }
 
 #[test]

@@ -150,8 +150,7 @@ pub fn scores(trace: &Trace, records: &BTreeMap<String, Record>) -> BTreeMap<&'s
                 _ => {}
             }
         }
-        let costs = record.engine_costs.as_ref();
-        note("false elsewhere", f64::from(costs.is_some_and(|it| it.prefill_elsewhere)), 1.0);
+        note("false elsewhere", f64::from(says_elsewhere(record)), 1.0);
         if !is_settled {
             continue;
         }
@@ -193,6 +192,10 @@ pub fn scores(trace: &Trace, records: &BTreeMap<String, Record>) -> BTreeMap<&'s
     );
     let judged = tallies.into_iter().filter(|(_, [_, whole])| *whole >= 10.0);
     judged.map(|(name, [part, whole])| (name, 100.0 * part / whole)).collect()
+}
+
+pub fn says_elsewhere(record: &Record) -> bool {
+    record.engine_costs.as_ref().is_some_and(|costs| costs.prefill_elsewhere)
 }
 
 /// The sum of the records' ledgers.

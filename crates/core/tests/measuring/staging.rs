@@ -11,12 +11,17 @@ use crate::traces::words;
 
 pub const STEP: f64 = 25.0;
 
-/// The ends of an engine's steps, up to six seconds. A step that begins at or just after a listed time takes that much more.
+/// The ends of an engine's steps, up to six seconds.
 pub fn steps(extras: &[(f64, f64)]) -> Vec<f64> {
+    steps_until(6000.0, extras)
+}
+
+/// A step that begins at or just after a listed time takes that much more.
+pub fn steps_until(end: f64, extras: &[(f64, f64)]) -> Vec<f64> {
     let next = |from: &f64| {
         let extra: f64 =
             extras.iter().filter(|(at, _)| (*at..at + STEP).contains(from)).map(|(_, ms)| ms).sum();
-        Some(from + STEP + extra).filter(|to| *to < 6000.0)
+        Some(from + STEP + extra).filter(|to| *to < end)
     };
     std::iter::successors(Some(STEP), next).collect()
 }
